@@ -1,0 +1,366 @@
+"""The arithmetic of a Tensor, written in terms of primitives. Axes go by NumPy's names or by torch's."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from mlrun.autograd.context import FLOAT
+
+if TYPE_CHECKING:
+    from mlrun.autograd.tensor import Tensor
+
+Axes = int | Sequence[int] | None
+
+_UNARY_UFUNCS = {name: name for name in ("exp", "log", "sqrt", "sin", "cos", "tanh", "square", "isfinite")}
+_UNARY_UFUNCS |= {"absolute": "abs", "negative": "__neg__"}
+_BINARY_UFUNCS = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "matmul": operator.matmul,
+    "power": operator.pow,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "maximum": lambda x, y: x._op("maximum", y),
+    "minimum": lambda x, y: -(-x)._op("maximum", -y),
+}
+
+
+def _sizes(arguments: tuple[Any, ...]) -> tuple[int, ...]:
+    """Takes `f(2, 3)` and `f((2, 3))` alike."""
+    sizes = arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
+    return tuple(operator.index(size) for size in sizes)
+
+
+class Methods:
+    """The part of Tensor that only computes."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+    _data: np.ndarray
+
+    def _op(self, name: str, *others: Any, **attrs: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _like(self, *others: Any) -> list[Tensor]:
+        raise NotImplementedError
+
+    @staticmethod
+    def _wrap(value: Any) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._data.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._data.ndim
+
+    @property
+    def size(self) -> int:
+        return self._data.size
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._data.dtype
+
+    def to(self, dtype: Any) -> Tensor:
+        return self._wrap(self) if self.dtype == dtype else self._op("cast", dtype=np.dtype(dtype).name)
+
+    astype = to
+
+    def to_float(self) -> Tensor:
+        """Whole numbers and booleans as float32, or as the run's dtype."""
+        return self._wrap(self) if self.dtype.kind == "f" else self.to(FLOAT.get())
+
+    def detach(self) -> Tensor:
+        return self._op("detach")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """Makes `array - tensor` and `np.exp(tensor)` differentiable."""
+        name = ufunc.__name__ if method == "__call__" and not options else ""
+        if name in _UNARY_UFUNCS:
+            return getattr(self, _UNARY_UFUNCS[name])()
+        if name == "power" and inputs[0] is self:
+            return self ** inputs[1]
+        if name in _BINARY_UFUNCS:
+            return _BINARY_UFUNCS[name](*self._like(*inputs)[1:])
+        return getattr(ufunc, method)(*map(np.asarray, inputs), **options)
+
+    # Elementwise
+
+    def _binary(self, name: str, other: Any, swap: bool = False) -> Tensor:
+        x, y = self._like(other)
+        if x.dtype.kind == "b" and name in ("add", "sub"):
+            x, y = x.to(np.int64), y.to(np.int64)
+        return y._op(name, x) if swap else x._op(name, y)
+
+    def __add__(self, other: Any) -> Tensor:
+        return self._binary("add", other)
+
+    def __sub__(self, other: Any) -> Tensor:
+        return self._binary("sub", other)
+
+    def __rsub__(self, other: Any) -> Tensor:
+        return self._binary("sub", other, swap=True)
+
+    def __mul__(self, other: Any) -> Tensor:
+        return self._binary("mul", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __truediv__(self, other: Any) -> Tensor:
+        x, y = self._like(other)
+        return x.to_float()._op("div", y.to_float())
+
+    def __rtruediv__(self, other: Any) -> Tensor:
+        x, y = self._like(other)
+        return y / x
+
+    def __pow__(self, exponent: Any) -> Tensor:
+        """A Tensor or array as the exponent needs a positive base."""
+        if isinstance(exponent, Methods) or np.ndim(exponent):
+            return (self.log() * exponent).exp()
+        return self.to_float()._op("pow", exponent=float(exponent))
+
+    def __rpow__(self, base: float) -> Tensor:
+        return (self * math.log(base)).exp()
+
+    def __neg__(self) -> Tensor:
+        return self._op("neg")
+
+    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None or isinstance(other, str) else self._binary("equal", other)
+
+    def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None or isinstance(other, str) else ~(self == other)
+
+    def __lt__(self, other: Any) -> Tensor:
+        return self._binary("less", other)
+
+    def __le__(self, other: Any) -> Tensor:
+        return self._binary("less_equal", other)
+
+    def __gt__(self, other: Any) -> Tensor:
+        return self._binary("less", other, swap=True)
+
+    def __ge__(self, other: Any) -> Tensor:
+        return self._binary("less_equal", other, swap=True)
+
+    def _logical(self, name: str, *others: Any) -> Tensor:
+        first, *rest = self._like(*others)
+        if first.dtype.kind != "b":
+            raise TypeError(f"&, | and ~ need boolean Tensors, not {first.dtype}")
+        return first._op(name, *rest)
+
+    def __invert__(self) -> Tensor:
+        return self._logical("not")
+
+    def __and__(self, other: Any) -> Tensor:
+        return self._logical("and", other)
+
+    def __or__(self, other: Any) -> Tensor:
+        return self._logical("or", other)
+
+    def abs(self) -> Tensor:
+        return self._op("abs")
+
+    __abs__ = abs
+
+    def square(self) -> Tensor:
+        return self * self
+
+    def exp(self) -> Tensor:
+        return self.to_float()._op("exp")
+
+    def log(self) -> Tensor:
+        return self.to_float()._op("log")
+
+    def sqrt(self) -> Tensor:
+        return self.to_float()._op("sqrt")
+
+    def sin(self) -> Tensor:
+        return self.to_float()._op("sin")
+
+    def cos(self) -> Tensor:
+        return self.to_float()._op("cos")
+
+    def tanh(self) -> Tensor:
+        return self.to_float()._op("tanh")
+
+    def sigmoid(self) -> Tensor:
+        return self.to_float()._op("sigmoid")
+
+    def softplus(self) -> Tensor:
+        return self.to_float()._op("softplus")
+
+    def relu(self) -> Tensor:
+        return self.to_float()._op("relu")
+
+    def gelu(self) -> Tensor:
+        return self.to_float()._op("gelu")
+
+    def isfinite(self) -> Tensor:
+        return self._op("isfinite")
+
+    def masked_fill(self, mask: Any, value: Any) -> Tensor:
+        x, fill = self._like(value)
+        return self._wrap(mask).to(bool)._op("where", fill, x)
+
+    def clip(self, min: Any = None, max: Any = None) -> Tensor:
+        """A value exactly on a bound keeps its gradient, as in torch."""
+        raised = self._wrap(self) if min is None else self.masked_fill(self < min, min)
+        return raised if max is None else raised.masked_fill(raised > max, max)
+
+    clamp = clip
+
+    def __matmul__(self, other: Any) -> Tensor:
+        a, b = self._like(other)
+        if a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[-min(2, b.ndim)]:
+            raise ValueError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
+        out = (a.unsqueeze(0) if a.ndim == 1 else a)._op("matmul", b.unsqueeze(1) if b.ndim == 1 else b)
+        out = out.squeeze(-2) if a.ndim == 1 else out
+        return out.squeeze(-1) if b.ndim == 1 else out
+
+    # Reductions
+
+    def _axis(self, axis: int) -> int:
+        return normalize_axis_index(axis, self.ndim)
+
+    def _axes(self, axis: Axes, dim: Axes = None) -> tuple[int, ...]:
+        axis = axis if dim is None else dim
+        return tuple(range(self.ndim) if axis is None else sorted(normalize_axis_tuple(axis, self.ndim)))
+
+    def _count(self, axes: tuple[int, ...]) -> int:
+        return math.prod(self.shape[axis] for axis in axes)
+
+    def _reduce(self, name: str, axes: tuple[int, ...], keep: bool) -> Tensor:
+        if not axes and name != "variance":  # torch would take no axes to mean all
+            return self._wrap(self)
+        out = self._op(name, axes=axes)
+        return out if keep else out.squeeze(axes)
+
+    def sum(self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False) -> Tensor:
+        x = self if self.dtype.kind == "f" else self.to(np.int64)
+        return x._reduce("sum", self._axes(axis, dim), keepdims or keepdim)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False) -> Tensor:
+        axes = self._axes(axis, dim)
+        return self.to_float().sum(axes, keepdims or keepdim) / self._count(axes) if axes else self.to_float()
+
+    def max(self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False) -> Tensor:
+        """The largest values only, as in NumPy. Ties share the gradient evenly."""
+        return self._reduce("max", self._axes(axis, dim), keepdims or keepdim)
+
+    def min(self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False) -> Tensor:
+        return -(-self).max(axis, keepdims, dim=dim, keepdim=keepdim)
+
+    def var(
+        self, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0, dim: Axes = None, keepdim: bool = False
+    ) -> Tensor:
+        """Divides by n - ddof. The default is NumPy's; torch's is ddof=1."""
+        axes = self._axes(axis, dim)
+        out = self.to_float()._reduce("variance", axes, keepdims or keepdim)
+        return out * (self._count(axes) / (self._count(axes) - ddof)) if ddof else out
+
+    def std(
+        self, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0, dim: Axes = None, keepdim: bool = False
+    ) -> Tensor:
+        return self.var(axis, keepdims, ddof=ddof, dim=dim, keepdim=keepdim).sqrt()
+
+    def logsumexp(
+        self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False
+    ) -> Tensor:
+        axes = self._axes(axis, dim)
+        top = self.detach().max(axes, keepdims=True)
+        top = top.masked_fill(~top.isfinite(), 0)
+        out = (self - top).exp().sum(axes, keepdims=True).log() + top
+        return out if keepdims or keepdim else out.squeeze(axes)
+
+    def argmax(self, axis: int | None = None, *, dim: int | None = None) -> Tensor:
+        axis = axis if dim is None else dim
+        return self.reshape(-1).argmax(0) if axis is None else self._op("argmax", axis=self._axis(axis)).squeeze(axis)
+
+    def log_softmax(self, axis: int = -1, *, dim: int | None = None) -> Tensor:
+        return self.to_float()._op("log_softmax", axis=self._axis(axis if dim is None else dim))
+
+    def softmax(self, axis: int = -1, *, dim: int | None = None) -> Tensor:
+        return self.log_softmax(axis, dim=dim).exp()
+
+    # Shapes
+
+    def reshape(self, *shape: Any) -> Tensor:
+        resolved = np.broadcast_to(False, self.shape).reshape(_sizes(shape)).shape
+        return self._wrap(self) if resolved == self.shape else self._op("reshape", shape=resolved)
+
+    view = reshape
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+        if self.ndim == 0:
+            return self.reshape(1)
+        start, end = self._axis(start_dim), self._axis(end_dim) + 1
+        return self.reshape(*self.shape[:start], math.prod(self.shape[start:end]), *self.shape[end:])
+
+    def squeeze(self, axis: Axes = None) -> Tensor:
+        axes = self._axes(axis)
+        return self.reshape([size for index, size in enumerate(self.shape) if size != 1 or index not in axes])
+
+    def unsqueeze(self, axis: int) -> Tensor:
+        axis = normalize_axis_index(axis, self.ndim + 1)
+        return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
+
+    def permute(self, *axes: Any) -> Tensor:
+        order = normalize_axis_tuple(_sizes(axes), self.ndim)
+        return self._wrap(self) if order == tuple(range(self.ndim)) else self._op("transpose", axes=order)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """Two separate axes are swapped, as in torch. Otherwise as in NumPy: a whole order, or none to reverse."""
+        if len(axes) == 2:
+            return self.swapaxes(*axes)
+        return self.permute(*axes) if axes else self.permute(range(self.ndim)[::-1])
+
+    def swapaxes(self, first: int, second: int) -> Tensor:
+        order = list(range(self.ndim))
+        order[first], order[second] = order[second], order[first]
+        return self.permute(order)
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    def broadcast_to(self, *shape: Any) -> Tensor:
+        return self._op("broadcast", shape=_sizes(shape))
+
+    def chunk(self, chunks: int, axis: int = 0, *, dim: int | None = None) -> list[Tensor]:
+        """Parts of equal size, the last perhaps smaller."""
+        axis = self._axis(axis if dim is None else dim)
+        size, before = math.ceil(self.shape[axis] / chunks), (slice(None),) * axis
+        return [self._wrap(self)[*before, start : start + size] for start in range(0, self.shape[axis], size)]
+
+    def gather(self, axis: int, index: Any) -> Tensor:
+        """Picks along one axis by an index whose other axes equal this Tensor's."""
+        axis, index = self._axis(axis), self._wrap(index)
+        if (*index.shape[:axis], *index.shape[axis + 1 :]) != (*self.shape[:axis], *self.shape[axis + 1 :]):
+            raise ValueError(f"cannot gather along axis {axis} of shape {self.shape} by an index of {index.shape}")
+        return self._op("gather", index._as_index(self.shape[axis]), axis=axis)
+
+    def _as_index(self, size: int, lowest: int = 0) -> Tensor:
+        if self.dtype.kind not in "iu":
+            raise IndexError(f"an index must hold whole numbers, not {self.dtype}")
+        if self.size and (self._data.min() < lowest or self._data.max() >= size):
+            raise IndexError(f"indices from {self._data.min()} to {self._data.max()} do not fit an axis of {size}")
+        return self.to(np.int64)

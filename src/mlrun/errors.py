@@ -1,0 +1,58 @@
+"""Failures that are explained to the user in a sentence or two, without a traceback."""
+
+import contextlib
+import difflib
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+class MlrunError(Exception):
+    """A failure whose message names the cause and the fix."""
+
+    exit_status = 1
+
+
+class InputError(MlrunError):
+    """A config, file or argument cannot be used."""
+
+    exit_status = 2
+
+
+class RunError(MlrunError):
+    """A run began and could not go on."""
+
+
+def suggest(word: object, known: Iterable[str], noun: str = "choices") -> str:
+    """Names the nearest known word, or all of them when none is near."""
+    words = sorted(known)
+    nearest = difflib.get_close_matches(str(word).lower(), words, n=1)
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
+    return f"The {noun} are: {', '.join(words)}." if words else f"There are no {noun}."
+
+
+def explain(error: BaseException) -> str:
+    """The error in one line, with the innermost line of the user's own code that led to it."""
+    text = str(error) if isinstance(error, MlrunError) else f"{type(error).__name__}: {error}"
+    libraries = (_PACKAGE, "<", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "scripts")))
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.filename.startswith(libraries) or "site-packages" in frame.filename:
+            continue
+        if frame.filename.endswith(".py"):
+            return f"{text}\n  at {frame.filename}, line {frame.lineno}: {frame.line}"
+    return text
+
+
+@contextlib.contextmanager
+def users_code(doing: str) -> Iterator[None]:
+    """Reports whatever the user's code raises before a run begins as bad input."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{doing}: {explain(error)}") from error

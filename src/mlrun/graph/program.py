@@ -1,0 +1,39 @@
+"""Everything that an engine computes in a run, and the names by which arrays reach it.
+
+State      model/<path>; optimizer/<slot>/<path>, where the slot `ema` holds averaged weights
+batch      x or x/<key>; y or y/<key>; weight (one per row); noise/<module path>/<call>
+train      State + batch -> objective (the weighted sum to differentiate), term/<name> (one per row),
+           prediction or prediction/<key>, and model/<path> for each buffer written
+eval       State + batch -> term/<name>, prediction...
+predict    State + x     -> prediction...
+update     State, grad/model/<path> (summed over microbatches), written/model/<path> (their mean),
+           objective (their sum), hyper/<name>, active -> the State entries that change, finite, grad_norm/<path>
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Dict, Mapping
+
+import numpy as np
+
+from mlrun.graph.graph import Graph
+
+Arrays = Dict[str, np.ndarray]
+# Parameters, buffers and optimizer slots by name; always whole, never sharded.
+State = Dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Program:
+    tier: str  # portable, torch or lightning
+    dtype: str
+    trainable: tuple[str, ...]  # State names of the parameters that get a gradient
+    # Graphs by the rows of a microbatch. There is one size, unless the model averages its own loss:
+    # then short batches cannot be filled, and each size that occurs has its Graph.
+    train: Mapping[int, Graph]
+    eval: Mapping[int, Graph]
+    predict: Mapping[int, Graph]
+    update: Graph
+    # Stands in for train, eval and predict where the model was not traced; only its own engine can run it.
+    opaque: Any = None
