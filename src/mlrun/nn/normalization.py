@@ -1,0 +1,89 @@
+"""Batch and layer normalisation."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mlrun.autograd import Tensor
+from mlrun.autograd.context import FLOAT
+from mlrun.autograd.tensor import common
+from mlrun.nn.init import Rng
+from mlrun.nn.module import Module, Parameter
+
+
+class _Normalization(Module):
+    def __init__(self, shape: tuple[int, ...], eps: float, affine: bool) -> None:
+        self._shape, self.eps = shape, float(eps)
+        self.weight = Parameter(np.ones(shape, FLOAT.get())) if affine else None
+        self.bias = Parameter(np.zeros(shape, FLOAT.get())) if affine else None
+
+    def _operands(self, x: Any) -> list[Tensor]:
+        weight = np.ones(self._shape) if self.weight is None else self.weight
+        return common(x, weight, np.zeros(self._shape) if self.bias is None else self.bias)
+
+
+class _BatchNorm(_Normalization):
+    _ranks: ClassVar[tuple[int, ...]]
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(
+        self, num_features: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True, *, rng: Rng = None
+    ) -> None:
+        super().__init__((num_features,), eps, affine)
+        self.num_features, self.momentum = num_features, momentum
+        self.register_buffer("running_mean", np.zeros(num_features, FLOAT.get()))
+        self.register_buffer("running_var", np.ones(num_features, FLOAT.get()))
+
+    def forward(self, x: Any) -> Tensor:
+        x, weight, bias = self._operands(x)
+        if x.ndim not in self._ranks or x.shape[1] != self.num_features:
+            axes = " or ".join(map(str, self._ranks))
+            raise ValueError(
+                f"{type(self).__name__} takes {axes} axes, with {self.num_features} on axis 1, but got shape {x.shape}"
+            )
+        if not self.training:
+            scale = weight / (self.running_var + self.eps).sqrt()
+            per_channel = (-1, *[1] * (x.ndim - 2))
+            return x * scale.reshape(per_channel) + (bias - self.running_mean * scale).reshape(per_channel)
+        count = x.size // self.num_features
+        if count < 2:
+            raise ValueError("BatchNorm needs more than one row to train on: raise the batch or microbatch size")
+        mean, variance = x.detach()._op("channel_moments")
+        keep = 1 - self.momentum
+        self.running_mean = self.running_mean * keep + mean * self.momentum
+        self.running_var = self.running_var * keep + variance * (self.momentum * count / (count - 1))
+        return x._op("batch_norm", weight, bias, eps=self.eps)
+
+
+class BatchNorm1d(_BatchNorm):
+    """For (batch, features) or (batch, features, length)."""
+
+    _ranks = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    """For (batch, channels, height, width)."""
+
+    _ranks = (4,)
+
+
+class LayerNorm(_Normalization):
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        *,
+        rng: Rng = None,
+    ) -> None:
+        shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+        super().__init__(shape, eps, elementwise_affine)
+
+    def forward(self, x: Any) -> Tensor:
+        x, weight, bias = self._operands(x)
+        if x.shape[-len(self._shape) :] != self._shape:
+            raise ValueError(f"LayerNorm takes a shape that ends in {self._shape}, but got {x.shape}")
+        rows = x.flatten(-len(self._shape))
+        return rows._op("layer_norm", weight.flatten(), bias.flatten(), eps=self.eps).reshape(x.shape)

@@ -1,0 +1,92 @@
+"""Optimizers and clipping for hand-written loops: thin objects over the rules that runs use."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mlrun import settings
+from mlrun.autograd import Tensor
+from mlrun.optim import rules
+from mlrun.optim.gradients import clip_by_norm, clip_by_value, squared_norm
+
+
+class Optimizer:
+    """Takes the parameters, a rate, and torch.optim's other arguments by keyword."""
+
+    _kind: ClassVar[type[rules.Rule]]
+
+    def __init__(self, params: Iterable[Tensor], lr: float | None = None, **options: Any) -> None:
+        if "groups" in options:
+            raise ValueError("groups belong to a run's config; in a hand-written loop, use an optimizer for each")
+        self._rule = settings.build(self._kind, options if lr is None else {"lr": lr, **options})
+        self.lr = self._rule.lr
+        self.params = list({id(each): each for each in params}.values())
+        if not self.params or not all(isinstance(each, Tensor) for each in self.params):
+            raise ValueError("an optimizer needs a list of Tensors, such as model.parameters()")
+        self._steps = [0] * len(self.params)
+        self._slots: list[dict[str, np.ndarray]] = [{} for _ in self.params]
+
+    def step(self) -> None:
+        """Updates each parameter that has a gradient."""
+        rule = self._rule
+        for index, param in enumerate(self.params):
+            if param.grad is None:
+                continue
+            kept = self._slots[index]
+            slots = {name: Tensor(kept[name] if name in kept else np.zeros_like(param.data)) for name in rule.slots}
+            hyper = {**rule.scalars(self._steps[index]), "lr": self.lr, "weight_decay": rule.weight_decay or None}
+            weight, slots = rule.apply(Tensor(param.data), Tensor(param.grad), slots, hyper)
+            param.data = weight.data
+            self._slots[index] = {name: slot.data for name, slot in slots.items()}
+            self._steps[index] += 1
+
+    def zero_grad(self) -> None:
+        for param in self.params:
+            param.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"lr": self.lr, "steps": list(self._steps), "slots": [dict(each) for each in self._slots]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if len(state["steps"]) != len(self.params):
+            raise ValueError(f"the state is for {len(state['steps'])} parameters, not {len(self.params)}")
+        self.lr, self._steps, self._slots = state["lr"], list(state["steps"]), [dict(each) for each in state["slots"]]
+
+
+class SGD(Optimizer):
+    _kind = rules.SGD
+
+
+class Adam(Optimizer):
+    _kind = rules.Adam
+
+
+class AdamW(Optimizer):
+    _kind = rules.AdamW
+
+
+class RMSprop(Optimizer):
+    _kind = rules.RMSprop
+
+
+class LAMB(Optimizer):
+    _kind = rules.LAMB
+
+
+def clip_grad_norm_(params: Iterable[Tensor], max_norm: float) -> float:
+    """Scales the gradients to a joint L2 norm of at most `max_norm`, and returns their norm before that."""
+    grads = _clip(params, lambda grads: clip_by_norm(grads, max_norm))
+    return float(squared_norm(grads).sqrt()) if grads else 0.0
+
+
+def clip_grad_value_(params: Iterable[Tensor], clip_value: float) -> None:
+    _clip(params, lambda grads: clip_by_value(grads, clip_value))
+
+
+def _clip(params: Iterable[Tensor], clip: Callable[[list[Tensor]], list[Tensor]]) -> list[Tensor]:
+    owners = [param for param in params if param.grad is not None]
+    grads = [Tensor(param.grad) for param in owners]
+    for param, clipped in zip(owners, clip(grads) if grads else [], strict=True):
+        param.grad = clipped.data
+    return grads

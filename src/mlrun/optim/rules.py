@@ -1,0 +1,196 @@
+"""Each optimizer, written once as Tensor arithmetic. Settings and results are those of torch.optim."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from mlrun.autograd import Tensor, maximum, where
+from mlrun.settings import Fraction, Index, NonNegative, Positive, SettingError
+
+Slots = dict[str, Tensor]
+# Floats in a hand-written loop, and scalar Tensors while tracing. "weight_decay" is None where it is off.
+Hyper = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """Settings for the parameters whose path matches a glob, or that have a number of axes, or both."""
+
+    match: str | None = None
+    ndim: Index | None = None
+    lr_scale: NonNegative | None = None
+    weight_decay: NonNegative | None = None
+    frozen: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.match is None and self.ndim is None:
+            raise SettingError("match", "is missing. A group picks parameters by match, by ndim, or by both.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    name: ClassVar[str]
+    hints: ClassVar = {"learning_rate": "Did you mean 'lr'?"}
+    lr: NonNegative = 1e-3
+    weight_decay: NonNegative = 0.0
+    groups: tuple[Group, ...] = ()
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        """The state kept for each parameter. Every slot starts as zeros of the parameter's shape."""
+        raise NotImplementedError
+
+    def scalars(self, step: int) -> dict[str, float]:
+        """What `apply` needs, besides lr and weight_decay, after `step` updates. The host works these out exactly."""
+        raise NotImplementedError
+
+    def apply(self, weight: Tensor, grad: Tensor, slots: Slots, hyper: Hyper) -> tuple[Tensor, Slots]:
+        raise NotImplementedError
+
+    def with_momentum(self, momentum: float) -> Self:
+        return dataclasses.replace(self, **{"momentum": momentum})  # type: ignore[arg-type]  # noqa: PIE804
+
+
+def _decayed(grad: Tensor, weight: Tensor, hyper: Hyper) -> Tensor:
+    return grad if hyper["weight_decay"] is None else grad + weight * hyper["weight_decay"]
+
+
+def norm(x: Tensor) -> Tensor:
+    return (x * x).sum().sqrt()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SGD(Rule):
+    name = "sgd"
+    momentum: NonNegative = 0.0
+    dampening: Fraction = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        if self.nesterov and (not self.momentum or self.dampening):
+            raise SettingError("nesterov", "needs a momentum above 0 and no dampening.")
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("momentum_buffer",) if self.momentum else ()
+
+    def scalars(self, step: int) -> dict[str, float]:
+        # The first gradient enters the buffer whole.
+        return {"momentum": self.momentum, "intake": 1 - self.dampening if step else 1.0}
+
+    def apply(self, weight: Tensor, grad: Tensor, slots: Slots, hyper: Hyper) -> tuple[Tensor, Slots]:
+        grad = _decayed(grad, weight, hyper)
+        if not self.momentum:
+            return weight - grad * hyper["lr"], {}
+        buffer = slots["momentum_buffer"] * hyper["momentum"] + (grad * hyper["intake"] if self.dampening else grad)
+        direction = grad + buffer * hyper["momentum"] if self.nesterov else buffer
+        return weight - direction * hyper["lr"], {"momentum_buffer": buffer}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Moments(Rule):
+    """Running means of the gradient and its square, corrected for having started at zero."""
+
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    eps: Positive = 1e-8
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq")
+
+    def scalars(self, step: int) -> dict[str, float]:
+        first, second = self.betas
+        root = math.sqrt(1 - second ** (step + 1))
+        # Folding both corrections into two scalars saves a pass over each tensor.
+        corrections = {"correction": root / (1 - first ** (step + 1)), "eps": self.eps * root}
+        return {"intake1": 1 - first, "beta2": second, "intake2": 1 - second, **corrections}
+
+    def with_momentum(self, momentum: float) -> Self:
+        return dataclasses.replace(self, betas=(momentum, self.betas[1]))
+
+    def _moments(self, grad: Tensor, slots: Slots, hyper: Hyper) -> Slots:
+        return {
+            "exp_avg": slots["exp_avg"] + (grad - slots["exp_avg"]) * hyper["intake1"],
+            "exp_avg_sq": slots["exp_avg_sq"] * hyper["beta2"] + grad * grad * hyper["intake2"],
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adam(_Moments):
+    name = "adam"
+    decoupled: ClassVar[bool] = False
+    amsgrad: bool = False
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return (*super().slots, "max_exp_avg_sq") if self.amsgrad else super().slots
+
+    def apply(self, weight: Tensor, grad: Tensor, slots: Slots, hyper: Hyper) -> tuple[Tensor, Slots]:
+        if not self.decoupled:
+            grad = _decayed(grad, weight, hyper)
+        elif hyper["weight_decay"] is not None:
+            weight = weight * (1 - hyper["lr"] * hyper["weight_decay"])
+        new = self._moments(grad, slots, hyper)
+        square = new["exp_avg_sq"]
+        if self.amsgrad:
+            square = new["max_exp_avg_sq"] = maximum(slots["max_exp_avg_sq"], square)
+        return weight - new["exp_avg"] / (square.sqrt() + hyper["eps"]) * (hyper["lr"] * hyper["correction"]), new
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamW(Adam):
+    name = "adamw"
+    decoupled = True
+    weight_decay: NonNegative = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class LAMB(_Moments):
+    """Adam's step, with decay, rescaled to the norm of each tensor (You et al. 2020, algorithm 2)."""
+
+    name = "lamb"
+    eps: Positive = 1e-6
+    weight_decay: NonNegative = 0.01
+
+    def apply(self, weight: Tensor, grad: Tensor, slots: Slots, hyper: Hyper) -> tuple[Tensor, Slots]:
+        new = self._moments(grad, slots, hyper)
+        adam = new["exp_avg"] / (new["exp_avg_sq"].sqrt() + hyper["eps"]) * hyper["correction"]
+        direction = _decayed(adam, weight, hyper)
+        size, length = norm(weight), norm(direction)
+        usable = (size > 0) & (length > 0)
+        trust = where(usable, size, 1) / where(usable, length, 1)
+        return weight - direction * (trust * hyper["lr"]), new
+
+
+@dataclass(frozen=True, kw_only=True)
+class RMSprop(Rule):
+    name = "rmsprop"
+    lr: NonNegative = 1e-2
+    alpha: Fraction = 0.99
+    eps: Positive = 1e-8
+    momentum: NonNegative = 0.0
+    centered: bool = False
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("square_avg", *["grad_avg"] * self.centered, *["momentum_buffer"] * bool(self.momentum))
+
+    def scalars(self, step: int) -> dict[str, float]:
+        return {"alpha": self.alpha, "intake": 1 - self.alpha, "eps": self.eps, "momentum": self.momentum}
+
+    def apply(self, weight: Tensor, grad: Tensor, slots: Slots, hyper: Hyper) -> tuple[Tensor, Slots]:
+        grad = _decayed(grad, weight, hyper)
+        square = slots["square_avg"] * hyper["alpha"] + grad * grad * hyper["intake"]
+        new = {"square_avg": square}
+        if self.centered:
+            mean = new["grad_avg"] = slots["grad_avg"] + (grad - slots["grad_avg"]) * hyper["intake"]
+            square = square - mean * mean
+        direction = grad / (square.sqrt() + hyper["eps"])
+        if self.momentum:
+            direction = new["momentum_buffer"] = slots["momentum_buffer"] * hyper["momentum"] + direction
+        return weight - direction * hyper["lr"], new
+
+
+RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (SGD, Adam, AdamW, RMSprop, LAMB)}
