@@ -1,0 +1,166 @@
+"""Remote buffers, and the variables that live in them whole or as shards."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Iterable
+
+from . import dtypes
+from .context import get_ir, get_main_graph
+from .grouping import ReplicaGrouping
+from .sources import variable
+from .tensor import Shape, Tensor, Variable
+
+__all__ = [
+    "RemoteBuffer",
+    "remote_buffer",
+    "remote_replica_sharded_variable",
+    "remote_variable",
+    "replica_sharded_buffer",
+    "replica_sharded_variable",
+]
+
+
+def shard_size(elements: int, shards: int) -> int:
+    return -(-elements // shards)
+
+
+class RemoteBuffer:
+    def __init__(self, tensor_shape: Iterable[int], tensor_dtype: dtypes.dtype, entries: int) -> None:
+        self._ir = get_ir()
+        self._ir._require_open()
+        self._shape, self._dtype = tuple(map(int, tensor_shape)), tensor_dtype
+        self._meta_shape: Shape = ()
+        self._shard_over: int | None = None
+        self.entries = entries
+        self._ir._buffers.append(self)
+        self._id = len(self._ir._buffers)
+
+    @property
+    def remote_buffer_id(self) -> int:
+        return self._id
+
+    @property
+    def tensor_shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def tensor_dtype(self) -> dtypes.dtype:
+        return self._dtype
+
+    @property
+    def entries(self) -> int:
+        return self._entries
+
+    @entries.setter
+    def entries(self, entries: int) -> None:
+        if entries < 1:
+            raise ValueError(f"A remote buffer needs at least one entry, not {entries}.")
+        self._entries = entries
+
+    @property
+    def meta_shape(self) -> Shape:
+        return self._meta_shape
+
+    @meta_shape.setter
+    def meta_shape(self, shape: Shape) -> None:
+        self._meta_shape = tuple(shape)
+
+    def validate_tensor_matches_buffer(self, t: Tensor, num_shards: int = 1) -> None:
+        shape = self._shape if num_shards == 1 else self._meta_shape
+        if t.shape != shape or t.dtype is not self._dtype:
+            raise ValueError(f"{t} does not match {self}.")
+
+    def _shard_count(self, grouping: ReplicaGrouping) -> int | None:
+        """How many of a group's replicas share one copy of a variable, or None if no number fits the entries' size."""
+        counts = [self._shard_over] if self._shard_over else range(grouping.group_size, 0, -1)
+        for count in counts:
+            if grouping.group_size % count == 0 and self._shape == (shard_size(math.prod(self._meta_shape), count),):
+                return count
+        return None
+
+    def __repr__(self) -> str:
+        return f"RemoteBuffer[{self._id} {self._dtype} {self._entries} x {self._shape}]"
+
+
+def remote_buffer(tensor_shape: Iterable[int], tensor_dtype: dtypes.dtype, entries: int = 1) -> RemoteBuffer:
+    return RemoteBuffer(tensor_shape, tensor_dtype, entries)
+
+
+def replica_sharded_buffer(
+    shape: Shape,
+    dtype: dtypes.dtype,
+    replica_grouping: ReplicaGrouping | None = None,
+    shard_over: int | None = None,
+    entries: int = 1,
+) -> RemoteBuffer:
+    """`shape` is the variable's shape on the host, so it includes the group axis."""
+    grouping = replica_grouping or get_ir().replica_grouping()
+    shards = grouping.group_size if shard_over is None else shard_over
+    if shards < 1 or grouping.group_size % shards:
+        raise ValueError(f"shard_over ({shards}) must divide the replica group size ({grouping.group_size}).")
+    whole = tuple(shape[1:] if grouping.num_groups > 1 else shape)
+    buffer = RemoteBuffer((shard_size(math.prod(whole), shards),), dtype, entries)
+    buffer.meta_shape, buffer._shard_over = whole, shards
+    return buffer
+
+
+def remote_variable(
+    data: Any,
+    remote_buffer: RemoteBuffer,
+    offset: int = 0,
+    dtype: dtypes.dtype | None = None,
+    name: str | None = None,
+    downcast: bool = True,
+    replica_grouping: ReplicaGrouping | None = None,
+    retrieval_mode: str | None = "one_per_group",
+    log2_scale: int | None = None,
+    nan_on_overflow: bool | None = None,
+) -> Variable:
+    handle = variable(data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow)
+    handle._remote = (remote_buffer, offset)
+    return handle
+
+
+def remote_replica_sharded_variable(
+    data: Any,
+    remote_buffer: RemoteBuffer,
+    offset: int = 0,
+    dtype: dtypes.dtype | None = None,
+    name: str | None = None,
+    downcast: bool = True,
+    replica_grouping: ReplicaGrouping | None = None,
+    retrieval_mode: str | None = "one_per_group",
+    log2_scale: int | None = None,
+    nan_on_overflow: bool | None = None,
+) -> Variable:
+    if get_ir().replication_factor == 1:
+        raise ValueError("A replica sharded variable needs a replication factor above 1.")
+    handle = variable(data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow)
+    if remote_buffer.meta_shape not in ((), handle.shape):
+        raise ValueError(f"{remote_buffer} has meta_shape {remote_buffer.meta_shape}, so it cannot hold {handle}.")
+    remote_buffer.meta_shape = handle.shape
+    handle._remote, handle._sharded = (remote_buffer, offset), True
+    return handle
+
+
+def replica_sharded_variable(
+    data: Any,
+    dtype: dtypes.dtype | None = None,
+    name: str | None = None,
+    downcast: bool = True,
+    replica_grouping: ReplicaGrouping | None = None,
+    shard_over: int | None = None,
+    retrieval_mode: str | None = "one_per_group",
+    log2_scale: int | None = None,
+    nan_on_overflow: bool | None = None,
+) -> tuple[Variable, Tensor]:
+    array = dtypes.to_numpy(data, dtype, downcast)
+    dtype = dtypes.dtype.as_dtype(array)
+    buffer = replica_sharded_buffer(array.shape, dtype, replica_grouping, shard_over)
+    handle = remote_replica_sharded_variable(
+        array, buffer, 0, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
+    )
+    shard = Tensor._create(get_main_graph(), f"{handle.name}_rts", buffer.tensor_shape, dtype, buffer.meta_shape)
+    get_ir()._resident_shards[shard] = buffer
+    return handle, shard

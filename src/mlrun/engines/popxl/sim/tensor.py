@@ -1,0 +1,298 @@
+"""Symbolic tensors and their operators."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping, NewType, Sequence, Tuple
+
+import numpy as np
+
+from . import dtypes
+
+if TYPE_CHECKING:
+    from .graph import Graph, Op
+    from .grouping import ReplicaGrouping
+    from .ir import Ir
+    from .remote import RemoteBuffer
+
+Shape = Tuple[int, ...]
+
+
+def _ops() -> Any:
+    from . import ops  # the ops are built on Tensor
+
+    return ops
+
+
+def _constant(data: Any, dtype: dtypes.dtype | None = None) -> Tensor:
+    from .sources import constant
+
+    return constant(data, dtype)
+
+
+class TensorSpec(Mapping[str, Any]):
+    def __init__(self, shape: Shape, dtype: dtypes.dtype, meta_shape: Shape = ()) -> None:
+        self.shape, self.dtype, self.meta_shape = shape, dtype, meta_shape
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def to_tuple(self) -> tuple[Shape, dtypes.dtype, Shape]:
+        return self.shape, self.dtype, self.meta_shape
+
+    def __getitem__(self, key: str) -> Any:
+        return vars(self)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+    def __hash__(self) -> int:
+        return hash(self.to_tuple())
+
+    def __repr__(self) -> str:
+        return f"TensorSpec(shape={self.shape}, dtype={self.dtype}, meta_shape={self.meta_shape})"
+
+
+class Tensor:
+    _graph: Graph
+    _name: str
+    _shape: Shape
+    _dtype: dtypes.dtype
+    _meta_shape: Shape
+    # The full shape of the tensor that this is a shard of. Unlike meta_shape, comparisons and reshapes keep it.
+    _shard_of: Shape
+    # An alias lives in the storage of `_root`: all of it, or the flat positions in `_region`.
+    _root: Tensor
+    _region: np.ndarray | None = None
+    _producer: Op | None = None
+    # All elements are equal, so it can meet a shard whatever order the compiler picks.
+    _uniform = False
+
+    def __init__(self) -> None:
+        raise RuntimeError("A popxl.Tensor cannot be constructed. Use an op, popxl.variable or popxl.constant.")
+
+    @classmethod
+    def _create(
+        cls, graph: Graph, name: str | None, shape: Iterable[int], dtype: dtypes.dtype, meta_shape: Iterable[int] = ()
+    ) -> Any:
+        if not isinstance(dtype, dtypes.dtype):
+            raise TypeError(f"Expected a popxl dtype such as popxl.float32, not {dtype!r}.")
+        tensor = object.__new__(cls)
+        tensor._shape, tensor._dtype, tensor._root = tuple(map(int, shape)), dtype, tensor
+        tensor._meta_shape = tensor._shard_of = tuple(map(int, meta_shape))
+        graph._register(tensor, name)
+        return tensor
+
+    def _ensure_tensor(self, value: Any, dtype: dtypes.dtype | None = None) -> Tensor:
+        if isinstance(value, Tensor):
+            return value
+        made = _constant(value, dtype or self._dtype)
+        if made.nelms == 0:
+            raise ValueError(f"The operand {value!r} has no elements.")
+        return made
+
+    @property
+    def id(self) -> str:
+        return f"{self.scope}/{self._name}" if self.scope else self._name
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def scope(self) -> str:
+        return self._graph.name
+
+    @property
+    def ir(self) -> Ir:
+        return self._graph.ir
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return self._dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def meta_shape(self) -> Shape:
+        return self._meta_shape
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self._shape, self._dtype, self._meta_shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self._shape)
+
+    @property
+    def nelms(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    @property
+    def T_(self) -> Tensor:
+        return self.transpose_()
+
+    def transpose(self, permutation: Sequence[int] | None = None) -> Tensor:
+        return _ops().transpose(self, permutation)
+
+    def transpose_(self, permutation: Sequence[int] | None = None) -> Tensor:
+        return _ops().transpose_(self, permutation)
+
+    def reshape(self, shape: Sequence[int]) -> Tensor:
+        return _ops().reshape(self, shape)
+
+    def reshape_(self, shape: Sequence[int]) -> Tensor:
+        return _ops().reshape_(self, shape)
+
+    def flatten(self) -> Tensor:
+        return _ops().flatten(self)
+
+    def flatten_(self) -> Tensor:
+        return _ops().flatten_(self)
+
+    def detach(self) -> Tensor:
+        return _ops().detach(self)
+
+    def detach_(self) -> Tensor:
+        return _ops().detach_(self)
+
+    def __add__(self, other: Any) -> Tensor:
+        return _ops().add(self, self._ensure_tensor(other))
+
+    def __radd__(self, other: Any) -> Tensor:
+        return _ops().add(self._ensure_tensor(other), self)
+
+    def __iadd__(self, other: Any) -> Tensor:
+        _ops().add_(self, self._ensure_tensor(other))
+        return self
+
+    def __sub__(self, other: Any) -> Tensor:
+        return _ops().sub(self, self._ensure_tensor(other))
+
+    def __rsub__(self, other: Any) -> Tensor:
+        return _ops().sub(self._ensure_tensor(other), self)
+
+    def __mul__(self, other: Any) -> Tensor:
+        return _ops().mul(self, self._ensure_tensor(other))
+
+    def __rmul__(self, other: Any) -> Tensor:
+        return _ops().mul(self._ensure_tensor(other), self)
+
+    def __truediv__(self, other: Any) -> Tensor:
+        return _ops().div(self, self._ensure_tensor(other))
+
+    def __rtruediv__(self, other: Any) -> Tensor:
+        return _ops().div(self._ensure_tensor(other), self)
+
+    def __mod__(self, other: Any) -> Tensor:
+        return _ops().fmod(self, self._ensure_tensor(other))
+
+    def __rmod__(self, other: Any) -> Tensor:
+        return _ops().fmod(self._ensure_tensor(other), self)
+
+    def __pow__(self, other: Any) -> Tensor:
+        return _ops().pow(self, other)
+
+    def __rpow__(self, other: Any) -> Tensor:
+        return _ops().pow(_constant(other), self)
+
+    def __matmul__(self, other: Any) -> Tensor:
+        return _ops().matmul(self, self._ensure_tensor(other))
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return _ops().matmul(self._ensure_tensor(other), self)
+
+    def __and__(self, other: Any) -> Tensor:
+        return _ops().logical_and(self, self._ensure_tensor(other))
+
+    def __rand__(self, other: Any) -> Tensor:
+        return _ops().logical_and(self._ensure_tensor(other), self)
+
+    def __or__(self, other: Any) -> Tensor:
+        return _ops().logical_or(self, self._ensure_tensor(other))
+
+    def __ror__(self, other: Any) -> Tensor:
+        return _ops().logical_or(self._ensure_tensor(other), self)
+
+    def __neg__(self) -> Tensor:
+        return _ops().negate(self)
+
+    def __invert__(self) -> Tensor:
+        return _ops().logical_not(self)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        keys = key if isinstance(key, tuple) else (key,)
+        if not isinstance(key, bool) and all(isinstance(part, (int, slice)) for part in keys):
+            return self._sliced(keys)
+        if not isinstance(key, (str, tuple)) and isinstance(key, (Tensor, Iterable)):
+            index = key if isinstance(key, Tensor) else _constant(key)
+            if index.dtype.is_int:
+                return _ops().gather(self, index)
+            if index.dtype is dtypes.boolean:
+                return _ops().where(index, self, _constant(0, self._dtype))
+        raise TypeError(f"An index must be ints and slices, or one integer or boolean tensor, not {key!r}.")
+
+    def _sliced(self, keys: Sequence[int | slice]) -> Tensor:
+        # Index -1 becomes the empty slice -1:0, as it does in the SDK.
+        ranges = [part if isinstance(part, slice) else slice(part, part + 1) for part in keys]
+        steps = [1 if part.step is None else part.step for part in ranges]
+        starts, stops = [part.start for part in ranges], [part.stop for part in ranges]
+        result = _ops().slice(self, starts, stops, [int(np.sign(step)) for step in steps])
+        if any(abs(step) > 1 for step in steps):
+            result = _ops().subsample(result, [abs(step) for step in steps])
+        dropped = [axis for axis, part in enumerate(keys) if isinstance(part, int)]
+        return _ops().squeeze(result, dropped) if dropped else result
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise ValueError("A scalar tensor has no length.")
+        return self._shape[0]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}[{self.id} {self._dtype} {self._shape}]"
+
+    __iter__ = None
+    __contains__ = None
+    __array_ufunc__ = None
+
+
+class Constant(Tensor):
+    _data: np.ndarray
+
+
+class Variable(Tensor):
+    # The host's copy, in shape_on_host.
+    _data: np.ndarray
+    _grouping: ReplicaGrouping
+    _retrieval_mode: str
+    _remote: tuple[RemoteBuffer, int] | None = None
+    _sharded = False
+
+    @property
+    def replica_grouping(self) -> ReplicaGrouping:
+        return self._grouping
+
+    @property
+    def retrieval_mode(self) -> str:
+        return self._retrieval_mode
+
+    @property
+    def shape_on_host(self) -> Shape:
+        return self._data.shape
+
+    @property
+    def shape_on_replica(self) -> Shape:
+        return self._shape
+
+
+TensorByRef = NewType("TensorByRef", Tensor)
