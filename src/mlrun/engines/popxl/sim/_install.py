@@ -26,43 +26,55 @@ def _names(module: ModuleType, names: str = "") -> dict[str, Any]:
     return {name: getattr(module, name) for name in names.split() or module.__all__}
 
 
-_MODULES: dict[str, dict[str, Any]] = {
-    "popxl": {
-        **dtypes.BY_NAME,
-        **_names(dtypes, "dtype"),
-        **_names(context, "gcg gir gmg get_current_graph get_ir get_main_graph in_sequence ipu name_scope"),
-        **_names(graph, "Graph"),
-        **_names(grouping, "ReplicaGrouping"),
-        **_names(ir, "Ir Module"),
-        **_names(randomness, "create_seeds"),
-        **_names(remote),
-        **_names(session, "Session"),
-        **_names(sources, "constant graph_input graph_output variable"),
-        **_names(streams, "DeviceToHostStream HostToDeviceStream d2h_stream h2d_stream"),
+_CONTEXT = _names(context, "gcg gir gmg get_current_graph get_ir get_main_graph in_sequence ipu name_scope")
+_AUTODIFF = _names(autodiff, "ExpectedConnection ExpectedConnectionType GradGraphInfo autodiff")
+_EXPORTED_AT_TOP = {
+    "popxl.context": _CONTEXT,
+    "popxl.dtypes": {**dtypes.BY_NAME, "dtype": dtypes.dtype},
+    "popxl.graph": _names(graph, "Graph"),
+    "popxl.ir": _names(ir, "Ir"),
+    "popxl.module": _names(ir, "Module"),
+    "popxl.random_seed": _names(randomness, "create_seeds"),
+    "popxl.remote_buffer": _names(remote, "RemoteBuffer remote_buffer"),
+    "popxl.replica_grouping": _names(grouping, "ReplicaGrouping"),
+    "popxl.session": _names(session, "Session"),
+    "popxl.streams": _names(streams, "DeviceToHostStream HostToDeviceStream d2h_stream h2d_stream"),
+    "popxl.tensor": {
         **_names(tensor, "Tensor TensorByRef TensorSpec"),
+        **_names(sources, "constant graph_input graph_output variable"),
+        **_names(remote, "remote_variable remote_replica_sharded_variable"),
+        **_names(remote, "replica_sharded_buffer replica_sharded_variable"),
     },
-    "popxl.dtypes": {**dtypes.BY_NAME, **_names(dtypes, "dtype")},
-    "popxl.tensor": _names(tensor, "Constant Tensor TensorByRef TensorSpec Variable"),
-    "popxl.transforms": _names(autodiff, "ExpectedConnection ExpectedConnectionType GradGraphInfo autodiff"),
+}
+_MODULES: dict[str, dict[str, Any]] = {
+    **_EXPORTED_AT_TOP,
+    "popxl": {name: value for members in _EXPORTED_AT_TOP.values() for name, value in members.items()},
+    "popxl.tensor": {**_EXPORTED_AT_TOP["popxl.tensor"], **_names(tensor, "Constant Variable")},
+    "popxl.transforms": _AUTODIFF,
+    "popxl.transforms.autodiff": _AUTODIFF,
     "popxl.ops": _names(ops),
+    "popxl.ops.call": _names(ops, "CallSiteInfo call call_with_info"),
     "popxl.ops.collectives": _names(collectives),
     "popxl.ops.var_updates": _names(var_updates),
 }
 
-# As in the SDK, `import popxl` does not bring popxl.ops with it.
-_IMPORTED_WITH = {"popxl": ("dtypes", "tensor", "transforms"), "popxl.ops": ("collectives", "var_updates")}
+
+def _children(package: str) -> list[str]:
+    return [name for name in _MODULES if name.rpartition(".")[0] == package]
 
 
 class _Importer:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in _MODULES:
             return None
-        return ModuleSpec(name, self, origin="simulated", is_package=name in _IMPORTED_WITH)  # type: ignore[arg-type]
+        return ModuleSpec(name, self, origin="simulated", is_package=bool(_children(name)))  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
+        # Children come first, since a function such as ops.call hides the module of the same name.
+        for child in _children(module.__name__):
+            if child != "popxl.ops":  # as in the SDK, it needs an import of its own
+                __import__(child)
         vars(module).update(_MODULES[module.__name__])
-        for child in _IMPORTED_WITH.get(module.__name__, ()):
-            __import__(f"{module.__name__}.{child}")

@@ -88,7 +88,7 @@ class Device:
                         value[replica] = shard
             buffer, offset = variable._remote
             for replica, array in enumerate(value):
-                self.store(buffer, replica, offset, array)
+                self.store(buffer, replica, offset, array.reshape(buffer.tensor_shape))
         for resident, buffer in self._ir._resident_shards.items():
             self._main.write(resident, [self.load(buffer, replica, 0) for replica in range(self.replicas)])
 
@@ -106,10 +106,10 @@ class Device:
         value = [self.load(buffer, replica, offset) for replica in range(self.replicas)]
         if variable._sharded:
             for peers in _sharing_one_copy(variable):
-                whole = np.concatenate([value[replica] for replica in peers])[: variable.nelms].reshape(variable.shape)
+                whole = np.concatenate([value[replica] for replica in peers])[: variable.nelms]
                 for replica in peers:
                     value[replica] = whole
-        return value
+        return [array.reshape(variable.shape) for array in value]
 
 
 def host_copy_per_replica(variable: Variable) -> Value:

@@ -1,7 +1,8 @@
 """Turns a graph, once, into a list of steps over numbered slots.
 
 A slot holds one array per replica. Arrays are never written to: an in-place op puts new arrays in its target's slot.
-That is why calls can pass their inputs by value without copying them.
+That is why calls can pass their inputs by value without copying them. Arrays are also always in C order, because
+NumPy rounds a sum differently for each layout, and a variable must give the same bits after a trip to the host.
 """
 
 from __future__ import annotations
@@ -80,4 +81,4 @@ class Plan:
         if not readers:
             fixed = [asarray(kernel(), dtype)] * replicas
             return lambda: write(fixed)
-        return lambda: write([asarray(result, dtype) for result in map(kernel, *[read() for read in readers])])
+        return lambda: write([asarray(result, dtype, "C") for result in map(kernel, *[read() for read in readers])])

@@ -11,15 +11,6 @@ from .grouping import ReplicaGrouping
 from .sources import variable
 from .tensor import Shape, Tensor, Variable
 
-__all__ = [
-    "RemoteBuffer",
-    "remote_buffer",
-    "remote_replica_sharded_variable",
-    "remote_variable",
-    "replica_sharded_buffer",
-    "replica_sharded_variable",
-]
-
 
 def shard_size(elements: int, shards: int) -> int:
     return -(-elements // shards)

@@ -160,6 +160,11 @@ class Tensor:
     def flatten_(self) -> Tensor:
         return _ops().flatten_(self)
 
+    def diag(self) -> Tensor:
+        if self.rank != 2:
+            raise ValueError(f"diag needs a matrix, not {self}.")
+        return self.flatten()[:: self._shape[1] + 1]
+
     def detach(self) -> Tensor:
         return _ops().detach(self)
 

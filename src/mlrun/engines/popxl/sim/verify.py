@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
@@ -60,7 +61,7 @@ def _verify_variable(variable: Variable) -> None:
     if variable._sharded:
         fits = buffer._shard_count(variable.replica_grouping) is not None
     else:
-        fits = buffer.tensor_shape == variable.shape
+        fits = math.prod(buffer.tensor_shape) == variable.nelms
     if not fits or buffer.tensor_dtype is not variable.dtype or not 0 <= offset < buffer.entries:
         raise PopartError(f"{variable} does not fit entry {offset} of {buffer}.")
 

@@ -38,7 +38,7 @@ from .arithmetic import (
 )
 from .calls import CallSiteInfo, call, call_with_info
 from .control import conditional, repeat, repeat_with_info
-from .indexing import dynamic_slice, dynamic_update, dynamic_update_, gather, onehot, scatter
+from .indexing import dynamic_slice, dynamic_update, dynamic_update_, gather, onehot, scatter, tied_gather
 from .layers import batch_norm_inference, group_norm, layer_norm, nll_loss, nll_loss_with_softmax_grad, softmax
 from .logic import equal, greater, isfinite, isinf, isnan, logical_and, logical_not, logical_or, where
 from .pools import average_pool, max_pool
@@ -189,6 +189,7 @@ __all__ = [
     "swish",
     "swish_",
     "tanh",
+    "tied_gather",
     "transpose",
     "transpose_",
     "where",

@@ -38,6 +38,12 @@ class CallSiteInfo:
     def parent_output(self, idx: int) -> Tensor:
         return self._op.outputs[idx]
 
+    def graph_to_parent_input_index(self, idx: int) -> int:
+        return idx
+
+    parent_to_graph_input_index = graph_to_parent_output_index = graph_to_parent_input_index
+    parent_to_graph_output_index = graph_to_parent_input_index
+
     def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
         graph = self.called_graph
         for inner, outer in (*zip(graph.inputs, self.inputs), *zip(graph.outputs, self.outputs)):

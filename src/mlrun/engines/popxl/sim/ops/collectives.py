@@ -89,12 +89,19 @@ def replicated_all_reduce_(t: Tensor, op: str = "add", group: ReplicaGrouping | 
     return add_alias(made, t)
 
 
-def _scatter(name: str, t: Tensor, group: ReplicaGrouping, exchange: Callable[[Value], Any], as_shard: bool) -> Tensor:
-    op = _collective(name, t, group, exchange, refuses_gradient=True)
-    part = add_output(op, [shard_size(t.nelms, group.group_size)], t.dtype)
+def _add_part(op: Op, group: ReplicaGrouping, as_shard: bool) -> Tensor:
+    (whole,) = op.inputs
+    part = add_output(op, [shard_size(whole.nelms, group.group_size)], whole.dtype)
     if as_shard:
-        part._meta_shape = part._shard_of = t.shape
+        part._meta_shape = part._shard_of = whole.shape
     return part
+
+
+def _own_part(name: str, t: Tensor, group: ReplicaGrouping, as_shard: bool) -> Tensor:
+    def backward(walk: object, op: Op, upstream: Sequence[Tensor]) -> list[Tensor]:
+        return [_gather(upstream[0], group, t.shape)]
+
+    return _add_part(_collective(name, t, group, _own_shards, backward=backward), group, as_shard)
 
 
 def replicated_reduce_scatter(
@@ -103,18 +110,17 @@ def replicated_reduce_scatter(
     group: ReplicaGrouping | None = None,
     configure_output_for_replicated_tensor_sharding: bool = False,
 ) -> Tensor:
-    reduce = _reduction(op)
-    return _scatter(
-        "replicated_reduce_scatter",
-        t,
-        _resolve(group),
-        lambda arrays: split_into_shards(reduce(arrays), len(arrays)),
-        configure_output_for_replicated_tensor_sharding,
-    )
+    reduce, group = _reduction(op), _resolve(group)
+
+    def exchange(arrays: Value) -> Value:
+        return list(split_into_shards(reduce(arrays), len(arrays)))
+
+    made = _collective("replicated_reduce_scatter", t, group, exchange, refuses_gradient=True)
+    return _add_part(made, group, configure_output_for_replicated_tensor_sharding)
 
 
 def replica_sharded_slice(t: Tensor, group: ReplicaGrouping | None = None) -> Tensor:
-    return _scatter("replica_sharded_slice", t, _resolve(group), _own_shards, True)
+    return _own_part("replica_sharded_slice", t, _resolve(group), as_shard=True)
 
 
 def _move_axis(t: Tensor, source: int, destination: int) -> Tensor:
@@ -133,7 +139,7 @@ def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = N
         raise ValueError(f"A group of {group.group_size} does not divide axis {axis} of {t}.")
     moved = _move_axis(t, axis, 0)
     rows = [] if t.shape[axis] == group.group_size else [moved.shape[0] // group.group_size]
-    part = _scatter("replicated_slice", moved, group, _own_shards, False)
+    part = _own_part("replicated_slice", moved, group, as_shard=False)
     return _move_axis(reshape(part, [*rows, *moved.shape[1:]]), 0, axis)
 
 

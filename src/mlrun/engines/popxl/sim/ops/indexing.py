@@ -45,6 +45,10 @@ def gather(
     return compute("gather", take, [t, indices], [Vjp(spread, 1)])
 
 
+# The two differ only in how the IPU lays out memory.
+tied_gather = gather
+
+
 def scatter(
     t: Tensor, indices: Tensor, values: Tensor, axis: int = 0, available_memory_proportion: float | None = None
 ) -> Tensor:

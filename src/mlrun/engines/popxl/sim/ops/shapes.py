@@ -164,9 +164,10 @@ def slice_(t: Tensor, start: Any = None, stop: Any = None, step: Any = None, axi
     return view("slice_", lambda x: x[key], t, refuses_gradient=True)
 
 
-def subsample(t: Tensor, strides: Sequence[int]) -> Tensor:
-    if len(strides) != t.rank or min(strides) < 1:
-        raise PopartError(f"subsample needs a positive stride for every axis of {t}, not {strides}.")
+def subsample(t: Tensor, strides: int | Sequence[int]) -> Tensor:
+    strides = [strides] if isinstance(strides, int) else strides
+    if len(strides) > t.rank or any(stride < 1 for stride in strides):
+        raise ValueError(f"subsample takes at most one positive stride for each axis of {t}, not {strides}.")
     return _select("subsample", t, tuple(builtins.slice(None, None, stride) for stride in strides))
 
 

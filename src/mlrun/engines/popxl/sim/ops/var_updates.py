@@ -58,10 +58,8 @@ def _is_constant_zero(factor: OptionalFactor) -> bool:
 
 
 def _require_matching(name: str, t: Tensor, *others: Tensor) -> None:
-    """Floats of different widths may mix here, but nothing broadcasts."""
+    """Types may mix in an update, but nothing broadcasts."""
     require_in_graph(name, t, *others)
-    if not all(each.dtype.is_floating_point for each in (t, *others)):
-        require_same_dtype(name, t, *others)
     for other in others:
         if other.shape != t.shape:
             raise PopartError(f"{name} needs tensors of one shape, not {t} and {other}.")
