@@ -20,7 +20,8 @@ class Constant:
 
     @classmethod
     def of(cls, array: np.ndarray) -> Constant:
-        return cls(array.dtype.name, array.shape, array.tobytes())
+        # A dtype's name does not hold its byte order.
+        return cls(array.dtype.name, array.shape, array.astype(array.dtype.name, copy=False).tobytes())
 
     @property
     def array(self) -> np.ndarray:
