@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mlrun.autograd.context import FLOAT
 from mlrun.autograd.primitives import Primitive
 from mlrun.autograd.tensor import Tensor, apply, as_tensor
 
@@ -38,6 +39,10 @@ class Function:
         places = [place for place, each in enumerate(arguments) if isinstance(each, Tensor | np.ndarray)]
         others = {place: each for place, each in enumerate(arguments) if place not in places}
         total = len(arguments)
+        # A float64 array or constant in the user's code must not widen the rest of a float32 model.
+        tensors = [each for each in arguments if isinstance(each, Tensor)] or [arguments[place] for place in places]
+        floats = [each.dtype for each in tensors if each.dtype.kind == "f"]
+        dtype = np.result_type(*floats) if floats else FLOAT.get()
 
         def forward(*arrays: np.ndarray, **_: Any) -> tuple[np.ndarray, FunctionContext]:
             ctx = FunctionContext()
@@ -46,9 +51,7 @@ class Function:
             if not isinstance(out, np.ndarray | np.generic | float):
                 raise TypeError(f"{cls.__name__}.forward must return one NumPy array, not {type(out).__name__}")
             out = np.asarray(out)
-            # A float64 constant in the user's code must not widen the rest of a float32 model.
-            floats = [array.dtype for array in arrays if array.dtype.kind == "f"]
-            return out.astype(np.result_type(*floats), copy=False) if floats and out.dtype.kind == "f" else out, ctx
+            return out.astype(dtype, copy=False) if out.dtype.kind == "f" else out, ctx
 
         def backward(grad: np.ndarray, needs: Sequence[bool], ctx: Any, *arrays: np.ndarray, **_: Any) -> list[Any]:
             returned = cls.backward(ctx, _read_only(grad))
@@ -60,11 +63,18 @@ class Function:
             return [_checked(cls, each, array) for each, array in zip(grads, arrays, strict=True)]
 
         # Part of the node, so that tracing twice notices a setting that is drawn at random.
-        settings = repr([each for each in others.values() if isinstance(each, int | float | str)])
+        settings = repr([each for each in others.values() if _is_plain(each)])
         primitive = Primitive("custom", forward, backward, saves=True)
         return apply(
             primitive, *(as_tensor(arguments[place]) for place in places), name=cls.__name__, settings=settings
         )
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether the repr shows the value, and not an address that differs from one trace to the next."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | np.generic)
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

@@ -43,20 +43,27 @@ def _picks(part: Any) -> bool:
 def _normalise(x: Tensor, index: tuple[Any, ...]) -> list[Any]:
     """Each part as None, Ellipsis, a slice, an int or a Tensor of whole numbers."""
     parts: list[Any] = []
-    for place, part in enumerate(index):
+    masks = []
+    for part in index:
         if not _picks(part):
             parts.append(part)
         elif isinstance(part, int | np.integer) and not isinstance(part, bool):
             parts.append(operator.index(part))
         elif (tensor := x._wrap(part)).dtype.kind != "b":
             parts.append(tensor if tensor.size else tensor.to(np.int64))
+        elif tensor.ndim == 0:
+            raise IndexError("a single boolean cannot be an index; use None to add an axis")
         else:
+            masks.append((len(parts), tensor.shape))
             # A mask decides the result's shape, so its values must be read.
             parts.extend(x._wrap(each) for each in np.nonzero(tensor.data))
-            if not any(each is Ellipsis for each in index[:place]):
-                end = sum(each is not None for each in parts)
-                if x.shape[end - tensor.ndim : end] != tensor.shape:
-                    raise IndexError(f"a mask of shape {tensor.shape} does not fit a Tensor of shape {x.shape}")
+    for place, shape in masks:
+        if any(each is Ellipsis for each in parts[:place]):
+            start = x.ndim - sum(each is not None for each in parts[place:])
+        else:
+            start = sum(each is not None for each in parts[:place])
+        if x.shape[start : start + len(shape)] != shape:
+            raise IndexError(f"a mask of shape {shape} does not fit a Tensor of shape {x.shape}")
     return parts
 
 

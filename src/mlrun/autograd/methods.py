@@ -35,7 +35,7 @@ _BINARY_UFUNCS = {
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "maximum": lambda x, y: x._op("maximum", y),
-    "minimum": lambda x, y: -(-x)._op("maximum", -y),
+    "minimum": lambda x, y: x._smaller(y),
 }
 
 
@@ -56,6 +56,10 @@ class Methods:
         raise NotImplementedError
 
     def _like(self, *others: Any) -> list[Tensor]:
+        raise NotImplementedError
+
+    def _unchanged(self) -> Tensor:
+        """The result of an op that had nothing to do. Under no_grad it still carries no gradient."""
         raise NotImplementedError
 
     @staticmethod
@@ -138,10 +142,19 @@ class Methods:
         return self.to_float()._op("pow", exponent=float(exponent))
 
     def __rpow__(self, base: float) -> Tensor:
+        if base <= 0:
+            raise ValueError(f"a Tensor as the exponent needs a base above 0, not {base}")
         return (self * math.log(base)).exp()
 
     def __neg__(self) -> Tensor:
         return self._op("neg")
+
+    def _mirrored(self) -> Tensor:
+        """Reverses the order of values. Plain negation would wrap unsigned numbers around."""
+        return -(self if self.dtype.kind == "f" else self.to(np.int64))
+
+    def _smaller(self, other: Tensor) -> Tensor:
+        return (-self._mirrored()._op("maximum", other._mirrored())).to(self.dtype)
 
     def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
         return NotImplemented if other is None or isinstance(other, str) else self._binary("equal", other)
@@ -175,6 +188,8 @@ class Methods:
 
     def __or__(self, other: Any) -> Tensor:
         return self._logical("or", other)
+
+    __rand__, __ror__ = __and__, __or__
 
     def abs(self) -> Tensor:
         return self._op("abs")
@@ -223,7 +238,7 @@ class Methods:
 
     def clip(self, min: Any = None, max: Any = None) -> Tensor:
         """A value exactly on a bound keeps its gradient, as in torch."""
-        raised = self._wrap(self) if min is None else self.masked_fill(self < min, min)
+        raised = self._unchanged() if min is None else self.masked_fill(self < min, min)
         return raised if max is None else raised.masked_fill(raised > max, max)
 
     clamp = clip
@@ -235,6 +250,10 @@ class Methods:
         out = (a.unsqueeze(0) if a.ndim == 1 else a)._op("matmul", b.unsqueeze(1) if b.ndim == 1 else b)
         out = out.squeeze(-2) if a.ndim == 1 else out
         return out.squeeze(-1) if b.ndim == 1 else out
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        b, a = self._like(other)
+        return a @ b
 
     # Reductions
 
@@ -250,7 +269,7 @@ class Methods:
 
     def _reduce(self, name: str, axes: tuple[int, ...], keep: bool) -> Tensor:
         if not axes and name != "variance":  # torch would take no axes to mean all
-            return self._wrap(self)
+            return self._unchanged()
         out = self._op(name, axes=axes)
         return out if keep else out.squeeze(axes)
 
@@ -259,34 +278,39 @@ class Methods:
         return x._reduce("sum", self._axes(axis, dim), keepdims or keepdim)
 
     def mean(self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False) -> Tensor:
-        axes = self._axes(axis, dim)
-        return self.to_float().sum(axes, keepdims or keepdim) / self._count(axes) if axes else self.to_float()
+        x, axes = self.to_float(), self._axes(axis, dim)
+        return x.sum(axes, keepdims or keepdim) / self._count(axes) if axes else x._unchanged()
 
     def max(self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False) -> Tensor:
         """The largest values only, as in NumPy. Ties share the gradient evenly."""
         return self._reduce("max", self._axes(axis, dim), keepdims or keepdim)
 
     def min(self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False) -> Tensor:
-        return -(-self).max(axis, keepdims, dim=dim, keepdim=keepdim)
+        return (-self._mirrored().max(axis, keepdims, dim=dim, keepdim=keepdim)).to(self.dtype)
 
     def var(
         self, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0, dim: Axes = None, keepdim: bool = False
     ) -> Tensor:
         """Divides by n - ddof. The default is NumPy's; torch's is ddof=1."""
         axes = self._axes(axis, dim)
+        if ddof and ddof >= self._count(axes):
+            raise ValueError(f"ddof={ddof} needs more than {ddof} values, but there are {self._count(axes)}")
         out = self.to_float()._reduce("variance", axes, keepdims or keepdim)
         return out * (self._count(axes) / (self._count(axes) - ddof)) if ddof else out
 
     def std(
         self, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0, dim: Axes = None, keepdim: bool = False
     ) -> Tensor:
-        return self.var(axis, keepdims, ddof=ddof, dim=dim, keepdim=keepdim).sqrt()
+        """Where the values are all equal the gradient is 0, as in torch."""
+        variance = self.var(axis, keepdims, ddof=ddof, dim=dim, keepdim=keepdim)
+        flat = variance == 0
+        return variance.masked_fill(flat, 1).sqrt().masked_fill(flat, 0)
 
     def logsumexp(
         self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False
     ) -> Tensor:
         axes = self._axes(axis, dim)
-        top = self.detach().max(axes, keepdims=True)
+        top = self.detach().to_float().max(axes, keepdims=True)
         top = top.masked_fill(~top.isfinite(), 0)
         out = (self - top).exp().sum(axes, keepdims=True).log() + top
         return out if keepdims or keepdim else out.squeeze(axes)
@@ -305,7 +329,7 @@ class Methods:
 
     def reshape(self, *shape: Any) -> Tensor:
         resolved = np.broadcast_to(False, self.shape).reshape(_sizes(shape)).shape
-        return self._wrap(self) if resolved == self.shape else self._op("reshape", shape=resolved)
+        return self._unchanged() if resolved == self.shape else self._op("reshape", shape=resolved)
 
     view = reshape
 
@@ -313,10 +337,12 @@ class Methods:
         if self.ndim == 0:
             return self.reshape(1)
         start, end = self._axis(start_dim), self._axis(end_dim) + 1
+        if start >= end:
+            raise ValueError(f"cannot flatten shape {self.shape} from axis {start_dim} to axis {end_dim}")
         return self.reshape(*self.shape[:start], math.prod(self.shape[start:end]), *self.shape[end:])
 
-    def squeeze(self, axis: Axes = None) -> Tensor:
-        axes = self._axes(axis)
+    def squeeze(self, axis: Axes = None, *, dim: Axes = None) -> Tensor:
+        axes = self._axes(axis, dim)
         return self.reshape([size for index, size in enumerate(self.shape) if size != 1 or index not in axes])
 
     def unsqueeze(self, axis: int) -> Tensor:
@@ -325,7 +351,7 @@ class Methods:
 
     def permute(self, *axes: Any) -> Tensor:
         order = normalize_axis_tuple(_sizes(axes), self.ndim)
-        return self._wrap(self) if order == tuple(range(self.ndim)) else self._op("transpose", axes=order)
+        return self._unchanged() if order == tuple(range(self.ndim)) else self._op("transpose", axes=order)
 
     def transpose(self, *axes: Any) -> Tensor:
         """Two separate axes are swapped, as in torch. Otherwise as in NumPy: a whole order, or none to reverse."""
@@ -334,7 +360,7 @@ class Methods:
         return self.permute(*axes) if axes else self.permute(range(self.ndim)[::-1])
 
     def swapaxes(self, first: int, second: int) -> Tensor:
-        order = list(range(self.ndim))
+        order, first, second = list(range(self.ndim)), self._axis(first), self._axis(second)
         order[first], order[second] = order[second], order[first]
         return self.permute(order)
 
@@ -348,13 +374,15 @@ class Methods:
     def chunk(self, chunks: int, axis: int = 0, *, dim: int | None = None) -> list[Tensor]:
         """Parts of equal size, the last perhaps smaller."""
         axis = self._axis(axis if dim is None else dim)
+        if chunks < 1 or not self.shape[axis]:
+            raise ValueError(f"cannot cut an axis of {self.shape[axis]} into {chunks} chunks")
         size, before = math.ceil(self.shape[axis] / chunks), (slice(None),) * axis
         return [self._wrap(self)[*before, start : start + size] for start in range(0, self.shape[axis], size)]
 
     def gather(self, axis: int, index: Any) -> Tensor:
         """Picks along one axis by an index whose other axes equal this Tensor's."""
         axis, index = self._axis(axis), self._wrap(index)
-        if (*index.shape[:axis], *index.shape[axis + 1 :]) != (*self.shape[:axis], *self.shape[axis + 1 :]):
+        if index.ndim != self.ndim or any(index.shape[i] != self.shape[i] for i in range(self.ndim) if i != axis):
             raise ValueError(f"cannot gather along axis {axis} of shape {self.shape} by an index of {index.shape}")
         return self._op("gather", index._as_index(self.shape[axis]), axis=axis)
 

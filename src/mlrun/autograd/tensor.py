@@ -23,8 +23,10 @@ class Tensor(Methods):
         array = np.asarray(data.data if isinstance(data, Tensor) else data, dtype)
         if dtype is None and array.dtype.kind == "f" and not isinstance(data, np.ndarray | np.generic | Tensor):
             array = array.astype(FLOAT.get())
-        if array.dtype.kind not in "fiub":
-            raise TypeError(f"a Tensor holds numbers or booleans, not {array.dtype}")
+        if array.dtype.kind not in "fiub" or array.itemsize > 8:
+            raise TypeError(f"a Tensor holds real numbers of up to 64 bits or booleans, not {array.dtype}")
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.name)
         if requires_grad and array.dtype.kind != "f":
             raise TypeError(f"only a float Tensor can require a gradient, and this one is {array.dtype}")
         self._data: np.ndarray = array
@@ -66,6 +68,9 @@ class Tensor(Methods):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         values = self.data
         if self.requires_grad and GRAD_ENABLED.get():
@@ -104,6 +109,9 @@ class Tensor(Methods):
     def _like(self, *others: Any) -> list[Tensor]:
         return common(self, *others)
 
+    def _unchanged(self) -> Tensor:
+        return self.detach() if self.requires_grad and not GRAD_ENABLED.get() else self
+
     @staticmethod
     def _wrap(value: Any) -> Tensor:
         return as_tensor(value)
@@ -129,7 +137,12 @@ def apply(primitive: Primitive, /, *inputs: Tensor, **attrs: Any) -> Tensor:
 
 
 def common(*operands: Any) -> list[Tensor]:
-    """The operands as Tensors of one dtype. Only Tensors decide the width: scalars and arrays never promote."""
+    """The operands as Tensors of one dtype. Only Tensors decide a float's width: scalars and arrays never promote it.
+
+    Whole numbers do widen, so that `pixels - 128` does not wrap around.
+    """
+    if not operands:
+        raise ValueError("at least one Tensor is needed")
     tensors = [each.dtype for each in operands if isinstance(each, Tensor)]
     plain = [np.asarray(each).dtype for each in operands if not isinstance(each, Tensor)]
     floats = [dtype for dtype in tensors if dtype.kind == "f"]
@@ -155,7 +168,7 @@ def maximum(x: Any, y: Any) -> Tensor:
 def minimum(x: Any, y: Any) -> Tensor:
     """The smaller of each pair. A tie splits the gradient evenly."""
     first, second = common(x, y)
-    return -maximum(-first, -second)
+    return first._smaller(second)
 
 
 def concat(tensors: Sequence[Any], axis: int = 0, *, dim: int | None = None) -> Tensor:

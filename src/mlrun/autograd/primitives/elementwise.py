@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlrun.autograd.primitives.primitive import Array, Gradients, define, register
+from mlrun.autograd.primitives.primitive import Array, Gradients, define, masked, register
 
 
 def _sigmoid(x: Array) -> Array:
@@ -14,9 +14,9 @@ def _sigmoid(x: Array) -> Array:
     return np.where(x >= 0, 1, small) / (1 + small)
 
 
-def _share(x: Array, y: Array) -> Array:
-    """How much of `maximum`'s gradient goes to x: a tie is split evenly."""
-    return np.where(x == y, 0.5, x > y).astype(x.dtype)
+def _share(grad: Array, x: Array, y: Array) -> Array:
+    """The part of `maximum`'s gradient that goes to x: a tie is split evenly."""
+    return np.where(x == y, grad / 2, masked(grad, x > y))
 
 
 def _where(condition: Array, x: Array, y: Array) -> Array:
@@ -53,7 +53,8 @@ def _gelu(x: Array) -> tuple[Array, Array]:
     cdf = highest.take(index, mode="clip")
     for row in rest:
         cdf = cdf * offset + row.take(index, mode="clip")
-    return x * cdf, cdf
+    # Below the table the CDF stays at 1e-19, which a large enough x would magnify.
+    return np.maximum(x, -_REACH) * cdf, cdf
 
 
 def _gelu_backward(grad: Array, needs: Sequence[bool], cdf: Array, x: Array) -> Gradients:
@@ -70,7 +71,7 @@ define("tanh", np.tanh, lambda g, out, x: g * (1 - out * out))
 define("sigmoid", _sigmoid, lambda g, out, x: g * out * (1 - out))
 define("softplus", lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))), lambda g, out, x: g * _sigmoid(x))
 define("abs", np.abs, lambda g, out, x: g * np.sign(x))  # 0 at 0
-define("relu", lambda x: np.maximum(x, 0), lambda g, out, x: g * (out > 0))  # 0 at 0
+define("relu", lambda x: np.maximum(x, 0), lambda g, out, x: masked(g, out > 0))  # 0 at 0
 register("gelu", _gelu, _gelu_backward, saves=True)
 define(
     "pow",
@@ -84,7 +85,7 @@ define("add", np.add, lambda g, out, x, y: g, lambda g, out, x, y: g)
 define("sub", np.subtract, lambda g, out, x, y: g, lambda g, out, x, y: -g)
 define("mul", np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x)
 define("div", np.divide, lambda g, out, x, y: g / y, lambda g, out, x, y: -g * out / y)
-define("maximum", np.maximum, lambda g, out, x, y: g * _share(x, y), lambda g, out, x, y: g * _share(y, x))
+define("maximum", np.maximum, lambda g, out, x, y: _share(g, x, y), lambda g, out, x, y: _share(g, y, x))
 define("where", _where, None, lambda g, out, c, x, y: np.where(c, g, 0), lambda g, out, c, x, y: np.where(c, 0, g))
 
 define("equal", np.equal)

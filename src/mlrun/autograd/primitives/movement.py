@@ -39,6 +39,13 @@ def _gather_derivative(grad: Array, out: Array, x: Array, index: Array, axis: in
     return _scatter_add(grad, x, index.reshape(folded), axis)
 
 
+def _checked(index: Array) -> Array:
+    """Tracing checks only the batch that it saw. On later ones NumPy would count a label of -1 from the end."""
+    if index.size and index.min() < 0:
+        raise IndexError(f"index {index.min()} is out of range: class numbers and embedding indices start at 0")
+    return index
+
+
 define("reshape", lambda x, shape: x.reshape(shape), lambda g, out, x, shape: g.reshape(x.shape))
 define("transpose", lambda x, axes: x.transpose(axes), lambda g, out, x, axes: g.transpose(np.argsort(axes)))
 define("broadcast", lambda x, shape: np.broadcast_to(x, shape), lambda g, out, x, shape: g)
@@ -48,8 +55,8 @@ register("concat", lambda *parts, axis: np.concatenate(parts, axis), _concat_bac
 # Both want int64 indices that are not negative.
 define(
     "take",
-    lambda x, index, axis: x.take(index, axis),
+    lambda x, index, axis: x.take(_checked(index), axis),
     lambda g, out, x, index, axis: _scatter_add(g, x, index.reshape(1, -1, 1), axis),
     None,
 )
-define("gather", lambda x, index, axis: np.take_along_axis(x, index, axis), _gather_derivative, None)
+define("gather", lambda x, index, axis: np.take_along_axis(x, _checked(index), axis), _gather_derivative, None)

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from mlrun.autograd.primitives.primitive import Array, define
+from mlrun.autograd.primitives.primitive import Array, bits, define, masked
 from mlrun.autograd.primitives.windows import Pair, channels_first, channels_last, chunks, pad, taps, unpad, windows
 
 
@@ -26,8 +26,8 @@ def _max_pool_derivative(grad: Array, out: Array, x: Array, kernel: Pair, stride
     for rows in chunks(len(x), 2 * padded[:1].nbytes):
         unspent = grad[rows].copy()
         for source, target in zip(taps(sources[rows]), taps(targets[rows]), strict=True):
-            share = unspent * (np.ascontiguousarray(source) == out[rows])
-            unspent -= share
+            share = masked(unspent, np.ascontiguousarray(source) == out[rows])
+            bits(unspent)[...] -= bits(share)
             target[...] = target + share if overlap else share
     return channels_first(unpad(whole, padding))
 

@@ -53,6 +53,16 @@ def define(name: str, forward: Callable[..., Any], *derivatives: Callable[..., A
     PRIMITIVES[name] = Primitive(name, forward, backward if derivatives else None)
 
 
+def bits(x: Array) -> Array:
+    """Floats viewed as whole numbers of the same width."""
+    return x.view(f"i{x.itemsize}")
+
+
+def masked(grad: Array, keep: Array) -> Array:
+    """np.where(keep, grad, 0), several times faster. A float product would turn an infinite gradient to NaN."""
+    return (bits(grad) * keep).view(grad.dtype)
+
+
 def _sum_to(grad: Array, shape: tuple[int, ...]) -> Array:
     extra = grad.ndim - len(shape)
     axes = (*range(extra), *(extra + axis for axis, size in enumerate(shape) if size == 1))
