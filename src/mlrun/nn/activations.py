@@ -23,6 +23,7 @@ class LeakyReLU(Module):
         self.negative_slope = negative_slope
 
     def forward(self, x: Any) -> Tensor:
+        x = as_tensor(x)
         return where(x > 0, x, x * self.negative_slope)
 
 
@@ -31,8 +32,9 @@ class ELU(Module):
         self.alpha = alpha
 
     def forward(self, x: Any) -> Tensor:
+        x = as_tensor(x)
         # Clipped, because an overflow in the unused branch would still turn the gradient to NaN.
-        return where(x > 0, x, (as_tensor(x).clip(max=0).exp() - 1) * self.alpha)
+        return where(x > 0, x, (x.clip(max=0).exp() - 1) * self.alpha)
 
 
 class GELU(Module):

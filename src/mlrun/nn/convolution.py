@@ -1,12 +1,13 @@
 """Layers over images, which are (batch, channels, height, width)."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
+import numpy as np
+
 from mlrun.autograd import Tensor
 from mlrun.autograd.tensor import as_tensor
-from mlrun.nn.dense import Init, operands, weight_and_bias
+from mlrun.nn.dense import Init, check_sizes, operands, weight_and_bias
 from mlrun.nn.init import Rng
 from mlrun.nn.module import Module
 
@@ -14,10 +15,10 @@ Size = int | Sequence[int]
 
 
 def _pair(name: str, size: Size, least: int = 1) -> tuple[int, int]:
-    height, width = size if isinstance(size, Sequence) else (size, size)
-    if min(height, width) < least:
-        raise ValueError(f"{name} must be at least {least}, not {size}")
-    return operator.index(height), operator.index(width)
+    sizes = size if isinstance(size, Sequence) else (size, size)
+    if len(sizes) != 2 or not all(isinstance(each, int | np.integer) and each >= least for each in sizes):
+        raise ValueError(f"{name} must be a whole number of at least {least}, or a pair of them, not {size!r}")
+    return int(sizes[0]), int(sizes[1])
 
 
 class Conv2d(Module):
@@ -35,9 +36,10 @@ class Conv2d(Module):
         init: Init = "he",
         rng: Rng = None,
     ) -> None:
+        check_sizes(in_channels, out_channels)
         if groups < 1 or in_channels % groups or out_channels % groups:
             raise ValueError(f"{groups} groups do not divide {in_channels} and {out_channels} channels")
-        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, int(groups)
         self.kernel_size = _pair("kernel_size", kernel_size)
         self.stride, self.dilation = _pair("stride", stride), _pair("dilation", dilation)
         if isinstance(padding, str):

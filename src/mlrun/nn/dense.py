@@ -15,10 +15,14 @@ from mlrun.nn.random import rand
 Init = Literal["he", "xavier", "torch"]
 
 
+def check_sizes(*sizes: Any) -> None:
+    if not sizes or not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
+        raise ValueError(f"a layer's sizes must be whole numbers above 0, not {sizes}")
+
+
 def weight_and_bias(shape: tuple[int, ...], bias: bool, init: Init, rng: Rng) -> tuple[Parameter, Parameter | None]:
     """He and Xavier start the bias at zero. "torch" is that library's default: all uniform in 1/sqrt(fan in)."""
-    if not all(isinstance(size, int | np.integer) and size > 0 for size in shape):
-        raise ValueError(f"a layer's sizes must be whole numbers above 0, not {shape}")
+    check_sizes(*shape)
     if init == "torch":
         bound = 1 / math.sqrt(math.prod(shape[1:]))
         weight, offsets = initial.uniform(shape, bound, rng), initial.uniform(shape[:1], bound, rng)
@@ -50,6 +54,7 @@ class Linear(Module):
 
 class Embedding(Module):
     def __init__(self, num_embeddings: int, embedding_dim: int, *, std: float = 1.0, rng: Rng = None) -> None:
+        check_sizes(num_embeddings, embedding_dim)
         self.weight = Parameter(initial.normal((num_embeddings, embedding_dim), std, rng))
 
     def forward(self, indices: Any) -> Tensor:

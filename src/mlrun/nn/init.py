@@ -22,20 +22,23 @@ def uniform(shape: Sequence[int], bound: float = 1.0, rng: Rng = None) -> np.nda
 
 
 def he_normal(shape: Sequence[int], rng: Rng = None) -> np.ndarray:
-    return normal(shape, math.sqrt(2 / math.prod(shape[1:])), rng)
+    return normal(shape, math.sqrt(2 / _fans(shape)[0]), rng)
 
 
 def he_uniform(shape: Sequence[int], rng: Rng = None) -> np.ndarray:
-    return uniform(shape, math.sqrt(6 / math.prod(shape[1:])), rng)
+    return uniform(shape, math.sqrt(6 / _fans(shape)[0]), rng)
 
 
 def xavier_normal(shape: Sequence[int], rng: Rng = None) -> np.ndarray:
-    return normal(shape, math.sqrt(2 / _both_fans(shape)), rng)
+    return normal(shape, math.sqrt(2 / sum(_fans(shape))), rng)
 
 
 def xavier_uniform(shape: Sequence[int], rng: Rng = None) -> np.ndarray:
-    return uniform(shape, math.sqrt(6 / _both_fans(shape)), rng)
+    return uniform(shape, math.sqrt(6 / sum(_fans(shape))), rng)
 
 
-def _both_fans(shape: Sequence[int]) -> int:
-    return (shape[0] + shape[1]) * math.prod(shape[2:])
+def _fans(shape: Sequence[int]) -> tuple[int, int]:
+    """How many inputs reach each output, and how many outputs each input reaches."""
+    if len(shape) < 2 or min(shape) < 1:
+        raise ValueError(f"He and Xavier need a shape (outputs, inputs, ...) with sizes above 0, not {tuple(shape)}")
+    return math.prod(shape[1:]), shape[0] * math.prod(shape[2:])

@@ -37,7 +37,7 @@ def _log_probabilities(logits: Array) -> Array:
 
 def _surprise(logits: Array, y: Array) -> Array:
     if not _one_of_many(logits, y):
-        return np.logaddexp(0, logits.reshape(y.shape).astype(np.float64) * (1 - 2 * y))
+        return np.logaddexp(0, logits.reshape(y.shape).astype(np.float64) * (1 - 2.0 * y))
     return -np.take_along_axis(_log_probabilities(logits), y[..., None], -1)
 
 
@@ -60,7 +60,10 @@ def f1(logits: Array, y: Array) -> float:
 
 def auroc(logits: Array, y: Array) -> float:
     """The mean over classes of one against the rest, leaving out classes that the split lacks."""
-    if _one_of_many(logits, y):
+    if _one_of_many(logits, y) and logits.shape[-1] == 2:
+        # By the margin, because confident probabilities round to 1 and would tie.
+        scores, truth = np.diff(logits.reshape(-1, 2).astype(np.float64)), y.reshape(-1, 1) == 1
+    elif _one_of_many(logits, y):
         scores = _log_probabilities(logits.reshape(-1, logits.shape[-1]))
         truth = y.reshape(-1, 1) == np.arange(logits.shape[-1])
     else:
@@ -79,8 +82,11 @@ def _area(scores: Array, positive: Array) -> float:
 def r2(predictions: Array, y: Array) -> float:
     """The mean over outputs. It is undefined where the targets do not vary."""
     unexplained = (_miss(predictions, y) ** 2).reshape(len(y), -1).mean(0)
-    spread = y.reshape(len(y), -1).var(0, dtype=np.float64)
-    return float(np.mean(1 - unexplained / spread)) if spread.all() else math.nan
+    columns = y.reshape(len(y), -1)
+    # Compared, because the variance of equal values can round to just above 0.
+    if (columns == columns[0]).all(0).any():
+        return math.nan
+    return float(np.mean(1 - unexplained / columns.var(0, dtype=np.float64)))
 
 
 METRICS = {

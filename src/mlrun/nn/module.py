@@ -8,7 +8,6 @@ import numpy as np
 
 from mlrun.autograd import Tensor
 from mlrun.autograd.context import MODULE_PATH, setting
-from mlrun.autograd.tensor import as_tensor
 
 # The path of each module of the model being trained, by id. Paths name noise streams and Graph nodes.
 PATHS: ContextVar[Mapping[int, str] | None] = ContextVar("paths", default=None)
@@ -41,12 +40,13 @@ class Module:
 
     def register_buffer(self, name: str, value: Any) -> None:
         """Adds state that is saved but not trained. Change it by assigning to the attribute."""
-        self._buffer_names = (*self._buffer_names, name)
+        self._buffer_names = tuple(dict.fromkeys([*self._buffer_names, name]))
         vars(self)[name] = Tensor(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._buffer_names:
-            value = as_tensor(value).to(getattr(self, name).dtype).detach()
+            dtype = getattr(self, name).dtype
+            value = value.to(dtype).detach() if isinstance(value, Tensor) else Tensor(value, dtype=dtype)
         super().__setattr__(name, value)
 
     def named_modules(self) -> list[tuple[str, "Module"]]:
@@ -91,6 +91,8 @@ class Module:
 
     def to(self, dtype: Any) -> Self:
         """Converts every float Tensor that the module holds."""
+        if dtype not in (np.float32, np.float64, float) and str(dtype) not in ("float32", "float64"):
+            raise ValueError(f"a module converts to float32 or float64, not {dtype!r}; the engine picks the device")
         for _, tensor in self._tensors():
             if tensor.dtype.kind == "f":
                 tensor.data = tensor.data.astype(dtype, copy=False)
@@ -161,7 +163,13 @@ class Sequential(ModuleList):
     """Feeds each module's output to the next."""
 
     def __init__(self, *modules: Module) -> None:
+        for module in modules:
+            if isinstance(module, type) or not callable(module):
+                raise TypeError(f"Sequential takes layers as separate arguments, as in (ReLU(), ...), not {module!r}")
         super().__init__(modules)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Sequential(*self._modules[index]) if isinstance(index, slice) else self._modules[index]
 
     def forward(self, x: Any) -> Any:
         for module in self:

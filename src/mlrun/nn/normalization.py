@@ -7,20 +7,25 @@ import numpy as np
 
 from mlrun.autograd import Tensor
 from mlrun.autograd.context import FLOAT
-from mlrun.autograd.tensor import common
+from mlrun.autograd.tensor import as_tensor, common
+from mlrun.nn.dense import check_sizes
 from mlrun.nn.init import Rng
 from mlrun.nn.module import Module, Parameter
 
 
 class _Normalization(Module):
     def __init__(self, shape: tuple[int, ...], eps: float, affine: bool) -> None:
+        check_sizes(*shape)
+        if not eps >= 0:
+            raise ValueError(f"eps must be at least 0, not {eps}")
         self._shape, self.eps = shape, float(eps)
         self.weight = Parameter(np.ones(shape, FLOAT.get())) if affine else None
         self.bias = Parameter(np.zeros(shape, FLOAT.get())) if affine else None
 
     def _operands(self, x: Any) -> list[Tensor]:
-        weight = np.ones(self._shape) if self.weight is None else self.weight
-        return common(x, weight, np.zeros(self._shape) if self.bias is None else self.bias)
+        if self.weight is None:
+            return common(as_tensor(x), np.ones(self._shape), np.zeros(self._shape))
+        return common(x, self.weight, np.zeros(self._shape) if self.bias is None else self.bias)
 
 
 class _BatchNorm(_Normalization):
@@ -32,6 +37,8 @@ class _BatchNorm(_Normalization):
         self, num_features: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True, *, rng: Rng = None
     ) -> None:
         super().__init__((num_features,), eps, affine)
+        if momentum is None or not 0 <= momentum <= 1:
+            raise ValueError(f"momentum must be from 0 to 1, not {momentum}")
         self.num_features, self.momentum = num_features, momentum
         self.register_buffer("running_mean", np.zeros(num_features, FLOAT.get()))
         self.register_buffer("running_var", np.ones(num_features, FLOAT.get()))

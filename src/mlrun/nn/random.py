@@ -20,11 +20,15 @@ def manual_seed(seed: int) -> None:
 
 
 def generator(rng: np.random.Generator | None = None) -> np.random.Generator:
+    if rng is not None and not isinstance(rng, np.random.Generator):
+        raise TypeError(f"rng must be a Generator such as np.random.default_rng(0), not {rng!r}")
     return rng or _GENERATOR.get() or np.random.default_rng()
 
 
 def rand(shape: Sequence[int], rng: np.random.Generator | None = None) -> Tensor:
     """Uniform noise in [0, 1). In a run it follows from the seed and the step, on every engine alike."""
+    if isinstance(shape, int | np.integer):
+        raise TypeError(f"a shape is one tuple, such as (2, 3) or ({shape},)")
     noise = NOISE.get()
     if noise is not None:
         return noise(tuple(shape))
