@@ -11,6 +11,17 @@ from mlrun.optim import rules
 from mlrun.optim.gradients import clip_by_norm, clip_by_value, squared_norm
 
 
+def _distinct(params: Iterable[Tensor] | Tensor) -> list[Tensor]:
+    """Each parameter once. Iterating over a lone Tensor would give its rows, which never get a gradient."""
+    listed = [params] if isinstance(params, Tensor) else list(params) if isinstance(params, Iterable) else [params]
+    for each in listed:
+        if not isinstance(each, Tensor):
+            raise ValueError(f"expected a list of Tensors, such as model.parameters(), but got a {type(each).__name__}")
+        if each._call is not None:
+            raise ValueError("a Tensor computed from others never gets a .grad; pass the Tensors that it comes from")
+    return list({id(each): each for each in listed}.values())
+
+
 class Optimizer:
     """Takes the parameters, a rate, and torch.optim's other arguments by keyword."""
 
@@ -21,8 +32,8 @@ class Optimizer:
             raise ValueError("groups belong to a run's config; in a hand-written loop, use an optimizer for each")
         self._rule = settings.build(self._kind, options if lr is None else {"lr": lr, **options})
         self.lr = self._rule.lr
-        self.params = list({id(each): each for each in params}.values())
-        if not self.params or not all(isinstance(each, Tensor) for each in self.params):
+        self.params = _distinct(params)
+        if not self.params:
             raise ValueError("an optimizer needs a list of Tensors, such as model.parameters()")
         self._steps = [0] * len(self.params)
         self._slots: list[dict[str, np.ndarray]] = [{} for _ in self.params]
@@ -51,6 +62,11 @@ class Optimizer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if len(state["steps"]) != len(self.params):
             raise ValueError(f"the state is for {len(state['steps'])} parameters, not {len(self.params)}")
+        for param, slots in zip(self.params, state["slots"], strict=True):
+            shapes = {name: np.shape(slot) for name, slot in slots.items()}
+            wanted = dict.fromkeys(self._rule.slots, param.shape)
+            if shapes and shapes != wanted:
+                raise ValueError(f"the state holds {shapes} where this optimizer keeps {wanted}")
         self.lr, self._steps, self._slots = state["lr"], list(state["steps"]), [dict(each) for each in state["slots"]]
 
 
@@ -76,16 +92,18 @@ class LAMB(Optimizer):
 
 def clip_grad_norm_(params: Iterable[Tensor], max_norm: float) -> float:
     """Scales the gradients to a joint L2 norm of at most `max_norm`, and returns their norm before that."""
+    settings.check(settings.Positive, min(max_norm, 1), "max_norm", {})  # infinity only measures
     grads = _clip(params, lambda grads: clip_by_norm(grads, max_norm))
     return float(squared_norm(grads).sqrt()) if grads else 0.0
 
 
 def clip_grad_value_(params: Iterable[Tensor], clip_value: float) -> None:
+    settings.check(settings.Positive, min(clip_value, 1), "clip_value", {})
     _clip(params, lambda grads: clip_by_value(grads, clip_value))
 
 
 def _clip(params: Iterable[Tensor], clip: Callable[[list[Tensor]], list[Tensor]]) -> list[Tensor]:
-    owners = [param for param in params if param.grad is not None]
+    owners = [param for param in _distinct(params) if param.grad is not None]
     grads = [Tensor(param.grad) for param in owners]
     for param, clipped in zip(owners, clip(grads) if grads else [], strict=True):
         param.grad = clipped.data

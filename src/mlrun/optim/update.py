@@ -63,6 +63,8 @@ class Update:
     def hyperparameters(self, step: int, lr: float, momentum: float | None = None) -> dict[str, float]:
         """The scalar inputs of the update that follows `step` finished ones."""
         rule = self.rule if momentum is None else self.rule.with_momentum(momentum)
+        if rule.slots != self.rule.slots:
+            raise ValueError("a cycled momentum needs its slot: build the Update from rule.with_momentum(...)")
         values = rule.scalars(step) | {"lr": lr, "weight_decay": rule.weight_decay}
         # The average starts from the first update's result, as torch's AveragedModel does.
         intake = self.ema_decay and (1 - self.ema_decay if step else 1.0)
