@@ -1,3 +1,28 @@
 """mlrun: one config, interchangeable engines, and runs that resume to the same bytes."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mlrun.errors import InputError, MlrunError, RunError
+    from mlrun.experiment.api import resume, train
+
 __version__ = "0.1.0"
+__all__ = ["InputError", "MlrunError", "RunError", "resume", "train"]
+
+_HOMES = {
+    "InputError": "mlrun.errors",
+    "MlrunError": "mlrun.errors",
+    "RunError": "mlrun.errors",
+    "resume": "mlrun.experiment.api",
+    "train": "mlrun.experiment.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `mlrun --help` and `mlrun ls` start quickly."""
+    if name in ("autograd", "nn", "optim"):
+        return importlib.import_module(f"mlrun.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mlrun' has no attribute '{name}'")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -53,9 +53,11 @@ class Origin:
     place: str = ""  # such as "my.yaml, line 3"; empty for the command line
     folder: Path = Path()  # where a relative path starts
     text: str | None = None  # as typed, for a setting that wants text and was read as a number
+    several: bool = False  # typed as a sweep, such as a,b
 
 
 Origins = Mapping[str, Origin]
+ONE_VALUE = "A run takes one value: write a list as [a,b], and put text with a comma in 'quotes'."
 
 
 class SettingError(InputError, ValueError):
@@ -119,10 +121,7 @@ def check(kind: Any, value: Any, key: str, origins: Origins) -> Any:
     shown = "null" if value is None else repr(value)[:80]
     words = [str(word) for member in members if typing.get_origin(member) is Literal for word in member.__args__]
     hint = suggest(value, words) if words and isinstance(value, str) else ""
-    if isinstance(value, str) and "," in value and not origin_of(key, origins).place:
-        hint = " Write a list as [a,b] and a decimal with a point; `mlrun sweep` tries several values."
-    else:
-        hint = f" {hint}" if hint.startswith("Did") else ""
+    hint = f" {ONE_VALUE}" if origin_of(key, origins).several else f" {hint}" if hint.startswith("Did") else ""
     raise SettingError(key, f"must be {describe(kind)}, not {shown}.{hint}", origins)
 
 
@@ -168,6 +167,7 @@ def _convert(kind: Any, value: Any, key: str, origins: Origins) -> Any:
             return absolute_path(value, origin_of(key, origins).folder) if value and "\0" not in value else _MISMATCH
         return value if value in arguments[1] else _MISMATCH
     if shape is Literal:
+        value = "inf" if isinstance(value, float) and value == math.inf else value
         return value if any(type(value) is type(word) and value == word for word in arguments) else _MISMATCH
     if shape is tuple:
         if not isinstance(value, list | tuple):

@@ -36,6 +36,14 @@ class Timetable:
             return math.ceil(self.total_steps / self.steps_per_epoch)
         return self.total_steps - self.schedule.warmup_steps
 
+    @property
+    def follows_length(self) -> bool:
+        """Whether a longer run would have had other rates from its start."""
+        schedule = self.schedule
+        return (isinstance(schedule, Cosine) and not schedule.T_max) or (
+            isinstance(schedule, OneCycle) and not schedule.total_steps
+        )
+
     def at(self, step: int, reductions: int = 0) -> tuple[float, float | None]:
         """The rate, and any cycled momentum, for the update that follows `step` finished ones."""
         schedule, warmup = self.schedule, self.schedule.warmup_steps

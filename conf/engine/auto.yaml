@@ -1,0 +1,2 @@
+# NumPy for an mlrun.nn.Module.
+name: auto

@@ -1,0 +1,2 @@
+# mlrun's own autograd.
+name: numpy

@@ -1,0 +1,2 @@
+# Binary cross-entropy on logits.
+name: bce

@@ -1,0 +1,2 @@
+# For one class out of several.
+name: cross_entropy

@@ -1,0 +1,2 @@
+# Squared error within delta, absolute error beyond.
+name: huber

@@ -1,0 +1,2 @@
+# Mean absolute error.
+name: mae

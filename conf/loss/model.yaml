@@ -1,0 +1,2 @@
+# The model computes its own loss.
+name: model

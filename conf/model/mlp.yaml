@@ -1,0 +1,2 @@
+# Linear layers with ReLU between them.
+name: mlp

@@ -1,0 +1,2 @@
+# A small residual network.
+name: resnet

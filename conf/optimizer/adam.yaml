@@ -1,0 +1,2 @@
+# As torch.optim.Adam.
+name: adam

@@ -1,0 +1,2 @@
+# Adam's step, rescaled to the norm of each tensor.
+name: lamb

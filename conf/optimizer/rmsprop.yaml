@@ -1,0 +1,2 @@
+# As torch.optim.RMSprop.
+name: rmsprop

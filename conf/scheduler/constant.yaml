@@ -1,0 +1,2 @@
+# The optimizer's rate throughout.
+name: constant

@@ -1,0 +1,2 @@
+# As torch's CosineAnnealingLR, over the whole run.
+name: cosine

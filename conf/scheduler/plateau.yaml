@@ -1,0 +1,2 @@
+# As torch's ReduceLROnPlateau, watching trainer.monitor at each validation.
+name: plateau

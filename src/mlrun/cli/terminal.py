@@ -1,0 +1,120 @@
+"""What every command shares: its arguments, where its output goes, and how it ends."""
+
+import contextlib
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from mlrun.errors import InputError, MlrunError
+from mlrun.files import to_json
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+RunsDir = Annotated[Path, typer.Option("--runs-dir", help="The folder that holds the runs.")]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="A folder, an id, the start of one, or `latest`.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="conf=NAME_OR_FILE [key=value]...", help="A config, and keys to override.", show_default=False
+    ),
+]
+
+
+class _Messages(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that goes away, as `head` does, must not end a run."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
+messages = _Messages(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+results = Console(highlight=False, markup=False, emoji=False)
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(value: object, style: str = "") -> Text:
+    """A user's text as text: no markup is read in it, and no control character reaches the terminal."""
+    return Text(_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(value)), style)
+
+
+def say(text: object, style: str = "") -> None:
+    with contextlib.suppress(OSError):  # such as a terminal that has hung up
+        messages.print(plain(text, style))
+
+
+def say_facts(facts: Mapping[str, str], console: Console = messages) -> None:
+    width = max(map(len, facts), default=0)
+    with contextlib.suppress(OSError):
+        for name, fact in facts.items():
+            console.print(plain(f"{name:<{width}}  ", "bold") + plain(fact), soft_wrap=True)
+
+
+def number(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, int | float) else "-" if value is None else str(value)
+
+
+def short_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def print_json(document: Any) -> None:
+    print(to_json(document, indent=2))
+
+
+def split_conf(arguments: Sequence[str] | None) -> tuple[str | None, list[str]]:
+    """Takes `conf=` out before Hydra's grammar sees it, so that any path is taken literally."""
+    confs = [each.removeprefix("conf=") for each in arguments or () if each.startswith("conf=")]
+    rest = [each for each in arguments or () if not each.startswith("conf=")]
+    if len(confs) > 1:
+        raise InputError("conf is given twice. Give one; a file can build on another through its defaults list.")
+    if not confs and rest and "=" not in rest[0] and not rest[0].startswith("~"):
+        raise InputError(f"'{rest[0]}' is not a setting. Did you mean conf={rest[0]}?")
+    return confs[0] if confs else None, rest
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        say("Note: " * warning + record.getMessage(), "yellow" if warning else "")
+
+
+@contextlib.contextmanager
+def reporting(as_json: bool = False) -> Iterator[None]:
+    """Shows notices as they come, and turns an error into its message and exit status."""
+    logger, handler = logging.getLogger("mlrun"), _Notices()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    except MlrunError as error:
+        say(f"Error: {error}", "red")
+        if as_json:
+            print_json({"error": str(error)})
+        raise typer.Exit(error.exit_status) from None
+    except KeyboardInterrupt:
+        raise typer.Exit(130) from None
+    finally:
+        logger.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keeps whatever the user's code prints, from Python or from C, out of the command's result."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)

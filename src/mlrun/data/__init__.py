@@ -1,0 +1,1 @@
+"""Internal: data sets, their file formats, and the batches that each step is fed."""

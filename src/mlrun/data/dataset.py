@@ -1,0 +1,139 @@
+"""A data set: its splits, and what is known about its inputs and targets."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from mlrun.data.keys import Key
+from mlrun.graph import Arrays
+from mlrun.graph.digest import digest_arrays
+
+Task = Literal["classification", "regression"]
+SPLITS = ("train", "val", "test")
+
+
+class Split(Protocol):
+    def __len__(self) -> int: ...
+
+    def take(self, rows: np.ndarray, key: Key) -> Arrays:
+        """The rows as `x` or `x/<key>`, and `y` or `y/<key>`. Any randomness follows from `key`."""
+
+    def targets(self) -> np.ndarray:
+        """`y` of every row."""
+
+    def digest(self) -> bytes:
+        """Changes when the split's content does."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the rest of the config asks of the data."""
+
+    dtype: str
+    task: Task | None = None  # as the loss implies it
+    own_loss: bool = False  # the user's code reads the targets, so they need not make sense to mlrun
+
+
+@dataclass(frozen=True)
+class ArraySplit:
+    """Rows of arrays that stay as they were stored until a batch is taken."""
+
+    arrays: Arrays
+    dtype: str
+    rows: np.ndarray | None = None  # which of the arrays' rows, if not all
+    transform: Callable[[Arrays, Key], Arrays] | None = None
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values())) if self.rows is None else self.rows)
+
+    def subset(self, rows: np.ndarray) -> "ArraySplit":
+        return replace(self, rows=rows if self.rows is None else self.rows[rows])
+
+    def take(self, rows: np.ndarray, key: Key) -> Arrays:
+        rows = rows if self.rows is None else self.rows[rows]
+        batch = {name: array[rows] for name, array in self.arrays.items()}
+        return as_batch(self.transform(batch, key) if self.transform else batch, self.dtype)
+
+    def targets(self) -> np.ndarray:
+        return self.arrays["y"] if self.rows is None else self.arrays["y"][self.rows]
+
+    def digest(self) -> bytes:
+        return digest_arrays(self.arrays if self.rows is None else {**self.arrays, "rows": self.rows})
+
+
+def as_batch(arrays: Arrays, dtype: str) -> Arrays:
+    """Floats in the run's dtype and whole numbers as int64, which is all that engines need to expect."""
+    kinds = {"f": dtype, "i": "int64", "u": "int64", "b": "bool"}
+    return {name: np.asarray(array, kinds[array.dtype.kind]) for name, array in arrays.items()}
+
+
+def flatten(name: str, value: Any) -> dict[str, Any]:
+    """A dict or tuple as `name/<key>` entries, nested to any depth, and anything else as `name`."""
+    if not isinstance(value, Mapping | tuple):
+        return {name: value}
+    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return {flat: leaf for key, item in items for flat, leaf in flatten(f"{name}/{key}", item).items()}
+
+
+def nest(name: str, flat: Mapping[str, Any]) -> Any:
+    """Undoes `flatten`; None if there is no such entry."""
+    if name in flat:
+        return flat[name]
+    keys = dict.fromkeys(key[len(name) + 1 :].split("/")[0] for key in flat if key.startswith(f"{name}/"))
+    nested = {key: nest(f"{name}/{key}", flat) for key in keys}
+    if nested and all(key.isdecimal() for key in nested):
+        return tuple(nested[key] for key in sorted(nested, key=int))
+    return nested or None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    splits: Mapping[str, Split]
+    task: Task | None
+    # The label of each class number. Empty with classification means that each target column is a yes or no.
+    classes: tuple[Any, ...] = ()
+    preprocessing: Mapping[str, Any] = field(default_factory=dict)  # as JSON: what turns a stored input into `x`
+    # Turns targets and predictions back into the user's units for metrics, where training scales them.
+    decode: Callable[[np.ndarray], np.ndarray] | None = None
+
+    def example(self) -> Arrays:
+        """The first training row, without the batch axis."""
+        batch = self.splits["train"].take(np.arange(1), Key(0, "train", 0, 0))
+        return {name: np.asarray(array[0]) for name, array in batch.items()}
+
+    @property
+    def input_shape(self) -> Any:
+        """A list of sizes, or a dict of them where `x` is a dict."""
+        return nest("x", {name: list(array.shape) for name, array in self.example().items()})
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.classes) or math.prod(np.shape(self.example().get("y", 0)))
+
+    def fingerprint(self) -> str:
+        digests = (name.encode() + self.splits[name].digest() for name in sorted(self.splits))
+        return hashlib.sha256(b"".join(digests) + repr(self.classes).encode()).hexdigest()
+
+    def document(self) -> dict[str, Any]:
+        """What a run keeps as data.json."""
+        example = self.example()
+        return {
+            "rows": {name: len(split) for name, split in self.splits.items()},
+            "arrays": {name: {"shape": array.shape, "dtype": array.dtype.name} for name, array in example.items()},
+            "task": self.task,
+            "classes": self.classes,
+            "preprocessing": dict(self.preprocessing),
+        }
+
+    def __str__(self) -> str:
+        rows = ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())
+        shape = self.input_shape
+        inputs = "x".join(map(str, shape or [1])) if isinstance(shape, list) else shape
+        if self.classes:
+            return f"{rows} rows of {inputs}; {len(self.classes):,} classes"
+        kind = {"classification": "yes-or-no labels", "regression": "regression outputs", None: "target values"}
+        return f"{rows} rows of {inputs}; {kind[self.task]}: {self.num_outputs}"

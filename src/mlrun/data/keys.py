@@ -1,0 +1,41 @@
+"""Random streams that follow from the seed and a position in the run, so that none has to be saved."""
+
+import random
+import sys
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Key(NamedTuple):
+    """Where a microbatch lies in the run."""
+
+    seed: int
+    split: str
+    step: int  # finished updates; 0 outside training, so that every validation sees the same draws
+    row: int  # of its first example, within the step's whole batch or the scored split
+
+
+def stream(seed: int, *names: int | str) -> np.random.Generator:
+    words = [zlib.crc32(name.encode()) if isinstance(name, str) else name for name in names]
+    # The length is included because NumPy ignores trailing zeros in a seed.
+    return np.random.Generator(np.random.PCG64([seed, len(words), *words]))
+
+
+def uniform_rows(key: Key, name: str, shape: tuple[int, ...], rows: int) -> np.ndarray:
+    """This microbatch's slice of noise drawn for the whole batch, so that splitting the batch changes no draw."""
+    size = int(np.prod(shape))
+    skip = key.row * size // rows
+    generator = stream(key.seed, key.split, key.step, name)
+    generator.bit_generator.advance(skip // 2)  # type: ignore[attr-defined]  # each word gives two float32 draws
+    return generator.random(size + skip % 2, np.float32)[skip % 2 :].reshape(shape)
+
+
+def reseed_globals(seed: int, *names: int | str) -> None:
+    """Seeds the generators that a user's code draws from without saying so."""
+    word = int(stream(seed, *names).integers(2**32))
+    random.seed(word)
+    np.random.seed(word)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(word)

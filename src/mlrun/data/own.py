@@ -1,0 +1,102 @@
+"""Data from a user's own code: `{split: (x, y)}` of arrays, or `{split: Dataset}` of `(x, y)`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mlrun.data.arrays import from_arrays
+from mlrun.data.dataset import SPLITS, Dataset, Wanted, as_batch, flatten
+from mlrun.data.keys import Key, reseed_globals
+from mlrun.data.targets import understand
+from mlrun.errors import InputError, suggest
+from mlrun.graph import Arrays
+from mlrun.graph.digest import digest_arrays
+
+
+@dataclass(frozen=True)
+class SampleSplit:
+    """A map-style data set, read a sample at a time."""
+
+    samples: Any
+    dtype: str
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def sample(self, row: int, key: Key) -> Any:
+        """Random augmentation in the user's code follows from where the sample lies in the run."""
+        reseed_globals(*key, "sample")
+        return self.samples[row]
+
+    def take(self, rows: np.ndarray, key: Key) -> Arrays:
+        taken = [_named(self.sample(int(row), key._replace(row=key.row + place))) for place, row in enumerate(rows)]
+        return as_batch({name: np.stack([each[name] for each in taken]) for name in taken[0]}, self.dtype)
+
+    @cached_property
+    def _targets(self) -> np.ndarray:
+        # torchvision's data sets list their targets, which spares reading every image.
+        listed = getattr(self.samples, "targets", None)
+        if listed is not None and len(listed) == len(self) and not getattr(self.samples, "target_transform", None):
+            return np.asarray(listed)
+        return np.stack([_named(self.sample(row, Key(0, "val", 0, row)))["y"] for row in range(len(self))])
+
+    def targets(self) -> np.ndarray:
+        return self._targets
+
+    def digest(self) -> bytes:
+        """Of the length and a spread of samples, since reading them all could take as long as an epoch."""
+        rows = np.linspace(0, len(self) - 1, min(len(self), 16), dtype=int)
+        return (
+            b"".join(digest_arrays(self.take(rows[[n]], Key(0, "val", 0, 0))) for n in range(len(rows)))
+            + str(len(self)).encode()
+        )
+
+
+def _named(sample: Any) -> Arrays:
+    if isinstance(sample, Mapping):
+        flat = flatten("x", sample)
+    elif isinstance(sample, tuple | list) and len(sample) == 2:
+        flat = flatten("x", sample[0]) | flatten("y", sample[1])
+    else:
+        raise TypeError(f"a data set's sample must be a pair (x, y) or a dict, not {type(sample).__name__}")
+    arrays = {name: np.asarray(value) for name, value in flat.items()}
+    for name, array in arrays.items():
+        if array.dtype.kind not in "fiub":
+            raise TypeError(f"a sample's {name} must hold numbers, not {array.dtype}")
+    return arrays
+
+
+def from_users_code(returned: Any, wanted: Wanted, source: str) -> Dataset:
+    if not isinstance(returned, Mapping) or "train" not in returned:
+        raise InputError(f"{source} must return a dict such as {{'train': (x, y), 'val': (x, y)}}.")
+    for name in returned:
+        if name not in SPLITS:
+            raise InputError(f"{source} returned a split named '{name}'. {suggest(name, SPLITS, 'splits')}")
+    given = {name: returned[name] for name in SPLITS if returned.get(name) is not None}
+    if all(_is_pair(split) for split in given.values()):
+        return from_arrays(given, wanted, source)
+    for name, split in given.items():
+        if _is_pair(split) or not hasattr(split, "__getitem__") or not hasattr(split, "__len__") or not len(split):
+            raise InputError(
+                f"{source}: {name} must be like the other splits: a pair (x, y) of arrays, or a data set with "
+                "__getitem__, __len__ and at least one sample."
+            )
+    splits = {name: SampleSplit(split, wanted.dtype) for name, split in given.items()}
+    first = Dataset(splits, None).example().get("y")
+    if first is None or (wanted.own_loss and first.ndim):
+        return Dataset(splits, None)
+    if wanted.task == "regression" or (wanted.task is None and first.dtype.kind == "f"):
+        return Dataset(splits, "regression")
+    if first.dtype.kind == "f":
+        return Dataset(splits, "classification", () if first.size > 1 else (0, 1))
+    targets = understand({name: split.targets() for name, split in splits.items()}, wanted, source, renumber=False)
+    if targets.classes != tuple(range(len(targets.classes))):
+        raise InputError(f"{source}: a data set's classes must be numbered from 0, but one is {targets.classes[0]}.")
+    return Dataset(splits, targets.task, targets.classes)
+
+
+def _is_pair(split: Any) -> bool:
+    return isinstance(split, tuple | list) and len(split) == 2 and not isinstance(split[1], tuple)

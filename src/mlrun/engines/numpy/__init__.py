@@ -1,0 +1,1 @@
+"""Internal: the engine that runs Graphs with mlrun's own autograd."""

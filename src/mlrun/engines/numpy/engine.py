@@ -1,0 +1,42 @@
+"""The `engine: numpy` section."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import threadpoolctl
+
+from mlrun.engines.numpy.handle import NumpyHandle
+from mlrun.errors import InputError
+from mlrun.graph import Program, State
+from mlrun.training.engine import Engine, Handle
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumpyEngine(Engine):
+    name = "numpy"
+    trace: bool = True
+
+    @property
+    def traces(self) -> bool:
+        return self.trace
+
+    def resolved(self) -> Self:
+        pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+        return dataclasses.replace(self, threads=self.threads or min(pools, default=1))
+
+    def check(self, program: Program) -> None:
+        if program.tier != "portable":
+            raise InputError("The NumPy engine runs only an mlrun.nn.Module. For this model, use engine=torch.")
+
+    @contextlib.contextmanager
+    def open(self, program: Program, state: State) -> Iterator[Handle]:
+        # glibc returns large blocks to the system and faults them in again, every step, until it has once freed a
+        # block at least as large. This one is never touched, so it costs no memory.
+        np.empty(30 * 2**20, np.uint8)
+        # The update notices values that are not finite, and says so better than NumPy's warnings.
+        with threadpoolctl.threadpool_limits(self.threads, "blas"), np.errstate(all="ignore"):
+            yield NumpyHandle(program, state)

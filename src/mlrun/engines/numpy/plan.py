@@ -1,0 +1,100 @@
+"""A Graph made ready to run many times: its calls looked up, and its backward pass and memory reuse decided once."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlrun.autograd.primitives import PRIMITIVES, Primitive
+from mlrun.graph import Arrays, Graph
+
+
+class _Call(NamedTuple):
+    index: int  # type: ignore[assignment]
+    primitive: Primitive
+    inputs: tuple[int, ...]
+    attrs: dict[str, Any]
+    overwrites: int | None  # an input whose memory can take the result
+    frees: tuple[int, ...]  # values that nothing later reads
+
+
+class Plan:
+    """With `wanted` inputs, `run` also gives the gradient of the output `objective` with respect to each."""
+
+    def __init__(self, graph: Graph, wanted: Sequence[str] = ()) -> None:
+        self._graph, self._wanted = graph, wanted
+        self._start = [node.options["value"].array if node.op == "constant" else None for node in graph.nodes]
+        path = graph.gradient_path("objective", wanted) if wanted else set()
+        self._calls = _schedule(graph, path)
+        self._reverse = [
+            (call, [index in path for index in call.inputs]) for call in reversed(self._calls) if call.index in path
+        ]
+
+    def run(self, inputs: Mapping[str, Any]) -> tuple[Arrays, Arrays]:
+        values: list[Any] = self._start.copy()
+        for name, index in self._graph.inputs.items():
+            values[index] = inputs[name]
+        saved = {}
+        for index, primitive, sources, attrs, overwrites, frees in self._calls:
+            arrays = [values[source] for source in sources]
+            if overwrites is not None:
+                values[index] = primitive.forward(*arrays, out=values[overwrites])
+            elif primitive.saves:
+                values[index], kept = primitive.forward(*arrays, **attrs)
+                if self._reverse:
+                    saved[index] = kept
+            else:
+                values[index] = primitive.forward(*arrays, **attrs)
+            for source in frees:
+                values[source] = None
+        outputs = {name: values[index] for name, index in self._graph.outputs}
+        return outputs, self._backward(values, saved) if self._wanted else {}
+
+    def _backward(self, values: list[Any], saved: dict[int, Any]) -> Arrays:
+        root = dict(self._graph.outputs)["objective"]
+        grads = {root: np.ones_like(values[root])}
+        for (index, primitive, sources, attrs, _, _), needs in self._reverse:
+            if index not in grads:  # a custom op gave None
+                continue
+            kept = saved.pop(index) if primitive.saves else values[index]
+            pulled = primitive.pull(grads.pop(index), needs, kept, [values[source] for source in sources], attrs)
+            values[index] = None
+            for source, grad in zip(sources, pulled, strict=True):
+                if grad is not None:
+                    grads[source] = grads[source] + grad if source in grads else grad
+        places = {name: self._graph.inputs[name] for name in self._wanted}
+        return {
+            name: grads[index] if index in grads else np.zeros_like(values[index]) for name, index in places.items()
+        }
+
+
+def _schedule(graph: Graph, path: set[int]) -> list[_Call]:
+    nodes = graph.nodes
+    primitives = {
+        index: node.custom or PRIMITIVES[node.op]
+        for index, node in enumerate(nodes)
+        if node.op not in ("input", "constant")
+    }
+    kept = {index for _, index in graph.outputs} | path | {source for index in path for source in nodes[index].inputs}
+    last_reader = {source: index for index, node in enumerate(nodes) for source in node.inputs}
+    # A ufunc's result is memory of our own, unless another op may have handed on a view of it.
+    fresh = {index for index, primitive in primitives.items() if isinstance(primitive.forward, np.ufunc)}
+    viewed = {
+        source for index in primitives.keys() - fresh if nodes[index].op != "sum" for source in nodes[index].inputs
+    }
+    calls = []
+    for index, primitive in primitives.items():
+        node = nodes[index]
+        frees = tuple(source for source in node.inputs if last_reader[source] == index and source not in kept)
+        reusable = [
+            source
+            for source in frees
+            if source in fresh
+            and source not in viewed
+            and (nodes[source].shape, nodes[source].dtype) == (node.shape, node.dtype)
+        ]
+        elementwise = index in fresh and node.op != "matmul" and node.shape != ()
+        calls.append(
+            _Call(index, primitive, node.inputs, node.options, reusable[0] if elementwise and reusable else None, frees)
+        )
+    return calls

@@ -1,0 +1,1 @@
+"""Internal: from a config to a finished run."""

@@ -1,0 +1,43 @@
+"""`mlrun.train` and `mlrun.resume`."""
+
+import os
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlrun.errors import RunError
+from mlrun.experiment.config.schema import load_config
+from mlrun.experiment.execute import Watcher
+from mlrun.experiment.own_code import roots_for
+from mlrun.experiment.resume import resume_run
+from mlrun.experiment.start import start_run
+from mlrun.runs.run import Run, find_run
+
+
+def train(conf: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) -> Run:
+    """Trains as `mlrun train conf=... key=value ...` does, and returns the finished run.
+
+    Raises InputError for a bad config or data, and RunError for a run that fails.
+    """
+    config, folder = load_config(None if conf is None else os.fspath(conf), _listed(overrides))
+    return _finished(start_run(config, roots_for(folder), Watcher()))
+
+
+def resume(run: Run | str | os.PathLike[str], overrides: Sequence[str] = ()) -> Run:
+    """Continues a run as `mlrun resume` does, and returns it finished."""
+    folder = run.dir if isinstance(run, Run) else find_run(os.fspath(run), Path("runs")).dir
+    return _finished(resume_run(folder, _listed(overrides), Watcher()))
+
+
+def _listed(overrides: Sequence[str]) -> list[str]:
+    if isinstance(overrides, str | dict):
+        raise TypeError('overrides must be a list such as ["seed=1", "optimizer.lr=1e-3"]')
+    return list(overrides)
+
+
+def _finished(run: Run) -> Run:
+    if run.status == "failed":
+        raise RunError(f"{run.dir} failed. {run.error}")
+    if run.status == "interrupted":
+        signal.raise_signal(run._record["signal"])  # the checkpoint is saved; now it does what it would have done
+    return run

@@ -1,0 +1,66 @@
+"""Which settings a resumed run may change. Each is applied and recorded, or refused with the way to fork the run."""
+
+import shlex
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlrun.errors import InputError
+from mlrun.experiment.config.schema import Config
+from mlrun.graph import State
+from mlrun.settings import join_key
+
+# These define what the saved weights, counts and best value mean.
+_FIXED = (
+    "seed", "dtype", "model*", "loss*", "metrics", "optimizer.name", "optimizer._target_",
+    "trainer.batch_size", "trainer.shuffle", "trainer.monitor", "trainer.mode", "trainer.init_*",
+)  # fmt: skip
+# These say where and how a run is carried out, so they may change even when it has no steps left.
+_INERT = ("tags", "vars*", "engine*", "data*", "trackers", "launcher*")
+
+
+class Change(NamedTuple):
+    key: str
+    old: Any
+    new: Any
+
+    def matches(self, patterns: tuple[str, ...]) -> bool:
+        return any(fnmatchcase(self.key, pattern) for pattern in patterns)
+
+    @property
+    def needs_steps(self) -> bool:
+        return not self.matches(_INERT)
+
+
+def allowed_changes(old: Config, new: Config, folder: Path) -> list[Change]:
+    changes = [each for each in _differences(old.tree(), new.tree(), "") if each.key not in ("runs_dir", "run_id")]
+    for change in changes:
+        if change.matches(_FIXED):
+            raise refusal(folder, f"{change.key} cannot change within a run: it is {change.old}, not {change.new}.")
+    return changes
+
+
+def require_same_state(expected: State, saved: State, folder: Path) -> None:
+    for name in sorted(expected.keys() | saved.keys()):
+        now, then = (
+            f"{side[name].dtype}{list(side[name].shape)}" if name in side else "absent" for side in (expected, saved)
+        )
+        if now != then:
+            raise refusal(folder, f"The checkpoint does not fit these settings: {name} is {then} there and {now} now.")
+
+
+def refusal(folder: Path, cause: str) -> InputError:
+    conf, weights = (shlex.quote(text) for text in (f"conf={folder / 'config.yaml'}", f"trainer.init_from={folder}"))
+    return InputError(
+        f"{cause} Fork the run instead, leaving out init_from to start from new weights:\n"
+        f"  mlrun train {conf} {weights} KEY=VALUE"
+    )
+
+
+def _differences(old: Any, new: Any, key: str) -> Iterator[Change]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in {**old, **new}:
+            yield from _differences(old.get(name), new.get(name), join_key(key, name))
+    elif old != new:
+        yield Change(key, old, new)

@@ -1,0 +1,148 @@
+"""Lays the defaults, a config file and the overrides over one another."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlrun.errors import suggest
+from mlrun.experiment.config.files import MAX_DEPTH, SHIPPED, Layer, read_layer
+from mlrun.experiment.config.overrides import Override, parse_override
+from mlrun.experiment.config.search import GROUPS, Search, find_config
+from mlrun.settings import ONE_VALUE, Origin, Origins, SettingError, origin_of
+
+
+@dataclass
+class Composition:
+    """A config so far: not yet interpolated or checked."""
+
+    search: Search
+    tree: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
+    _picked: dict[str, str] = field(default_factory=dict)  # the option file behind each group
+
+    def include(self, path: Path, group: str = "", hydra_overrides: Sequence[str] = ()) -> None:
+        layer = read_layer(path)
+        if "defaults" in layer.tree or hydra_overrides:
+            from mlrun.experiment.config.defaults_list import expand
+
+            layers = expand(path, group, self.search, hydra_overrides)
+        else:
+            layers = [layer.under("" if layer.package == "_global_" else group)]
+        for each in layers:
+            self.lay(each, within=group)
+
+    def lay(self, layer: Layer, within: str = "") -> None:
+        if "experiment" in layer.tree and not within:
+            self.include(self._option_file("experiment", layer.tree["experiment"], layer.origins), "")
+        for name, value in layer.tree.items():
+            if name == "experiment":
+                continue
+            if name in GROUPS and name != within:
+                value = self._enter(name, value, layer.origins)
+            if isinstance(value, dict) and isinstance(self.tree.get(name), dict):
+                _merge(self.tree[name], value)
+            elif value is not None or not isinstance(self.tree.get(name), dict):  # an empty section sets nothing
+                self.tree[name] = copy.deepcopy(value)
+        self.origins |= layer.origins
+
+    def override(self, overrides: Sequence[Override]) -> None:
+        """As in Hydra, options are picked before their keys are set, in whatever order they were typed."""
+        for each in sorted(overrides, key=_precedence):
+            *sections, name = parts = each.key.split(".")
+            if len(parts) > MAX_DEPTH:
+                raise SettingError(parts[0], f"is nested more than {MAX_DEPTH} deep.")
+            if each.remove or any(part.isdecimal() for part in parts):
+                self._edit(each, sections, name)
+            else:
+                self.lay(Layer({name: each.value}, {name: each.origin}).under(".".join(sections)))
+            # Or a list's items would keep the text and folder of the list that it replaces.
+            if isinstance(each.value, list):
+                self._forget(each.key)
+
+    def _edit(self, override: Override, sections: list[str], name: str) -> None:
+        """Removes a key, or sets one by way of a list's index."""
+        holder: Any = self.tree
+        try:
+            for section in sections:
+                holder = holder[int(section) if isinstance(holder, list) else section]
+            place = int(name) if isinstance(holder, list) else name
+            if override.remove:
+                del holder[place]
+            else:
+                holder[place], self.origins[override.key] = override.value, override.origin
+        except (LookupError, ValueError, TypeError):
+            raise SettingError(override.key, "is not in this config. `mlrun config` shows what is.") from None
+
+    def _enter(self, group: str, value: Any, origins: Origins) -> dict[str, Any]:
+        """Swaps in the option that `value` names, if that is another one, and returns the keys to set on it."""
+        current = self.tree.get(group, {})
+        if isinstance(value, str):
+            if value != self._picked.get(group):
+                self._swap(group, value, origins)
+            return {}
+        if not isinstance(value, dict | None):
+            raise SettingError(group, "must be the name of an option, or a section of keys.", origins)
+        keys = dict(value or {})
+        if "_target_" in keys:
+            if keys["_target_"] != current.get("_target_"):
+                self._clear(group)
+        elif "name" in keys and ("_target_" not in current or self.search.find(f"{group}/{keys['name']}")):
+            option = keys.pop("name")
+            if group not in self._picked or option not in (current.get("name"), self._picked[group]):
+                self._swap(group, option, origins)
+        return keys
+
+    def _swap(self, group: str, option: Any, origins: Origins) -> None:
+        path = self._option_file(group, option, origins)
+        self._clear(group)
+        self.include(path, group)
+        self._picked[group] = option
+        if "_target_" not in self.tree[group]:
+            self.tree[group].setdefault("name", option)
+
+    def _clear(self, group: str) -> None:
+        self.tree[group] = {}
+        self._picked.pop(group, None)
+        self._forget(group)
+
+    def _forget(self, key: str) -> None:
+        self.origins = {name: origin for name, origin in self.origins.items() if not name.startswith(f"{key}.")}
+
+    def _option_file(self, group: str, option: Any, origins: Origins) -> Path:
+        if isinstance(option, str) and (path := self.search.find(f"{group}/{option}")):
+            return path
+        origin = origin_of(f"{group}.name", origins)
+        hint = ONE_VALUE if origin.several else suggest(option, self.search.options(group), "options")
+        raise SettingError(group, f"has no option '{option}'. {hint}", {group: origin})
+
+
+def compose(conf: str | None, arguments: Sequence[str] = ()) -> Composition:
+    path = None if conf is None else find_config(conf)
+    own = path.absolute().parent if path and not path.is_relative_to(SHIPPED) else None
+    composition = Composition(Search(own))
+    overrides = {argument: parse_override(argument) for argument in arguments}
+    # A group of the user's own is Hydra's to swap.
+    known = (*GROUPS, "experiment")
+    hydras = [text for text, each in overrides.items() if each.key not in known and Search(own).is_group(each.key)]
+    composition.include(SHIPPED / "config.yaml")
+    if path:
+        composition.include(path, hydra_overrides=hydras)
+    composition.override([overrides[text] for text in arguments if text not in hydras])
+    return composition
+
+
+def _precedence(override: Override) -> int:
+    group, _, rest = override.key.partition(".")
+    return 0 if group == "experiment" else 1 if group in GROUPS and rest in ("", "name", "_target_") else 2
+
+
+def _merge(tree: dict[str, Any], keys: dict[str, Any]) -> None:
+    for name, value in keys.items():
+        old = tree.get(name)
+        # Another class does not take the arguments of the one that it replaces.
+        if isinstance(value, dict) and isinstance(old, dict) and value.get("_target_") in (None, old.get("_target_")):
+            _merge(old, value)
+        else:
+            tree[name] = copy.deepcopy(value)

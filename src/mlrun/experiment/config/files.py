@@ -1,0 +1,160 @@
+"""Config files as people save them, read into plain values that remember their lines, and written back."""
+
+import codecs
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mlrun.errors import InputError
+from mlrun.settings import Origin, join_key
+
+MAX_BYTES = 2**20
+MAX_VALUES = 20_000  # with every alias expanded
+MAX_DEPTH = 32
+
+_PACKAGE = Path(__file__).parents[2]
+# An editable install reads the checkout's conf/, and so sees edits to it.
+SHIPPED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+
+_WORDS: dict[str, Any] = {"": None, "~": None, "null": None, ".inf": float("inf"), "-.inf": float("-inf")}
+_WORDS |= dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
+# Unlike YAML 1.1: 1e-3 is a number, and 010 and 1:30 are text.
+_INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,99})")
+_FLOAT = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)")
+_BYTE_ORDER_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+
+@dataclass
+class Layer:
+    """Settings from one place, to be laid over those before."""
+
+    tree: dict[str, Any]
+    origins: dict[str, Origin] = field(default_factory=dict)
+    package: str | None = None  # from a `# @package` header
+
+    def under(self, package: str) -> "Layer":
+        tree = self.tree
+        for name in reversed(package.split(".")) if package else ():
+            tree = {name: tree}
+        return Layer(tree, {join_key(package, key): origin for key, origin in self.origins.items()})
+
+
+def read_layer(path: Path) -> Layer:
+    text = _decode(path)
+    try:
+        root = yaml.compose(text, yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise _syntax_error(path, text, error) from error
+    except RecursionError:
+        raise InputError(f"{path} is nested more than {MAX_DEPTH} deep. Flatten it.") from None
+    reader = _Reader(path)
+    tree = {} if root is None else reader.value(root, "", 0)
+    if not isinstance(tree, dict | None):
+        raise InputError(f"{path} must hold keys and values, such as `seed: 0`, with a space after each colon.")
+    header = re.match(r"(?:\s*#[^\n]*\n)*?\s*#\s*@package[ \t]+(\S+)", text[:1000])
+    return Layer(tree or {}, reader.origins, header[1] if header else None)
+
+
+def to_yaml(tree: dict[str, Any]) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10_000)
+
+
+def _decode(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path} is larger than the {MAX_BYTES:,} bytes that a config may have. Is it the right file?")
+    marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark)), None)
+    for encoding in [marked] if marked else ["utf-8-sig", "cp1252"]:
+        try:
+            return re.sub(r"\r\n?", "\n", raw.decode(encoding)).removesuffix("\x1a")
+        except UnicodeDecodeError:
+            continue
+    raise InputError(f"{path} is not text in an encoding that mlrun knows. Save it as UTF-8.")
+
+
+def _syntax_error(path: Path, text: str, error: yaml.YAMLError) -> InputError:
+    mark = getattr(error, "problem_mark", None)
+    if mark is None:
+        return InputError(f"{path} holds control characters, so it is no YAML file. Save it as UTF-8 text.")
+    place = f"{path}, line {mark.line + 1}"
+    if text[mark.index : mark.index + 1] == "\t":
+        return InputError(f"{place}: YAML does not allow a tab here. Use spaces.")
+    cause = ", ".join(filter(None, (getattr(error, "context", ""), getattr(error, "problem", ""))))
+    return InputError(f"{place}: not valid YAML ({cause}). Check the indentation, and put odd text in 'single quotes'.")
+
+
+def _plain(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    # A name such as 12e345 is no number that a float can hold.
+    return float(text) if _FLOAT.fullmatch(text) and abs(float(text)) < 1e308 else text
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self._path, self._count = path, 0
+        self._folder = Path() if path.is_relative_to(SHIPPED) else path.absolute().parent
+        self.origins: dict[str, Origin] = {}
+
+    def value(self, node: yaml.Node, key: str, depth: int, named_at: yaml.Node | None = None) -> Any:
+        self._count += 1
+        if self._count > MAX_VALUES or depth > MAX_DEPTH:
+            raise self._error(node, f"a config may have {MAX_VALUES:,} values, nested {MAX_DEPTH} deep. Simplify it.")
+        if not re.fullmatch(r"tag:yaml.org,2002:(str|seq|map|int|float|bool|null)", node.tag):
+            raise self._error(node, f"the tag {node.tag} is not supported. Write a plain value, or use _target_.")
+        text = node.value if isinstance(node, yaml.ScalarNode) else None
+        if key:
+            self.origins[key] = Origin(self._place(named_at or node), self._folder, text)
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style else _plain(node.value)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(item, f"{key}.{index}", depth + 1) for index, item in enumerate(node.value)]
+        return self._mapping(node, key, depth)
+
+    def _mapping(self, node: yaml.Node, key: str, depth: int) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for name, item in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
+            if not isinstance(name, yaml.ScalarNode):
+                raise self._error(name, "a key must be a word. Within {braces}, put an interpolation in quotes.")
+            if name.value in own:
+                raise self._error(name, f"'{join_key(key, name.value)}' is set twice. Keep one.")
+            if name.value != "<<":
+                own[name.value] = self.value(item, join_key(key, name.value), depth + 1, name)
+                continue
+            for part in reversed(item.value) if isinstance(item, yaml.SequenceNode) else [item]:
+                if not isinstance(part, yaml.MappingNode):
+                    raise self._error(name, "<< takes a section of keys, or a list of them.")
+                inherited |= self.value(part, key, depth + 1)
+        return inherited | own
+
+    def _place(self, node: yaml.Node) -> str:
+        return f"{self._path}, line {node.start_mark.line + 1}"
+
+    def _error(self, node: yaml.Node, problem: str) -> InputError:
+        return InputError(f"{self._place(node)}: {problem}")
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def text(self, text: str) -> yaml.Node:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if _plain(text) == text else "'")
+
+    def items(self, items: list[Any]) -> yaml.Node:
+        flat = not any(isinstance(item, dict | list) for item in items)
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=flat)
+
+
+_Dumper.add_representer(str, _Dumper.text)
+_Dumper.add_representer(list, _Dumper.items)

@@ -1,0 +1,191 @@
+"""The whole config, checked. Each section's keys are declared beside the component that reads them."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from mlrun.data.holdout import DataSettings
+from mlrun.errors import suggest
+from mlrun.experiment.config.compose import Composition, compose
+from mlrun.experiment.config.files import to_yaml
+from mlrun.experiment.config.interpolation import as_written, is_waiting, leaves, resolve
+from mlrun.experiment.config.options import OPTIONS, option_class
+from mlrun.experiment.config.search import GROUPS
+from mlrun.experiment.losses import LossSettings
+from mlrun.models.shipped import ModelSettings
+from mlrun.nn.metrics import METRICS
+from mlrun.optim.rules import Rule
+from mlrun.optim.schedules import Schedule
+from mlrun.settings import ONE_VALUE, FilePath, Origins, Seed, SettingError, absolute_path, build, origin_of
+from mlrun.training.engine import Engine
+from mlrun.training.settings import TrainerSettings
+
+_PATH_LIKE = re.compile(r"(^|[._])(path|root|dir|file|filename|folder)s?(\.\d+)?$")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A section that names the user's own code by `_target_`."""
+
+    keys: dict[str, Any]
+
+    def __str__(self) -> str:
+        return str(self.keys["_target_"])
+
+
+@dataclass(frozen=True)
+class AutoEngine:
+    """Keys for whichever engine the model turns out to need."""
+
+    keys: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    hints: ClassVar = {
+        **{key: f"Did you mean 'trainer.{key}'?" for key in ("epochs", "max_steps", "batch_size")},
+        "lr": "Did you mean 'optimizer.lr'?",
+        "hydra": "mlrun chooses the run's folder itself; set runs_dir or run_id.",
+    }
+
+    seed: Seed = 0
+    dtype: Literal["float32", "float64"] = "float32"
+    runs_dir: FilePath
+    run_id: str | None = None
+    tags: tuple[str, ...] = ()
+    vars: dict[str, Any] = field(default_factory=dict)
+    engine: Engine | AutoEngine
+    model: ModelSettings | Target
+    data: DataSettings | Target
+    optimizer: Rule | Target
+    scheduler: Schedule | Target
+    loss: LossSettings | Target
+    metrics: Literal["auto"] | tuple[Any, ...] = "auto"
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)
+
+    def __post_init__(self) -> None:
+        name = self.run_id
+        if name is not None and (not re.fullmatch(r"[^./\\\x00-\x1f-][^/\\\x00-\x1f]*", name) or name == "latest"):
+            raise SettingError("run_id", "must be a folder's name: no slash, no dot or dash first, and not 'latest'.")
+        if name is not None and len(os.fsencode(name)) > 200:
+            raise SettingError("run_id", "is longer than 200 bytes. Shorten it.")
+
+    @property
+    def uses_own_code(self) -> bool:
+        return any(key.endswith("._target_") and not key.startswith("vars.") for key, _ in leaves(self.tree()))
+
+    def tree(self) -> dict[str, Any]:
+        return _plain(self)
+
+    def to_yaml(self) -> str:
+        return to_yaml(as_written(self.tree()))
+
+
+def load_config(conf: str | None, overrides: Sequence[str] = ()) -> tuple[Config, Path | None]:
+    """The checked config, and the folder of the user's file if there is one."""
+    composition = compose(conf, overrides)
+    return check_config(composition), composition.search.own
+
+
+def check_config(composition: Composition) -> Config:
+    written = dict(leaves(composition.tree))
+    # What was typed for an interpolation is not the text of its value.
+    origins = {
+        key: dataclasses.replace(origin, text=None) if "${" in str(written.get(key)) else origin
+        for key, origin in composition.origins.items()
+    }
+    values = dict(resolve(composition.tree, origins))
+    _refuse_waiting(values, origins)
+    for group in GROUPS:
+        values[group] = _section(group, values.get(group) or {}, origins)
+    if values.get("metrics", "auto") != "auto":
+        values["metrics"] = _metrics(values["metrics"], origins)
+    config = build(Config, {key: value for key, value in values.items() if value is not None}, origins=origins)
+    if config.trainer.init_from:
+        found = _existing_path(config.trainer.init_from, "trainer.init_from", origins)
+        config = dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, init_from=found))
+    return config
+
+
+def _section(group: str, keys: dict[str, Any], origins: Origins) -> Any:
+    if "_target_" in keys and group != "engine":
+        return _target(group, keys, origins)
+    name, rest = keys.get("name"), {key: value for key, value in keys.items() if key != "name"}
+    if (group, name) == ("engine", "auto"):
+        return _auto_engine(rest, origins)
+    if not isinstance(name, str) or name not in OPTIONS[group]:
+        raise SettingError(group, f"has no option '{name}'. {suggest(name, OPTIONS[group], 'options')}", origins)
+    return build(option_class(group, name), rest, group, origins)
+
+
+def _auto_engine(keys: dict[str, Any], origins: Origins) -> AutoEngine:
+    """Wrong keys are refused now, unless some engine that `auto` may choose takes them."""
+    errors = []
+    for name in ("numpy",):
+        try:
+            build(option_class("engine", name), keys, "engine", origins)
+        except SettingError as error:
+            errors.append(error)
+        else:
+            return AutoEngine(keys)
+    raise errors[0]
+
+
+def _target(section: str, keys: dict[str, Any], origins: Origins) -> Target:
+    def adjust(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: adjust(item, f"{key}.{name}") for name, item in value.items()}
+        if isinstance(value, list):
+            return [adjust(item, f"{key}.{index}") for index, item in enumerate(value)]
+        if key.endswith("._target_") and not (isinstance(value, str) and re.fullmatch(r"\w+(\.\w+)+", value)):
+            raise SettingError(key, f"must be module.name, as in my_file.MyClass, not {value!r}.", origins)
+        if isinstance(value, str) and _PATH_LIKE.search(key):
+            return _existing_path(value, key, origins)
+        if origin_of(key, origins).several:
+            raise SettingError(key, f"is given several values. {ONE_VALUE}", origins)
+        return value
+
+    return Target(adjust(keys, section))
+
+
+def _existing_path(text: str, key: str, origins: Origins) -> str:
+    """Text that may or may not be a path becomes absolute if something is there."""
+    path = absolute_path(text, origin_of(key, origins).folder)
+    return path if text and os.path.exists(path) else text
+
+
+def _metrics(listed: Any, origins: Origins) -> list[str | Target]:
+    metrics: list[str | Target] = []
+    for index, item in enumerate(listed if isinstance(listed, list) else [] if listed is None else [listed]):
+        key = f"metrics.{index}"
+        if isinstance(item, dict) and "_target_" in item:
+            metrics.append(_target(key, item, origins))
+        elif isinstance(item, str) and item in METRICS:
+            metrics.append(item)
+        else:
+            hint = ONE_VALUE if origin_of(key, origins).several else suggest(item, METRICS, "metrics")
+            raise SettingError(key, f"is neither a metric nor a section with _target_: {item!r}. {hint}", origins)
+    return metrics
+
+
+def _refuse_waiting(tree: dict[str, Any], origins: Origins) -> None:
+    flat = dict(leaves(tree))
+    owners = ("vars.", *(key.removesuffix("_target_") for key in flat if key.endswith("._target_")))
+    for key, value in flat.items():
+        if is_waiting(value) and not key.startswith(owners):
+            raise SettingError(
+                key, "cannot use ${data:...} or ${run:...}: only the arguments of a _target_ can.", origins
+            )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Target | AutoEngine):
+        return value.keys if isinstance(value, Target) else {"name": "auto", **value.keys}
+    if dataclasses.is_dataclass(value):
+        fields = {each.name: _plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
+        return {"name": value.name, **fields} if hasattr(value, "name") else fields
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value

@@ -1,0 +1,130 @@
+"""Trains an assembled experiment in its run folder, and leaves the folder saying how that ended."""
+
+import contextlib
+import logging
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mlrun.errors import RunError, explain
+from mlrun.experiment.assemble import Experiment
+from mlrun.experiment.signals import StopRequest
+from mlrun.files import write_atomically
+from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
+from mlrun.runs.checkpoints import Checkpoints
+from mlrun.runs.metric_log import MetricLog, Record
+from mlrun.runs.run import Run
+from mlrun.runs.writer import RunWriter
+from mlrun.training.engine import Handle
+from mlrun.training.loop import Loop, state_of
+
+log = logging.getLogger(__name__)
+
+Listener = Callable[[Record], None]
+
+
+class Watcher:
+    """Shows a run as it goes. This one shows nothing."""
+
+    def announce(self, facts: dict[str, str]) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def watching(self, loop: Loop) -> Iterator[Listener]:
+        yield lambda record: None
+
+
+class Recorder:
+    """The Loop's journal: writes its records and checkpoints to the run folder."""
+
+    def __init__(self, writer: RunWriter, keep: int, checkpoint: Checkpoint | None) -> None:
+        self._writer, self._keep = writer, keep
+        self.checkpoints = Checkpoints(writer.folder)
+        self.listeners: list[Listener] = []
+        step, count = (checkpoint.step, checkpoint.record["records"]) if checkpoint else (0, 0)
+        self._log = MetricLog(writer.folder, step, count)
+
+    def log(self, record: Record) -> None:
+        with self._writing():
+            timed = self._log.append(record)
+        for listener in self.listeners:
+            listener(timed)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        with self._writing():
+            self._writer.require_ownership()
+            self._log.sync()  # a checkpoint must never count records that a power cut could lose
+            self.checkpoints.save(checkpoint, self._keep)
+            self._writer.update(**progress_facts(checkpoint.record))
+
+    def close(self) -> None:
+        self._log.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Cannot write to {self._writer.folder}: {error.strerror}. The checkpoint before is whole; "
+                "mend that and resume."
+            ) from error
+
+
+def progress_facts(record: dict[str, Any]) -> dict[str, Any]:
+    """What run.json repeats of the Loop's record."""
+    return {key: record[key] for key in ("step", "metrics", "best")}
+
+
+def execute(
+    experiment: Experiment, writer: RunWriter, checkpoint: Checkpoint | None, watcher: Watcher, stop: StopRequest
+) -> Run:
+    """Returns the run however it ended: completed, interrupted or failed."""
+    ending: dict[str, Any]
+    try:
+        ending = _train(experiment, writer, checkpoint, watcher, stop)
+    except KeyboardInterrupt:
+        ending = {"status": "interrupted", "signal": stop.number or signal.SIGINT}
+    except (Exception, SystemExit) as error:
+        ending = {"status": "failed", "error": explain(error)}
+        with contextlib.suppress(OSError):
+            write_atomically(writer.folder / "traceback.txt", traceback.format_exc().encode(errors="replace"))
+    return writer.finish(**ending)
+
+
+def _train(
+    experiment: Experiment, writer: RunWriter, checkpoint: Checkpoint | None, watcher: Watcher, stop: StopRequest
+) -> dict[str, Any]:
+    recipe, state = experiment.recipe, state_of(checkpoint) if checkpoint else experiment.state
+    with contextlib.ExitStack() as stack:
+        recorder = stack.enter_context(
+            contextlib.closing(Recorder(writer, recipe.trainer.keep_checkpoints, checkpoint))
+        )
+        loop = Loop(recipe, recorder, checkpoint)
+        stop.on_signal = loop.request_stop
+        if stop.number:
+            loop.request_stop()
+        if checkpoint is None:
+            loop.save(state)
+        handle = stack.enter_context(experiment.engine.open(recipe.program, state))
+        recorder.listeners.append(stack.enter_context(watcher.watching(loop)))
+        handle.fit(loop)
+        if loop.failure:
+            raise loop.failure
+        if not loop.finished:
+            return {"status": "interrupted", "signal": stop.number}
+        if loop.stopped_early:
+            log.info("Stopped early: %s has not improved in %d validations.", recipe.monitor, loop.progress.since_best)
+        _score_test_split(loop, handle, recorder.checkpoints)
+        return {"status": "completed", **progress_facts(vars(loop.progress))}
+
+
+def _score_test_split(loop: Loop, handle: Handle, checkpoints: Checkpoints) -> None:
+    if loop.progress.best is None:
+        log.warning("%s was never finite, so there is no best checkpoint; use the last.", loop.recipe.monitor)
+    if "test" not in loop.recipe.source.scored_splits:
+        return
+    if loop.progress.best:
+        handle.load(state_of(read_checkpoint(checkpoints.best)))
+    loop.log("test", loop.recipe.score((batch, handle.forward(batch)) for batch in loop.scoring("test")))

@@ -1,0 +1,178 @@
+"""Continuing a run in its folder. Nothing there changes until every check has passed."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mlrun.errors import InputError
+from mlrun.experiment.assemble import Experiment, assemble
+from mlrun.experiment.changes import Change, allowed_changes, refusal, require_same_state
+from mlrun.experiment.config.schema import AutoEngine, Config, load_config
+from mlrun.experiment.execute import Watcher, execute, progress_facts
+from mlrun.experiment.own_code import imported_files, importing_from, roots_on_resume
+from mlrun.experiment.signals import catching_signals
+from mlrun.files import write_atomically
+from mlrun.runs.checkpoint import Checkpoint
+from mlrun.runs.checkpoints import Checkpoints
+from mlrun.runs.metric_log import read_records
+from mlrun.runs.provenance import versions
+from mlrun.runs.run import Run, read_run
+from mlrun.runs.writer import RunWriter
+from mlrun.settings import build
+from mlrun.training.loop import state_of
+
+log = logging.getLogger(__name__)
+
+
+def resume_run(folder: Path, overrides: Sequence[str], watcher: Watcher, current_code: bool = False) -> Run:
+    config = load_config(str(folder / "config.yaml"), overrides)[0] if overrides else None
+    if config and config.run_id not in (None, folder.name):
+        raise InputError("run_id cannot change on resume. To rename a run, rename its folder while it is stopped.")
+    return continue_run(folder, config, watcher, current_code)
+
+
+def continue_run(folder: Path, config: Config | None, watcher: Watcher, current_code: bool = False) -> Run:
+    """Continues under `config`, or under the run's own."""
+    with contextlib.closing(RunWriter.reopen(folder)) as writer:
+        saved, checkpoint = load_config(str(folder / "config.yaml"))[0], _newest_checkpoint(folder)
+        completed = writer.record["status"] == "completed" and checkpoint and checkpoint.step == writer.record["step"]
+        if completed and checkpoint and config is None:
+            return _leave_completed(folder, checkpoint)
+        roots = roots_on_resume(folder, writer.record["code"], current_code) if saved.uses_own_code else []
+        with importing_from(roots):
+            experiment = assemble(_inherit(config or saved, saved), folder, fresh=checkpoint is None)
+            changes = allowed_changes(saved, experiment.config, folder)
+            _require_continuable(experiment, writer, checkpoint, changes)
+            if completed and checkpoint and not changes:
+                return _leave_completed(folder, checkpoint)
+            with catching_signals() as stop:
+                checkpoint = _take_over(experiment, writer, checkpoint, changes, roots if current_code else [])
+                step = checkpoint.step if checkpoint else 0
+                watcher.announce({"run": f"{folder}, from step {step:,}", **experiment.describe()})
+                return execute(experiment, writer, checkpoint, watcher, stop)
+
+
+def launch_facts(experiment: Experiment) -> dict[str, Any]:
+    """What run.json says of how the run is being carried out."""
+    recipe, described = experiment.recipe, experiment.config.tree()
+    return {
+        "engine": experiment.engine.name,
+        "tier": recipe.program.tier,
+        "simulated": experiment.engine.simulated,
+        **{key: described[key].get("_target_") or described[key]["name"] for key in ("model", "data")},
+        "tags": list(experiment.config.tags),
+        "total_steps": recipe.timetable.total_steps,
+        "monitor": recipe.monitor,
+        "mode": recipe.mode,
+        "versions": versions(),
+        "fingerprint": experiment.fingerprint,
+    }
+
+
+def _newest_checkpoint(folder: Path) -> Checkpoint | None:
+    checkpoint = Checkpoints(folder).newest()
+    if checkpoint is None:
+        if next(read_records(folder), None):
+            raise InputError(
+                f"{folder} has lost its checkpoints. Restore them, or start again with "
+                f"`mlrun train conf={folder / 'config.yaml'}`."
+            )
+        log.warning("%s stopped before its first checkpoint, so it starts at step 0.", folder.name)
+    return checkpoint
+
+
+def _leave_completed(folder: Path, checkpoint: Checkpoint) -> Run:
+    with contextlib.suppress(OSError):
+        _rewind(folder, checkpoint)
+    log.info("%s is already complete. To train it further, raise trainer.epochs.", folder.name)
+    return read_run(folder)
+
+
+def _inherit(config: Config, saved: Config) -> Config:
+    """What the first launch found out for itself is not found out again: the engine, its threads, and `latest`."""
+    assert not isinstance(saved.engine, AutoEngine)
+    engine = config.engine
+    if isinstance(engine, AutoEngine):
+        engine = build(type(saved.engine), engine.keys, "engine")
+    if engine.name == saved.engine.name:
+        engine = dataclasses.replace(engine, threads=engine.threads or saved.engine.threads)
+    trainer = config.trainer
+    if trainer.init_from and saved.trainer.init_from and _names_the_same(trainer.init_from, saved.trainer.init_from):
+        trainer = dataclasses.replace(trainer, init_from=saved.trainer.init_from)
+    return dataclasses.replace(config, engine=engine, trainer=trainer)
+
+
+def _names_the_same(reference: str, file: str) -> bool:
+    run = Path(file).parent.parent
+    return reference in ("latest", file, str(run)) or run.name.startswith(reference)
+
+
+def _require_continuable(
+    experiment: Experiment, writer: RunWriter, checkpoint: Checkpoint | None, changes: Sequence[Change]
+) -> None:
+    folder, trainer = writer.folder, experiment.config.trainer
+    if experiment.fingerprint != writer.record["fingerprint"]:
+        raise refusal(folder, "The data is not what this run began with, and a run cannot change its data.")
+    if checkpoint is None:
+        return
+    require_same_state(experiment.state, state_of(checkpoint), folder)
+    total = experiment.recipe.timetable.total_steps
+    if total < checkpoint.step:
+        raise refusal(folder, f"The run has taken {checkpoint.step:,} steps, so it cannot end after {total:,}.")
+    idle = next((change.key for change in changes if change.needs_steps), None)
+    if idle and checkpoint.record["since_best"] >= (trainer.early_stop_patience or float("inf")):
+        raise InputError(f"{idle} would do nothing: the run has stopped early. Raise trainer.early_stop_patience too.")
+    if idle and checkpoint.step == total == writer.record["total_steps"]:
+        raise InputError(f"{idle} would do nothing: the run has no steps left. Raise trainer.epochs or max_steps too.")
+
+
+def _take_over(
+    experiment: Experiment,
+    writer: RunWriter,
+    checkpoint: Checkpoint | None,
+    changes: Sequence[Change],
+    new_code: Sequence[Path],
+) -> Checkpoint | None:
+    folder, facts, step = writer.folder, launch_facts(experiment), checkpoint.step if checkpoint else 0
+    before = writer.record["versions"]
+    for name, version in facts["versions"].items():
+        if before.get(name, version) != version:
+            log.warning("%s was %s and is now %s, so rounding may differ.", name, before[name], version)
+    if facts["total_steps"] != writer.record["total_steps"] and experiment.recipe.timetable.follows_length:
+        log.warning("The schedule now spans the new length, so the rate jumps at step %d.", step + 1)
+    try:
+        checkpoint = checkpoint and _rewind(folder, checkpoint)
+        if new_code:
+            changes = [*changes, *_replace_code(writer, new_code)]
+        for change in changes:
+            log.info("From step %d on, %s is %s (it was %s).", step + 1, change.key, change.new, change.old)
+        history = [*writer.record["changes"], *({"step": step, **change._asdict()} for change in changes)]
+        writer.claim(**facts, **(progress_facts(checkpoint.record) if checkpoint else {}), changes=history)
+        if changes:
+            config = dataclasses.replace(experiment.config, run_id=None)
+            write_atomically(folder / "config.yaml", config.to_yaml().encode())
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Mend that and resume again.") from error
+    return checkpoint
+
+
+def _rewind(folder: Path, checkpoint: Checkpoint) -> Checkpoint:
+    if Checkpoints(folder).rewind(checkpoint):
+        return checkpoint
+    log.warning("The best checkpoint, of step %s, is damaged; later ones will take its place.", checkpoint.best_step)
+    return Checkpoint(checkpoint.arrays, {**checkpoint.record, "best": None, "since_best": 0})
+
+
+def _replace_code(writer: RunWriter, roots: Sequence[Path]) -> list[Change]:
+    changes, files = [], imported_files(roots)
+    for name, path in files.items():
+        copy, content = writer.folder / "code" / name, path.read_bytes()
+        if not copy.exists() or copy.read_bytes() != content:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(copy, content)
+            changes.append(Change(f"code/{name}", "the run's copy", str(path)))
+    writer.record["code"] = {"roots": list(map(str, roots)), "files": {name: str(p) for name, p in files.items()}}
+    return changes

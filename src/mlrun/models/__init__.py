@@ -1,0 +1,1 @@
+"""Internal: the models that a config can name. Their input and output sizes come from the data."""

@@ -1,0 +1,1 @@
+"""Internal: run folders, with their locks, checkpoints and metric logs."""

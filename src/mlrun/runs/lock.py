@@ -1,0 +1,59 @@
+"""One writer to a run folder.
+
+On one host the kernel's lock decides, and it goes with its process however that ends. Such locks cannot be trusted
+across a network file system, so another host goes by the heartbeat in run.json.
+"""
+
+import fcntl
+import os
+import time
+import weakref
+from pathlib import Path
+
+NAME = ".lock"
+
+
+class Lock:
+    def __init__(self, folder: Path) -> None:
+        """Raises BlockingIOError if another process holds the folder."""
+        self._file = (folder / NAME).open("ab")
+        _HELD.add(self)
+        # `is_locked` holds the lock for an instant, which must not turn a writer away.
+        for attempts_left in reversed(range(10)):
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            except BlockingIOError:
+                if not attempts_left:
+                    self.release()
+                    raise
+                time.sleep(0.03)
+            except OSError:  # a file system without locks; the heartbeat still guards the run
+                return
+
+    def release(self) -> None:
+        self._file.close()
+
+
+def is_locked(folder: Path) -> bool | None:
+    """None where the file system cannot say."""
+    try:
+        with (folder / NAME).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return None
+    return False
+
+
+def _drop_inherited() -> None:
+    """A forked worker that outlived its parent would otherwise keep the run locked."""
+    for lock in list(_HELD):
+        lock.release()
+
+
+_HELD: weakref.WeakSet[Lock] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_drop_inherited)

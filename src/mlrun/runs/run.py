@@ -1,0 +1,143 @@
+"""Reading run folders. Nothing here loads NumPy or executes anything from a folder."""
+
+import json
+import os
+import socket
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlrun.errors import InputError, suggest
+from mlrun.runs.lock import is_locked
+
+FORMAT = 1
+HEARTBEAT_SECONDS = 10
+LOST_AFTER_SECONDS = 60
+
+_REQUIRED: dict[str, Any] = {
+    "status": str,
+    "engine": str,
+    "simulated": bool,
+    "step": int,
+    "metrics": dict,
+    "best": dict | None,
+    "created": int | float,
+    "heartbeat": int | float,
+    "host": str,
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run as its folder stood when it was read."""
+
+    dir: Path
+    status: str
+    _record: dict[str, Any] = field(repr=False)
+
+    @property
+    def id(self) -> str:
+        return self.dir.name
+
+    @property
+    def step(self) -> int:
+        return self._record["step"]
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """The last value of each metric, by names such as "val/loss"."""
+        return self._record["metrics"]
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The `step` and `metrics` of the best checkpoint."""
+        return self._record["best"]
+
+    @property
+    def error(self) -> str | None:
+        return self._record.get("error")
+
+
+def read_run(folder: Path) -> Run:
+    folder = Path(os.path.abspath(folder))
+    record = read_record(folder)
+    if record["status"] == "running" and not is_alive(folder, record):
+        record = read_record(folder)  # it may have ended between the two looks
+        return Run(folder, "lost" if record["status"] == "running" else record["status"], record)
+    return Run(folder, record["status"], record)
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    path = folder / "run.json"
+    try:
+        record = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{folder} is not a run folder: cannot read its run.json ({error.strerror}).") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: it is not JSON. Restore it from a copy.") from error
+    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+        raise InputError(f"{path} was not written by mlrun: it has no format number.")
+    if record["format"] > FORMAT:
+        raise InputError(f"{folder} has format {record['format']}, and this mlrun reads up to {FORMAT}. Upgrade mlrun.")
+    for key, kind in _REQUIRED.items():
+        if key not in record or not isinstance(record[key], kind):
+            raise InputError(f"{path} is damaged: its '{key}' is missing or wrong. Restore it from a copy.")
+    return record
+
+
+def is_alive(folder: Path, record: dict[str, Any]) -> bool:
+    """Whether the process that marked the run as running still is."""
+    locked = is_locked(folder) if record["host"] == socket.gethostname() else None
+    return has_pulse(record) if locked is None else locked
+
+
+def has_pulse(record: dict[str, Any]) -> bool:
+    return time.time() - record["heartbeat"] < LOST_AFTER_SECONDS
+
+
+def summary(run: Run) -> dict[str, Any]:
+    """What `--json` prints of a run."""
+    shown = {key: run._record[key] for key in ("engine", "simulated", "step", "metrics", "best")}
+    return {"id": run.id, "dir": str(run.dir), "status": run.status, **shown} | (
+        {"error": run.error} if run.error else {}
+    )
+
+
+def list_runs(runs_dir: Path) -> tuple[list[Run], list[InputError]]:
+    """The runs from oldest to newest, and why each other folder is none."""
+    runs, problems = [], []
+    for name in _folder_names(runs_dir):
+        try:
+            runs.append(read_run(runs_dir / name))
+        except InputError as problem:
+            problems.append(problem)
+    return sorted(runs, key=lambda run: (run._record["created"], run.id)), problems
+
+
+def find_run(reference: str, runs_dir: Path) -> Run:
+    """By folder, id, a unique prefix of an id, or `latest`."""
+    names = _folder_names(runs_dir)
+    if os.path.isfile(os.path.join(reference, "run.json")):
+        return read_run(Path(reference))
+    if reference in names or (reference and os.path.isfile(runs_dir / reference / "run.json")):
+        return read_run(runs_dir / reference)
+    if reference == "latest" and (runs := list_runs(runs_dir)[0]):
+        return runs[-1]
+    matches = [name for name in names if reference and name.startswith(reference)]
+    if len(matches) == 1:
+        return read_run(runs_dir / matches[0])
+    if matches:
+        raise InputError(f"'{reference}' starts {len(matches)} ids, such as {matches[-1]}. Give more of the id.")
+    hint = suggest(reference, names[-8:], "runs") if names else "If runs are kept elsewhere, give the run's folder."
+    raise InputError(f"There is no run '{reference}' in {runs_dir}. {hint}")
+
+
+def _folder_names(runs_dir: Path) -> list[str]:
+    try:
+        with os.scandir(runs_dir) as entries:
+            return sorted(entry.name for entry in entries if entry.is_dir() and not entry.name.startswith("."))
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(f"Cannot list the runs in {runs_dir}: {error.strerror}.") from error

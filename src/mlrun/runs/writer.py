@@ -1,0 +1,142 @@
+"""A run folder that this process holds and writes."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+from mlrun.errors import InputError, RunError
+from mlrun.files import PARTIAL, to_json, write_atomically, write_json
+from mlrun.runs.lock import Lock, is_locked
+from mlrun.runs.run import FORMAT, HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, Run, has_pulse, read_record
+
+
+def new_id(letter: str = "r") -> str:
+    """The time in UTC to the millisecond, then random characters."""
+    now = datetime.now(UTC)
+    return f"{letter}{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03d}{secrets.token_hex(2)}"
+
+
+class RunWriter:
+    def __init__(self, folder: Path, lock: Lock, record: dict[str, Any]) -> None:
+        self.folder, self.record, self._lock = folder, record, lock
+        self._writing, self._closed = threading.RLock(), threading.Event()
+        self._pulse = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+
+    @classmethod
+    def create(cls, folder: Path, named: bool, facts: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
+        """The folder appears whole and already locked, or not at all. Unless `named`, it may get another id."""
+        parent = folder.parent
+        staging = parent / f".{secrets.token_hex(8)}{PARTIAL}"
+        record = {"format": FORMAT, "status": "running", "created": time.time(), "step": 0, "metrics": {}, "best": None}
+        try:
+            (staging / "checkpoints").mkdir(parents=True)
+            writer = cls(staging, Lock(staging), {**record, **facts})
+            for path, content in files.items():
+                (staging / path).parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(staging / path, content)
+            writer._stamp()
+            writer.folder = _publish(staging, folder, named)
+        except OSError as error:
+            raise InputError(f"Cannot create a run in {parent}: {error.strerror}. Set runs_dir elsewhere.") from error
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        return writer
+
+    @classmethod
+    def reopen(cls, folder: Path) -> Self:
+        """Takes an existing run, unless it is live. Nothing in it changes before `claim`."""
+        record = read_record(folder)
+        try:
+            can_tell = record["host"] == socket.gethostname() and is_locked(folder) is not None
+            lock = Lock(folder)
+        except BlockingIOError:
+            raise InputError(
+                f"{folder.name} is still running (process {record.get('pid')} on {record['host']}). Stop it first."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {folder}: {error.strerror}. Copy it to where you can.") from error
+        record = read_record(folder)
+        if record["status"] == "running" and not can_tell and has_pulse(record):
+            lock.release()
+            raise InputError(
+                f"{folder.name} is still running on {record['host']}. Stop it first; if that host has died, the run "
+                f"can be resumed {LOST_AFTER_SECONDS} seconds after its last heartbeat."
+            )
+        return cls(folder, lock, record)
+
+    def claim(self, **facts: Any) -> None:
+        """Marks the run as running in this process, and keeps saying so until `close`."""
+        self.record.update(facts, status="running", error=None, signal=None)
+        self._stamp()
+        for path in self.folder.glob(f".*{PARTIAL}"):
+            path.unlink()
+        (self.folder / "traceback.txt").unlink(missing_ok=True)
+        self._pulse.start()
+
+    def update(self, **facts: Any) -> None:
+        with self._writing:
+            self.require_ownership()
+            self.record.update(facts, heartbeat=time.time())
+            write_json(self.folder / "run.json", self.record)
+
+    def finish(self, **facts: Any) -> Run:
+        """Records how the run ended. If even that cannot be written, the folder shows as lost."""
+        try:
+            self.update(**facts)
+        except (OSError, RunError) as error:
+            if facts["status"] == "completed":
+                self.record.update(status="failed", error=f"Cannot finish {self.folder}: {error}. Resume it.")
+            else:
+                self.record.update(facts)
+        return Run(self.folder, self.record["status"], json.loads(to_json(self.record)))
+
+    def require_ownership(self) -> None:
+        """A process that was frozen for long may find that another host has resumed its run."""
+        try:
+            owner = read_record(self.folder).get("owner")
+        except InputError as error:
+            raise RunError(f"The run's folder was moved or damaged while it ran. {error}") from error
+        if owner != self.record["owner"]:
+            raise RunError(f"Another process has taken over {self.folder.name}, so this one has stopped.")
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._pulse.is_alive():
+            self._pulse.join()
+        self._lock.release()
+
+    def _stamp(self) -> None:
+        self.record.update(
+            host=socket.gethostname(), pid=os.getpid(), owner=secrets.token_hex(8), heartbeat=time.time()
+        )
+        write_json(self.folder / "run.json", self.record)
+
+    def _beat(self) -> None:
+        while not self._closed.wait(HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError, RunError):  # the next save meets the same trouble and reports it
+                self.update()
+
+
+def _publish(staging: Path, folder: Path, named: bool) -> Path:
+    # The user's code may already have written to ${run:dir}.
+    for path in [] if not folder.is_dir() or (folder / "run.json").exists() else list(folder.iterdir()):
+        if not (staging / path.name).exists():
+            path.rename(staging / path.name)
+    while True:
+        try:
+            return staging.rename(folder)  # fails where a run already has the name
+        except OSError:
+            if not folder.exists():
+                raise
+            if named:
+                raise InputError(f"Another process has just begun {folder.name}. Choose another run_id.") from None
+            folder = folder.with_name(new_id())

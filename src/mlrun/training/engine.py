@@ -1,0 +1,99 @@
+"""What training asks of an engine, and what an engine sees of training."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Protocol, Self
+
+from mlrun.data.source import Microbatch
+from mlrun.graph import Arrays, Program, State
+from mlrun.settings import Count
+
+
+class Step(NamedTuple):
+    """One update: sum the microbatches' gradients, average the buffers they write, and run the update Graph."""
+
+    microbatches: list[Microbatch]
+    hyper: Mapping[str, float]
+    metrics: Mapping[str, float]
+
+
+class Outcome(NamedTuple):
+    outputs: Sequence[Arrays]  # of the train Graph, for each microbatch
+    reports: Arrays  # of the update Graph: `finite`, and any `grad_norm...`
+
+
+class Course(Protocol):
+    """The Loop, as an engine sees it. driver.py shows the order of the calls."""
+
+    @property
+    def done(self) -> bool: ...
+
+    @property
+    def validation_due(self) -> bool: ...
+
+    @property
+    def save_due(self) -> bool: ...
+
+    def next_steps(self, limit: int, state: Callable[[], State]) -> list[Step]:
+        """From one to `limit` steps, ending no later than the next validation or counted save."""
+
+    def after_steps(self, steps: Sequence[Step], outcomes: Sequence[Outcome]) -> None:
+        """An engine stops at a step that is not finite, so there may be fewer outcomes than steps."""
+
+    def scoring(self, split: str) -> Iterable[Microbatch]: ...
+
+    def after_validation(self, scored: Iterable[tuple[Microbatch, Arrays]]) -> None: ...
+
+    def save(self, state: State) -> None: ...
+
+
+class Handle(Protocol):
+    """A Program and its State, open on an engine."""
+
+    def fit(self, loop: Course) -> None:
+        """Trains until the loop is done."""
+
+    def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
+        """The outputs of the eval or predict Graph, by the averaged weights where there are any."""
+
+    def gradients(self, batch: Microbatch) -> tuple[Arrays, Arrays]:
+        """The outputs of the train Graph, and the objective's gradient by State name. Changes no State."""
+
+    def state(self) -> State: ...
+
+    def load(self, state: State) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """The `engine` section. A subclass imports its heavy libraries only inside these methods."""
+
+    name: ClassVar[str]
+    threads: Count | None = None
+
+    @property
+    def simulated(self) -> bool:
+        return False
+
+    @property
+    def traces(self) -> bool:
+        return True
+
+    def resolved(self) -> Self:
+        """With whatever follows from this machine filled in, so that a resume repeats it."""
+        raise NotImplementedError
+
+    def microbatch_size(self, batch_size: int, asked: int | None) -> int:
+        """By default, an equal share for each device."""
+        return asked or batch_size
+
+    def check(self, program: Program) -> None:
+        """Raises InputError for what this engine cannot run, before any folder exists."""
+        raise NotImplementedError
+
+    def open(self, program: Program, state: State) -> AbstractContextManager[Handle]:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.threads} thread{'s' * (self.threads != 1)}"

@@ -1,0 +1,218 @@
+"""Every training decision: what to feed, and when to log, validate, save and stop. Engines call it; it calls none."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from mlrun.data.source import Microbatch, Source
+from mlrun.errors import RunError
+from mlrun.graph import Arrays, Program, State
+from mlrun.nn.metrics import Metric
+from mlrun.optim.schedules import Mode, Plateau, PlateauRecord
+from mlrun.optim.timetable import Timetable
+from mlrun.optim.update import Update
+from mlrun.runs.checkpoint import Checkpoint
+from mlrun.runs.metric_log import Record
+from mlrun.training.engine import Outcome, Step
+from mlrun.training.noise import with_noise
+from mlrun.training.settings import TrainerSettings
+from mlrun.training.tally import Decode, Means, Tally
+
+# However seldom validation comes, a kill loses no more work than this. Saving changes no number.
+SAVE_EVERY_SECONDS = 300
+
+
+class Journal(Protocol):
+    """Where the Loop's results go."""
+
+    def log(self, record: Record) -> None: ...
+
+    def save(self, checkpoint: Checkpoint) -> None: ...
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What stays fixed while a Loop runs."""
+
+    trainer: TrainerSettings
+    program: Program
+    source: Source
+    update: Update
+    timetable: Timetable
+    metrics: Sequence[Metric]
+    monitor: str | None  # without one, the newest validation counts as the best
+    mode: Mode
+    decode: Decode | None = None
+
+    def scoring(self, split: str, max_batches: int | None = None) -> Iterator[Microbatch]:
+        batches = self.source.scoring(split, max_batches) if split in self.source.scored_splits else ()
+        return (with_noise(batch, self.program.eval) for batch in batches)
+
+    def score(self, scored: Iterable[tuple[Microbatch, Arrays]]) -> dict[str, float]:
+        """The loss terms and metrics over all of a split's microbatches."""
+        terms, tally = Means(), Tally(self.metrics, self.decode)
+        for batch, outputs in scored:
+            terms.add_terms(batch, outputs)
+            tally.add(batch, outputs)
+        return terms.values() | tally.values() if terms.values() else {}
+
+
+@dataclass
+class Progress:
+    """All that cannot be computed from the step. It holds no time, so equal runs save equal bytes."""
+
+    step: int = 0
+    records: int = 0  # lines in the metric log
+    metrics: dict[str, float] = field(default_factory=dict)  # the last value of each
+    best: dict[str, Any] | None = None  # step and metrics
+    since_best: int = 0  # validations
+    plateau: dict[str, Any] = field(default_factory=lambda: dataclasses.asdict(PlateauRecord()))
+
+
+class Loop:
+    def __init__(self, recipe: Recipe, journal: Journal, checkpoint: Checkpoint | None = None) -> None:
+        self.recipe, self._journal = recipe, journal
+        self.total_steps, self.steps_per_epoch = recipe.timetable.total_steps, recipe.source.steps_per_epoch
+        self.progress = Progress()
+        self.stop_requested = False
+        self.failure: RunError | None = None
+        self.validation_due = False
+        self._period = recipe.trainer.validation_period(self.steps_per_epoch)
+        self._log_every = recipe.trainer.log_every_steps or min(50, self.steps_per_epoch)
+        self._window = Means()  # since the last training record
+        self._epoch = Tally(recipe.metrics, recipe.decode)
+        if checkpoint:
+            self._restore(checkpoint)
+        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the last finished step, counting from 1."""
+        return math.ceil(self.progress.step / self.steps_per_epoch)
+
+    @property
+    def stopped_early(self) -> bool:
+        return self.progress.since_best >= (self.recipe.trainer.early_stop_patience or math.inf)
+
+    @property
+    def finished(self) -> bool:
+        return self.progress.step >= self.total_steps or self.stopped_early
+
+    @property
+    def done(self) -> bool:
+        # A request to stop may come at any instant, and takes effect only once the step is saved.
+        saved = self.progress.step == self._saved_step
+        return self.finished or self.failure is not None or (self.stop_requested and saved)
+
+    @property
+    def save_due(self) -> bool:
+        step, every = self.progress.step, self.recipe.trainer.checkpoint_every_steps
+        counted = step % self._period == 0 or step % (every or self._period) == 0
+        overdue = time.monotonic() - self._saved_at > SAVE_EVERY_SECONDS
+        return step != self._saved_step and (counted or overdue or self.stop_requested or self.done)
+
+    def request_stop(self) -> None:
+        """Safe to call from a signal handler."""
+        self.stop_requested = True
+
+    def next_steps(self, limit: int, state: Callable[[], State]) -> list[Step]:
+        first = self.progress.step
+        if self.recipe.source.needs_state:
+            return [self.step_after(first, state())]
+        periods = (self._period, self.recipe.trainer.checkpoint_every_steps or self._period)
+        count = min(limit, self.total_steps - first, *(period - first % period for period in periods))
+        return [self.step_after(step) for step in range(first, first + count)]
+
+    def step_after(self, step: int, state: State | None = None) -> Step:
+        """The update that follows `step` finished ones. It holds until the next validation."""
+        recipe = self.recipe
+        draw = recipe.source.draw(step, state)
+        lr, momentum = recipe.timetable.at(step, self.progress.plateau["reductions"])
+        microbatches = [with_noise(batch, recipe.program.train) for batch in draw.microbatches]
+        return Step(microbatches, recipe.update.hyperparameters(step, lr, momentum), draw.metrics)
+
+    def after_steps(self, steps: Sequence[Step], outcomes: Sequence[Outcome]) -> None:
+        for step, outcome in zip(steps, outcomes, strict=False):
+            if not outcome.reports["finite"]:
+                self.failure = _diverged(f"the loss or its gradient is not finite at step {self.progress.step + 1}")
+                return
+            self._count(step, outcome)
+
+    def scoring(self, split: str) -> Iterator[Microbatch]:
+        return self.recipe.scoring(split, self.recipe.trainer.max_val_batches if split == "val" else None)
+
+    def after_validation(self, scored: Iterable[tuple[Microbatch, Arrays]]) -> None:
+        self.validation_due = False
+        if scores := self.recipe.score(scored):
+            self.log("val", scores)
+        recipe, progress = self.recipe, self.progress
+        if recipe.monitor is None or self._is_best(recipe.monitor):
+            progress.best, progress.since_best = {"step": progress.step, "metrics": dict(progress.metrics)}, 0
+        else:
+            progress.since_best += 1
+        schedule = recipe.timetable.schedule
+        if isinstance(schedule, Plateau) and recipe.monitor:
+            value = progress.metrics.get(recipe.monitor, math.nan)
+            progress.plateau = dataclasses.asdict(
+                schedule.observe(PlateauRecord(**progress.plateau), value, recipe.mode)
+            )
+
+    def save(self, state: State) -> None:
+        for name, array in state.items():
+            if name in self.recipe.program.trainable and not np.isfinite(array).all():
+                raise _diverged(f"{name.removeprefix('model/')} is not finite after step {self.progress.step}")
+        epoch, arrays = self._epoch.saved()
+        record = {**dataclasses.asdict(self.progress), "window": self._window.saved(), "epoch": epoch}
+        self._journal.save(Checkpoint(state | {f"loop/{name}": array for name, array in arrays.items()}, record))
+        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+
+    def log(self, split: str, values: Mapping[str, float]) -> None:
+        self._journal.log({"step": self.progress.step, "epoch": self.epoch, "split": split, **values})
+        self.progress.records += 1
+        self.progress.metrics |= {f"{split}/{name}": value for name, value in values.items() if "/" not in name}
+
+    def _count(self, step: Step, outcome: Outcome) -> None:
+        self.progress.step += 1
+        for batch, outputs in zip(step.microbatches, outcome.outputs, strict=True):
+            self._window.add_terms(batch, outputs)
+            self._epoch.add(batch, outputs)
+        for name, value in step.metrics.items():
+            self._window.add(name, value)
+        number = self.progress.step
+        epoch_ends = number % self.steps_per_epoch == 0
+        self.validation_due = number % self._period == 0 or number == self.total_steps
+        if epoch_ends or self.validation_due or number % self._log_every == 0:
+            scores = self._epoch.values() if epoch_ends or number == self.total_steps else {}
+            norms = {name: float(value) for name, value in outcome.reports.items() if name.startswith("grad_norm")}
+            self.log("train", {**self._window.values(), **scores, "lr": step.hyper["hyper/lr"], **norms})
+            self._window = Means()
+        if epoch_ends:
+            self._epoch = Tally(self.recipe.metrics, self.recipe.decode)
+
+    def _is_best(self, monitor: str) -> bool:
+        value, best = self.progress.metrics.get(monitor, math.nan), self.progress.best
+        if best is None or not math.isfinite(value):
+            return math.isfinite(value)
+        return value < best["metrics"][monitor] if self.recipe.mode == "min" else value > best["metrics"][monitor]
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        record = checkpoint.record
+        self.progress = Progress(**{each.name: record[each.name] for each in dataclasses.fields(Progress)})
+        self._window = Means(record["window"])
+        self._epoch.restore(record["epoch"], {name.removeprefix("loop/"): a for name, a in checkpoint.arrays.items()})
+
+
+def state_of(checkpoint: Checkpoint) -> State:
+    return {name: array for name, array in checkpoint.arrays.items() if not name.startswith("loop/")}
+
+
+def _diverged(cause: str) -> RunError:
+    return RunError(
+        f"Training diverged: {cause}. The last finite weights are saved. Lower optimizer.lr, set trainer.clip_norm, "
+        "or scale the inputs."
+    )

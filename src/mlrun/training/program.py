@@ -1,0 +1,81 @@
+"""Builds the Program of a portable model."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from mlrun.autograd.tracing import require_same
+from mlrun.data.source import Microbatch
+from mlrun.errors import InputError
+from mlrun.graph import Graph, Program, State
+from mlrun.optim.rules import Rule
+from mlrun.optim.update import Update, assign_groups
+from mlrun.training.forward import Forward
+from mlrun.training.settings import TrainerSettings
+
+log = logging.getLogger(__name__)
+
+# For a mode, "train" or "eval": two different microbatches of each size that it meets.
+Samples = Callable[[str], Iterable[tuple[Microbatch, Microbatch]]]
+
+
+def plan_update(
+    rule: Rule, trainer: TrainerSettings, weights: State, parameters: Mapping[str, bool], written: Sequence[str]
+) -> Update:
+    """`parameters` says, by State name, whether each one gets a gradient."""
+    groups = assign_groups(rule.groups, {_path(name): weights[name].ndim for name in parameters})
+    trained = {path: group for path, group in groups.items() if parameters[f"model/{path}"] and not group.frozen}
+    if not trained:
+        raise InputError("There is nothing to train: the loss depends on no parameter that is not frozen.")
+    grad_norm = float(trainer.track_grad_norm) if trainer.track_grad_norm else None
+    buffers = [_path(name) for name in written]
+    return Update(rule, trained, buffers, trainer.clip_norm, trainer.clip_value, grad_norm, trainer.ema_decay)
+
+
+def traced_program(
+    forward: Forward, samples: Samples, rule: Rule, trainer: TrainerSettings
+) -> tuple[Program, Update, State]:
+    train, evaluate = (dict(_trace(forward, mode, *pair) for pair in samples(mode)) for mode in ("train", "eval"))
+    graph = train[max(train)]
+    wanted = [name for name, tensor in forward.parameters.items() if tensor.requires_grad]
+    path = graph.gradient_path("objective", wanted)
+    unused = [name for name in wanted if graph.inputs.get(name) not in path]
+    if unused and len(unused) < len(wanted):
+        log.warning("The loss does not depend on %s, which will not be trained.", ", ".join(map(_path, unused)))
+    parameters = {name: name in wanted and name not in unused for name in forward.parameters}
+    written = [name for name, _ in graph.outputs if name.startswith("model/")]
+    update = plan_update(rule, trainer, forward.weights(), parameters, written)
+    program, state = opaque_program("portable", forward.dtype.name, update, forward.weights(), None)
+    predict = {rows: pruned for rows, graph in evaluate.items() if (pruned := _without_labels(graph))}
+    return dataclasses.replace(program, train=train, eval=evaluate, predict=predict), update, state
+
+
+def untraced_program(forward: Forward, rule: Rule, trainer: TrainerSettings) -> tuple[Program, Update, State]:
+    weights = forward.weights()
+    parameters = {name: tensor.requires_grad for name, tensor in forward.parameters.items()}
+    update = plan_update(rule, trainer, weights, parameters, [name for name in weights if name not in parameters])
+    program, state = opaque_program("portable", forward.dtype.name, update, weights, forward)
+    return program, update, state
+
+
+def opaque_program(tier: str, dtype: str, update: Update, weights: State, opaque: object) -> tuple[Program, State]:
+    """A Program in which only the update is a Graph."""
+    state = update.initial_state(weights)
+    trainable = tuple(f"model/{path}" for path in update.trained)
+    return Program(tier, dtype, trainable, {}, {}, {}, update.graph(state, dtype), opaque), state
+
+
+def _trace(forward: Forward, mode: str, first: Microbatch, second: Microbatch) -> tuple[int, Graph]:
+    graph = forward.trace(mode, first)
+    require_same(graph, forward.trace(mode, second))
+    return first.rows, graph
+
+
+def _without_labels(graph: Graph) -> Graph | None:
+    """The predictions of an eval Graph, unless the model needs the labels to make them."""
+    pruned = Graph.of(graph.nodes, {name: index for name, index in graph.outputs if name.startswith("prediction")})
+    return pruned if pruned.outputs and not any(name.partition("/")[0] == "y" for name in pruned.inputs) else None
+
+
+def _path(name: str) -> str:
+    return name.removeprefix("model/")

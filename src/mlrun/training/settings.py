@@ -1,0 +1,70 @@
+"""The `trainer` section."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+from mlrun.settings import Count, Positive, Range, SettingError
+
+_LIGHTNING = {
+    "max_epochs": "trainer.epochs",
+    "accumulate_grad_batches": "trainer.batch_size for the whole batch and trainer.microbatch_size for its parts",
+    "gradient_clip_val": "trainer.clip_norm or trainer.clip_value",
+    "gradient_clip_algorithm": "trainer.clip_norm or trainer.clip_value",
+    "log_every_n_steps": "trainer.log_every_steps",
+    "check_val_every_n_epoch": "trainer.validate_every_epochs",
+    "val_check_interval": "trainer.validate_every_steps",
+    "limit_val_batches": "trainer.max_val_batches",
+    "default_root_dir": "runs_dir",
+    "fast_dev_run": "--dry-run",
+    "patience": "trainer.early_stop_patience",
+    "lr": "optimizer.lr",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerSettings:
+    hints: ClassVar = {theirs: f"Use {ours}." for theirs, ours in _LIGHTNING.items()}
+
+    epochs: Count | None = None
+    max_steps: Count | None = None
+    batch_size: Annotated[int, Range(at_least=1, at_most=2**24)] | None = None
+    microbatch_size: Count | None = None
+    shuffle: bool = True
+    log_every_steps: Count | None = None
+    checkpoint_every_steps: Count | None = None
+    keep_checkpoints: Count = 1
+    validate_every_epochs: Count | None = None
+    validate_every_steps: Count | None = None
+    max_val_batches: Count | None = None
+    monitor: str | None = None
+    mode: Literal["min", "max"] | None = None
+    early_stop_patience: Count | None = None
+    clip_norm: Positive | None = None
+    clip_value: Positive | None = None
+    track_grad_norm: Positive | Literal["inf"] | None = None
+    ema_decay: Annotated[float, Range(above=0, below=1)] | None = None
+    init_from: str | None = None
+    init_skip: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.validate_every_epochs and self.validate_every_steps:
+            raise SettingError("validate_every_steps", "and validate_every_epochs are both set. Set one to null.")
+        if self.batch_size and (self.microbatch_size or 0) > self.batch_size:
+            raise SettingError("microbatch_size", f"is larger than the batch of {self.batch_size}. Lower it.")
+        if self.init_skip and not self.init_from:
+            raise SettingError("init_skip", "does nothing without trainer.init_from. Set that, or remove this.")
+
+    def sized_for(self, rows: int) -> "TrainerSettings":
+        """Fills in the batch size and length: small data needs small batches and more epochs to get enough steps."""
+        batch_size, epochs = (32, 50) if rows < 2_000 else (64, 20) if rows < 20_000 else (128, 10)
+        batch_size = self.batch_size or max(min(batch_size, rows), self.microbatch_size or 1)
+        return dataclasses.replace(
+            self, batch_size=batch_size, epochs=self.epochs or (None if self.max_steps else epochs)
+        )
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return min(limit for limit in (self.max_steps, (self.epochs or 0) * steps_per_epoch) if limit)
+
+    def validation_period(self, steps_per_epoch: int) -> int:
+        return self.validate_every_steps or (self.validate_every_epochs or 1) * steps_per_epoch
