@@ -21,7 +21,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that `mlrun --help` and `mlrun ls` start quickly."""
-    if name in ("autograd", "nn", "optim"):
+    if name in ("autograd", "nn", "optim", "stochastic"):
         return importlib.import_module(f"mlrun.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'mlrun' has no attribute '{name}'")

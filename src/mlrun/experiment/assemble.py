@@ -67,6 +67,8 @@ class Experiment:
 def assemble(config: Config, folder: Path, fresh: bool = True) -> Experiment:
     """`folder` is where the run will be. A run that is not `fresh` has a checkpoint, so it needs no `init_from`."""
     known: dict[str, Any] = {"run:dir": str(folder)}
+    if hasattr(config.data, "assemble"):  # a stochastic program makes its own data
+        return config.data.assemble(config, known, fresh)
     data = load_data(config, known)
     if not isinstance(config.loss, Target):
         config = dataclasses.replace(config, loss=config.loss.resolved(data))

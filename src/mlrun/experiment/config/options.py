@@ -11,17 +11,27 @@ from mlrun.optim.schedules import SCHEDULES
 OPTIONS: dict[str, dict[str, Any]] = {
     "engine": {
         "numpy": "mlrun.engines.numpy.engine:NumpyEngine",
+        "torch": "mlrun.engines.torch.engine:TorchEngine",
+        "popxl": "mlrun.engines.popxl.engine:PopxlEngine",
     },
     "model": {
         "mlp": "mlrun.models.shipped:MLP",
         "cnn": "mlrun.models.shipped:CNN",
         "resnet": "mlrun.models.shipped:ResNet",
+        "gpt": "mlrun.models.gpt:GPT",
+        "poisson": "mlrun.models.programs:Poisson",
+        "corridor": "mlrun.models.programs:Corridor",
+        "variational": "mlrun.models.programs:Variational",
     },
     "data": {
         "digits": "mlrun.data.shipped:Digits",
         "fashion_mnist": "mlrun.data.shipped:FashionMNIST",
         "mnist": "mlrun.data.shipped:MNIST",
         "arrays": "mlrun.data.arrays:ArraysFile",
+        "table": "mlrun.data.table.settings:Table",
+        "images": "mlrun.data.images.settings:ImageFolder",
+        "text": "mlrun.data.text:Text",
+        "rollouts": "mlrun.experiment.rollouts:RolloutSettings",
     },
     "optimizer": RULES,
     "scheduler": SCHEDULES,

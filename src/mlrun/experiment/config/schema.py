@@ -66,6 +66,7 @@ class Config:
     loss: LossSettings | Target
     metrics: Literal["auto"] | tuple[Any, ...] = "auto"
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
+    trackers: tuple[str | dict[str, Any], ...] = ()
 
     def __post_init__(self) -> None:
         name = self.run_id
@@ -125,7 +126,7 @@ def _section(group: str, keys: dict[str, Any], origins: Origins) -> Any:
 def _auto_engine(keys: dict[str, Any], origins: Origins) -> AutoEngine:
     """Wrong keys are refused now, unless some engine that `auto` may choose takes them."""
     errors = []
-    for name in ("numpy",):
+    for name in ("numpy", "torch"):
         try:
             build(option_class("engine", name), keys, "engine", origins)
         except SettingError as error:
