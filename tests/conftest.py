@@ -9,6 +9,15 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty working directory, with a cache of its own."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    return tmp_path
 
 
 @pytest.hookimpl(wrapper=True)
