@@ -1,0 +1,1 @@
+"""Internal: checks that gradients, engines and resume are right."""
