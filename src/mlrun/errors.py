@@ -29,9 +29,10 @@ class RunError(MlrunError):
 def suggest(word: object, known: Iterable[str], noun: str = "choices") -> str:
     """Names the nearest known word, or all of them when none is near."""
     words = sorted(known)
-    nearest = difflib.get_close_matches(str(word).lower(), words, n=1)
+    lowered = {each.lower(): each for each in words}
+    nearest = difflib.get_close_matches(str(word).lower()[:100], lowered, n=1)
     if nearest:
-        return f"Did you mean '{nearest[0]}'?"
+        return f"Did you mean '{lowered[nearest[0]]}'?"
     return f"The {noun} are: {', '.join(words)}." if words else f"There are no {noun}."
 
 

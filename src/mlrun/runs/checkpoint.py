@@ -48,9 +48,10 @@ def read_checkpoint(path: Path, header_only: bool = False) -> Checkpoint:
     arrays, metadata = read_safetensors(path, header_only)
     try:
         body = json.loads(metadata[_KEY])
+        as_written = metadata[_KEY] == _canonical(body)  # a float's last digit can change and still read the same
         digest = body.pop("digest")
         checkpoint = Checkpoint(arrays, body["record"])
-        intact = isinstance(checkpoint.step, int) and isinstance(checkpoint.best_step, int | None)
+        intact = as_written and isinstance(checkpoint.step, int) and isinstance(checkpoint.best_step, int | None)
     except (KeyError, ValueError, TypeError, AttributeError):
         intact = False
     if not intact or (not header_only and digest != _digest(arrays, body)):

@@ -1,0 +1,107 @@
+"""The commands, as processes."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+import mlrun
+from support import COMMAND, command
+
+
+def imported(*arguments):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments], capture_output=True, text=True
+    )
+    assert result.returncode == 0
+    return {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+
+
+def test_a_command_loads_only_what_it_needs(project):
+    heavy = {"torch", "optuna", "pyarrow", "submitit"}
+    assert imported("train", "conf=digits_mlp", "trainer.epochs=1") & {"numpy", *heavy} == {"numpy"}
+    for arguments in (["--help"], ["ls"], ["show", "latest"]):
+        assert not imported(*arguments) & {"numpy", "hydra", "omegaconf", *heavy}
+
+
+def test_json_is_alone_on_stdout_and_piped_progress_is_plain(project):
+    (project / "loud.py").write_text(
+        "import os\nfrom mlrun import nn\nprint('hello')\nos.write(1, b'from C')\n"
+        "def net(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))"
+    )
+    result = command("train", "conf=digits_mlp", "model._target_=loud.net", "trainer.epochs=2", "--json")
+    run = json.loads(result.stdout)
+    assert run.keys() == {"id", "dir", "status", "engine", "simulated", "step", "metrics", "best"}
+    assert (run["status"], run["engine"], run["simulated"], run["step"]) == ("completed", "numpy", False, 90)
+    assert "epoch 2/2" in result.stderr
+    assert "\x1b" not in result.stderr
+    assert json.loads(command("ls", "--json").stdout) == [run]
+    assert json.loads(command("resume", run["id"][:-3], "--json").stdout) == run
+
+
+def test_a_terminal_gets_a_live_bar(project):
+    reader, terminal = pty.openpty()
+    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "80"}
+    process = subprocess.Popen([*COMMAND, "train", "conf=digits_mlp"], stderr=terminal, env=environment)
+    os.close(terminal)
+    shown = b""
+    try:
+        while chunk := os.read(reader, 4096):
+            shown += chunk
+    except OSError:  # how Linux says that the other end has closed
+        pass
+    assert process.wait() == 0
+    assert all(part in shown.decode() for part in ("━", "100%", "left", "step 900", "lr ", "The results are in runs/"))
+
+
+def test_a_dry_run_takes_a_step_and_writes_nothing(project):
+    result = command("train", "conf=digits_cnn", "--dry-run", "--json")
+    assert json.loads(result.stdout)["metrics"]["train/loss"] == pytest.approx(2.3, abs=0.1)
+    assert list(project.iterdir()) == []
+
+
+def test_config_prints_what_train_takes(project):
+    printed = command("config", "conf=digits_cnn", "optimizer=sgd").stdout
+    assert yaml.safe_load(printed)["optimizer"]["momentum"] == 0
+    (project / "copy.yaml").write_text(printed)
+    assert command("config", "conf=copy.yaml").stdout == printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "conf=digits_mlp", "optimizer.lrr=1"], "Did you mean 'lr'"),
+        (["train", "digits_mlp"], "Did you mean conf=digits_mlp"),
+        (["train", "conf=none.yaml"], "no file none.yaml"),
+        (["resume", "latest"], "no run 'latest'"),
+    ],
+)
+def test_bad_input_gets_a_short_message_and_status_2(project, arguments, message):
+    result = command(*arguments)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
+    assert list(project.iterdir()) == []
+
+
+def test_a_failed_run_has_status_1_and_still_prints_its_json(project):
+    result = command("train", "conf=digits_mlp", "optimizer=sgd", "optimizer.lr=1e30", "--json")
+    assert (result.returncode, json.loads(result.stdout)["status"]) == (1, "failed")
+    assert "diverged" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_listing_survives_other_folders_and_shows_text_as_text(project):
+    (project / "tags.yaml").write_text('tags: ["[red]", "\\e[2J"]\ntrainer: {max_steps: 1}')
+    run = mlrun.train("tags.yaml", ["run_id=[bold]x"])
+    for name, content in {"torn": "{", "newer": '{"format": 99}'}.items():
+        (project / "runs" / name).mkdir()
+        (project / "runs" / name / "run.json").write_text(content)
+    listing = command("ls")
+    assert listing.returncode == 0
+    assert run.id in listing.stdout
+    assert all(note in listing.stderr for note in ("damaged", "Upgrade mlrun"))
+    assert "[red], \\x1b[2J" in command("show", "latest").stdout
