@@ -1,0 +1,2 @@
+# Graphcore IPUs, through the Poplar SDK. Without one, engine.device=sim simulates them.
+name: popxl

@@ -1,0 +1,51 @@
+"""Answers the host's requests, one at a time, until it hangs up."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import socket
+import traceback
+from typing import Any
+
+import numpy as np
+
+from mlrun.engines.popxl.channel import receive, send
+from mlrun.engines.popxl.rounds import Layout
+from mlrun.graph import Arrays
+from mlrun.graph.wire import decode_program
+
+
+def serve(channel: socket.socket, device_name: str, counters: object) -> None:
+    with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as attached:
+        try:
+            # Under the wrong Python, popxl raises RuntimeError rather than ImportError.
+            from mlrun.engines.popxl.worker.device import Device
+        except Exception as error:
+            send(channel, _failure(error))
+            return
+        send(channel, {"python": platform.python_version(), "numpy": np.__version__})
+        while True:
+            request, arrays = receive(channel)
+            reply: dict[str, Any] = {}
+            results: Arrays = {}
+            try:
+                if request["do"] == "compile":
+                    program, layout = decode_program(request["program"]), Layout(*request["layout"])
+                    device = Device(program, arrays, request["scored"], layout, device_name)
+                    attached.enter_context(device.session)
+                elif request["do"] == "run":
+                    results = device.run(arrays)
+                elif request["do"] == "read":
+                    results = device.read(request["names"])
+                elif request["do"] == "write":
+                    device.write(arrays)
+                elif request["do"] == "count":
+                    reply = dict(vars(counters)) if counters else {}
+            except Exception as error:
+                reply = _failure(error)
+            send(channel, reply, results)
+
+
+def _failure(error: Exception) -> dict[str, Any]:
+    return {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
