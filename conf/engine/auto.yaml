@@ -1,2 +1,2 @@
-# NumPy for an mlrun.nn.Module.
+# NumPy for an mlrun.nn.Module; torch for a torch.nn.Module or a LightningModule.
 name: auto

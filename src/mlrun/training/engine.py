@@ -9,6 +9,9 @@ from mlrun.data.source import Microbatch
 from mlrun.graph import Arrays, Program, State
 from mlrun.settings import Count
 
+# State entries under this prefix are one engine's own, such as a loss scale. They may differ from save to save.
+ENGINE_STATE = "engine/"
+
 
 class Step(NamedTuple):
     """One update: sum the microbatches' gradients, average the buffers they write, and run the update Graph."""
@@ -79,6 +82,11 @@ class Engine:
     @property
     def traces(self) -> bool:
         return True
+
+    @property
+    def processes(self) -> int:
+        """How many ranks train together, each with a Loop of its own."""
+        return 1
 
     def resolved(self) -> Self:
         """With whatever follows from this machine filled in, so that a resume repeats it."""

@@ -120,6 +120,11 @@ class Loop:
         """Safe to call from a signal handler."""
         self.stop_requested = True
 
+    def finish_early(self) -> None:
+        """Completes the run at this step if it has been validated, and else at the next, which will be."""
+        step = self.progress.step
+        self.total_steps = min(self.total_steps, step + bool(step % self._period))
+
     def next_steps(self, limit: int, state: Callable[[], State]) -> list[Step]:
         first = self.progress.step
         if self.recipe.source.needs_state:
@@ -150,6 +155,10 @@ class Loop:
         self.validation_due = False
         if scores := self.recipe.score(scored):
             self.log("val", scores)
+        self.judge()
+
+    def judge(self) -> None:
+        """Counts one validation, by the monitored value as it was last logged."""
         recipe, progress = self.recipe, self.progress
         if recipe.monitor is None or self._is_best(recipe.monitor):
             progress.best, progress.since_best = {"step": progress.step, "metrics": dict(progress.metrics)}, 0

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from mlrun.settings import Count, Positive, Range, SettingError
 
-_LIGHTNING = {
+LIGHTNING_KEYS = {
     "max_epochs": "trainer.epochs",
     "accumulate_grad_batches": "trainer.batch_size for the whole batch and trainer.microbatch_size for its parts",
     "gradient_clip_val": "trainer.clip_norm or trainer.clip_value",
@@ -20,11 +20,22 @@ _LIGHTNING = {
     "patience": "trainer.early_stop_patience",
     "lr": "optimizer.lr",
 }
+_ELSEWHERE = {
+    **{name: f"engine.{name}" for name in ("accelerator", "devices", "num_nodes", "precision", "callbacks")},
+    **{
+        name: f"engine.trainer_args.{name}"
+        for name in ("deterministic", "benchmark", "detect_anomaly", "profiler", "limit_train_batches")
+    },
+    "strategy": "engine.devices and engine.num_nodes",
+    "gpus": "engine.devices",
+    "logger": "trackers",
+    "num_workers": "data.num_workers",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerSettings:
-    hints: ClassVar = {theirs: f"Use {ours}." for theirs, ours in _LIGHTNING.items()}
+    hints: ClassVar = {theirs: f"Use {ours}." for theirs, ours in (LIGHTNING_KEYS | _ELSEWHERE).items()}
 
     epochs: Count | None = None
     max_steps: Count | None = None

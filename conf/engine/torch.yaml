@@ -1,0 +1,2 @@
+# PyTorch, under a Lightning Trainer.
+name: torch

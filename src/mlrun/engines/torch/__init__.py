@@ -1,0 +1,1 @@
+"""Internal: the engine that trains with PyTorch, under a Lightning Trainer."""

@@ -1,0 +1,81 @@
+"""Which device a process trains on, and moving arrays to it and back."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import torch
+
+from mlrun.data.keys import reseed_globals
+from mlrun.engines.torch.ranks import RANKS
+from mlrun.settings import SettingError
+
+if TYPE_CHECKING:
+    from mlrun.engines.torch.engine import TorchEngine
+
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def choose_accelerator(engine: "TorchEngine") -> Literal["cpu", "cuda", "mps"]:
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    asked = engine.accelerator
+    if asked == "cpu" or (asked == "auto" and not any(counts.values())):
+        return "cpu"
+    kind: Literal["cuda", "mps"] = "mps" if asked == "mps" or (asked != "cuda" and counts["mps"]) else "cuda"
+    if not counts[kind]:
+        built = torch.backends.cuda.is_built() if kind == "cuda" else torch.backends.mps.is_built()
+        cause = "finds no such device" if built else f"was built without {kind.upper()}"
+        raise SettingError(
+            "engine.accelerator", f"is {asked}, but torch {torch.__version__} {cause}. Set it to cpu, or auto."
+        )
+    if counts[kind] < engine.devices:
+        raise SettingError(
+            "engine.devices",
+            f"is {engine.devices}, but this machine has {counts[kind]} of kind {kind}. "
+            "Lower it, or set engine.accelerator=cpu.",
+        )
+    return kind
+
+
+@contextlib.contextmanager
+def occupying(engine: "TorchEngine") -> Iterator[torch.device]:
+    """Gives this process's device. Torch's global switches are put back afterwards, for the next run in it."""
+    kind = choose_accelerator(engine)
+    device = torch.device("cpu") if kind == "cpu" else torch.device(kind, RANKS.get().local_rank)
+    cudnn = torch.backends.cudnn
+    threads, switches = torch.get_num_threads(), (cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32)
+    strict, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.set_num_threads(engine.threads or threads)
+    # Exact resume needs repeatable convolutions, and parity needs float32 ones.
+    cudnn.deterministic, cudnn.allow_tf32 = True, False
+    if kind == "cuda":
+        torch.cuda.set_device(device)
+    try:
+        yield device
+    finally:
+        torch.set_num_threads(threads)
+        cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32 = switches
+        if torch.are_deterministic_algorithms_enabled() != strict:
+            torch.use_deterministic_algorithms(strict, warn_only=warns)
+
+
+def reseed(device: torch.device, seed: int, *names: int | str) -> None:
+    reseed_globals(seed, *names)
+    if device.type != "cpu":
+        getattr(torch, device.type).manual_seed(torch.initial_seed())
+
+
+def to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """May share the array's memory."""
+    shareable = isinstance(array, np.ndarray) and array.flags.writeable and array.flags.c_contiguous
+    return torch.from_numpy(array if shareable else np.array(array, order="C")).to(device)
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    """May share the tensor's memory."""
+    return (tensor.float() if tensor.dtype in HALVES else tensor).numpy(force=True)
+
+
+def snapshot(tensor: torch.Tensor) -> np.ndarray:
+    return np.array(to_array(tensor), order="C")

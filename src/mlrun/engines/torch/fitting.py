@@ -1,0 +1,207 @@
+"""One `Trainer.fit` over the shared Loop. The Trainer runs epochs and callbacks; the Loop makes every decision."""
+
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from mlrun.data.dataset import nest
+from mlrun.data.source import Microbatch
+from mlrun.engines.torch.devices import to_tensor
+from mlrun.engines.torch.ranks import RANKS
+from mlrun.engines.torch.trainer import lightning_for, mixed, running
+from mlrun.graph import Arrays
+from mlrun.training.engine import Course, Step
+from mlrun.training.forward import RESERVED
+from mlrun.training.loop import Loop
+
+if TYPE_CHECKING:
+    from mlrun.engines.torch.handle import TorchHandle
+
+
+def fit(handle: "TorchHandle", loop: Course) -> None:
+    pl = lightning_for(handle.callbacks)
+    module = mixed(Driver, pl.LightningModule)(handle, loop)
+    if not module.goes_on():
+        return
+    handle.wants_predictions = not isinstance(loop, Loop) or bool(loop.recipe.metrics or handle.callbacks)
+    arguments = {
+        "strategy": mixed(OneRank, pl.strategies.SingleDeviceStrategy)(handle.device),
+        "accelerator": handle.device.type,
+        "callbacks": list(handle.callbacks),
+        "max_epochs": math.ceil(loop.total_steps / loop.steps_per_epoch) if isinstance(loop, Loop) else -1,
+        "num_sanity_val_steps": 0,
+    }
+    with running(pl, handle.engine, **arguments) as trainer:
+        trainer.fit(module, _Epoch(module))
+
+
+class OneRank:
+    """The Handle reduces gradients itself, so each rank's Trainer has one device and only needs to know its place."""
+
+    def setup_environment(self: Any) -> None:
+        self.global_rank, self.local_rank = RANKS.get().rank, RANKS.get().local_rank
+        self.accelerator.setup_device(self.root_device)
+
+    @property
+    def is_global_zero(self) -> bool:
+        return RANKS.get().rank == 0
+
+    def teardown(self) -> None:
+        """The model stays on its device, for the test split."""
+
+
+class _Epoch:
+    """Sized, because Lightning prefetches from a loader that is not, and a step is valid only once it is due."""
+
+    def __init__(self, driver: "Driver") -> None:
+        self._driver = driver
+
+    def __len__(self) -> int:
+        return self._driver.loop.steps_per_epoch if self._driver.loop else sys.maxsize
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._driver.batches()
+
+
+class Driver:
+    """The LightningModule that callbacks see, with the user's as `model`."""
+
+    trainer: Any
+
+    def __init__(self, handle: "TorchHandle", course: Course) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.model = handle.network.module
+        self._handle, self._course, self._ranks = handle, course, RANKS.get()
+        # A Course may front several Loops, and then has no single step count or metrics to show.
+        self.loop = course if isinstance(course, Loop) else None
+        self._step: Step | None = None
+        self._going, self._split = True, "train"
+        self._logged: dict[str, dict[str, float]] = {}
+
+    def configure_optimizers(self) -> None:
+        """The Handle applies the update."""
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return batch
+
+    def log(self, name: str, value: Any, *arguments: Any, **options: Any) -> None:
+        """A callback's value joins the metric log after the step."""
+        self.trainer.callback_metrics[name] = torch.tensor(float(value))
+        name = name.removeprefix(f"{self._split}/")
+        self._logged.setdefault(self._split, {})[f"{name}_logged" if name in RESERVED else name] = float(value)
+
+    def log_dict(self, dictionary: Mapping[str, Any], *arguments: Any, **options: Any) -> None:
+        for name, value in dictionary.items():
+            self.log(name, value)
+
+    def on_fit_start(self) -> None:
+        if self.loop:
+            progress = self.trainer.fit_loop.epoch_progress.current
+            epoch = self.loop.progress.step // self.loop.steps_per_epoch
+            progress.ready = progress.started = progress.processed = progress.completed = epoch
+            self._show_progress()
+
+    def batches(self) -> Iterator[Any]:
+        while self._going:
+            (self._step,) = self._course.next_steps(1, self._handle.state)
+            yield self._shown(self._step.microbatches[self._ranks.rank :])
+            if self._epoch_ends():
+                return
+
+    def training_step(self, batch: Any, batch_idx: int) -> dict[str, torch.Tensor]:
+        step, own = self._step, self._handle.own
+        assert step is not None
+        if own:
+            step = step._replace(hyper={**step.hyper, "hyper/lr": own.rate(step.hyper["hyper/lr"])})
+        outcome = self._handle.train(step, self._before_update if self._handle.callbacks else None)
+        self._course.after_steps([step], [outcome])
+        if own and outcome.reports["finite"]:
+            own.tick("step")
+            if self._epoch_ends():
+                own.tick("epoch")
+        self._show_progress()
+        return {"loss": torch.tensor(sum(each["objective"] for each in outcome.outputs))}
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._course.validation_due:
+            self._validate()
+        # At an epoch's end the checkpoint waits for what callbacks do then.
+        if not self._epoch_ends():
+            self._settle()
+
+    def on_train_epoch_end(self) -> None:
+        if self._going:
+            self._settle()
+        self.trainer.should_stop = not self._going
+
+    def goes_on(self) -> bool:
+        """Signals and clocks differ between ranks, so rank 0 decides for all."""
+        return self._ranks.decide([not self._course.done])[0]
+
+    def _settle(self) -> None:
+        course, loop = self._course, self.loop
+        if loop:
+            for split, values in self._logged.items():
+                loop.log(split, values)
+            self._logged = {}
+            stop, finish = self._ranks.decide([], [loop.stop_requested, self.trainer.should_stop])
+            self.trainer.should_stop = False
+            if stop:
+                loop.request_stop()
+            if finish:
+                loop.finish_early()
+        if course.save_due and self._ranks.rank == 0:
+            course.save(self._handle.state())
+        self._going = self.goes_on()
+
+    def _validate(self) -> None:
+        self._split = "val"
+        self._call("on_validation_start")
+        self._call("on_validation_epoch_start")
+        self._course.after_validation(self._scored())
+        loop = self.loop
+        if self._handle.own and loop and loop.recipe.monitor:
+            self._handle.own.tick("validation", loop.progress.metrics.get(loop.recipe.monitor, math.nan))
+        self._show_progress()
+        self._call("on_validation_epoch_end")
+        self._call("on_validation_end")
+        self._split = "train"
+
+    def _scored(self) -> Iterator[tuple[Microbatch, Arrays]]:
+        for index, (batch, outputs) in enumerate(self._handle.scored(self._course.scoring("val"))):
+            if self._handle.callbacks and self._ranks.owns(index):
+                shown, place = self._shown([batch]), index // self._ranks.size
+                tensors = {name: to_tensor(array, self._handle.device) for name, array in outputs.items()}
+                results = {"loss": tensors["term/loss"][: batch.real].mean(), "output": nest("prediction", tensors)}
+                self._call("on_validation_batch_start", shown, place)
+                self._call("on_validation_batch_end", results, shown, place)
+            yield batch, outputs
+
+    def _before_update(self) -> None:
+        own = self._handle.own
+        self._call("on_after_backward")
+        self._call("on_before_optimizer_step", own.optimizer if own and own.descends else None)
+
+    def _call(self, hook: str, *arguments: Any) -> None:
+        for callback in self._handle.callbacks:
+            getattr(callback, hook)(self.trainer, self, *arguments)
+
+    def _shown(self, batches: list[Microbatch]) -> tuple[Any, ...]:
+        """The first microbatch, as the (x, y) that a callback expects."""
+        if not self._handle.callbacks or not batches:
+            return ()
+        tensors = {name: to_tensor(array, self._handle.device) for name, array in batches[0].arrays.items()}
+        return nest("x", tensors), nest("y", tensors)
+
+    def _show_progress(self) -> None:
+        if self.loop and self._handle.callbacks:
+            progress = self.loop.progress
+            self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = progress.step
+            self.trainer.callback_metrics.update({name: torch.tensor(each) for name, each in progress.metrics.items()})
+
+    def _epoch_ends(self) -> bool:
+        return self.loop is not None and self.loop.progress.step % self.loop.steps_per_epoch == 0

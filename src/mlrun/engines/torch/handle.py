@@ -1,0 +1,207 @@
+"""A portable or torch-tier Program and its State, open on torch."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from mlrun.data.source import Microbatch
+from mlrun.engines.torch.devices import snapshot, to_array
+from mlrun.engines.torch.fitting import fit
+from mlrun.engines.torch.lowering import Lowered, Tensors
+from mlrun.engines.torch.networks import GraphNetwork, Network
+from mlrun.engines.torch.own_optimizer import OwnOptimization
+from mlrun.engines.torch.packing import pack, unpack
+from mlrun.engines.torch.precision import LossScale
+from mlrun.engines.torch.ranks import RANKS, Ranks
+from mlrun.engines.torch.trainer import make_callbacks
+from mlrun.graph import Arrays, Program, State
+from mlrun.optim.update import EMA
+from mlrun.training.engine import ENGINE_STATE, Course, Outcome, Step
+
+if TYPE_CHECKING:
+    from mlrun.engines.torch.engine import TorchEngine
+
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+class TorchHandle:
+    """Only `train` and `scored` involve other ranks; the rest can be called on one alone."""
+
+    def __init__(self, engine: "TorchEngine", program: Program, state: State, device: torch.device) -> None:
+        self.engine, self.device, self._program = engine, device, program
+        self._dtype = getattr(torch, program.dtype)
+        self.network: Network = program.opaque or GraphNetwork(program, state, device, engine.compile)
+        if program.opaque:
+            program.opaque.place(device, engine.compile)
+        self._update = Lowered(program.update, device)
+        self._true = torch.tensor(True, device=device)
+        self._written = [name.removeprefix("written/") for name in program.update.inputs if name.startswith("written/")]
+        self._scale = LossScale() if engine.precision == "16-mixed" else None
+        self.callbacks = make_callbacks(engine)
+        self.wants_predictions = True  # they can be far larger than all else that leaves the device
+        self.load(state)
+
+    def fit(self, loop: Course) -> None:
+        fit(self, loop)
+
+    def train(self, step: Step, before_update: Callable[[], None] | None = None) -> Outcome:
+        ranks = RANKS.get()
+        while True:
+            outputs, inputs = self._accumulate(step.microbatches, ranks)
+            if before_update:
+                before_update()
+            reports = self._apply(step, inputs)
+            if self._scale is None or reports["finite"] or not self._scale.back_off():
+                break
+        if self._scale and reports["finite"]:
+            self._scale.succeed()
+        return Outcome(outputs, reports)
+
+    def scored(self, batches: Iterable[Microbatch]) -> Iterator[tuple[Microbatch, Arrays]]:
+        """Each microbatch with its eval outputs, which the ranks take turns to compute."""
+        ranks, remaining = RANKS.get(), iter(batches)
+        while turn := list(itertools.islice(remaining, ranks.size)):
+            own = [self._reported(batch, self._evaluate(batch, "eval")) for batch in turn[ranks.rank :][:1]]
+            yield from zip(turn, itertools.chain(*ranks.gather(own)), strict=True)
+
+    def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
+        return {name: snapshot(value) for name, value in self._evaluate(batch, mode).items()}
+
+    def gradients(self, batch: Microbatch) -> tuple[Arrays, Arrays]:
+        self._forget_gradients()
+        outputs = self._backward(batch)
+        grads = {name: snapshot(grad) for name, grad in zip(self._program.trainable, self._gradients(), strict=True)}
+        return {name: snapshot(value) for name, value in outputs.items()}, grads
+
+    def state(self) -> State:
+        kept = {
+            "loss_scale": self._scale and dataclasses.asdict(self._scale),
+            "own": self.own and self.own.state_dict(),
+            "callbacks": {each.state_key: saved for each in self.callbacks if (saved := each.state_dict())},
+            "extra": {path: module.get_extra_state() for path, module in self._with_extra_state()},
+        }
+        arrays = {name: snapshot(tensor) for name, tensor in (self.network.tensors() | self._slots).items()}
+        return arrays | pack({name: part for name, part in kept.items() if part})
+
+    def load(self, state: State) -> None:
+        tensors, kept = self.network.tensors(), unpack(state)
+        with torch.no_grad():
+            for name, tensor in tensors.items():
+                tensor.copy_(torch.tensor(state[name]))
+        self._slots = {
+            name: torch.tensor(array, device=self.device)
+            for name, array in state.items()
+            if not name.startswith(("model/", ENGINE_STATE))
+        }
+        self._trained = {name: tensors[name] for name in self._program.trainable}
+        parts = self._program.opaque and self._program.opaque.own
+        self.own = OwnOptimization(parts, self._trained) if parts and (parts.optimizer or parts.scheduler) else None
+        if self.own and "own" in kept:
+            self.own.load_state_dict(kept["own"])
+        self._scale = self._scale and LossScale(**kept.get("loss_scale", {}))
+        for callback in self.callbacks:
+            if saved := kept.get("callbacks", {}).get(callback.state_key):
+                callback.load_state_dict(saved)
+        for path, module in self._with_extra_state():
+            if path in kept.get("extra", {}):
+                module.set_extra_state(kept["extra"][path])
+
+    def _accumulate(self, batches: Sequence[Microbatch], ranks: Ranks) -> tuple[list[Arrays], Tensors]:
+        """Every microbatch's outputs, and the update's inputs. The whole batch's gradients are left in `.grad`."""
+        self._forget_gradients()
+        scale = self._scale.scale if self._scale else None
+        reported, written = [], []
+        for batch in batches[ranks.rank :: ranks.size]:
+            outputs = self._backward(batch, scale)
+            written.append({name: outputs.pop(name).detach() for name in self._written})
+            reported.append(self._reported(batch, outputs))
+        by_rank = ranks.gather(reported)
+        every = [by_rank[index % ranks.size][index // ranks.size] for index in range(len(batches))]
+        for parameter, grad in zip(self._trained.values(), ranks.add_up(self._gradients()), strict=True):
+            parameter.grad = grad / scale if scale else grad
+        objective = torch.tensor(sum(each["objective"] for each in every), device=self.device)
+        return every, {"objective": objective, **self._mean_buffers(written, len(batches), ranks)}
+
+    def _mean_buffers(self, written: list[Tensors], count: int, ranks: Ranks) -> Tensors:
+        if not self._written or (count == 1 and ranks.size == 1):
+            return {f"written/{name}": written[0][name] for name in self._written}
+        before = self.network.tensors()
+        floats = [name for name in self._written if before[name].is_floating_point()]
+        # The mean of the changes, so that a buffer that nothing wrote keeps its every bit.
+        changes = [torch.zeros_like(before[name]) for name in floats]
+        for each in written:
+            for name, change in zip(floats, changes, strict=True):
+                change += torch.where(each[name] == before[name], 0, each[name] - before[name])
+        totals = ranks.add_up(changes) if floats else []
+        means = {name: before[name] + total / count for name, total in zip(floats, totals, strict=True)}
+        if counters := [name for name in self._written if name not in means]:  # they have no mean
+            first = [written[0][name].long() if ranks.rank == 0 else before[name].long() * 0 for name in counters]
+            means |= {name: each.to(before[name]) for name, each in zip(counters, ranks.add_up(first), strict=True)}
+        return {f"written/{name}": value for name, value in means.items()}
+
+    def _apply(self, step: Step, inputs: Tensors) -> Arrays:
+        tensors = self.network.tensors()
+        hyper = {name: torch.tensor(value, dtype=self._dtype).to(self.device) for name, value in step.hyper.items()}
+        grads = {f"grad/{name}": grad for name, grad in zip(self._trained, self._gradients(), strict=True)}
+        inputs = {**inputs, **hyper, **grads, "active": self._true}
+        with torch.no_grad():
+            if self.own and self.own.descends:
+                results = self.own.descend(tensors | self._slots, inputs)
+            else:
+                results = self._update({**tensors, **self._slots, **inputs})
+            reports = {}
+            for name, value in results.items():
+                if name in tensors:
+                    tensors[name].copy_(value)
+                elif name in self._slots:
+                    # In the order that a checkpoint restores, since the order of a sum follows memory.
+                    self._slots[name] = value.contiguous()
+                else:
+                    reports[name] = to_array(value)
+        return reports
+
+    def _backward(self, batch: Microbatch, scale: float | None = None) -> Tensors:
+        with torch.enable_grad():
+            with self._autocast():
+                outputs = self.network.run("train", batch, {})
+            if outputs["objective"].requires_grad:
+                (outputs["objective"] * scale if scale else outputs["objective"]).backward()
+        return outputs
+
+    def _evaluate(self, batch: Microbatch, mode: str) -> Tensors:
+        averaged = {
+            f"model/{name.removeprefix(EMA)}": each for name, each in self._slots.items() if name.startswith(EMA)
+        }
+        with torch.no_grad(), self._autocast():
+            return self.network.run(mode, batch, averaged)
+
+    def _reported(self, batch: Microbatch, outputs: Tensors) -> Arrays:
+        """What the Loop reads. The targets go along, since other ranks have not read this microbatch."""
+        if not self.wants_predictions:
+            return {name: to_array(value) for name, value in outputs.items() if not name.startswith("prediction")}
+        shared = batch.arrays if RANKS.get().size > 1 else {}
+        targets = {name: array for name, array in shared.items() if name.partition("/")[0] == "y"}
+        return {name: to_array(value) for name, value in outputs.items()} | targets
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [
+            torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in self._trained.values()
+        ]
+
+    def _forget_gradients(self) -> None:
+        for parameter in self._trained.values():
+            parameter.grad = None
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        precision = self.engine.precision
+        return torch.autocast(self.device.type, _AUTOCAST[precision]) if precision else contextlib.nullcontext()
+
+    def _with_extra_state(self) -> list[tuple[str, torch.nn.Module]]:
+        modules = self.network.module.named_modules()
+        return [
+            (path, each) for path, each in modules if type(each).get_extra_state is not torch.nn.Module.get_extra_state
+        ]

@@ -1,0 +1,147 @@
+"""Graphs as native torch kernels. Torch differentiates them itself."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mlrun.engines.torch.devices import HALVES, to_tensor
+from mlrun.errors import InputError
+from mlrun.graph import Graph
+
+Tensors = dict[str, Tensor]
+
+
+def _wide(x: Tensor) -> Tensor:
+    """Under mixed precision, sums and exponentials stay in float32."""
+    return x.float() if x.dtype in HALVES else x
+
+
+def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """To torch, no axes means all of them; in a Graph it means none."""
+    return lambda x, axes: reduce(_wide(x), axes, keepdim=True) if axes else reduce(x.unsqueeze(0), 0)
+
+
+def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    # The update picks whole tensors by one flag, which on the host needs no copy.
+    if condition.ndim == 0 and condition.is_cpu and x.shape == y.shape and not torch.is_grad_enabled():
+        return x if condition else y
+    return torch.where(condition, x, y)
+
+
+def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, **layout: Any) -> Tensor:
+    # Convolution and pooling are faster with channels last, and later ops keep the order.
+    return functional.conv2d(x, weight.to(memory_format=torch.channels_last), bias, **layout)
+
+
+def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    # With channels last, the CPU kernel sums in float32 and loses three digits.
+    return torch.batch_norm(x.contiguous() if x.is_cpu else x, weight, bias, None, None, True, 0.0, eps, True)
+
+
+def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    if weight.ndim == bias.ndim == 1:
+        return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
+    return functional.layer_norm(x, x.shape[-1:], eps=eps) * weight + bias
+
+
+def _channel_moments(x: Tensor) -> Tensor:
+    x, axes = _wide(x.detach()), [0, *range(2, x.ndim)]
+    mean = x.mean(axes, keepdim=True)
+    return torch.stack([mean.flatten(), (x - mean).square().mean(axes)])
+
+
+def _take(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    return x.index_select(axis, index.reshape(-1)).reshape((*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
+
+
+KERNELS: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, name) for name in ("neg", "exp", "log", "sqrt", "sin", "cos", "tanh", "sigmoid", "abs")},
+    **{name: getattr(torch, name) for name in ("relu", "add", "sub", "mul", "div", "maximum", "isfinite", "matmul")},
+    "softplus": partial(functional.softplus, threshold=40),  # the default of 20 is off by 2e-9
+    "gelu": functional.gelu,
+    "pow": torch.pow,
+    "cast": lambda x, dtype: x.to(getattr(torch, dtype)),
+    "detach": torch.detach,
+    "where": _where,
+    "equal": torch.eq,
+    "less": torch.lt,
+    "less_equal": torch.le,
+    "not": torch.logical_not,
+    "and": torch.logical_and,
+    "or": torch.logical_or,
+    "linear": functional.linear,
+    "reshape": torch.reshape,
+    "transpose": lambda x, axes: x.permute(axes),
+    "broadcast": lambda x, shape: x.expand(shape),
+    "slice": lambda x, bounds: x[tuple(slice(*bound) for bound in bounds)],
+    "concat": lambda *parts, axis: torch.cat(parts, axis),
+    "take": _take,
+    "gather": lambda x, index, axis: x.gather(axis, index),
+    "sum": _reduction(torch.sum),
+    "max": _reduction(torch.amax),
+    "variance": _reduction(partial(torch.var, correction=0)),
+    "argmax": lambda x, axis: (x.byte() if x.dtype == torch.bool else x).argmax(axis, keepdim=True),
+    "log_softmax": lambda x, axis: _wide(x).log_softmax(axis),
+    "conv2d": _conv2d,
+    "max_pool2d": lambda x, kernel, stride, padding: functional.max_pool2d(x, kernel, stride, padding),
+    "avg_pool2d": lambda x, kernel, stride, padding: functional.avg_pool2d(x, kernel, stride, padding),
+    "batch_norm": _batch_norm,
+    "channel_moments": _channel_moments,
+    "layer_norm": _layer_norm,
+}
+
+
+def require_lowerable(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.op not in KERNELS and node.op not in ("input", "constant"):
+            raise InputError(
+                f"The model calls a custom Function (at {node.line}), which only the NumPy engine can run. "
+                "Use engine=numpy, or write it with Tensor operations."
+            )
+
+
+class Lowered:
+    """A Graph as a function from named tensors to named tensors."""
+
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self.inputs, self._outputs, self._nodes = graph.inputs, graph.outputs, graph.nodes
+        self._start = [
+            to_tensor(node.options["value"].array, device) if node.op == "constant" else None for node in graph.nodes
+        ]
+        last_reader = {source: index for index, node in enumerate(graph.nodes) for source in node.inputs}
+        kept = {index for _, index in graph.outputs}
+        self._calls = [
+            (
+                index,
+                partial(KERNELS[node.op], **node.options) if node.attrs else KERNELS[node.op],
+                node.inputs,
+                [source for source in node.inputs if last_reader[source] == index and source not in kept],
+            )
+            for index, node in enumerate(graph.nodes)
+            if node.op not in ("input", "constant")
+        ]
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> Tensors:
+        values: list[Any] = list(self._start)
+        for name, index in self.inputs.items():
+            values[index] = inputs[name]
+        for index, kernel, sources, frees in self._calls:
+            try:
+                values[index] = kernel(*[values[source] for source in sources])
+            except (RuntimeError, IndexError) as error:
+                raise type(error)(f"{error}\n  at {self._nodes[index].line}") from error
+            for source in frees:
+                values[source] = None
+        return {name: values[index] for name, index in self._outputs}
+
+    def require_shapes(self, arrays: Mapping[str, Any]) -> None:
+        for name, array in arrays.items():
+            if name in self.inputs and array.shape != (traced := self._nodes[self.inputs[name]].shape):
+                raise ValueError(
+                    f"a batch's {name} has shape {array.shape}, but the model was traced with {traced}. "
+                    "Give every sample one shape, or use a torch.nn.Module."
+                )

@@ -1,0 +1,73 @@
+"""Nested `state_dict`s as State arrays, so that they go into the checkpoint without pickle."""
+
+import collections
+import json
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from mlrun.errors import RunError
+from mlrun.graph import State
+from mlrun.training.engine import ENGINE_STATE
+
+_TREE = f"{ENGINE_STATE}tree"
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
+_MAPPINGS: dict[str, Any] = {
+    "Counter": collections.Counter,
+    "OrderedDict": collections.OrderedDict,
+    "defaultdict": lambda items: collections.defaultdict(dict, items),
+}
+
+
+def pack(tree: Mapping[str, Any]) -> State:
+    arrays: State = {}
+
+    def store(array: np.ndarray) -> str:
+        name = f"{ENGINE_STATE}{len(arrays)}"
+        arrays[name] = np.array(array, order="C")
+        return name
+
+    def encode(value: Any, place: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            dense = value.detach().to_dense()
+            held = dense.float() if dense.dtype == torch.bfloat16 else dense
+            return ["tensor", store(held.numpy(force=True)), str(value.dtype).removeprefix("torch.")]
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiub":
+            return ["array" if isinstance(value, np.ndarray) else "scalar", store(np.asarray(value))]
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, Mapping):
+            items = [[encode(key, place), encode(item, f"{place}.{key}")] for key, item in value.items()]
+            return ["mapping", items, type(value).__name__]
+        for kind, container in _SEQUENCES.items():
+            if isinstance(value, container):
+                members = sorted(value, key=repr) if kind == "set" else value
+                return [kind, [encode(item, f"{place}.{index}") for index, item in enumerate(members)]]
+        if isinstance(value, PurePath):
+            return ["path", str(value)]
+        raise RunError(
+            f"The checkpoint cannot hold {place.lstrip('.')}, a {type(value).__name__}. Save it as tensors, arrays, "
+            "numbers and text, in lists and dicts."
+        )
+
+    text = json.dumps(encode(tree, ""))
+    return {_TREE: np.frombuffer(text.encode(), np.uint8), **arrays} if tree else {}
+
+
+def unpack(state: State) -> dict[str, Any]:
+    def decode(value: Any) -> Any:
+        if not isinstance(value, list):
+            return value
+        kind, content, *detail = value
+        if kind == "tensor":
+            return torch.tensor(state[content]).to(getattr(torch, detail[0]))
+        if kind in ("array", "scalar"):
+            return state[content].copy() if kind == "array" else state[content][()]
+        if kind == "mapping":
+            return _MAPPINGS.get(detail[0], dict)({decode(key): decode(item) for key, item in content})
+        return Path(content) if kind == "path" else _SEQUENCES[kind](map(decode, content))
+
+    return decode(json.loads(state[_TREE].tobytes())) if _TREE in state else {}

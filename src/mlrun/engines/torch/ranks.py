@@ -1,0 +1,76 @@
+"""The processes of one run, and what they say to each other. A process on its own says nothing."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mlrun.errors import RunError
+
+
+class LostRank(RunError):
+    pass
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    # Why another rank has gone, where that is known.
+    cause_of_loss: Callable[[], str | None] = lambda: None
+
+    def owns(self, microbatch: int) -> bool:
+        return microbatch % self.size == self.rank
+
+    def decide(self, leaders: Sequence[bool], anyones: Sequence[bool] = ()) -> list[bool]:
+        """Rank 0's flags, then for each of `anyones` whether any rank has it set."""
+        if self.size == 1:
+            return [*leaders, *anyones]
+        flags = torch.tensor([*(flag and self.rank == 0 for flag in leaders), *anyones], dtype=torch.int32)
+        with self.talking():
+            dist.all_reduce(flags)
+        return flags.bool().tolist()
+
+    def gather(self, value: Any) -> list[Any]:
+        if self.size == 1:
+            return [value]
+        values = [None] * self.size
+        with self.talking():
+            dist.all_gather_object(values, value)
+        return values
+
+    def from_leader(self, value: Any) -> Any:
+        held = [value]
+        with self.talking():
+            dist.broadcast_object_list(held, 0)
+        return held[0]
+
+    def add_up(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Sums tensors of one dtype over the ranks, in a single message."""
+        if self.size == 1:
+            return list(tensors)
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        with self.talking():
+            dist.all_reduce(flat)
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+    @contextlib.contextmanager
+    def talking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise self.lost() from error
+
+    def lost(self) -> LostRank:
+        cause = self.cause_of_loss() or "Another rank has died or cannot be reached."
+        return LostRank(f"{cause}\nAll ranks have stopped, and the last checkpoint is whole.")
+
+
+_ALONE = Ranks()
+RANKS: ContextVar[Ranks] = ContextVar("ranks", default=_ALONE)
