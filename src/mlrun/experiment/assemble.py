@@ -66,6 +66,8 @@ class Experiment:
 
 def assemble(config: Config, folder: Path, fresh: bool = True) -> Experiment:
     """`folder` is where the run will be. A run that is not `fresh` has a checkpoint, so it needs no `init_from`."""
+    for tracker in config.trackers:
+        tracker.check()
     known: dict[str, Any] = {"run:dir": str(folder)}
     if hasattr(config.data, "assemble"):  # a stochastic program makes its own data
         return config.data.assemble(config, known, fresh)

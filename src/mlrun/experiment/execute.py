@@ -15,6 +15,7 @@ from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
 from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.metric_log import MetricLog, Record
 from mlrun.runs.run import Run
+from mlrun.runs.trackers import tracking
 from mlrun.runs.writer import RunWriter
 from mlrun.training.engine import Handle
 from mlrun.training.loop import Loop, state_of
@@ -109,6 +110,8 @@ def _train(
             loop.save(state)
         handle = stack.enter_context(experiment.engine.open(recipe.program, state))
         recorder.listeners.append(stack.enter_context(watcher.watching(loop)))
+        config = experiment.config
+        recorder.listeners.append(stack.enter_context(tracking(config.trackers, writer.folder, config.tree())))
         handle.fit(loop)
         if loop.failure:
             raise loop.failure

@@ -20,6 +20,7 @@ from mlrun.models.shipped import ModelSettings
 from mlrun.nn.metrics import METRICS
 from mlrun.optim.rules import Rule
 from mlrun.optim.schedules import Schedule
+from mlrun.runs.trackers import TRACKERS, Tracker
 from mlrun.settings import ONE_VALUE, FilePath, Origins, Seed, SettingError, absolute_path, build, origin_of
 from mlrun.training.engine import Engine
 from mlrun.training.settings import TrainerSettings
@@ -66,7 +67,7 @@ class Config:
     loss: LossSettings | Target
     metrics: Literal["auto"] | tuple[Any, ...] = "auto"
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
-    trackers: tuple[str | dict[str, Any], ...] = ()
+    trackers: tuple[Tracker, ...] = ()
 
     def __post_init__(self) -> None:
         name = self.run_id
@@ -105,6 +106,7 @@ def check_config(composition: Composition) -> Config:
         values[group] = _section(group, values.get(group) or {}, origins)
     if values.get("metrics", "auto") != "auto":
         values["metrics"] = _metrics(values["metrics"], origins)
+    values["trackers"] = _trackers(values.get("trackers"), origins)
     config = build(Config, {key: value for key, value in values.items() if value is not None}, origins=origins)
     if config.trainer.init_from:
         found = _existing_path(config.trainer.init_from, "trainer.init_from", origins)
@@ -171,6 +173,18 @@ def _metrics(listed: Any, origins: Origins) -> list[str | Target]:
             hint = ONE_VALUE if origin_of(key, origins).several else suggest(item, METRICS, "metrics")
             raise SettingError(key, f"is neither a metric nor a section with _target_: {item!r}. {hint}", origins)
     return metrics
+
+
+def _trackers(listed: Any, origins: Origins) -> list[Tracker]:
+    trackers: dict[str, Tracker] = {}
+    for index, item in enumerate(listed if isinstance(listed, list) else [] if listed is None else [listed]):
+        key, keys = f"trackers.{index}", dict(item) if isinstance(item, dict) else {"name": item}
+        name = str(keys.pop("name", None))
+        if name not in TRACKERS or name in trackers:
+            hint = "Keep one." if name in trackers else suggest(name, TRACKERS, "trackers")
+            raise SettingError(key, f"is '{name}', which is no tracker or is listed twice. {hint}", origins)
+        trackers[name] = build(TRACKERS[name], keys, key, origins)
+    return list(trackers.values())
 
 
 def _refuse_waiting(tree: dict[str, Any], origins: Origins) -> None:
