@@ -171,10 +171,10 @@ def buffer_of(*shape):
     return popxl.remote_buffer(shape, popxl.float32)
 
 
-def test_shards_combine_with_scalars_masks_and_uniform_tensors():
+def test_shards_combine_with_scalars_and_uniform_tensors():
     def build():
         shard = shard_of(2, 2)
-        positive = ops.where(ops.greater(shard, popxl.constant(0.0)), shard * 2, ops.init((2,), shard.dtype))
+        positive = ops.relu(shard) * 2 + ops.init((2,), shard.dtype)
         return collectives.replicated_all_gather(positive)
 
     np.testing.assert_array_equal(evaluate(build, replicas=2)[0], 2 * np.maximum(normal(2, 2), 0))
@@ -223,3 +223,19 @@ def test_replicas_must_agree_on_a_branch_with_a_collective():
 
     with pytest.raises(PopartError, match="different branches"):
         evaluate(build, [True, False], ROWS, replicas=2)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda shard: ops.where(popxl.constant(True), shard, shard),
+        lambda shard: ops.maximum(shard, shard),
+        lambda shard: ops.greater(shard, shard),
+        ops.isfinite,
+    ],
+)
+def test_ops_that_lose_the_order_of_a_shard_refuse_one(use):
+    with popxl.Ir(2).main_graph:
+        use(popxl.variable(ROWS))
+        with pytest.raises(PopartError, match="does not carry replicated tensor sharding"):
+            use(popxl.replica_sharded_variable(ROWS)[1])

@@ -52,7 +52,7 @@ class Node:
 
     @property
     def passes_gradient(self) -> bool:
-        return self.dtype.startswith("float") and self.op != "detach"
+        return self.dtype.startswith("float") and self.op not in ("detach", "channel_moments")
 
 
 @dataclass(frozen=True)

@@ -31,12 +31,17 @@ class PopxlHandle:
     def __init__(self, worker: Worker, program: Program, state: State, layout: Layout) -> None:
         self.worker, self._program, self._layout = worker, program, layout
         self.steps_per_call = layout.rounds
+        self._index_checks = {(task.mode, task.rows): IndexCheck(task.graph) for task in tasks_of(program)}
+        graphs: dict[str, Any] = {}
+        for (mode, rows), check in self._index_checks.items():
+            graphs.setdefault(mode, {})[rows] = check.graph
+        program = dataclasses.replace(program, **graphs)
         self._tasks = {(task.mode, task.rows): task for task in tasks_of(program)}
-        self._index_checks = {task.number: IndexCheck(task) for task in self._tasks.values()}
         update = program.update
         self._hyper = {name: update.nodes[index] for name, index in update.inputs.items() if name.startswith("hyper/")}
         self._reports = {name: update.nodes[index] for name, index in update.outputs if not is_state(name)}
-        self._dtypes = {name: array.dtype for name, array in state.items()}
+        self._dtypes = {name: array.dtype for name, array in state.items() if is_state(name)}
+        self._foreign = _foreign(state)
         self._scored_ahead: deque[tuple[Microbatch, Arrays]] = deque()
         request = {
             "do": "compile",
@@ -87,10 +92,12 @@ class PopxlHandle:
         return outputs, {name.removeprefix("grad/"): array for name, array in sums.items()}
 
     def state(self) -> State:
-        return {name: np.asarray(array, self._dtypes[name]) for name, array in self._read(list(self._dtypes)).items()}
+        arrays = self._read(list(self._dtypes))
+        return {name: np.asarray(array, self._dtypes[name]) for name, array in arrays.items()} | self._foreign
 
     def load(self, state: State) -> None:
         self.worker.ask("loading weights", {"do": "write"}, self._narrowed(state))
+        self._foreign = _foreign(state)
 
     def counters(self) -> dict[str, int]:
         """What the simulator has counted. A real device gives nothing."""
@@ -112,10 +119,10 @@ class PopxlHandle:
         for call in _in_groups(rounds, self._layout.rounds):
             streams = self.worker.ask(doing, {"do": "run"}, self._inputs(call))[1]
             for number, each in enumerate(call):
-                outputs = [
-                    _unpacked(streams, self._tasks[each.mode, batch.rows].outputs, number, replica)
-                    for replica, batch in enumerate(each.batches)
-                ]
+                outputs = []
+                for replica, batch in enumerate(each.batches):
+                    found = _unpacked(streams, self._tasks[each.mode, batch.rows].outputs, number, replica)
+                    outputs.append(self._index_checks[each.mode, batch.rows].after(found))
                 yield each, outputs, _unpacked(streams, self._reports, number, 0)
 
     def _inputs(self, call: Sequence[Round]) -> Arrays:
@@ -133,7 +140,7 @@ class PopxlHandle:
             streams["fresh"][number] = streams["leader"][number, 0] = each.fresh
             for replica, batch in enumerate(each.batches):
                 task = self._tasks[each.mode, batch.rows]
-                self._index_checks[task.number](batch.arrays)
+                self._index_checks[each.mode, batch.rows].before(batch.arrays)
                 streams["task"][number, replica] = task.number
                 for name, node in task.batch_inputs.items():
                     if batch.arrays[name].shape != node.shape:
@@ -157,6 +164,11 @@ class _ScoringAhead:
 
     def scoring(self, split: str) -> Iterable[Microbatch]:
         return self._handle.score_ahead(self._loop.scoring(split))
+
+
+def _foreign(state: State) -> State:
+    """What another engine has left in a checkpoint. It stays on the host."""
+    return {name: array for name, array in state.items() if not is_state(name)}
 
 
 def _in_groups(items: Iterable[Any], size: int) -> Iterator[list[Any]]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mlrun.autograd.primitives import PRIMITIVES
-from mlrun.engines.popxl.rounds import Task, carrier, is_state, tasks_of
+from mlrun.engines.popxl.rounds import carrier, is_state, tasks_of
 from mlrun.errors import InputError
 from mlrun.graph import Arrays, Graph, Node, Program
 
@@ -61,28 +61,43 @@ def narrowed(name: str, array: np.ndarray) -> np.ndarray:
 
 
 class IndexCheck:
-    """popxl's gather does not check its indices, so those that follow from the batch alone are worked out here."""
+    """popxl's gather does not check its indices, so the host does.
 
-    def __init__(self, task: Task) -> None:
-        nodes, known = task.graph.nodes, set[int]()
+    Those that follow from the batch are worked out before the call. The rest are further outputs of `graph`.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        nodes, known = graph.nodes, set[int]()
         for index, node in enumerate(nodes):
             if known.issuperset(node.inputs) and not (node.op == "input" and is_state(node.options["name"])):
                 known.add(index)
-        lookups = [node for node in nodes if node.op in ("take", "gather") and node.inputs[1] in known]
-        self._lookups = [(node, nodes[node.inputs[0]].shape[node.options["axis"]]) for node in lookups]
-        self._graph = Graph.of(nodes, {str(number): node.inputs[1] for number, node in enumerate(lookups)})
+        lookups = {f"index/{number}": node for number, node in enumerate(nodes) if node.op in ("take", "gather")}
+        self._axes = {name: (node, nodes[node.inputs[0]].shape[node.options["axis"]]) for name, node in lookups.items()}
+        indices = {name: node.inputs[1] for name, node in lookups.items()}
+        self._from_batch = Graph.of(nodes, {name: index for name, index in indices.items() if index in known})
+        self.graph = Graph(nodes, (*graph.outputs, *(pair for pair in indices.items() if pair[1] not in known)))
 
-    def __call__(self, batch: Arrays) -> None:
+    def before(self, batch: Arrays) -> None:
         values: list[np.ndarray] = []
-        for node in self._graph.nodes:
+        for node in self._from_batch.nodes:
             if node.op in ("input", "constant"):
                 values.append(batch[node.options["name"]] if node.op == "input" else node.options["value"].array)
             else:
                 values.append(PRIMITIVES[node.op].run([values[each] for each in node.inputs], node.options)[0])
-        for (node, size), (_, index) in zip(self._lookups, self._graph.outputs, strict=True):
-            low, high = int(values[index].min()), int(values[index].max())
-            if low < 0 or high >= size:
-                raise IndexError(
-                    f"index {low if low < 0 else high} is out of range{node.module and ' in '}{node.module}: "
-                    f"class numbers and embedding indices here run from 0 to {size - 1}"
-                )
+        for name, index in self._from_batch.outputs:
+            self._check(name, values[index])
+
+    def after(self, outputs: Arrays) -> Arrays:
+        """The original Graph's outputs."""
+        for name in filter(outputs.__contains__, self._axes):
+            self._check(name, outputs.pop(name))
+        return outputs
+
+    def _check(self, name: str, indices: np.ndarray) -> None:
+        node, size = self._axes[name]
+        low, high = int(indices.min()), int(indices.max())
+        if low < 0 or high >= size:
+            raise IndexError(
+                f"index {low if low < 0 else high} is out of range{node.module and ' in '}{node.module}: "
+                f"class numbers and embedding indices here run from 0 to {size - 1}"
+            )

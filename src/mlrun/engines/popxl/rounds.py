@@ -45,8 +45,11 @@ class Task(NamedTuple):
 
 
 def tasks_of(program: Program) -> list[Task]:
-    graphs = [(mode, *pair) for mode in ("train", "eval", "predict") for pair in sorted(getattr(program, mode).items())]
-    return [Task(number, *each) for number, each in enumerate(graphs, 1)]
+    tasks: list[Task] = []
+    for mode in ("train", "eval", "predict"):
+        for rows, graph in sorted(getattr(program, mode).items()):
+            tasks.append(Task(len(tasks) + 1, mode, rows, graph))
+    return tasks
 
 
 def is_state(name: str) -> bool:

@@ -133,6 +133,13 @@ def elementwise(
     return output
 
 
+def refuse_shards(name: str, *tensors: Tensor) -> None:
+    """For ops through which the SDK does not follow a shard, so that the result's order is lost."""
+    require_in_graph(name, *tensors)
+    if any(t._shard_of for t in tensors):
+        raise PopartError(f"{name} does not carry replicated tensor sharding. Gather the shard first.")
+
+
 def update(name: str, kernel: Kernel, inputs: Sequence[Tensor], **details: Any) -> Tensor:
     """Record an op that overwrites its first input, and return an alias of that input."""
     require_in_graph(name, *inputs)

@@ -121,7 +121,7 @@ class MainGraph:
 
         sharded = {name for name, variable in access.variables.items() if variable.sharded}
         lowering, reports = ShardedLowering(graph, source, sharded, self._replicas), {}
-        # One parameter after another, so that a remote slot is on chip only while its parameter is updated.
+        # Output by output, so that a remote slot is on chip only while its parameter is being updated.
         for name, index in graph.outputs:
             value = lowering.result(index, name in sharded)
             if is_state(name):

@@ -17,9 +17,9 @@ _ELEMENTWISE = {
 
 
 class ShardedLowering(Lowering):
-    """The compiler orders a shard's elements as it likes, so only elementwise ops and full reductions take shards.
+    """Elementwise ops and full reductions work on shards, which covers every shipped optimizer.
 
-    That covers every shipped optimizer. Any other op gets its operands gathered.
+    Any other op gets its operands gathered.
     """
 
     def __init__(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 import popxl
 import popxl.ops as ops
@@ -21,28 +19,21 @@ class Variable:
         self.shape, self.dtype, self._replicas = array.shape, stored_type(array.dtype.name), replicas
         self.sharded = layout.shard and array.dtype.kind == "f" and array.size > 1
         self.on_chip = self.buffer = None
-        data, name, group = self.to_host(array), label(name), replicas.group
-        if self.sharded and layout.remote:
-            self.buffer = popxl.replica_sharded_buffer(data.shape, self.dtype, group)
-            self.handle = popxl.remote_replica_sharded_variable(data, self.buffer, 0, name=name, replica_grouping=group)
-        elif self.sharded:
-            self.handle, self.on_chip = popxl.replica_sharded_variable(data, name=name, replica_grouping=group)
-        elif layout.remote and array.ndim:
-            self.buffer = popxl.remote_buffer(data.shape, self.dtype, 1)
-            self.handle = popxl.remote_variable(data, self.buffer, 0, name=name)
+        data, options = self.to_host(array), {"name": label(name)}
+        if self.sharded:
+            options["replica_grouping"] = replicas.each_alone
+        if layout.remote and array.ndim:
+            self.buffer = popxl.remote_buffer(data.shape[1:] if self.sharded else data.shape, self.dtype, 1)
+            self.handle = popxl.remote_variable(data, self.buffer, 0, **options)
         else:
-            self.handle = self.on_chip = popxl.variable(data, name=name)
+            self.handle = self.on_chip = popxl.variable(data, **options)
 
     def to_host(self, array: np.ndarray) -> np.ndarray:
-        """A whole array in the form that popxl keeps on the host: if sharded, flat, padded and once for each group."""
-        if not self.sharded:
-            return array
-        flat, groups = np.zeros(self._replicas.padded(array.size), array.dtype), self._replicas.group.num_groups
-        flat[: array.size] = array.reshape(-1)
-        return np.tile(flat, (groups, 1)) if groups > 1 else flat
+        """A whole array in the form that popxl keeps on the host."""
+        return self._replicas.deal(array) if self.sharded else array
 
     def from_host(self, data: np.ndarray) -> np.ndarray:
-        return np.asarray(data).reshape(-1)[: math.prod(self.shape)].reshape(self.shape)
+        return self._replicas.join(data, self.shape) if self.sharded else np.asarray(data).reshape(self.shape)
 
 
 class Variables:
@@ -57,8 +48,7 @@ class Access:
     def __init__(self, variables: Variables, replicas: Replicas) -> None:
         self.variables, self._replicas = variables.by_name, replicas
         self._held = {
-            name: popxl.graph_input(t.shape, t.dtype, label(name), by_ref=True, meta_shape=t.meta_shape)
-            for name, t in variables.on_chip.items()
+            name: popxl.graph_input(t.shape, t.dtype, label(name), by_ref=True) for name, t in variables.on_chip.items()
         }
         self._gathered: dict[str, Tensor] = {}
         self._overwrites: list[tuple[Tensor, Tensor]] = []

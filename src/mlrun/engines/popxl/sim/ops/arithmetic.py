@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
-from ..building import Kernel, elementwise, require_floats, require_in_graph, require_same_dtype, update
+from ..building import Kernel, elementwise, refuse_shards, require_floats, require_in_graph, require_same_dtype, update
 from ..errors import PopartError
 from ..graph import OUTPUT, Vjp
 from ..sources import constant
@@ -77,6 +77,7 @@ def pow(t: Tensor, e: Any) -> Tensor:
 
 def maximum(*ts: Tensor) -> Tensor:
     """Every tied input receives the whole gradient."""
+    refuse_shards("maximum", *ts)
     vjps = [Vjp(lambda dy, x, y: dy * (x == y), index, OUTPUT) for index in range(len(ts))]
     return _numeric("maximum", lambda *arrays: functools.reduce(np.maximum, arrays), list(ts), *vjps)
 

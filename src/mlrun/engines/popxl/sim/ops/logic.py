@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..building import Kernel, elementwise, require_floats, require_in_graph, require_same_dtype
+from ..building import Kernel, elementwise, refuse_shards, require_floats, require_in_graph, require_same_dtype
 from ..dtypes import boolean
 from ..graph import Vjp
 from ..tensor import Tensor
@@ -18,9 +18,8 @@ def _as_boolean(t: Tensor) -> Tensor:
 
 def _predicate(name: str, kernel: Kernel, *inputs: Tensor, refuses_gradient: bool = True) -> Tensor:
     require_same_dtype(name, *inputs)
-    result = elementwise(name, kernel, inputs, dtype=boolean, refuses_gradient=refuses_gradient)
-    result._meta_shape = ()
-    return result
+    refuse_shards(name, *inputs)
+    return elementwise(name, kernel, inputs, dtype=boolean, refuses_gradient=refuses_gradient)
 
 
 def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
@@ -60,6 +59,7 @@ def isfinite(t: Tensor) -> Tensor:
 
 def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
     require_same_dtype("where", lhs, rhs)
+    refuse_shards("where", condition, lhs, rhs)
     vjps = [
         None,
         Vjp(lambda dy, chosen: np.where(chosen, dy, 0), 0),
