@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-_PACKAGE = str(Path(__file__).parent)
+_PACKAGE = f"{Path(__file__).parent}/"
 
 
 class MlrunError(Exception):
@@ -39,13 +39,15 @@ def suggest(word: object, known: Iterable[str], noun: str = "choices") -> str:
 def explain(error: BaseException) -> str:
     """The error in one line, with the innermost line of the user's own code that led to it."""
     text = str(error) if isinstance(error, MlrunError) else f"{type(error).__name__}: {error}"
-    libraries = (_PACKAGE, "<", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "scripts")))
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if frame.filename.startswith(libraries) or "site-packages" in frame.filename:
-            continue
-        if frame.filename.endswith(".py"):
+        if is_users_file(frame.filename):
             return f"{text}\n  at {frame.filename}, line {frame.lineno}: {frame.line}"
     return text
+
+
+def is_users_file(path: str) -> bool:
+    libraries = (_PACKAGE, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "scripts")))
+    return path.endswith(".py") and not path.startswith(libraries) and "site-packages" not in path
 
 
 @contextlib.contextmanager

@@ -21,6 +21,10 @@ class TraceError(RuntimeError):
     """The function does something that a Graph cannot repeat."""
 
 
+class UnrepeatableError(TraceError):
+    """The function computes something else each time."""
+
+
 class Tracer:
     def __init__(self) -> None:
         self._nodes: dict[Node, int] = {}  # equal calls are recorded once
@@ -69,9 +73,9 @@ class Tracer:
         return self._nodes.setdefault(node, len(self._nodes))
 
 
-def trace(function: Callable[[Tracer], Mapping[str, Tensor]]) -> Graph:
+def trace(function: Callable[[Tracer], Mapping[str, Tensor]], tracer: Tracer | None = None) -> Graph:
     """Runs `function`, which declares its inputs to the tracer and returns its outputs by name."""
-    tracer = Tracer()
+    tracer = tracer or Tracer()
     with setting(TRACER, tracer), setting(GRAD_ENABLED, True), np.errstate(all="ignore"):
         return tracer.finish(function(tracer))
 
@@ -82,7 +86,7 @@ def require_same(first: Graph, second: Graph) -> None:
         return
     pairs = zip(first.nodes, second.nodes, strict=False)
     node = next((one for one, other in pairs if one != other), first.nodes[-1])
-    raise TraceError(
+    raise UnrepeatableError(
         f"the model computed something different the second time it was called, at {node.line}. A random number or "
         f"a counter there would be frozen at its first value. Use mlrun.nn.rand, randn or a buffer, {UNTRACED}."
     )

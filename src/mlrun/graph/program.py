@@ -12,7 +12,7 @@ update     State, grad/model/<path> (summed over microbatches), written/model/<p
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Dict, Mapping
 
 import numpy as np
@@ -37,3 +37,5 @@ class Program:
     update: Graph
     # Stands in for train, eval and predict where the model was not traced; only its own engine can run it.
     opaque: Any = None
+    # State names of the parameters that the loss does not depend on.
+    unused: tuple[str, ...] = field(default=(), compare=False)

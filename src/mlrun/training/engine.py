@@ -73,6 +73,7 @@ class Engine:
     """The `engine` section. A subclass imports its heavy libraries only inside these methods."""
 
     name: ClassVar[str]
+    has_float64: ClassVar[bool] = True
     threads: Count | None = None
 
     @property

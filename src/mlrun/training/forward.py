@@ -36,13 +36,13 @@ class Forward:
     def weights(self) -> State:
         return {f"model/{path}": array for path, array in self.model.state_dict().items()}
 
-    def trace(self, mode: str, batch: Microbatch) -> Graph:
+    def trace(self, mode: str, batch: Microbatch, tracer: Tracer | None = None) -> Graph:
         def record(tracer: Tracer) -> dict[str, Tensor]:
             for name, tensor in self._tensors().items():
                 tracer.declare(name, tensor)
             return self._call(mode, batch, tracer.declare)
 
-        return trace(record)
+        return trace(record, tracer)
 
     def run(self, mode: str, state: State, batch: Microbatch, wanted: Sequence[str] = ()) -> tuple[Arrays, Arrays]:
         """The outputs without tracing, and the objective's gradient for each `wanted` parameter."""

@@ -47,7 +47,11 @@ def traced_program(
     update = plan_update(rule, trainer, forward.weights(), parameters, written)
     program, state = opaque_program("portable", forward.dtype.name, update, forward.weights(), None)
     predict = {rows: pruned for rows, graph in evaluate.items() if (pruned := _without_labels(graph))}
-    return dataclasses.replace(program, train=train, eval=evaluate, predict=predict), update, state
+    return (
+        dataclasses.replace(program, train=train, eval=evaluate, predict=predict, unused=tuple(unused)),
+        update,
+        state,
+    )
 
 
 def untraced_program(forward: Forward, rule: Rule, trainer: TrainerSettings) -> tuple[Program, Update, State]:

@@ -31,6 +31,7 @@ Replicas = Annotated[int, Range(at_least=1, at_most=256)]
 @dataclass(frozen=True, kw_only=True)
 class PopxlEngine(Engine):
     name = "popxl"
+    has_float64 = False
     hints: ClassVar = {"devices": "Use engine.replicas.", "device_iterations": "Use engine.steps_per_call."}
 
     device: Literal["ipu_hw", "ipu_model", "cpu", "sim"] = "ipu_hw"

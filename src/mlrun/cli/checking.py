@@ -1,0 +1,70 @@
+"""`mlrun gradcheck` and `verify`."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.table import Table
+
+from mlrun.cli.terminal import Json, Settings, plain, print_json, reporting, results, split_conf, stdout_to_stderr
+from mlrun.errors import InputError
+
+if TYPE_CHECKING:
+    from mlrun.verify import Report
+
+_COLOURS = {"passed": "green", "failed": "red", "skipped": "dim"}
+
+
+def gradcheck(
+    settings: Settings = None,
+    full: Annotated[bool, typer.Option("--full", help="Check each element, not random directions.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Check your model's gradients on a real batch, and name the op at fault.
+
+    With no `conf`, check every primitive, layer and loss on an engine.
+    """
+    from mlrun.verify import gradcheck
+
+    with reporting(as_json), stdout_to_stderr():
+        report = gradcheck(*split_conf(settings), full=full)
+    _conclude(report, as_json)
+
+
+def verify(settings: Settings = None, as_json: Json = False) -> None:
+    """Try exact resume, engine parity and gradients on the first steps of your config."""
+    from mlrun.verify import verify
+
+    with reporting(as_json), stdout_to_stderr():
+        if not settings:
+            raise InputError("Say what to verify, as in `mlrun verify conf=digits_mlp`.")
+        report = verify(*split_conf(settings))
+    _conclude(report, as_json)
+
+
+def _conclude(report: "Report", as_json: bool) -> None:
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        _print(report)
+    if not report.passed:
+        raise typer.Exit(1)
+
+
+def _print(report: "Report") -> None:
+    figures = [name for name in ("error", "kinks") if any(name in check.facts for check in report.checks)]
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in ("check", "status", *figures):
+        table.add_column(heading, overflow="fold", justify="right" if heading in figures else "left")
+    for check in report.checks:
+        shown = [
+            format(check.facts[name], ".0e" if name == "error" else "") if name in check.facts else ""
+            for name in figures
+        ]
+        table.add_row(plain(check.name), plain(check.status, _COLOURS.get(check.status, "yellow")), *shown)
+    results.print(table)
+    # Below the table and unbroken, so that a file and line can be clicked or copied.
+    lines = [plain(f"{each.name}: ", "bold") + plain(each.detail) for each in report.checks if each.detail]
+    counts = ", ".join(f"{count} {status}" for status, count in Counter(each.status for each in report.checks).items())
+    for line in ("", *lines, *map(plain, report.notes), plain(f"{counts}.", "green" if report.passed else "red")):
+        results.print(line, soft_wrap=True)

@@ -1,0 +1,171 @@
+"""`mlrun gradcheck`: a user's model and loss on a real batch or, without a config, all of mlrun's own ops."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlrun.autograd.tracing import UnrepeatableError
+from mlrun.engines.numpy.engine import NumpyEngine
+from mlrun.errors import InputError, users_code
+from mlrun.experiment.assemble import Experiment, assemble, choose_engine
+from mlrun.experiment.config.schema import AutoEngine, Config, load_config
+from mlrun.experiment.own_code import importing_from, roots_for
+from mlrun.training.engine import Engine
+from mlrun.training.noise import with_noise
+from mlrun.verify.builtin import check_builtin
+from mlrun.verify.cases import PRIMITIVE_CASES
+from mlrun.verify.diagnosis import first_fault
+from mlrun.verify.differences import compare
+from mlrun.verify.graphs import GraphSubject, UntracedSubject
+from mlrun.verify.judging import PARITY, compared_note, distance, judge, named
+from mlrun.verify.report import Check, Report
+
+ROWS = 8  # more rows only bring more kinks
+MAX_FULL = 200_000
+REPEATABLE = "the forward pass repeats"
+
+
+def gradcheck(conf: str | os.PathLike[str] | None = None, overrides: Sequence[str] = (), full: bool = False) -> Report:
+    """Checks gradients as `mlrun gradcheck` does. The report is true if it passed, so `assert gradcheck(...)` works."""
+    config, folder = load_config(None if conf is None else os.fspath(conf), overrides)
+    keys = {each.partition("=")[0] for each in overrides}
+    if conf is None and all(key.partition(".")[0] in ("engine", "seed") for key in keys):
+        return check_builtin(single(choose_engine(config, "numpy")), config.seed, full)
+    rows = None if "trainer.batch_size" in keys else ROWS
+    return check_model(config, roots_for(folder), full, rows)
+
+
+def check_model(config: Config, roots: Sequence[Path], full: bool = False, rows: int | None = ROWS) -> Report:
+    with importing_from(roots if config.uses_own_code else []), tempfile.TemporaryDirectory() as scratch:
+        try:
+            return _check(config, Path(scratch), full, rows)
+        except InputError as error:
+            if not isinstance(error.__cause__, UnrepeatableError):
+                raise
+            return Report([Check(REPEATABLE, "failed", str(error.__cause__))])
+
+
+def single(engine: Any) -> Any:
+    """The engine in one process and at full precision."""
+    plain = {"devices": 1, "num_nodes": 1, "precision": None, "compile": False}
+    if isinstance(engine, AutoEngine):
+        return AutoEngine({key: value for key, value in engine.keys.items() if key not in plain})
+    return dataclasses.replace(engine, **{key: value for key, value in plain.items() if hasattr(engine, key)})
+
+
+def _check(config: Config, scratch: Path, full: bool, rows: int | None) -> Report:
+    engine = single(config.engine)
+    narrow = isinstance(engine, Engine) and not engine.has_float64
+    wide = dataclasses.replace(config, dtype="float64", engine=NumpyEngine() if narrow else engine, trackers=())
+    experiment = _assemble_small(wide, scratch, rows)
+    if experiment.recipe.source.needs_state:
+        from mlrun.verify.bias import check_bias
+
+        return Report(check_bias(experiment))
+    size = sum(experiment.state[name].size for name in experiment.recipe.program.trainable)
+    if full and size > MAX_FULL:
+        raise InputError(f"--full takes up to {MAX_FULL:,} values, and the model has {size:,}. Check a narrower one.")
+    with users_code("The gradient check could not run"), _subject(experiment) as subject:
+        report = _examine(subject, experiment, full)
+    if narrow and report:
+        report.checks.append(compare_with_numpy(assemble(dataclasses.replace(config, trackers=()), scratch)))
+        report.notes.append(compared_note(engine))
+    return report
+
+
+def _assemble_small(config: Config, scratch: Path, rows: int | None) -> Experiment:
+    trainer = config.trainer
+    if rows and (trainer.microbatch_size or trainer.batch_size or rows + 1) > rows:
+        smaller = dataclasses.replace(config, trainer=dataclasses.replace(trainer, microbatch_size=rows))
+        with contextlib.suppress(InputError):  # some models depend on their batch size, or choose it themselves
+            return assemble(smaller, scratch)
+    return assemble(config, scratch)
+
+
+@contextlib.contextmanager
+def _subject(experiment: Experiment) -> Iterator[Any]:
+    program, state = experiment.recipe.program, experiment.state
+    with experiment.engine.open(program, state) as handle:
+        if program.tier == "lightning":
+            yield _lightning_subject(program)
+            return
+        batch = experiment.recipe.source.draw(0).microbatches[0]
+        if program.tier == "torch":
+            from mlrun.verify.torch_modules import ModuleSubject
+
+            parameters = {name: program.opaque.parameters[name] for name in program.trainable}
+            yield ModuleSubject(
+                program.opaque.module, parameters, lambda: program.opaque.run("train", batch, {})["objective"]
+            )
+        elif program.opaque:
+            yield UntracedSubject(program.opaque, state, batch, program.trainable)
+        else:
+            yield GraphSubject(program.train[batch.rows], state, batch, program.trainable, handle)
+
+
+def _lightning_subject(program: Any) -> Any:
+    raise NotImplementedError
+
+
+def _examine(subject: Any, experiment: Experiment, full: bool) -> Report:
+    subject.gradient(subject.start)
+    first, *again = (subject.value(subject.start) for _ in range(3))
+    if not np.isfinite(first):
+        return Report([Check("the loss is finite", "failed", f"It is {first} on the first batch. Check the inputs.")])
+    if any(abs(each - first) > 1e-13 * abs(first) for each in again):
+        cause = f"It gave {first!r}, then {again[0]!r}: it reads a random source, or a state, that mlrun does not seed."
+        return Report([Check(REPEATABLE, "failed", cause)])
+    checks, seed = [Check(REPEATABLE, "passed")], experiment.config.seed
+    unreached = {*experiment.recipe.program.unused, *getattr(subject, "unreached", ())}
+    for name, finding in compare(subject, seed, full).items():
+        check = judge(name.removeprefix("model/"), [finding])
+        if name not in unreached or check.status == "failed":
+            checks.append(check)
+    listed = {check.name for check in checks}
+    absent = [path for name in sorted(unreached) if (path := name.removeprefix("model/")) not in listed]
+    checks += [Check(path, "warning", "It gets no gradient, so it is never trained.") for path in absent]
+    if any(check.status == "failed" for check in checks):
+        checks.append(_diagnose(subject, experiment.engine, seed))
+    return Report(checks, subject.notes())
+
+
+def _diagnose(subject: Any, engine: Engine, seed: int) -> Check:
+    if fault := first_fault(subject.ops(), seed):
+        return Check(fault.op, "failed", str(fault), dataclasses.asdict(fault))
+    if engine.name != "numpy" and isinstance(subject, GraphSubject):
+        return _blame_engine(subject.graph, engine, seed)
+    cause = (
+        "Each op's own backward is right. Look for a value computed under no_grad, or a hook that changes a gradient."
+    )
+    return Check("diagnosis", "inconclusive", cause)
+
+
+def _blame_engine(graph: Any, engine: Engine, seed: int) -> Check:
+    lines = {node.op: node.line for node in reversed(graph.nodes) if node.op in PRIMITIVE_CASES}
+    for check in check_builtin(engine, seed, names=lines).checks:
+        if check.status == "failed":
+            return dataclasses.replace(check, detail=f"{check.detail} The model calls it at {lines[check.name]}.")
+    return Check("diagnosis", "inconclusive", f"Each primitive is right on its own on {engine.name}.")
+
+
+def compare_with_numpy(experiment: Experiment) -> Check:
+    program, state, engine = experiment.recipe.program, experiment.state, experiment.engine
+    batch, results = with_noise(experiment.recipe.source.draw(0, state).microbatches[0], program.train), []
+    for each in (NumpyEngine().resolved(), engine):
+        with each.open(program, state) as handle:
+            results.append(handle.gradients(batch))
+    (outputs, ours), (their_outputs, theirs) = results
+    apart = float(np.maximum(distance(ours, theirs), distance({"objective": outputs["objective"]}, their_outputs)))
+    name, limit = f"{named(engine)} agrees with numpy", PARITY[program.dtype]
+    if apart <= limit:
+        return Check(name, "passed", "", {"error": apart})
+    worst = max(ours, key=lambda key: float(np.linalg.norm(ours[key] - theirs[key])))
+    culprit = _blame_engine(program.train[batch.rows], engine, experiment.config.seed)
+    cause = f"The gradient is {apart:.2g} from NumPy's, most of all in {worst}. {culprit.name}: {culprit.detail}"
+    return Check(name, "failed", cause, {"error": apart})

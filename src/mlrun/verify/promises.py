@@ -1,0 +1,238 @@
+"""`mlrun verify`: mlrun's promises, tried on the first steps of the user's own config."""
+
+import dataclasses
+import importlib.util
+import logging
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from mlrun.autograd.tracing import UnrepeatableError
+from mlrun.data.source import Source
+from mlrun.engines.numpy.engine import NumpyEngine
+from mlrun.errors import InputError, MlrunError
+from mlrun.experiment.assemble import Experiment, assemble
+from mlrun.experiment.config.options import option_class
+from mlrun.experiment.config.schema import Config, load_config
+from mlrun.experiment.own_code import importing_from, roots_for
+from mlrun.graph import Program
+from mlrun.runs.metric_log import read_records
+from mlrun.training.engine import Engine
+from mlrun.verify.gradients import check_model, compare_with_numpy, single
+from mlrun.verify.judging import PARITY, named
+from mlrun.verify.report import Check, Report
+from mlrun.verify.short_runs import ShortRuns, first_difference, quietly
+
+log = logging.getLogger(__name__)
+
+STEPS = 8
+TOLERANCE = 1e-8  # between float64 runs that differ only in the order of their sums
+GRADIENTS, SAME_SEED, RESUME = "gradients", "the same seed gives the same bytes", "a kill resumes to the same bytes"
+ENGINES, CROSSING, MICROBATCHES = "engines agree", "a checkpoint crosses engines", "microbatches change nothing"
+_NUMPY = NumpyEngine()
+_UNSEEDED = "Something reads a random source or a clock that mlrun does not seed, such as np.random.default_rng()."
+
+
+class _Inapplicable(Exception):
+    pass
+
+
+def verify(conf: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) -> Report:
+    """Checks a config as `mlrun verify` does. The report is true if it passed, so `assert verify(...)` works."""
+    config, folder = load_config(None if conf is None else os.fspath(conf), overrides)
+    config, roots = dataclasses.replace(config, trackers=()), roots_for(folder)
+    with tempfile.TemporaryDirectory(prefix="mlrun-verify-") as scratch:
+        try:
+            with importing_from(roots if config.uses_own_code else []):
+                experiment = assemble(config, Path(scratch, "trial"))
+        except InputError as error:
+            if not isinstance(error.__cause__, UnrepeatableError):
+                raise
+            others = (GRADIENTS, RESUME, ENGINES, CROSSING, MICROBATCHES)
+            skipped = [Check(name, "skipped", "The model does not repeat itself.") for name in others]
+            return Report([Check(SAME_SEED, "failed", str(error.__cause__)), *skipped])
+        return Report(list(_Trial(experiment, config, ShortRuns(Path(scratch), roots)).checks()))
+
+
+class _Trial:
+    def __init__(self, experiment: Experiment, written: Config, runs: ShortRuns) -> None:
+        self._program, self._engine, self._written, self._runs = (
+            experiment.recipe.program,
+            experiment.engine,
+            written,
+            runs,
+        )
+        self._steps = min(STEPS, experiment.recipe.timetable.total_steps)
+        self._config = _with_trainer(
+            experiment.config,
+            **dict.fromkeys(("log_every_steps", "checkpoint_every_steps"), 1),
+            keep_checkpoints=STEPS + 1,
+            validate_every_epochs=None,
+            validate_every_steps=3,
+            early_stop_patience=None,
+            max_val_batches=2 if "val" in experiment.recipe.source.scored_splits else None,
+        )
+        self._finished: dict[str, Path] = {}
+        self._source = experiment.recipe.source
+
+    def checks(self) -> Iterator[Check]:
+        yield _attempt(GRADIENTS, self._gradients)
+        yield (same := _attempt(SAME_SEED, self._same_seed))
+        rest = {
+            RESUME: self._resume,
+            ENGINES: self._engines,
+            CROSSING: self._crossing,
+            MICROBATCHES: self._microbatches,
+        }
+        for name, check in rest.items():
+            if same.status == "passed":
+                yield _attempt(name, check)
+            else:
+                yield Check(name, "skipped", "Runs cannot be compared until one repeats itself.")
+
+    def _gradients(self, name: str) -> Check:
+        with quietly():
+            report = check_model(self._written, self._runs.roots)
+        if report.passed:
+            warned = [check.name for check in report.checks if check.status == "warning"]
+            detail = f"{len(report.checks) - len(warned)} checks passed."
+            return Check(name, "passed", detail + f" No gradient, or zero: {', '.join(warned)}." * bool(warned))
+        worst = max(
+            reversed(report.checks), key=lambda check: (check.status == "failed", check.status == "inconclusive")
+        )
+        return Check(name, worst.status, f"{worst.name}: {worst.detail} `mlrun gradcheck` shows more.")
+
+    def _same_seed(self, name: str) -> Check:
+        found = first_difference(self._plain(), self._runs.run("again", self._config, self._steps))
+        return _verdict(name, found, f"{self._steps} steps on {self._engine}.", _UNSEEDED)
+
+    def _resume(self, name: str) -> Check:
+        if self._program.tier == "lightning":
+            raise _Inapplicable("A LightningModule resumes from Lightning's own state, which is not exact.")
+        step = min(self._steps, 5)
+        self._runs.kill("killed", self._config, step)
+        found = first_difference(self._plain(), self._runs.run("killed", self._config, self._steps))
+        cause = "Something that changes as the model trains is kept outside its parameters and buffers."
+        return _verdict(name, found, f"SIGKILL during step {step}.", cause)
+
+    def _engines(self, name: str) -> Check:
+        said = []
+        for engine in self._others():
+            if engine.has_float64:
+                found = first_difference(self._wide(_NUMPY), self._wide(engine), TOLERANCE)
+                said.append(f"numpy and {engine.name} within {TOLERANCE:g} over {self._steps} steps in float64.")
+                if found:
+                    return _verdict(name, found, "", f"That is between numpy and {engine.name}, in float64.")
+            else:
+                with quietly(), importing_from(self._runs.roots if self._config.uses_own_code else []):
+                    check = compare_with_numpy(assemble(self._config, self._runs.scratch / "trial"))
+                if check.status != "passed":
+                    return dataclasses.replace(check, name=name)
+                said.append(f"{check.name} on the loss and gradient, to {PARITY['float32']:g}.")
+        return Check(name, "passed", " ".join(said))
+
+    def _crossing(self, name: str) -> Check:
+        said, half = [], self._steps // 2
+        if not half:
+            raise _Inapplicable("The run has only one step.")
+        for engine in self._others():
+            wide = engine.has_float64
+            config = self._on(engine, "float64" if wide else self._config.dtype)
+            self._runs.run(f"from-{engine.name}", config, half)
+            crossed = self._runs.run(f"from-{engine.name}", self._on(_NUMPY, config.dtype), self._steps)
+            if wide:
+                found = first_difference(self._wide(engine), crossed, TOLERANCE)
+            else:  # float32 runs drift apart, so only the step from the shared weights is compared
+                ours, theirs = (_loss_at(folder, half + 1) for folder in (self._plain(), crossed))
+                close = math.isclose(ours, theirs, rel_tol=PARITY["float32"])
+                found = None if close else (half + 1, "the loss", abs(ours - theirs))
+            said.append(f"From {named(engine)} to numpy after step {half}.")
+            if found:
+                return _verdict(name, found, "", said[-1])
+        return Check(name, "passed", " ".join(said))
+
+    def _microbatches(self, name: str) -> Check:
+        program, size = self._program, self._config.trainer.microbatch_size or 1
+        if program.tier == "lightning" or size == 1:
+            raise _Inapplicable("A LightningModule makes its own batches." if size > 1 else "A microbatch is one row.")
+        if reason := _depends_on_microbatches(program, self._source):
+            raise _Inapplicable(reason)
+        engine = single(self._engine) if program.tier != "portable" or program.opaque else _NUMPY
+        smaller = _with_trainer(self._on(engine, "float64"), microbatch_size=math.ceil(size / 3))
+        found = first_difference(self._wide(engine), self._runs.run("parts", smaller, self._steps), TOLERANCE)
+        detail = f"Parts of {size} and of {smaller.trainer.microbatch_size} within {TOLERANCE:g} in float64."
+        return _verdict(name, found, detail, "One row's loss depends on the other rows of its microbatch.")
+
+    def _others(self) -> list[Engine]:
+        """The engines to set beside NumPy. popxl is among them only where the config asks for it."""
+        if self._program.tier != "portable":
+            raise _Inapplicable(f"Only torch runs a model of the {self._program.tier} tier.")
+        if self._program.opaque or any(node.custom for graph in self._program.train.values() for node in graph.nodes):
+            raise _Inapplicable("Only NumPy runs a model that is not traced, or that has a custom Function.")
+        engines = {} if self._engine.name == "numpy" else {self._engine.name: self._engine}
+        if "torch" in engines:
+            engines["torch"] = single(engines["torch"])
+        elif importlib.util.find_spec("torch") and importlib.util.find_spec("pytorch_lightning"):
+            engines["torch"] = option_class("engine", "torch")(accelerator="cpu")
+        if not engines:
+            raise _Inapplicable("Only the NumPy engine is installed.")
+        return list(engines.values())
+
+    def _on(self, engine: Engine, dtype: Any) -> Config:
+        return dataclasses.replace(self._config, engine=engine, dtype=dtype)
+
+    def _plain(self) -> Path:
+        return self._once("plain", self._config)
+
+    def _wide(self, engine: Engine) -> Path:
+        return self._once(f"{engine.name}-float64", self._on(engine, "float64"))
+
+    def _once(self, name: str, config: Config) -> Path:
+        if name not in self._finished:
+            self._finished[name] = self._runs.run(name, config, self._steps)
+        return self._finished[name]
+
+
+def _attempt(name: str, check: Callable[[str], Check]) -> Check:
+    log.info("Checking: %s", name)
+    try:
+        return check(name)
+    except _Inapplicable as reason:
+        return Check(name, "skipped", str(reason))
+    except MlrunError as error:
+        return Check(name, "failed", str(error))
+
+
+def _verdict(name: str, found: tuple[int, str, float] | None, passed: str, cause: str) -> Check:
+    if found is None:
+        return Check(name, "passed", passed)
+    step, tensor, apart = found
+    when = f"after step {step}" if step else "before the first step"
+    by = f", by {apart:.2g}" * math.isfinite(apart)
+    return Check(
+        name, "failed", f"The runs first differ {when}, in {tensor}{by}. {cause}", {"step": step, "tensor": tensor}
+    )
+
+
+def _depends_on_microbatches(program: Program, source: Source) -> str | None:
+    if any(name.startswith("written/") for name in program.update.inputs) or any(
+        node.op == "batch_norm" for graph in program.train.values() for node in graph.nodes
+    ):
+        return "The model has batch statistics, or other buffers, which follow each microbatch."
+    if program.tier == "torch":
+        batch = source.draw(0).microbatches[0]
+        seeds = (batch, batch._replace(key=batch.key._replace(step=1)))
+        if len({program.opaque.run("train", each, {})["objective"].item() for each in seeds}) > 1:
+            return "The model draws noise from torch, which is seeded for each microbatch."
+    return None
+
+
+def _loss_at(folder: Path, step: int) -> float:
+    return next(record["loss"] for record in read_records(folder) if record["step"] == step)
+
+
+def _with_trainer(config: Config, **changes: Any) -> Config:
+    return dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, **changes))

@@ -1,0 +1,120 @@
+"""The first few steps of a run, with a checkpoint after each, and the first place where two such runs differ."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mlrun.errors import RunError
+from mlrun.experiment.config.schema import Config, load_config
+from mlrun.experiment.execute import Listener, Watcher
+from mlrun.experiment.start import start_run
+from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
+from mlrun.runs.metric_log import Record, read_records
+from mlrun.training.loop import Loop, state_of
+
+
+@dataclass
+class _Until(Watcher):
+    """Stops a run early, which unlike a shorter length leaves its schedule as it is."""
+
+    step: int
+    kill: bool = False
+
+    @contextlib.contextmanager
+    def watching(self, loop: Loop) -> Iterator[Listener]:
+        def listen(record: Record) -> None:
+            if record["step"] >= self.step:
+                if self.kill:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                loop.request_stop()
+
+        yield listen
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For the second run of a config on, whose notices have been given once."""
+    logger = logging.getLogger("mlrun")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@dataclass(frozen=True)
+class ShortRuns:
+    scratch: Path
+    roots: Sequence[Path]
+
+    def run(self, name: str, config: Config, until: int) -> Path:
+        """Starts the run of this name, or continues it."""
+        with quietly():
+            run = start_run(self._placed(name, config), self.roots, _Until(until))
+        if run.status == "failed":
+            raise RunError(str(run.error))
+        if run._record.get("signal"):
+            signal.raise_signal(run._record["signal"])
+        return run.dir
+
+    def kill(self, name: str, config: Config, step: int) -> None:
+        """Runs in another process, which gets SIGKILL once `step` is logged and before it is saved."""
+        path = self.scratch / f"{name}.yaml"
+        path.write_text(self._placed(name, config).to_yaml(), encoding="utf-8")
+        arguments = [sys.executable, "-P", "-c", f"from {__name__} import _die; _die()", path, str(step), *self.roots]
+        victim = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, errors="replace")
+        if victim.returncode != -signal.SIGKILL:
+            raise RunError(f"The process to be killed ended by itself: {victim.stderr.strip()[-300:]}")
+
+    def _placed(self, name: str, config: Config) -> Config:
+        return dataclasses.replace(config, runs_dir=str(self.scratch), run_id=name)
+
+
+def _die() -> None:
+    path, step, *roots = sys.argv[1:]
+    sys.exit(start_run(load_config(path)[0], list(map(Path, roots)), _Until(int(step), kill=True)).error)
+
+
+def checkpoints(folder: Path) -> dict[int, Path]:
+    paths = {
+        read_checkpoint(path, header_only=True).step: path for path in (folder / "checkpoints").glob("*.safetensors")
+    }
+    return dict(sorted(paths.items()))
+
+
+def first_difference(one: Path, other: Path, tolerance: float = 0.0) -> tuple[int, str, float] | None:
+    """The first step and tensor at which two runs are further apart than `tolerance`. At 0, all else counts too."""
+    ours, theirs = checkpoints(one), checkpoints(other)
+    if ours.keys() != theirs.keys():
+        return min(ours.keys() ^ theirs.keys()), "the run's length", np.inf
+    logs = [[{**record, "time": 0} for record in read_records(folder)] for folder in (one, other)]
+    for step in ours:
+        first, second = read_checkpoint(ours[step]), read_checkpoint(theirs[step])
+        if found := _differing_tensor(first, second, tolerance):
+            return step, *found
+        records = [[record for record in log if record["step"] == step] for log in logs]
+        if not tolerance and (records[0] != records[1] or first.encode() != second.encode()):
+            return step, "the metric history", np.nan
+    return None
+
+
+def _differing_tensor(first: Checkpoint, second: Checkpoint, tolerance: float) -> tuple[str, float] | None:
+    for name in sorted(state_of(first), key=lambda name: not name.startswith("model/")):
+        ours, theirs = first.arrays[name], second.arrays.get(name)
+        if theirs is None or ours.shape != theirs.shape:
+            return name, np.inf
+        if ours.tobytes() != theirs.tobytes():
+            apart = np.abs(ours.astype(float) - theirs)
+            if not tolerance or not (apart <= tolerance * np.maximum(1, np.abs(ours))).all():
+                return name, float(apart.max())
+    return None
