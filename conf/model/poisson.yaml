@@ -1,0 +1,2 @@
+# A Poisson rate whose counts should come near a target.
+name: poisson

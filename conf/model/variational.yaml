@@ -1,0 +1,2 @@
+# A Normal fitted to the posterior of a mean.
+name: variational

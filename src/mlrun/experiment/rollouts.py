@@ -1,0 +1,180 @@
+"""`data: rollouts`: the experiment that trains a stochastic program."""
+
+import dataclasses
+import inspect
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+
+from mlrun import nn
+from mlrun.autograd import Tensor
+from mlrun.autograd.context import FLOAT, setting
+from mlrun.data.holdout import DataSettings
+from mlrun.data.keys import reseed_globals
+from mlrun.data.source import Microbatch
+from mlrun.errors import InputError, users_code
+from mlrun.experiment.assemble import Experiment, _with_cycled_momentum, choose_engine
+from mlrun.experiment.config.schema import Config, Target
+from mlrun.experiment.init_from import transplant, weights_file
+from mlrun.experiment.own_code import instantiate
+from mlrun.experiment.scoring import choose_monitor
+from mlrun.models.programs import ProgramSettings
+from mlrun.optim.rules import Rule
+from mlrun.optim.schedules import Plateau, Schedule
+from mlrun.optim.timetable import Timetable
+from mlrun.settings import Count, Positive, Range, SettingError
+from mlrun.stochastic import Program
+from mlrun.stochastic.episodes import Episodes
+from mlrun.stochastic.estimators import Baseline
+from mlrun.stochastic.runner import RolloutError, Runner
+from mlrun.stochastic.source import Rollouts
+from mlrun.stochastic.surrogate import Site, Surrogate
+from mlrun.training.forward import RESERVED, Declare, Forward
+from mlrun.training.loop import Recipe
+from mlrun.training.program import traced_program, untraced_program
+
+log = logging.getLogger(__name__)
+
+DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, MAX_BATCH_SIZE = 32, 12, 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutSettings:
+    name: ClassVar[str] = "rollouts"
+
+    concurrency: Count = 64
+    timeout: Positive | None = 60.0  # seconds for one rollout
+    baseline: Baseline = "leave_one_out"
+    steps_per_epoch: Count = 25
+    gradcheck_batches: Annotated[int, Range(at_least=2048, at_most=10**8)] | None = None
+
+    def assemble(self, config: Config, known: Mapping[str, Any], fresh: bool) -> Experiment:
+        _refuse_what_does_not_apply(config)
+        engine = choose_engine(config, "numpy")
+        trainer = config.trainer
+        batch_size = trainer.batch_size or max(DEFAULT_BATCH_SIZE, trainer.microbatch_size or 1)
+        if batch_size < 2 and self.baseline == "leave_one_out":
+            raise SettingError("trainer.batch_size", "leaves no other rollout for a baseline. Set data.baseline=none.")
+        microbatch_size = engine.microbatch_size(batch_size, trainer.microbatch_size)
+        epochs = trainer.epochs or (None if trainer.max_steps else DEFAULT_EPOCHS)
+        trainer = dataclasses.replace(trainer, batch_size=batch_size, microbatch_size=microbatch_size, epochs=epochs)
+
+        with setting(FLOAT, np.dtype(config.dtype)), users_code("model"):
+            runner = Runner(self.concurrency, self.timeout)
+            episodes = Episodes(_build_program(config, known), runner, self.baseline, RESERVED)
+            surrogate = Surrogate([], episodes.ops)
+            forward = _SurrogateForward(surrogate, lambda output, y: output, config.dtype)
+            weights = forward.weights()
+            if fresh and trainer.init_from:
+                path = weights_file(trainer.init_from, Path(config.runs_dir))
+                weights = transplant(weights, path, trainer.init_skip)
+                trainer = dataclasses.replace(trainer, init_from=str(path.absolute()))
+            surrogate.load(weights)
+            surrogate.sites = _probe(episodes, config.seed)
+        config = dataclasses.replace(config, engine=engine, trainer=trainer)
+        source = Rollouts(
+            episodes=episodes,
+            surrogate=surrogate,
+            seed=config.seed,
+            dtype=config.dtype,
+            batch_size=batch_size,
+            microbatch_size=microbatch_size,
+            steps_per_epoch=self.steps_per_epoch,
+        )
+
+        rule = _with_cycled_momentum(config).optimizer
+        assert isinstance(rule, Rule) and isinstance(config.scheduler, Schedule)
+        with users_code("The program's modules cannot run on a batch"):
+            pair = _two_microbatches(source)
+            if engine.traces:
+                program, update, state = traced_program(forward, lambda mode: [pair], rule, trainer)
+            else:
+                program, update, state = untraced_program(forward, rule, trainer)
+        engine.check(program)
+        steps = trainer.total_steps(self.steps_per_epoch)
+        timetable = Timetable(config.scheduler, update.rule.lr, steps, self.steps_per_epoch)
+        for notice in timetable.notices():
+            log.warning("%s", notice)
+        if (trainer.max_steps or 0) > steps:
+            log.warning("trainer.epochs ends the run before trainer.max_steps. Set it to null to go by steps alone.")
+        monitor, mode = choose_monitor(config, list(episodes.logged), [], has_validation=False)
+        recipe = Recipe(trainer, program, source, update, timetable, [], monitor, mode)
+        return Experiment(config, engine, source, recipe, state)  # type: ignore[arg-type]
+
+
+# The config takes any DataSettings here, and none of that class's keys, about splits, applies to rollouts.
+DataSettings.register(RolloutSettings)
+
+
+class _SurrogateForward(Forward):
+    def _call(self, mode: str, batch: Microbatch, declare: Declare) -> dict[str, Tensor]:
+        """The surrogate's value means nothing, so it is not logged. The rollouts report the loss."""
+        outputs = super()._call(mode, batch, declare)
+        return {name: each for name, each in outputs.items() if mode != "train" or not name.startswith("term/")}
+
+
+def _refuse_what_does_not_apply(config: Config) -> None:
+    trainer = config.trainer
+    unused = {
+        "loss": (isinstance(config.loss, Target) or config.loss != type(config.loss)() or config.loss.name != "auto"),
+        "metrics": config.metrics not in ("auto", ()),
+        "trainer.shuffle": not trainer.shuffle,
+        "trainer.max_val_batches": trainer.max_val_batches,
+        "trainer.ema_decay": trainer.ema_decay,
+    }
+    for key in (key for key, is_set in unused.items() if is_set):
+        raise SettingError(key, "does not apply to a program, whose rollouts give its loss and metrics. Remove it.")
+    monitored = {
+        "scheduler": isinstance(config.scheduler, Plateau),
+        **{f"trainer.{key}": getattr(trainer, key) for key in ("early_stop_patience", "mode")},
+        **{f"trainer.{key}": getattr(trainer, key) for key in ("validate_every_epochs", "validate_every_steps")},
+    }
+    for key in (key for key, is_set in monitored.items() if is_set and not trainer.monitor):
+        raise SettingError(key, "needs a value to watch, and a program has no validation. Set trainer.monitor=train/loss.")
+    for section in ("optimizer", "scheduler"):
+        if isinstance(getattr(config, section), Target):
+            raise SettingError(f"{section}._target_", f"is only for a torch.nn.Module. Name one of mlrun's {section}s.")
+    if (trainer.batch_size or trainer.microbatch_size or 0) > MAX_BATCH_SIZE:
+        raise SettingError("trainer.batch_size", f"is over the limit of {MAX_BATCH_SIZE:,} rollouts a step. Lower it.")
+
+
+def _build_program(config: Config, known: Mapping[str, Any]) -> Program:
+    reseed_globals(config.seed, "model")
+    nn.manual_seed(config.seed)
+    if isinstance(config.model, ProgramSettings):
+        return config.model.program()
+    if not isinstance(config.model, Target):
+        raise SettingError(
+            "model", f"is {config.model.name}, but rollouts need poisson, corridor, variational or a model._target_."
+        )
+    program = instantiate(config.model, "model", known)
+    if not isinstance(program, Program):
+        raise SettingError("model._target_", f"must give an mlrun.stochastic.Program, not {type(program).__name__}.")
+    if not inspect.iscoroutinefunction(program.rollout):
+        raise SettingError("model._target_", "must give a Program whose rollout is `async def`.")
+    return program
+
+
+def _probe(episodes: Episodes, seed: int) -> list[Site]:
+    for op in episodes.ops.values():
+        for path, module in op.module.named_modules():
+            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+                raise InputError(f"model: {op.name}.{path} needs a batch, but an op sees one example. Use LayerNorm.")
+    try:
+        episodes.probe(seed)
+    except RolloutError as error:
+        raise InputError(f"model: in a trial before step 1, {error}") from error
+    for site in episodes.sites.values():
+        site.require_repeatable()
+    return list(episodes.sites.values())
+
+
+def _two_microbatches(source: Rollouts) -> tuple[Microbatch, Microbatch]:
+    """With different values, so that tracing can tell an input from a constant."""
+    sites = source.surrogate.sites
+    ones = [[site.filler._replace(cotangents=[each + 1 for each in site.filler.cotangents])] for site in sites]
+    return source.microbatches([[] for _ in sites], 0)[0], source.microbatches(ones, 0)[0]
