@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from mlrun.data.keys import reseed_globals
 from mlrun.data.source import Microbatch
 from mlrun.errors import InputError, users_code
 from mlrun.experiment.assemble import Experiment, _with_cycled_momentum, choose_engine
+from mlrun.experiment.config.options import option_class
 from mlrun.experiment.config.schema import Config, Target
 from mlrun.experiment.init_from import transplant, weights_file
 from mlrun.experiment.own_code import instantiate
@@ -43,14 +44,18 @@ DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, MAX_BATCH_SIZE = 32, 12, 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutSettings:
-    name: ClassVar[str] = "rollouts"
-
+class RolloutSettings(DataSettings):
+    name = "rollouts"
     concurrency: Count = 64
     timeout: Positive | None = 60.0  # seconds for one rollout
     baseline: Baseline = "leave_one_out"
     steps_per_epoch: Count = 25
     gradcheck_batches: Annotated[int, Range(at_least=2048, at_most=10**8)] | None = None
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(DataSettings):
+            if getattr(self, field.name) != field.default:
+                raise SettingError(field.name, "does not apply to rollouts, which have no rows to split. Remove it.")
 
     def assemble(self, config: Config, known: Mapping[str, Any], fresh: bool) -> Experiment:
         _refuse_what_does_not_apply(config)
@@ -106,10 +111,6 @@ class RolloutSettings:
         return Experiment(config, engine, source, recipe, state)  # type: ignore[arg-type]
 
 
-# The config takes any DataSettings here, and none of that class's keys, about splits, applies to rollouts.
-DataSettings.register(RolloutSettings)
-
-
 class _SurrogateForward(Forward):
     def _call(self, mode: str, batch: Microbatch, declare: Declare) -> dict[str, Tensor]:
         """The surrogate's value means nothing, so it is not logged. The rollouts report the loss."""
@@ -120,7 +121,7 @@ class _SurrogateForward(Forward):
 def _refuse_what_does_not_apply(config: Config) -> None:
     trainer = config.trainer
     unused = {
-        "loss": (isinstance(config.loss, Target) or config.loss != type(config.loss)() or config.loss.name != "auto"),
+        "loss": config.loss != option_class("loss", "auto")(),
         "metrics": config.metrics not in ("auto", ()),
         "trainer.shuffle": not trainer.shuffle,
         "trainer.max_val_batches": trainer.max_val_batches,
@@ -134,7 +135,9 @@ def _refuse_what_does_not_apply(config: Config) -> None:
         **{f"trainer.{key}": getattr(trainer, key) for key in ("validate_every_epochs", "validate_every_steps")},
     }
     for key in (key for key, is_set in monitored.items() if is_set and not trainer.monitor):
-        raise SettingError(key, "needs a value to watch, and a program has no validation. Set trainer.monitor=train/loss.")
+        raise SettingError(
+            key, "needs a value to watch, and a program has no validation. Set trainer.monitor=train/loss."
+        )
     for section in ("optimizer", "scheduler"):
         if isinstance(getattr(config, section), Target):
             raise SettingError(f"{section}._target_", f"is only for a torch.nn.Module. Name one of mlrun's {section}s.")

@@ -128,7 +128,7 @@ class NegativeELBO(Op[float]):
 
 
 class NormalFit(Program):
-    """Fits a Normal to the posterior of a mean, with a N(0, 1) prior and unit noise. For 1, 2, 3 it is N(1.5, 0.5^2)."""
+    """Fits a Normal to the posterior of a mean, with prior N(0, 1) and unit noise. For 1, 2, 3 it is N(1.5, 0.5^2)."""
 
     def __init__(
         self, observations: Sequence[float], mean: float, std: float, estimator: Literal["pathwise", "score"]

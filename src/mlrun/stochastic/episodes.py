@@ -38,7 +38,7 @@ class Episodes:
         self._warned: set[str] = set()
 
     def probe(self, seed: int) -> None:
-        """Learns the shapes of the trained ops' calls and the names that are logged, from as few rollouts as will do."""
+        """Learns the shapes of the trained ops' calls and the names that are logged, from a few rollouts."""
         sites = {id(op): Site(op, op._run(op.example, {})) for op in self.ops.values() if op.example is not None}
         reached: set[int] = set()
         for count in _PROBE_ROUNDS:
@@ -58,7 +58,9 @@ class Episodes:
             )
         for op in missed:
             if id(op) not in sites:
-                raise ValueError(f"{op.name} was not called {tried}. Give its arguments as ModuleOp(..., example=(x,)).")
+                raise ValueError(
+                    f"{op.name} was not called {tried}. Give its arguments as ModuleOp(..., example=(x,))."
+                )
             log.warning("No gradient reached %s %s.", op.name, tried)
         self.sites = {id(op): sites[id(op)] for op in self.ops.values()}
 

@@ -26,8 +26,8 @@ class OpResult(Generic[T]):
     """What a call returned, and how. Indexing or unpacking it gives results too, through which gradients flow."""
 
     __slots__ = (
-        "__weakref__", "_args", "_grad_input", "_index", "_kept", "_kwargs", "_run", "_sources", "_varies", "grad", "op",
-        "value",
+        "__weakref__", "_args", "_grad_input", "_index", "_kept", "_kwargs", "_run", "_sources", "_varies", "grad",
+        "op", "value",
     )  # fmt: skip
 
     def __init__(self, op: Op, run: RunID, args: Sequence[Any], kwargs: dict[str, Any], sources: list[OpResult]):

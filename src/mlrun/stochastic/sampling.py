@@ -50,7 +50,8 @@ class ScoreOp(Op[Any]):
             return value
         # The outcomes describe the sampler of their own class, and not that of a subclass.
         owner = next(cls for cls in type(self).__mro__ if "sample" in vars(cls))
-        return run.chooser.choose(draw, self._outcomes(*args, **kwargs) if "_outcomes" in vars(owner) else None)
+        outcomes = self._outcomes(*args, **kwargs) if "_outcomes" in vars(owner) else None
+        return run.chooser.choose(draw, outcomes, value)
 
     @classmethod
     def backward(

@@ -13,7 +13,7 @@ from mlrun.stochastic.runs import CallID, get_call_id, is_training
 
 
 class TorchOp(Op[Any]):
-    """A `torch.nn.Module`, called as it is; floats and arrays become tensors. Its backward gives the inputs' gradients."""
+    """A `torch.nn.Module`, called as it is; floats and arrays become tensors. Its backward is autograd's."""
 
     def __init__(self, module: Any) -> None:
         import torch
@@ -84,7 +84,9 @@ def _pull(ctx: OpCtx, call_id: CallID, grad_output: Any, parameters: Sequence[An
         if getattr(output, "requires_grad", False):
             grad = torch.as_tensor(grad, dtype=output.dtype, device=output.device)
             if grad.ndim and grad.shape != output.shape:
-                raise ValueError(f"its gradient has shape {tuple(grad.shape)}, but its output has {tuple(output.shape)}")
+                raise ValueError(
+                    f"its gradient has shape {tuple(grad.shape)}, but its output has {tuple(output.shape)}"
+                )
             outputs.append(output)
             cotangents.append(grad.expand(output.shape))
     candidates = [*trees.leaves((tape.args, tape.kwargs)), *parameters]
