@@ -1,7 +1,7 @@
-"""Data that is already in arrays: an .npz file, or what a user's function returns."""
+"""Data that is already in arrays: .npz and .npy files, or what a user's function returns."""
 
 import dataclasses
-import zipfile
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,58 +9,49 @@ from typing import Any
 
 import numpy as np
 
-from mlrun.data.dataset import SPLITS, ArraySplit, Dataset, Task, Wanted, flatten
-from mlrun.data.holdout import DataSettings
+from mlrun.data.array_files import read_npy_set, read_npz
+from mlrun.data.dataset import SPLITS, ArraySplit, Dataset, Task, Wanted, flatten, slabs
+from mlrun.data.holdout import DataSettings, FileSettings
 from mlrun.data.targets import understand
 from mlrun.errors import InputError, suggest
 from mlrun.graph import Arrays
-from mlrun.settings import FilePath
+from mlrun.settings import SettingError
 
 
 @dataclass(frozen=True, kw_only=True)
-class ArraysFile(DataSettings):
+class ArraysFile(FileSettings):
     name = "arrays"
-    path: FilePath
     task: Task | None = None
 
     def load(self, wanted: Wanted) -> Dataset:
-        stored = read_npz(Path(self.path))
-        known = [f"{part}_{split}" for split in SPLITS for part in "xy"]
+        pairs = _pairs(Path(self.path), SPLITS)
+        for split, path in list(self.paths.items())[1:]:
+            if split in pairs:
+                raise SettingError(f"data.{split}_path", f"is set, but {self.path} has its own x_{split}. Remove one.")
+            pairs |= _pairs(path, (split,))
+        ordered = {split: pairs[split] for split in SPLITS if split in pairs}
+        return from_arrays(ordered, dataclasses.replace(wanted, task=self.task or wanted.task), self.path, self)
+
+
+def _pairs(path: Path, splits: tuple[str, ...]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The first of `splits` must be there, and is the one that a bare x and y mean."""
+    known, arrays = [f"{part}_{split}" for split in splits for part in "xy"], {}
+    plain = os.path.isdir(path) or path.suffix.lower() == ".npy"
+    for name, array in (read_npy_set if plain else read_npz)(path).items():
         # X_train is how scikit-learn's users write it.
-        arrays = {name.lower(): array for name, array in stored.items()}
-        for name in stored:
-            if name.lower() not in known or len(arrays) < len(stored):
-                raise InputError(f"{self.path}: the array '{name}' would not be used. {suggest(name, known, 'names')}")
-        pairs = {}
-        for split in SPLITS:
-            missing = [name for name in (f"x_{split}", f"y_{split}") if name not in arrays]
-            if not missing:
-                pairs[split] = arrays[f"x_{split}"], arrays[f"y_{split}"]
-            elif len(missing) == 1 or split == "train":
-                raise InputError(f"{self.path} has no array '{missing[0]}'. Add it to the call of np.savez.")
-        return from_arrays(pairs, dataclasses.replace(wanted, task=self.task or wanted.task), self.path, self)
-
-
-def read_npz(path: Path) -> Arrays:
-    try:
-        with path.open("rb") as file:
-            if not zipfile.is_zipfile(file):
-                raise InputError(f"{path} is not a whole .npz file. Write one with np.savez(path, name=array, ...).")
-            file.seek(0)
-            with np.load(file, allow_pickle=False) as archive:
-                arrays = {name: archive[name] for name in archive.files}
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
-    except MemoryError as error:
-        raise InputError(f"{path} does not fit in memory: {error}.") from error
-    except Exception as error:  # zipfile and NumPy raise many kinds for a damaged file
-        if "allow_pickle" in str(error):
-            raise InputError(f"{path} holds Python objects. Save each array with .astype(float) or (str).") from error
-        raise InputError(f"{path} is damaged ({error}). Save or copy it again.") from error
-    for name, array in arrays.items():
-        if not isinstance(array, np.ndarray):
-            raise InputError(f"{path} holds '{name}', which is no array. Write the file with np.savez.")
-    return arrays
+        meant = f"{name.lower()}_{splits[0]}" if name.lower() in ("x", "y") else name.lower()
+        if meant not in known or meant in arrays:
+            raise InputError(f"{path}: the array '{name}' would not be used. {suggest(name, known, 'names')}")
+        arrays[meant] = array
+    pairs = {}
+    for split in splits:
+        missing = [name for name in (f"x_{split}", f"y_{split}") if name not in arrays]
+        if not missing:
+            pairs[split] = arrays[f"x_{split}"], arrays[f"y_{split}"]
+        elif len(missing) == 1 or split == splits[0]:
+            fix = f"Save it as {missing[0]}.npy" if plain else "Add it to the call of np.savez"
+            raise InputError(f"{path} has no array '{missing[0]}'. {fix}.")
+    return pairs
 
 
 def from_arrays(
@@ -95,12 +86,19 @@ def _checked(x: Any, y: Any, split: str, dtype: str, source: str) -> Arrays:
     for name, array in arrays.items():
         if array.dtype.kind not in ("fiubUS" if name == "y" else "fiub"):
             raise InputError(f"{source}: {name} of {split} holds {array.dtype}, not numbers. Convert it first.")
-        # The extremes show any NaN, without a copy of the array.
-        largest = float(np.finfo(dtype).max)
-        if array.dtype.kind == "f" and not -largest <= float(array.min()) <= float(array.max()) <= largest:
-            row = np.argwhere(~(np.abs(array.astype(np.float64)) <= largest))[0][0]
+        row = first_unusable_row(array, dtype)
+        if row is not None:
             raise InputError(
                 f"{source}: {name} of {split} has a missing or infinite value in row {row} (counting from 0). "
                 "Fill it in or drop the row."
             )
     return arrays
+
+
+def first_unusable_row(array: np.ndarray, dtype: str) -> int | None:
+    """The first with a value that is not finite as `dtype`."""
+    largest = float(np.finfo(dtype).max)
+    for start, slab in slabs(array) if array.dtype.kind == "f" else ():
+        if not -largest <= float(slab.min()) <= float(slab.max()) <= largest:  # the extremes show any NaN
+            return start + int(np.argwhere(~(np.abs(slab.astype(np.float64)) <= largest))[0][0])
+    return None

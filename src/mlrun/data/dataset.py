@@ -1,8 +1,9 @@
 """A data set: its splits, and what is known about its inputs and targets."""
 
 import hashlib
+import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
@@ -10,7 +11,6 @@ import numpy as np
 
 from mlrun.data.keys import Key
 from mlrun.graph import Arrays
-from mlrun.graph.digest import digest_arrays
 
 Task = Literal["classification", "regression"]
 SPLITS = ("train", "val", "test")
@@ -46,6 +46,8 @@ class ArraySplit:
     dtype: str
     rows: np.ndarray | None = None  # which of the arrays' rows, if not all
     transform: Callable[[Arrays, Key], Arrays] | None = None
+    # Shared with subsets, so that a large array is read once. Each entry keeps its array, and so its id, alive.
+    _digests: dict[int, tuple[np.ndarray, bytes]] = field(default_factory=dict, repr=False, compare=False)
 
     def __len__(self) -> int:
         return len(next(iter(self.arrays.values())) if self.rows is None else self.rows)
@@ -62,7 +64,24 @@ class ArraySplit:
         return self.arrays["y"] if self.rows is None else self.arrays["y"][self.rows]
 
     def digest(self) -> bytes:
-        return digest_arrays(self.arrays if self.rows is None else {**self.arrays, "rows": self.rows})
+        arrays = self.arrays if self.rows is None else {**self.arrays, "rows": self.rows}
+        for array in arrays.values():
+            if id(array) not in self._digests:
+                self._digests[id(array)] = array, digest_array(array)
+        return b"".join(name.encode() + self._digests[id(arrays[name])][1] for name in sorted(arrays))
+
+
+def slabs(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """A few megabytes of rows at a time, each with its first row's number, so that no pass copies a mapped file."""
+    rows = max(1, 2**22 // max(1, array[:1].nbytes))
+    return ((start, array[start : start + rows]) for start in range(0, len(array), rows))
+
+
+def digest_array(array: np.ndarray) -> bytes:
+    digest = hashlib.sha256(f"{array.dtype.str} {array.shape}".encode())
+    for _, slab in slabs(array):
+        digest.update(np.ascontiguousarray(slab).reshape(-1).view(np.uint8).data)
+    return digest.digest()
 
 
 def as_batch(arrays: Arrays, dtype: str) -> Arrays:
@@ -116,7 +135,8 @@ class Dataset:
 
     def fingerprint(self) -> str:
         digests = (name.encode() + self.splits[name].digest() for name in sorted(self.splits))
-        return hashlib.sha256(b"".join(digests) + repr(self.classes).encode()).hexdigest()
+        meaning = repr(self.classes) + json.dumps(dict(self.preprocessing), sort_keys=True)
+        return hashlib.sha256(b"".join(digests) + meaning.encode()).hexdigest()
 
     def document(self) -> dict[str, Any]:
         """What a run keeps as data.json."""

@@ -1,13 +1,16 @@
-"""Setting rows aside for validation: a fraction of them, or one fold."""
+"""Setting rows aside for validation: a fraction of them or one fold; at random, by group or by time."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, ClassVar
 
 import numpy as np
 
 from mlrun.data.dataset import ArraySplit, Dataset, Wanted
 from mlrun.data.keys import stream
-from mlrun.settings import Fraction, Index, Range, Seed, SettingError
+from mlrun.settings import FilePath, Fraction, Index, Range, Seed, SettingError
+
+Division = tuple[np.ndarray, np.ndarray]  # the numbers of the training rows, and of the validation rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,24 +35,93 @@ class DataSettings:
 
     def hold_out(self, splits: dict[str, ArraySplit], stratify: bool) -> dict[str, ArraySplit]:
         """The splits, with validation rows taken from `train` unless the data has its own."""
-        key = "data.folds" if self.folds else "data.val_fraction"
-        if "val" in splits:
-            if self.folds or self.val_fraction is not None:
-                raise SettingError(key, "does not apply, since the data has its own validation split. Remove it.")
-            return splits
-        fraction = self.default_val_fraction if self.val_fraction is None else self.val_fraction
-        if not self.folds and not fraction:
+        if not self.holds_out("val" in splits):
             return splits
         train = splits["train"]
-        order = stream(self.split_seed, "split").permutation(len(train))
-        if stratify:  # dealing evenly from rows sorted by class gives each side its share of every class
-            order = order[np.argsort(train.targets()[order], kind="stable")]
-        place = np.arange(len(order))
-        if self.folds:
-            held = place % self.folds == self.fold
-        else:
-            held = np.floor((place + 1) * fraction + 0.5) > np.floor(place * fraction + 0.5)
-        if held.all() or not held.any() or (self.folds or 0) > len(order):
-            raise SettingError(key, f"leaves a split empty, as there are only {len(order)} rows. Change it.")
-        parts = {"train": train.subset(np.sort(order[~held])), "val": train.subset(np.sort(order[held]))}
+        kept, held = self.divide(len(train), train.targets() if stratify else None)
+        parts = {"train": train.subset(kept), "val": train.subset(held)}
         return parts | {name: split for name, split in splits.items() if name != "train"}
+
+    @property
+    def split_key(self) -> str:
+        return "data.folds" if self.folds else "data.val_fraction"
+
+    @property
+    def fraction(self) -> float:
+        return self.default_val_fraction if self.val_fraction is None else self.val_fraction
+
+    def holds_out(self, has_own: bool) -> bool:
+        if has_own and (self.folds or self.val_fraction is not None):
+            raise SettingError(
+                self.split_key, "does not apply, since the data has its own validation split. Remove it."
+            )
+        return not has_own and bool(self.folds or self.fraction)
+
+    def divide(self, count: int, classes: np.ndarray | None = None) -> Division:
+        """At random, giving each side its share of every class."""
+        order = self._shuffled(count, classes)
+        place, held = np.arange(count), np.zeros(count, bool)
+        if self.folds:
+            held[order] = place % self.folds == self.fold
+        else:
+            held[order] = np.floor((place + 1) * self.fraction + 0.5) > np.floor(place * self.fraction + 0.5)
+        return self._division(~held, held, count, "rows")
+
+    def divide_by_group(self, groups: np.ndarray, classes: np.ndarray | None = None) -> Division:
+        """No group is on both sides. Within that, each side gets about its share of the rows and of every class."""
+        _, first, member, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
+        kinds = np.zeros(len(sizes), int) if classes is None else classes[first]
+        order = self._shuffled(len(sizes), kinds)
+        shares = [1 / self.folds] * min(self.folds, len(sizes)) if self.folds else [self.fraction, 1 - self.fraction]
+        filled, side = [0] * len(shares), np.zeros(len(sizes), int)
+        for dealt, (group, size) in enumerate(zip(order.tolist(), sizes[order].tolist(), strict=True)):
+            # The side that is furthest behind its share, unless the groups that are left must fill the empty ones.
+            empty = [index for index, rows in enumerate(filled) if not rows]
+            among = empty if len(empty) >= len(sizes) - dealt else range(len(shares))
+            side[group] = chosen = min(among, key=lambda index: (filled[index] + size / 2) / shares[index])
+            filled[chosen] += size
+        held = side[member] == self.fold
+        return self._division(~held, held, len(sizes), "groups")
+
+    def divide_by_time(self, times: np.ndarray) -> Division:
+        """Validation is later than all training. Fold k trains on the first k + 1 of folds + 1 equal spans."""
+        ordered, count = np.sort(times), len(times)
+        if self.folds:
+            start, stop = ((self.fold + side) * count // (self.folds + 1) for side in (1, 2))
+        else:
+            start, stop = min(count - round(count * self.fraction), count - 1), count
+        # Rows of one moment stay together, and the first moment always trains.
+        kept = (times < ordered[start]) | (times == ordered[0])
+        held = ~kept & (times < ordered[stop] if stop < count else True)
+        return self._division(kept, held, 1 + int(np.count_nonzero(np.diff(ordered))), "different times")
+
+    def _shuffled(self, count: int, classes: np.ndarray | None) -> np.ndarray:
+        """Sorted by class, so that dealing evenly from the order gives each side its share of every class."""
+        order = stream(self.split_seed, "split").permutation(count)
+        if classes is None:
+            return order
+        narrow = classes.astype(np.min_scalar_type(int(classes.max())))  # NumPy sorts small integers by radix
+        return order[np.argsort(narrow[order], kind="stable")]
+
+    def _division(self, kept: np.ndarray, held: np.ndarray, count: int, noun: str) -> Division:
+        if not kept.any() or not held.any() or (self.folds or 0) > count:
+            raise SettingError(self.split_key, f"leaves a split empty, as there are only {count} {noun}. Change it.")
+        return np.flatnonzero(kept), np.flatnonzero(held)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileSettings(DataSettings):
+    """Data in the user's files, where validation and test may each have their own."""
+
+    path: FilePath
+    val_path: FilePath | None = None
+    test_path: FilePath | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.holds_out(self.val_path is not None)
+
+    @property
+    def paths(self) -> dict[str, Path]:
+        named = {"train": self.path, "val": self.val_path, "test": self.test_path}
+        return {split: Path(path) for split, path in named.items() if path}

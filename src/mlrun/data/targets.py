@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrun.data.dataset import Task, Wanted
+from mlrun.data.dataset import Task, Wanted, slabs
 from mlrun.errors import InputError
 
 MAX_CLASSES = 1_000_000
@@ -24,6 +24,8 @@ def understand(targets: dict[str, np.ndarray], wanted: Wanted, source: str, renu
     text = {y.dtype.kind in "US" for y in targets.values()}
     if len(text) > 1:
         raise InputError(f"{source}: the targets are text in one split and numbers in another. Save them alike.")
+    if wanted.task != "classification" and _are_measurements(targets["train"]):
+        return Targets("regression", (), {name: _floats(y, wanted.dtype) for name, y in targets.items()})
     whole = np.concatenate(list(targets.values()))
     task = wanted.task or _infer(whole)
     if wanted.own_loss and not any(text) and not (task == "classification" and _are_class_numbers(whole)):
@@ -31,12 +33,12 @@ def understand(targets: dict[str, np.ndarray], wanted: Wanted, source: str, renu
     if task is None:
         raise InputError(
             f"{source}: the targets are {len(np.unique(whole)):,} different whole numbers, which could be classes or "
-            "quantities. Set loss=cross_entropy or loss=mse."
+            f"quantities. Set {'data.task=classification or regression, or ' * renumber}loss=cross_entropy or loss=mse."
         )
     if task == "regression":
         if any(text):
             raise InputError(f"{source}: the targets are text, which regression cannot fit. Use loss=cross_entropy.")
-        return Targets(task, (), {name: y.astype(wanted.dtype, copy=False) for name, y in targets.items()})
+        return Targets(task, (), {name: _floats(y, wanted.dtype) for name, y in targets.items()})
     if _are_flags(whole) and not (whole.sum(1) == 1).all():
         return Targets(task, (), {name: y.astype(wanted.dtype) for name, y in targets.items()})
     if _are_flags(whole):
@@ -61,6 +63,17 @@ def _number(targets: dict[str, np.ndarray], whole: np.ndarray, source: str, renu
     names = labels.astype(np.int64) if labels.dtype.kind == "f" else labels
     classes = [name.decode(errors="replace") if isinstance(name, bytes) else name for name in names.tolist()]
     return Targets("classification", tuple(classes), numbered)
+
+
+def _are_measurements(y: np.ndarray) -> bool:
+    """Told from the first rows, since targets such as whole images may not fit in memory."""
+    head = next(slabs(y))[1]
+    return y.dtype.kind == "f" and bool((head != np.floor(head)).any())
+
+
+def _floats(y: np.ndarray, dtype: str) -> np.ndarray:
+    """Floats of any width stay where they are: a batch converts its own rows."""
+    return y if y.dtype.kind == "f" else y.astype(dtype)
 
 
 def _are_class_numbers(y: np.ndarray) -> bool:
