@@ -1,0 +1,1 @@
+"""Tables: readers give Chunks of cells, `fitting` describes the columns as JSON, and `preprocessor` applies that."""

@@ -1,0 +1,145 @@
+"""What every table reader takes and gives."""
+
+import bisect
+import itertools
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mlrun.data.listing import shown, some
+from mlrun.errors import InputError, suggest
+
+MAX_COLUMNS = 100_000
+MAX_CELLS = 2_000_000_000
+MAX_ROW_BYTES = 2**25
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "nil", "-", "--", "?", ".")
+
+Cells = Any  # a pyarrow Array or ChunkedArray
+Mark = Literal[".", ","]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How to read a file. What is None is found from the file."""
+
+    separator: str | None = None
+    encoding: str | None = None
+    decimal: Mark | None = None
+    header: int | Literal[False] | None = None
+    sheet: str | None = None
+    day_first: bool | None = None
+    missing: tuple[str, ...] = ()
+    # As the training file had them, for a file that does not settle them itself.
+    usual_decimal: Mark | None = None
+    usual_encoding: str | None = None
+    expected: tuple[str, ...] = ()  # names that tell the header from a title
+    verbatim: tuple[str, ...] = ()  # columns that must stay as they were typed
+
+
+def folded(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some rows of a file. Cells are text, unless the file or a fast reader has given them a type."""
+
+    path: Path
+    reading: Reading
+    columns: Mapping[str, Cells]
+    rows: int
+    locate: Callable[[int], str]  # such as "line 12". It may read the file again, so it is only for messages.
+    form: str  # what kind of file this was taken to be
+    decimal: Mark | None = "."  # None if the file does not settle it
+    sparse: bool = False  # a column that has no value in these rows may be absent
+
+    @cached_property
+    def _by_folded_name(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name in self.columns:
+            names.setdefault(folded(name), []).append(name)
+        return names
+
+    def find(self, name: str) -> str | None:
+        """The column's name as this file spells it."""
+        if name in self.columns:
+            return name
+        matches = self._by_folded_name.get(folded(name), [])
+        if len(matches) > 1:
+            raise InputError(f"{self.path}: {shown(name)} could be any of the columns {some(matches)}. Rename them.")
+        return matches[0] if matches else None
+
+    def require(self, name: str, key: str | None = None) -> str:
+        found = self.find(name)
+        if found is None:
+            near = suggest(folded(name), self._by_folded_name)
+            hint = f"{near} " if near.startswith("Did") and near.isprintable() else ""
+            raise InputError(
+                f"{self.path} has no column {shown(name)}, which {f'{key} names' if key else 'the model needs'}. "
+                f"{hint}Its columns are: {some(self.columns, 30)}."
+            )
+        return found
+
+    def cells(self, name: str) -> Cells:
+        if self.sparse and self.find(name) is None:
+            return pa.nulls(self.rows, pa.string())
+        return self.columns[self.require(name)]
+
+    def text(self, name: str) -> Cells:
+        """The cells as text, an empty one as ""."""
+        cells = self.cells(name)
+        try:
+            return as_text(cells).fill_null("")
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            raise InputError(
+                f"{self.path}: the column {shown(name)} holds {cells.type}, not one number or text in each cell. "
+                "Add it to data.ignore."
+            ) from None
+
+    def fault(self, name: str, row: int, problem: str) -> InputError:
+        cell = self.text(name)[row].as_py().strip()
+        value = shown(cell) if cell else "an empty cell"
+        return InputError(f"{self.path}, {self.locate(row)}: {value} in the column {shown(name)} {problem}")
+
+    def first(self, rows: int) -> "Chunk":
+        return replace(self, rows=rows, columns={name: cells[:rows] for name, cells in self.columns.items()})
+
+
+def as_text(cells: Cells, decimal: Mark | None = ".") -> Cells:
+    text = cells.cast(pa.string())
+    return pc.replace_substring(text, ".", ",") if decimal == "," and pa.types.is_floating(cells.type) else text
+
+
+def joined(chunks: Sequence[Chunk]) -> Chunk:
+    """One Chunk of them all, without copying a column that has the same type throughout."""
+    if len(chunks) == 1:
+        return chunks[0]
+    starts = [0, *itertools.accumulate(chunk.rows for chunk in chunks)]
+
+    def locate(row: int) -> str:
+        index = bisect.bisect_right(starts, row) - 1
+        return chunks[index].locate(row - starts[index])
+
+    columns = {}
+    for name in dict.fromkeys(name for chunk in chunks for name in chunk.columns):
+        parts = [chunk.cells(name) for chunk in chunks]
+        if any(part.type != parts[0].type for part in parts):
+            parts = [as_text(part, chunks[0].decimal) for part in parts]
+        columns[name] = pa.chunked_array(piece for part in parts for piece in getattr(part, "chunks", [part]))
+    return replace(chunks[-1], columns=columns, rows=starts[-1], locate=locate, sparse=False)
+
+
+def check_size(path: Path, rows: int, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{path} has {columns:,} columns, above the limit of {MAX_COLUMNS:,}. Use data=arrays.")
+    if rows * columns > MAX_CELLS:
+        raise InputError(
+            f"{path} has more than the limit of {MAX_CELLS:,} cells. Save it as .npy files and use data=arrays, "
+            "which need not fit in memory."
+        )

@@ -1,0 +1,56 @@
+"""Cells that name things: categories, classes and groups."""
+
+import re
+import unicodedata
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from mlrun.data.listing import natural
+from mlrun.data.table.chunk import Chunk
+
+_WHOLE = re.compile(r"(-?[0-9]+)\.0+")
+_SIGNED = re.compile(r"[-+]?[0-9]{1,15}([.,][0-9]+)?")
+
+
+class Labels(NamedTuple):
+    typed: list[str]  # each different cell, tidied; "" for a missing one
+    which: np.ndarray  # the index into `typed` of each row
+
+
+def read_labels(chunk: Chunk, name: str) -> Labels:
+    text = chunk.text(name)
+    distinct, missing = text.unique(), {mark.strip().lower() for mark in chunk.reading.missing}
+    typed = [" ".join(unicodedata.normalize("NFC", cell).replace("\0", "").split()) for cell in distinct.to_pylist()]
+    return Labels(["" if cell.lower() in missing else cell for cell in typed], np.asarray(pc.index_in(text, distinct)))
+
+
+def identity(label: str) -> str:
+    """The same for spellings that programs swap on saving: 1 and 1.0, TRUE and true."""
+    if label.lower() in ("true", "false"):
+        return label.lower()
+    whole = _WHOLE.fullmatch(label)
+    return whole[1] if whole else label
+
+
+def in_order(labels: set[str]) -> list[str]:
+    if all(_SIGNED.fullmatch(label) for label in labels):
+        return sorted(labels, key=lambda label: (float(label.replace(",", ".")), label))
+    return sorted(labels, key=natural)
+
+
+def numbered(labels: Labels, known: list[str]) -> np.ndarray:
+    """Each row's place in `known`, or -1."""
+    places = {identity(label): place for place, label in enumerate(known)}
+    return np.array([places.get(identity(label), -1) for label in labels.typed], np.int32)[labels.which]
+
+
+def lookalikes(labels: list[str]) -> tuple[str, str] | None:
+    """Two words that differ only as a slip of typing would. Single letters often mean to."""
+    seen: dict[str, str] = {}
+    for label in labels:
+        key = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if len(key) > 1 and seen.setdefault(key, label) != label:
+            return seen[key], label
+    return None

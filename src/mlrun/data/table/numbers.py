@@ -1,0 +1,147 @@
+"""Numbers as people write them: with either decimal mark, with thousands marks, with a unit."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mlrun.data.table.chunk import MISSING, Cells, Chunk, Mark
+
+# Excel writes TRUE and FALSE in the user's language.
+TRUE = ("true", "yes", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar")
+FALSE = ("false", "no", "falsch", "faux", "falso", "onwaar")
+
+_OTHER: dict[Mark, Mark] = {".": ",", ",": "."}
+_PLAIN = {chr(0xFF00 + ord(plain) - 0x20): plain for plain in "0123456789+-.,%"}  # the full-width forms
+_PLAIN |= {"\xa0": " ", "\u202f": " ", "\u2009": " ", "\u2212": "-", "\u2019": "'"}
+_TO_PLAIN = str.maketrans(_PLAIN)
+
+
+def _pattern(mark: Mark) -> str:
+    point = re.escape(mark)
+    grouped = rf"[1-9][0-9]{{0,2}}(?:[{_OTHER[mark]} '][0-9]{{3}})+"
+    lakhs = r"|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}" if mark == "." else ""
+    return rf"^[-+]?(?:(?:[0-9]+|{grouped}{lakhs})(?:{point}[0-9]*)?|{point}[0-9]+)(?:[eE][-+]?[0-9]+)?$"
+
+
+_NUMBER = {mark: re.compile(_pattern(mark)) for mark in _OTHER}
+_UNIT = re.compile(r"^[-+]?([$€£¥₹₩₽]) ?[-+]?[0-9.,]|[0-9] ?([%$€£¥₹₩₽]|°?[^\W\d_][^\s\d]{0,7})$")
+
+
+def plain(cell: str) -> str:
+    return cell.translate(_TO_PLAIN).strip()
+
+
+def is_number(cell: str, unit: str | None = None) -> bool:
+    cell = re.sub(_unit_pattern(unit), r"\1", plain(cell)) if unit else plain(cell)
+    return len(cell) < 400 and any(pattern.match(cell) for pattern in _NUMBER.values())
+
+
+def common_unit(cells: Iterable[str]) -> str | None:
+    """What most often stands beside a number among different cells, as in 5 kg, $5 or 5%."""
+    units: Counter[str] = Counter()
+    for cell in cells:
+        found = _UNIT.search(plain(cell)[:100])
+        if found and is_number(cell, found[1] or found[2]):
+            units[found[1] or found[2]] += 1
+    return next((unit for unit, count in units.most_common(1) if count > 1), None)
+
+
+def find_decimal(cells: Iterable[str], likely: Mark | None) -> Mark | None:
+    """By the cells that can be read in only one way. `likely` settles those such as 1.234, if they all have it."""
+    votes: Counter[Mark] = Counter()
+    doubtful: set[Mark] = set()
+    for cell in {plain(cell).strip("%$€£ ") for cell in cells if len(cell) < 40 and ("." in cell or "," in cell)}:
+        fitting = [mark for mark, pattern in _NUMBER.items() if pattern.match(cell)]
+        if len(fitting) == 1:
+            votes[fitting[0]] += 1
+        elif fitting:
+            doubtful.add("." if "." in cell else ",")
+    if votes:
+        return "," if votes[","] > votes["."] else "."
+    return likely if doubtful <= {likely} else None
+
+
+def _unit_pattern(unit: str) -> str:
+    literal = "".join(f"\\{each}" if each.isascii() and not each.isalnum() else each for each in unit)
+    return rf"^([-+]?){literal} ?| ?{literal}$"
+
+
+def present_text(chunk: Chunk, name: str) -> Cells:
+    """The cells without padding, and null where one is empty or marks a missing value."""
+    text = pc.utf8_trim(pc.utf8_trim_whitespace(chunk.text(name)), "\0")
+    if not pc.all(pc.string_is_ascii(text)).as_py():
+        for odd, usual in _PLAIN.items():
+            text = pc.replace_substring(text, odd, usual)
+    marks = pa.array([*MISSING, *(mark.strip().lower() for mark in chunk.reading.missing)])
+    return pc.if_else(pc.is_in(pc.utf8_lower(text), marks), pa.scalar(None, pa.string()), text)
+
+
+def holds_numbers(cells: Cells) -> bool:
+    kind = cells.type
+    return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind))
+
+
+def to_floats(cells: Cells) -> np.ndarray:
+    """NaN for null."""
+    return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def read_numbers(chunk: Chunk, name: str, unit: str | None = None, fix: str = "") -> np.ndarray:
+    """As float64, with NaN for a missing value."""
+    cells = chunk.cells(name)
+    if holds_numbers(cells):
+        values = to_floats(cells.cast(pa.string()) if pa.types.is_decimal(cells.type) else cells)
+    else:
+        values = _parse(chunk, name, unit, fix)
+    codes = [float(mark) for mark in chunk.reading.missing if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", mark)]
+    if codes:
+        values = np.where(np.isin(values, codes), np.nan, values)
+    if np.fmax.reduce(values, initial=0) > 1e150 or np.fmin.reduce(values, initial=0) < -1e150:
+        row = int(np.argmax(np.abs(values) > 1e150))
+        raise chunk.fault(name, row, "is infinite, or too large to scale. Correct it, or empty the cell.")
+    return values
+
+
+def read_booleans(chunk: Chunk, name: str) -> np.ndarray:
+    """As 1 and 0, with NaN for a missing value."""
+    text = pc.utf8_lower(present_text(chunk, name))
+    yes, no = (np.asarray(pc.is_in(text, pa.array(words))) for words in ((*TRUE, "1", "1.0"), (*FALSE, "0", "0.0")))
+    wrong = np.asarray(text.is_valid()) & ~yes & ~no
+    if wrong.any():
+        raise chunk.fault(name, int(wrong.argmax()), "is neither true nor false. Correct it.")
+    return np.where(yes | no, yes, np.nan)
+
+
+def _parse(chunk: Chunk, name: str, unit: str | None, fix: str) -> np.ndarray:
+    text, divisor = present_text(chunk, name), np.ones(1)
+    if unit:
+        if unit == "%":  # as a workbook stores it
+            divisor = np.where(np.asarray(pc.ends_with(text, "%").fill_null(False)), 100, 1)
+        text = pc.replace_substring_regex(text, _unit_pattern(unit), r"\1")
+    first = chunk.decimal or "."
+    readings, faults = [], []
+    for mark in [first] if chunk.reading.decimal else [first, _OTHER[first]]:
+        wrong = ~np.asarray(pc.match_substring_regex(text, _NUMBER[mark].pattern).fill_null(True))
+        if wrong.any():
+            faults.append(np.flatnonzero(wrong))
+            continue
+        digits = text
+        for old, new in ((_OTHER[mark], ""), (" ", ""), ("'", ""), (mark, ".")):
+            digits = pc.replace_substring(digits, old, new)
+        readings.append(to_floats(digits) / divisor)
+        if chunk.decimal:
+            break
+    if not readings:
+        row = int(min(faults, key=len)[0])
+        if is_number(text[row].as_py()):
+            raise chunk.fault(name, row, "has another decimal mark than the rest. Correct it, or set data.decimal.")
+        raise chunk.fault(name, row, f"is not a number. {fix or 'Correct it.'}")
+    differ = np.abs(readings[0] - readings[-1]) > 0
+    if differ.any():
+        problem = "could have a decimal mark or a thousands mark. Set data.decimal=point or data.decimal=comma."
+        raise chunk.fault(name, int(differ.argmax()), problem)
+    return readings[0]

@@ -1,0 +1,131 @@
+"""The columns to predict: classes or quantities."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mlrun.data.dataset import Task
+from mlrun.data.listing import shown, some
+from mlrun.data.table.chunk import MISSING, Chunk
+from mlrun.data.table.fitting import infer_kind, mean_and_std, warn_of_lookalikes
+from mlrun.data.table.labels import identity, in_order, numbered, read_labels
+from mlrun.data.table.numbers import is_number, present_text
+from mlrun.data.table.preprocessor import read_values
+from mlrun.errors import InputError
+
+log = logging.getLogger(__name__)
+
+MAX_CLASSES = 50_000
+_FEW = 20
+_NOT_A_NUMBER = "Correct it or delete the row; or list it in data.missing; or set data.task=classification."
+
+
+@dataclass(frozen=True)
+class Target:
+    names: Sequence[str]
+    task: Task
+    classes: tuple[Any, ...]
+    y: np.ndarray  # for the rows of all files: class numbers, or float64 values
+    known: np.ndarray  # whether each row has its target
+
+    def scaled(self, rows: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+        """`y` in standard deviations of the training rows, and what undoes that."""
+        mean, std = np.array([mean_and_std(values) for values in self.y[rows].reshape(len(rows), -1).T]).T
+        if not std.all():
+            name = shown(self.names[int(std.argmin())])
+            raise InputError(f"The target {name} is the same in every training row, so there is nothing to learn.")
+        return (self.y - mean) / std, {"mean": mean.tolist(), "std": std.tolist()}
+
+
+def read_target(tables: Sequence[Chunk], names: Sequence[str], task: Task | None) -> Target:
+    """The first table is the training file."""
+    columns = [infer_kind(tables[0], name) for name in names]
+    task = task or _infer_task(tables[0], columns)
+    if task == "classification" and len(names) == 1:
+        return _classes(tables, names[0], numeric=columns[0]["kind"] != "category")
+    values = []
+    for column in columns:
+        column = column if column["kind"] == "boolean" else {**column, "kind": "number"}
+        parts = [read_values(table, column, _NOT_A_NUMBER if len(names) == 1 else "") for table in tables]
+        for table, part in zip(tables, parts, strict=True):
+            wrong = (part != 0) & (part != 1) & ~np.isnan(part)
+            if task == "classification" and wrong.any():
+                problem = "is not 0 or 1, as each of several class targets must be. Set data.task=regression."
+                raise table.fault(column["name"], int(wrong.argmax()), problem)
+        values.append(np.concatenate(parts))
+    y = np.stack(values, 1)
+    known = ~np.isnan(y).any(1)
+    y[~known] = 0
+    return Target(names, task, (), y[:, 0] if len(names) == 1 else y, known)
+
+
+def _infer_task(table: Chunk, columns: list[dict[str, Any]]) -> Task:
+    if len(columns) > 1:
+        flags = (each["kind"] == "boolean" or _are_flags(table, each["name"]) for each in columns)
+        return "classification" if all(flags) else "regression"
+    column, name = columns[0], columns[0]["name"]
+    if column["kind"] == "date":
+        raise InputError(
+            f"{table.path}: the target {shown(name)} holds dates. Make it a number, such as days from now."
+        )
+    if column["kind"] != "number":
+        return "classification"
+    distinct = present_text(table, name).drop_null().unique()
+    if len(distinct) <= _FEW and not all(is_number(cell, column.get("unit")) for cell in distinct.to_pylist()):
+        return "classification"  # such as 1, 2 and 3+
+    values = read_values(table, column, _NOT_A_NUMBER)
+    values = values[~np.isnan(values)]
+    if (values != np.floor(values)).any():
+        return "regression"
+    labels = np.unique(values)
+    repeated = 2 * len(labels) <= len(values)
+    if len(labels) <= 2 or (len(labels) <= _FEW and repeated):
+        return "classification"
+    if repeated and labels[0] in (0, 1) and labels[-1] - labels[0] + 1 == len(labels):
+        raise InputError(
+            f"{table.path}: the target {shown(name)} has each whole number from {labels[0]:.0f} to {labels[-1]:.0f}, "
+            "which could be classes or quantities. Set data.task=classification or data.task=regression."
+        )
+    return "regression"
+
+
+def _are_flags(table: Chunk, name: str) -> bool:
+    return set(map(identity, present_text(table, name).drop_null().unique()[:9].to_pylist())) <= {"0", "1"}
+
+
+def _classes(tables: Sequence[Chunk], name: str, numeric: bool) -> Target:
+    """Among words, NA and None are labels like any other. Among numbers they mark a missing one."""
+    parts, path = [read_labels(table, name) for table in tables], tables[0].path
+    spellings: dict[str, str] = {}
+    for label in (label for part in parts for label in part.typed):
+        if label and not (numeric and label.lower() in MISSING):
+            spellings.setdefault(identity(label), label)
+    if len(spellings) > MAX_CLASSES:
+        raise InputError(
+            f"{path}: the target {shown(name)} has {len(spellings):,} classes, above the limit of {MAX_CLASSES:,}. "
+            "Is it the right column, and not a quantity?"
+        )
+    labels = in_order(set(spellings.values()))
+    y = np.concatenate([numbered(part, labels) for part in parts])
+    warn_of_lookalikes(tables[0], name, labels)
+    for label in (label for label in labels if label.lower() in ("na", "n/a", "#n/a", "nan", "null", "?")):
+        log.warning("%s: %s counts as a class. If it marks a missing one, list it in data.missing.", path, shown(label))
+    whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", label) for label in labels)
+    return Target([name], "classification", tuple(map(int, labels) if whole else labels), y, y >= 0)
+
+
+def check_classes(target: Target, rows: np.ndarray, table: Chunk) -> None:
+    """That the training rows have classes to tell apart."""
+    counts, name = np.bincount(target.y[rows], minlength=len(target.classes)), shown(target.names[0])
+    if np.count_nonzero(counts) < 2:
+        raise InputError(
+            f"{table.path}: the target {name} has one class only, {shown(target.classes[counts.argmax()])}, in the "
+            "training rows. Add rows of another, or check data.target."
+        )
+    if not counts.all():
+        absent = some(target.classes[index] for index in np.flatnonzero(counts == 0))
+        log.warning("%s: no training row has the class %s, so the model cannot learn it.", table.path, absent)
