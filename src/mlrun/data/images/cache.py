@@ -1,0 +1,105 @@
+"""Images decoded once into an .npy file, which later runs map into memory."""
+
+import contextlib
+import errno
+import hashlib
+import logging
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from stat import S_ISREG
+from typing import TypeVar
+
+import numpy as np
+import PIL
+import platformdirs
+from numpy.lib import format as npy
+from rich.console import Console
+from rich.progress import track
+
+from mlrun.data.array_files import read_npy
+from mlrun.data.decoding import reading
+from mlrun.data.images.decoding import Shape, decode, own_limits, stored_shape
+from mlrun.errors import InputError
+from mlrun.files import replacing
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+DEFAULT_SIZE = 64
+KEPT_UP_TO = 128  # images that are all of one size keep it, if no side is longer
+_DECODER_VERSION = 1
+_THREADS_ABOVE = 20_000  # bytes a file; for smaller ones, threads only wait for each other
+
+
+def cached_images(
+    files: Sequence[Path], training: int, size: tuple[int, int] | None, channels: int | None
+) -> np.ndarray:
+    """As (files, channels, height, width). The first `training` files settle what is not given."""
+    stamps = []
+    for file in files:
+        with reading(file):
+            stat = file.stat()
+        if not S_ISREG(stat.st_mode):
+            raise InputError(f"{file} is not an ordinary file. Remove it.")
+        stamps.append((str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    # The first half of the name is shared with the caches that this one makes stale.
+    family = _hash(os.path.commonpath([files[0], files[training - 1]]), size, channels)
+    content = _hash(stamps, training, _DECODER_VERSION, PIL.__version__)
+    path = platformdirs.user_cache_path("mlrun") / "images" / f"{family}-{content}.npy"
+    with contextlib.suppress(InputError):  # absent or damaged
+        return read_npy(path)
+    threads = min(8, os.cpu_count() or 1) if sum(stamp[1] for stamp in stamps) > _THREADS_ABOVE * len(files) else 1
+    with own_limits():
+        shapes = list(_each(stored_shape, files, "Checking images", 1))
+        shape = _settle(set(shapes[:training]), size, channels)
+        try:
+            images = _write(path, files, shape, threads)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write the image cache in {path.parent}: {error.strerror}. Make room, lower data.size, or set "
+                "XDG_CACHE_HOME to another folder."
+            ) from error
+    for stale in set(path.parent.glob(f"{family}-*.npy")) - {path}:
+        with contextlib.suppress(OSError):
+            stale.unlink()  # a run that has it mapped keeps it
+    return images
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:20]
+
+
+def _settle(shapes: set[Shape], size: tuple[int, int] | None, channels: int | None) -> Shape:
+    sizes = {shape[1:] for shape in shapes}
+    own = sizes.pop() if len(sizes) == 1 else None
+    size = size or (own if own and max(own) <= KEPT_UP_TO else (DEFAULT_SIZE, DEFAULT_SIZE))
+    return (channels or max(shape[0] for shape in shapes), *size)
+
+
+def _write(path: Path, files: Sequence[Path], shape: Shape, threads: int) -> np.ndarray:
+    whole = (len(files), *shape)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if math.prod(whole) > shutil.disk_usage(path.parent).free:
+        raise OSError(errno.ENOSPC, f"it needs {math.prod(whole):,} bytes")
+    log.info("Decoding %s images into %s", f"{len(files):,}", path)
+    with replacing(path) as stored:
+        npy.write_array_header_1_0(stored, {"descr": "|u1", "fortran_order": False, "shape": whole})
+        start = stored.tell()
+        for pixels in _each(lambda file: decode(file, shape).tobytes(), files, "Decoding images", threads):
+            stored.write(pixels)
+        stored.flush()
+        return np.asarray(np.memmap(stored, np.uint8, "r", start, whole))
+
+
+def _each(work: Callable[[Path], T], files: Sequence[Path], doing: str, threads: int) -> Iterator[T]:
+    console = Console(stderr=True)
+    with ThreadPoolExecutor(threads) as pool:
+        apply = pool.map if threads > 1 else map
+        # A few at a time, so that neither results nor, after an error, work pile up.
+        results = (each for start in range(0, len(files), 64) for each in apply(work, files[start : start + 64]))
+        yield from track(results, doing, len(files), console=console, transient=True, disable=not console.is_terminal)

@@ -1,0 +1,84 @@
+"""The `data` section for a folder of images."""
+
+import logging
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import numpy as np
+
+from mlrun.data.dataset import ArraySplit, Dataset, Wanted
+from mlrun.data.holdout import FileSettings
+from mlrun.data.images.folders import find_images
+from mlrun.data.images.pixels import Pixels, measure
+from mlrun.data.listing import natural, some
+from mlrun.settings import Positive, Range, SettingError
+
+log = logging.getLogger(__name__)
+
+Side = Annotated[int, Range(at_least=1, at_most=4096)]
+Level = Annotated[float, Range(at_least=0, at_most=1)]
+Augmentation = Literal["crop", "flip"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageFolder(FileSettings):
+    name = "images"
+    default_val_fraction = 0.2
+    size: Side | tuple[Side, Side] | None = None  # height, width
+    channels: Literal[1, 3] | None = None
+    mean: Level | tuple[Level, ...] | None = None
+    std: Positive | tuple[Positive, ...] | None = None
+    augment: bool | Augmentation | tuple[Augmentation, ...] = False
+    task: Literal["classification"] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key, values in self._scaling.items():
+            if len(values) not in (1, self.channels or 3):
+                raise SettingError(key, f"needs one value, or one for each of the {self.channels or 3} channels.")
+            if max(values) > 1:
+                raise SettingError(key, "is on a scale where white is 1. Divide it by 255.")
+
+    @property
+    def _scaling(self) -> dict[str, tuple[float, ...]]:
+        given = {"mean": self.mean, "std": self.std}
+        return {key: each if isinstance(each, tuple) else (each,) for key, each in given.items() if each is not None}
+
+    @property
+    def _augmentations(self) -> list[str]:
+        if isinstance(self.augment, bool):
+            return ["crop", "flip"] * self.augment
+        return [self.augment] if isinstance(self.augment, str) else sorted(set(self.augment))
+
+    def load(self, wanted: Wanted) -> Dataset:
+        from mlrun.data.images.cache import cached_images  # Pillow is slow to import
+
+        found = find_images(self.paths)
+        classes = sorted(found["train"], key=natural)
+        groups = [
+            (split, label, each.get(name, [])) for split, each in found.items() for label, name in enumerate(classes)
+        ]
+        sizes = [len(files) for _, _, files in groups]
+        labels = np.repeat([label for _, label, _ in groups], sizes)
+        owners = np.repeat([split for split, _, _ in groups], sizes)
+        rows = {split: np.flatnonzero(owners == split) for split in found}
+        training = len(rows["train"])
+        if self.holds_out("val" in rows):
+            del rows["train"]
+            rows = dict(zip(("train", "val"), self.divide(training, labels[:training]), strict=True)) | rows
+
+        # Three means are for a model that takes colour, even if these images have none.
+        channels = self.channels or (3 if any(len(values) == 3 for values in self._scaling.values()) else None)
+        size = (self.size, self.size) if isinstance(self.size, int) else self.size
+        images = cached_images([file for _, _, files in groups for file in files], training, size, channels)
+        scaling = dict(zip(("mean", "std"), measure(images, rows["train"]), strict=True))
+        scaling |= {key: list(values) for key, values in self._scaling.items()}
+        preprocessing = {"kind": "images", "shape": list(images.shape[1:]), **scaling, "augment": self._augmentations}
+
+        counted = some((f"{name} ({len(found['train'][name]):,})" for name in classes), 20)
+        depth, height, width = images.shape[1:]
+        form = f"{height}x{width} {'grey' if depth == 1 else 'colour'}"
+        log.info("%s: %s images, as %s\n  %d classes: %s", self.path, f"{len(images):,}", form, len(classes), counted)
+        whole = ArraySplit({"x": images, "y": labels}, wanted.dtype, transform=Pixels(preprocessing, wanted.dtype))
+        splits = {split: whole.subset(numbers) for split, numbers in rows.items()}
+        return Dataset(splits, "classification", tuple(classes), preprocessing)
