@@ -143,7 +143,7 @@ def _numbered(arguments: tuple[Any, ...]) -> dict[str, Any]:
     return {f"argument {place + 1}": each for place, each in enumerate(arguments)}
 
 
-def _descendants(kind: type) -> Iterator[Any]:
+def _descendants(kind: Any) -> Iterator[Any]:
     for child in kind.__subclasses__():
         yield child
         yield from _descendants(child)
