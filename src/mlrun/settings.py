@@ -5,6 +5,7 @@ import functools
 import math
 import numbers
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -150,7 +151,8 @@ def absolute_path(text: str, folder: Path) -> str:
 
 _MISMATCH = object()
 _NUMBERS: Any = numbers.Real  # NumPy's scalars included
-_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
+_DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_BOOLEANS = {"true": True, "false": False, "yes": True, "on": True, "no": False, "off": False}
 
 
 def _members(kind: Any) -> tuple[Any, ...]:
@@ -187,6 +189,8 @@ def _convert(kind: Any, value: Any, key: str, origins: Origins) -> Any:
 
 def _convert_scalar(kind: type, value: Any, typed: str | None) -> Any:
     if kind in (int, float):
+        if isinstance(value, str) and _DECIMAL.fullmatch(value):  # in quotes, or from ${oc.env:...}
+            value = float(value)
         if isinstance(value, bool) or not isinstance(value, _NUMBERS) or not abs(value) < 1e308:
             return _MISMATCH
         return kind(value) if kind is float or value == math.floor(value) else _MISMATCH

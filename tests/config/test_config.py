@@ -93,6 +93,8 @@ def test_a_file_loads_however_it_was_saved(write, encoding, newline):
         ("optimizer: {name: sgd, nesterov: true}", r"optimizer.nesterov needs a momentum"),
         ("data: arrays", r"data.path is missing"),
         ("metrics: [acuracy]", r"Did you mean 'accuracy'"),
+        ("\n", "my.yaml is empty"),
+        ("seed:\xa01\ntags: []", "line 1: it has a no-break space"),
         ("seed:1", r"a space after each colon"),
         ("model: [mlp", r"line 1: not valid YAML"),
         ("seed: !!python/name:os.sep", r"tag .* is not supported"),
@@ -123,6 +125,12 @@ def test_a_fault_is_named_with_its_line_and_fix(write, text, message):
 def test_a_config_that_would_never_end_is_refused(write, text):
     with pytest.raises(mlrun.InputError, match=r"Simplify|Flatten|larger than"):
         load(write(text))
+
+
+def test_a_number_may_come_in_quotes_or_from_the_environment(write, monkeypatch):
+    monkeypatch.setenv("SEED", "7")
+    config = load(write("seed: ${oc.env:SEED}\noptimizer: {lr: '1e-2'}"))
+    assert (config.seed, config.optimizer.lr) == (7, 0.01)
 
 
 def test_swapping_a_group_drops_the_old_options_keys(write):

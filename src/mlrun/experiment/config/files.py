@@ -51,6 +51,8 @@ def read_layer(path: Path) -> Layer:
     except RecursionError:
         raise InputError(f"{path} is nested more than {MAX_DEPTH} deep. Flatten it.") from None
     reader = _Reader(path)
+    if not text.strip():
+        raise InputError(f"{path} is empty. Save the config again, or leave `conf` out to use the defaults.")
     tree = {} if root is None else reader.value(root, "", 0)
     if not isinstance(tree, dict | None):
         raise InputError(f"{path} must hold keys and values, such as `seed: 0`, with a space after each colon.")
@@ -86,6 +88,11 @@ def _syntax_error(path: Path, text: str, error: yaml.YAMLError) -> InputError:
     place = f"{path}, line {mark.line + 1}"
     if text[mark.index : mark.index + 1] == "\t":
         return InputError(f"{place}: YAML does not allow a tab here. Use spaces.")
+    if "\xa0" in text:
+        line = text[: text.index("\xa0")].count("\n") + 1
+        return InputError(
+            f"{path}, line {line}: it has a no-break space, as pasted text may. Type a plain space there."
+        )
     cause = ", ".join(filter(None, (getattr(error, "context", ""), getattr(error, "problem", ""))))
     return InputError(f"{place}: not valid YAML ({cause}). Check the indentation, and put odd text in 'single quotes'.")
 
