@@ -109,7 +109,7 @@ class Text(FileSettings):
 
 
 def read_text(path: Path, encoding: str | None = None) -> bytes:
-    """A file, or a folder's text files one after another, as UTF-8 with \\n at the end of each line."""
+    """A file, or a folder's text files one after another, as composed UTF-8 with \\n at the end of each line."""
     files = list(files_below(path)) if path.is_dir() else [path]
     too_much = InputError(f"{path} has more than the limit of {MAX_TEXT_BYTES:,} bytes of text. Use a part of it.")
     texts, binary, size = [], [], 0
@@ -126,6 +126,7 @@ def read_text(path: Path, encoding: str | None = None) -> bytes:
                 raise
             binary.append(file.relative_to(path))
         text = b"".join(blocks).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        text = text if text.isascii() else unicodedata.normalize("NFC", text.decode()).encode()
         texts += [text, b"" if text.endswith(b"\n") else b"\n"] if text else []
     if binary:
         log.warning("%s: left out what is not text: %s.", path, some(binary))
@@ -136,7 +137,8 @@ def read_text(path: Path, encoding: str | None = None) -> bytes:
 
 def tokens(text: str, preprocessing: Mapping[str, Any]) -> np.ndarray:
     """New text as a run's data.json numbers it."""
-    return _numbered(_units(text.encode(), preprocessing["unit"]), preprocessing).astype(np.int64)
+    composed = unicodedata.normalize("NFC", text).encode()
+    return _numbered(_units(composed, preprocessing["unit"]), preprocessing).astype(np.int64)
 
 
 def _python_manual() -> bytes:
@@ -152,7 +154,7 @@ def _python_manual() -> bytes:
 def _units(text: bytes, unit: str) -> np.ndarray:
     if unit == "bytes" or text.isascii():
         return np.frombuffer(text, np.uint8)
-    return np.frombuffer(unicodedata.normalize("NFC", text.decode()).encode("utf-32-le"), "<u4")
+    return np.frombuffer(text.decode().encode("utf-32-le"), "<u4")
 
 
 def _vocabulary(passages: list[np.ndarray]) -> str:

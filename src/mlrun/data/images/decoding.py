@@ -73,7 +73,9 @@ def _opaque(image: Image.Image) -> Image.Image:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+        formats = [name for name in _FORMATS if name in Image.OPEN]
+        # Given a path, Pillow maps an uncompressed TIFF, and scrambles it if it is rotated.
+        with path.open("rb") as file, Image.open(file, formats=formats) as image:
             yield image
     except Image.DecompressionBombError:
         raise InputError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels. Shrink or remove it.") from None

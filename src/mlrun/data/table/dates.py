@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlrun.data.table.chunk import Cells, Chunk
-from mlrun.data.table.numbers import present_text, to_floats
+from mlrun.data.table.numbers import present_text, read_numbers, to_floats
 
+_SPREADSHEET_1970 = 25569
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = rf"(?P<month>{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?"
 _YEAR = r"(?P<year>[0-9]{4}|[0-9]{2})"
@@ -37,6 +38,12 @@ def holds_dates(cells: Cells) -> bool:
     return bool(pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type))
 
 
+def are_day_numbers(values: np.ndarray) -> bool:
+    """Whether they could be a spreadsheet's dates that have lost their format: days since 1899, for 1954 to 2064."""
+    known = values[~np.isnan(values)]
+    return bool(len(known)) and 20_000 <= known.min() <= known.max() <= 60_000
+
+
 def find_day_first(chunk: Chunk, name: str) -> bool | None:
     """Whether 01/02/2024 is in February, if the setting or another date of the column says."""
     if chunk.reading.day_first is not None or holds_dates(chunk.cells(name)):
@@ -53,6 +60,8 @@ def read_dates(chunk: Chunk, name: str, day_first: bool | None) -> np.ndarray:
         stamps = cells.cast(pa.timestamp("us", getattr(cells.type, "tz", None)), safe=False)
         return to_floats(stamps.cast(pa.int64())) / 1e6
     text = pc.utf8_lower(present_text(chunk, name))
+    if pc.all(pc.match_substring_regex(text, r"^[2-6][0-9]{4}([.,][0-9]+)?$")).as_py():
+        return np.round((read_numbers(chunk, name) - _SPREADSHEET_1970) * 86400, 3)
     distinct = text.unique()
     which, seconds = np.asarray(pc.index_in(text, distinct)), np.full(len(distinct), np.nan)
     unread = np.asarray(distinct.is_valid()).copy()

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlrun.data.listing import shown
 from mlrun.data.table.chunk import Chunk
-from mlrun.data.table.dates import find_day_first, holds_dates, is_date
+from mlrun.data.table.dates import are_day_numbers, find_day_first, holds_dates, is_date
 from mlrun.data.table.header import unnamed
 from mlrun.data.table.labels import Labels, identity, in_order, lookalikes, numbered, read_labels
 from mlrun.data.table.numbers import FALSE, TRUE, common_unit, holds_numbers, is_number, present_text
@@ -23,6 +23,7 @@ _FEW_CATEGORIES = 100  # with more, one that occurs once is not worth an input
 _SAMPLE = 2_000
 _ENOUGH_ROWS = 20  # to say that a column is an id, or the target again
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|index|key|no|nr|number|uuid)$|^id[\W_])|[a-z]I[dD]$")
+_DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|fecha|when|timestamp)($|[\W_]))|[a-z]Date$")
 _NOT_A_NUMBER = (
     "Correct it or delete the row; or list it in data.missing; or add the column to data.categorical or data.ignore."
 )
@@ -70,6 +71,9 @@ def fit_column(chunk: Chunk, name: str, categorical: bool, rows: np.ndarray, y: 
     if categorical or (column := infer_kind(chunk, name))["kind"] == "category":
         return _fit_categories(chunk, name, categorical, rows, y)
     values = read_values(chunk, column, _NOT_A_NUMBER)
+    if column["kind"] == "number" and "unit" not in column and _DATE_NAME.search(name) and are_day_numbers(values):
+        column = {"name": name, "kind": "date", "day_first": chunk.reading.day_first}
+        values = read_values(chunk, column)
     if name == unnamed(0) and unnamed(1) not in chunk.columns and _are_distinct_whole(values):
         return Fitted(None, "left out as row numbers")  # pandas and R write them under no name
     known = values[rows]

@@ -1,5 +1,6 @@
 """From a table's settings to a Dataset: read, split, fit on the training rows, apply to all."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -32,9 +33,11 @@ def load_table(settings: Table, wanted: Wanted) -> Dataset:
 
 
 def _load(settings: Table, wanted: Wanted) -> Dataset:
-    files = {split: read_table(path, _reading(settings)) for split, path in settings.paths.items()}
-    table, tables = files["train"], list(files.values())
+    table = read_table(settings.paths["train"], _reading(settings))
     roles = _roles(settings, table)
+    alike = dataclasses.replace(table.reading, usual_decimal=table.decimal, shared=True)
+    files = {split: table if split == "train" else read_table(path, alike) for split, path in settings.paths.items()}
+    tables = list(files.values())
     targets = [name for name, key in roles.items() if key == "data.target"]
     for other in tables[1:]:
         for name in targets:
@@ -47,7 +50,7 @@ def _load(settings: Table, wanted: Wanted) -> Dataset:
     preprocessing = _fit(table, roles, rows["train"], target)
     y, scaled = target.y, target.task == "regression" and not wanted.own_loss
     if scaled:
-        y, scaling = target.scaled(rows["train"])
+        y, scaling = target.scaled(rows["train"], table)
         preprocessing["target"] |= scaling
     preprocessor = Preprocessor(preprocessing, wanted.dtype)
     if not 0 < preprocessor.width <= MAX_INPUTS:

@@ -72,7 +72,7 @@ def _by_format(path: Path, reading: Reading) -> Iterator[Chunk]:
 
 def _refuse(path: Path, reading: Reading, form: str, *keys: str) -> None:
     for key in keys:
-        if getattr(reading, key) is not None:
+        if getattr(reading, key) is not None and not reading.shared:
             raise InputError(f"data.{key} does nothing, since {path} is {form}. Remove it.")
 
 

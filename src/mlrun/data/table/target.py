@@ -32,12 +32,12 @@ class Target:
     y: np.ndarray  # for the rows of all files: class numbers, or float64 values
     known: np.ndarray  # whether each row has its target
 
-    def scaled(self, rows: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+    def scaled(self, rows: np.ndarray, table: Chunk) -> tuple[np.ndarray, dict[str, Any]]:
         """`y` in standard deviations of the training rows, and what undoes that."""
         mean, std = np.array([mean_and_std(values) for values in self.y[rows].reshape(len(rows), -1).T]).T
         if not std.all():
             name = shown(self.names[int(std.argmin())])
-            raise InputError(f"The target {name} is the same in every training row, so there is nothing to learn.")
+            raise InputError(f"{table.path}: the target {name} is the same in every training row. Check data.target.")
         return (self.y - mean) / std, {"mean": mean.tolist(), "std": std.tolist()}
 
 
