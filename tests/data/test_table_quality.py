@@ -1,0 +1,32 @@
+"""Default settings against scikit-learn's linear models, on the same five folds."""
+
+import numpy as np
+import pytest
+from sklearn import datasets
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import mlrun
+from data.tables import as_csv, load
+
+
+@pytest.mark.parametrize(
+    ("name", "peer", "metric", "margin"),
+    [
+        ("wine", LogisticRegression, "accuracy", 0.02),
+        ("breast_cancer", LogisticRegression, "accuracy", 0.02),
+        ("diabetes", Ridge, "r2", 0.05),
+    ],
+)
+def test_defaults_match_a_scaled_linear_model(project, name, peer, metric, margin):
+    bunch = getattr(datasets, f"load_{name}")()
+    x, y = bunch.data, bunch.target
+    content, ours, theirs = as_csv(np.column_stack([x, y]).tolist(), [*bunch.feature_names, "y"]), [], []
+    for fold in range(5):
+        train, val = (split.rows for split in load(content, "y", folds=5, fold=fold).splits.values())
+        theirs.append(make_pipeline(StandardScaler(), peer()).fit(x[train], y[train]).score(x[val], y[val]))
+        overrides = ["data=table", "data.path=table.csv", "data.target=y", "data.folds=5", f"data.fold={fold}"]
+        ours.append(mlrun.train(None, overrides).metrics[f"val/{metric}"])  # of the last step, not of the best
+    print(f"{name}: mlrun {np.mean(ours):.4f}, scikit-learn {np.mean(theirs):.4f}")
+    assert np.mean(ours) >= np.mean(theirs) - margin
