@@ -6,3 +6,4 @@ data: digits
 optimizer: adam
 scheduler: cosine
 loss: auto
+launcher: local

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import mlrun
-from mlrun.cli import checking, looking, training
+from mlrun.cli import checking, looking, sweeping, training
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
@@ -30,7 +30,7 @@ def _root(
 
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Training": [training.train, training.resume, training.config],
+    "Training": [training.train, sweeping.sweep, training.resume, sweeping.cancel, training.config],
     "Checks": [checking.gradcheck, checking.verify],
     "Results": [looking.ls, looking.show],
 }

@@ -4,58 +4,96 @@ import shlex
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from rich.table import Table
+import typer
 
+from mlrun.cli import sweep_views
 from mlrun.cli.terminal import (
     Json,
     RunName,
     RunsDir,
+    new_table,
     number,
     plain,
     print_json,
+    print_table,
     reporting,
     results,
     say,
     say_facts,
     short_path,
+    status_text,
 )
-from mlrun.runs.run import Run, find_run, list_runs, summary
+from mlrun.errors import InputError
+from mlrun.runs.run import Run, find_run_or_sweep, list_runs, summary
+from mlrun.sweep.leaderboard import document
+from mlrun.sweep.ledger import Ledger
+from mlrun.sweep.slurm.tickets import Queue, read_ticket
 
-_COLOURS = {"completed": "green", "running": "cyan", "failed": "red", "lost": "red", "interrupted": "yellow"}
 
-
-def ls(runs_dir: RunsDir = Path("runs"), as_json: Json = False) -> None:
-    """List the runs, oldest first."""
+def ls(
+    sweep: Annotated[str | None, typer.Argument(metavar="[SWEEP]", help="List this sweep's trials instead.")] = None,
+    runs_dir: RunsDir = Path("runs"),
+    as_json: Json = False,
+) -> None:
+    """List the runs and sweeps, oldest first."""
     with reporting(as_json):
+        if sweep is not None:
+            sweep_views.list_trials(find_run_or_sweep(sweep, runs_dir), as_json)
+            return
         runs, problems = list_runs(runs_dir)
-    for problem in problems:
-        say(f"Note: {problem}", "yellow")
+    queue, listed = Queue(), []
+    table = new_table("id", "status", "engine", "model", "step", "best")
+    for run in runs:
+        try:
+            shown, progress, best = _sweep_entry(run, queue) if run._is_sweep else _run_entry(queue.observed(run))
+        except InputError as problem:
+            problems.append(problem)
+            continue
+        listed.append(shown)
+        cells = (_engine(run), run._record.get("model", ""), progress, best)
+        table.add_row(plain(run.id), status_text(shown["status"]), *map(plain, cells))
+    for each in problems:
+        say(f"Note: {each}", "yellow")
     if as_json:
-        print_json([summary(run) for run in runs])
+        print_json(listed)
     elif not runs:
         say(f"There are no runs in {runs_dir}. Try `mlrun train conf=digits_mlp`.")
     else:
-        table = Table(box=None, pad_edge=False, header_style="bold", padding=(0, 1))
-        for heading in ("id", "status", "engine", "model", "step", "best"):
-            table.add_column(heading, no_wrap=heading in ("id", "status"), overflow="fold")
-        for run in runs:
-            record = run._record
-            monitor = record.get("monitor")
-            best = f"{monitor} {number(run.best['metrics'].get(monitor))}" if run.best and monitor else "-"
-            cells = (_engine(run), record.get("model", ""), f"{run.step:,}", best)
-            table.add_row(plain(run.id), plain(run.status, _COLOURS.get(run.status, "")), *map(plain, cells))
-        results.print(table, width=None if results.is_terminal else 1000, crop=False)
+        print_table(table)
+
+
+def _run_entry(run: Run) -> tuple[dict[str, Any], str, str]:
+    monitor = run._record.get("monitor")
+    best = f"{monitor} {number(run.best['metrics'].get(monitor))}" if run.best and monitor else "-"
+    return summary(run), f"{run.step:,}", best
+
+
+def _sweep_entry(sweep: Run, queue: Queue) -> tuple[dict[str, Any], str, str]:
+    ledger = Ledger(sweep.dir).refresh(queue=queue)
+    shown = summary(sweep) | document(ledger, ledger.status(sweep), brief=True)
+    finished = ledger.plan.trials - len(ledger.unfinished())
+    best = f"{ledger.monitor} {number(shown['best']['mean'])}" if shown["best"] else "-"
+    return shown, f"{finished:,}/{ledger.plan.trials:,} trials", best
 
 
 def show(run: RunName, runs_dir: RunsDir = Path("runs"), as_json: Json = False) -> None:
-    """Show a run: its results, where it came from, and how to go on."""
+    """Show a run or a sweep: its results, where it came from, and how to go on."""
     with reporting(as_json):
-        found = find_run(run, runs_dir)
-    record, folder = found._record, short_path(found.dir)
+        found = Queue().observed(find_run_or_sweep(run, runs_dir))
+        if found._is_sweep:
+            sweep_views.show_sweep(found, as_json)
+            return
+    record, folder, ticket = found._record, short_path(found.dir), read_ticket(found.dir)
     if as_json:
-        print_json({**{key: value for key, value in record.items() if key != "owner"}, **summary(found)})
+        job = {"job": ticket.job, "log": ticket.log} if ticket else {}
+        print_json({**{key: value for key, value in record.items() if key != "owner"}, **summary(found), **job})
+        return
+    job_line = ticket and f"{ticket.job} on {ticket.cluster}, logging to {short_path(Path(ticket.log))}"
+    if "total_steps" not in record:
+        known = {"run": folder, "status": f"{found.status}, before step 1", "error": found.error, "job": job_line}
+        say_facts({name: fact for name, fact in known.items() if fact}, results)
         return
     git = record.get("git")
     facts = {
@@ -67,6 +105,7 @@ def show(run: RunName, runs_dir: RunsDir = Path("runs"), as_json: Json = False) 
         "tags": ", ".join(record.get("tags", ())),
         **scores(found),
         "started": f"{datetime.fromtimestamp(record['created']):%Y-%m-%d %H:%M:%S} on {record['host']}",
+        "job": job_line,
         "versions": ", ".join(f"{name} {version}" for name, version in record.get("versions", {}).items()),
         "commit": git and git["commit"][:12] + " with uncommitted changes" * git["dirty"],
         "changes": "; ".join(

@@ -11,12 +11,14 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from mlrun.errors import InputError, MlrunError
 from mlrun.files import to_json
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+Detach = Annotated[bool, typer.Option("--detach", help="With launcher=slurm, return once the jobs are queued.")]
 RunsDir = Annotated[Path, typer.Option("--runs-dir", help="The folder that holds the runs.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A folder, an id, the start of one, or `latest`.")]
 Settings = Annotated[
@@ -37,6 +39,7 @@ class _Messages(Console):
 messages = _Messages(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 results = Console(highlight=False, markup=False, emoji=False)
 
+_COLOURS = {"completed": "green", "running": "cyan", "failed": "red", "lost": "red", "interrupted": "yellow"}
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -55,6 +58,26 @@ def say_facts(facts: Mapping[str, str], console: Console = messages) -> None:
     with contextlib.suppress(OSError):
         for name, fact in facts.items():
             console.print(plain(f"{name:<{width}}  ", "bold") + plain(fact), soft_wrap=True)
+
+
+def new_table(*headings: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="bold", padding=(0, 1))
+    for heading in headings:
+        table.add_column(plain(heading), no_wrap=heading in ("id", "trial", "status"), overflow="fold")
+    return table
+
+
+def print_table(table: Table, console: Console = results) -> None:
+    """In a pipe or a file, no cell is folded."""
+    width = console.width
+    with contextlib.suppress(OSError):
+        console.width = width if console.is_terminal else 10_000
+        console.print(table, crop=False)
+    console.width = width
+
+
+def status_text(status: str) -> Text:
+    return plain(status, _COLOURS.get(status, ""))
 
 
 def number(value: object) -> str:

@@ -1,5 +1,6 @@
 """Reading run folders. Nothing here loads NumPy or executes anything from a folder."""
 
+import contextlib
 import json
 import os
 import socket
@@ -14,6 +15,7 @@ from mlrun.runs.lock import is_locked
 FORMAT = 1
 HEARTBEAT_SECONDS = 10
 LOST_AFTER_SECONDS = 60
+PENDING = ".pending"  # beside the runs: a record for each one that has no folder yet
 
 _REQUIRED: dict[str, Any] = {
     "status": str,
@@ -58,6 +60,10 @@ class Run:
     def error(self) -> str | None:
         return self._record.get("error")
 
+    @property
+    def _is_sweep(self) -> bool:
+        return self._record.get("kind") == "sweep"
+
 
 def read_run(folder: Path) -> Run:
     folder = Path(os.path.abspath(folder))
@@ -68,10 +74,19 @@ def read_run(folder: Path) -> Run:
     return Run(folder, record["status"], record)
 
 
+def pending_path(folder: Path) -> Path:
+    return folder.parent / PENDING / f"{folder.name}.json"
+
+
+def has_record(folder: Path) -> bool:
+    # The pending record goes only once run.json has come, so in this order one of them is seen.
+    return os.path.isfile(pending_path(folder)) or os.path.isfile(folder / "run.json")
+
+
 def read_record(folder: Path) -> dict[str, Any]:
     path = folder / "run.json"
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads(_record_bytes(folder))
     except OSError as error:
         raise InputError(f"{folder} is not a run folder: cannot read its run.json ({error.strerror}).") from error
     except (ValueError, RecursionError) as error:
@@ -84,6 +99,13 @@ def read_record(folder: Path) -> dict[str, Any]:
         if key not in record or not isinstance(record[key], kind):
             raise InputError(f"{path} is damaged: its '{key}' is missing or wrong. Restore it from a copy.")
     return record
+
+
+def _record_bytes(folder: Path) -> bytes:
+    for path in (folder / "run.json", pending_path(folder)):
+        with contextlib.suppress(FileNotFoundError):
+            return path.read_bytes()
+    return (folder / "run.json").read_bytes()  # it may have come between the two looks
 
 
 def is_alive(folder: Path, record: dict[str, Any]) -> bool:
@@ -105,7 +127,7 @@ def summary(run: Run) -> dict[str, Any]:
 
 
 def list_runs(runs_dir: Path) -> tuple[list[Run], list[InputError]]:
-    """The runs from oldest to newest, and why each other folder is none."""
+    """The runs and sweeps from oldest to newest, and why each other folder is none."""
     runs, problems = [], []
     for name in _folder_names(runs_dir):
         try:
@@ -116,14 +138,28 @@ def list_runs(runs_dir: Path) -> tuple[list[Run], list[InputError]]:
 
 
 def find_run(reference: str, runs_dir: Path) -> Run:
-    """By folder, id, a unique prefix of an id, or `latest`."""
+    """A single run that has begun."""
+    run = find_run_or_sweep(reference, runs_dir)
+    if run._is_sweep:
+        trial = run._record.get("winner") or "t0000"
+        raise InputError(f"{run.id} is a sweep. Name one of its trials, such as {run.dir / trial}.")
+    if not (run.dir / "run.json").exists():
+        raise InputError(f"{run.id} has not begun: it is {run.status}. {run.error or ''}".strip())
+    return run
+
+
+def find_run_or_sweep(reference: str, runs_dir: Path) -> Run:
+    """By folder, id, a unique prefix of an id, or `latest`. A trial is SWEEP/TRIAL."""
     names = _folder_names(runs_dir)
-    if os.path.isfile(os.path.join(reference, "run.json")):
+    if has_record(Path(reference)):
         return read_run(Path(reference))
-    if reference in names or (reference and os.path.isfile(runs_dir / reference / "run.json")):
+    if reference in names or (reference and has_record(runs_dir / reference)):
         return read_run(runs_dir / reference)
     if reference == "latest" and (runs := list_runs(runs_dir)[0]):
         return runs[-1]
+    sweep, _, trial = reference.partition("/")
+    if sweep and trial and (sweep == "latest" or any(name.startswith(sweep) for name in names)):
+        return find_run_or_sweep(trial, find_run_or_sweep(sweep, runs_dir).dir)
     matches = [name for name in names if reference and name.startswith(reference)]
     if len(matches) == 1:
         return read_run(runs_dir / matches[0])
@@ -136,7 +172,10 @@ def find_run(reference: str, runs_dir: Path) -> Run:
 def _folder_names(runs_dir: Path) -> list[str]:
     try:
         with os.scandir(runs_dir) as entries:
-            return sorted(entry.name for entry in entries if entry.is_dir() and not entry.name.startswith("."))
+            names = {entry.name for entry in entries if entry.is_dir() and not entry.name.startswith(".")}
+        pending = {path.stem for path in (runs_dir / PENDING).glob("*.json")}
+        # A sweep's folder also holds its code and logs.
+        return sorted(pending | (names - {"code", "logs"} if (runs_dir / "plan.json").exists() else names))
     except FileNotFoundError:
         return []
     except OSError as error:

@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import shutil
+import signal
 import socket
 import threading
 import time
@@ -16,13 +17,21 @@ from typing import Any, Self
 from mlrun.errors import InputError, RunError
 from mlrun.files import PARTIAL, to_json, write_atomically, write_json
 from mlrun.runs.lock import Lock, is_locked
-from mlrun.runs.run import FORMAT, HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, Run, has_pulse, read_record
+from mlrun.runs.run import FORMAT, HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, Run, has_pulse, pending_path, read_record
+
+_STOP = ".stop"
+_LISTEN_SECONDS = 0.5
 
 
 def new_id(letter: str = "r") -> str:
     """The time in UTC to the millisecond, then random characters."""
     now = datetime.now(UTC)
     return f"{letter}{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03d}{secrets.token_hex(2)}"
+
+
+def ask_to_stop(run: Run) -> None:
+    """Through the folder, which reaches a process on any host and can never reach the wrong one."""
+    write_atomically(run.dir / _STOP, run._record["owner"].encode())
 
 
 class RunWriter:
@@ -38,13 +47,14 @@ class RunWriter:
         staging = parent / f".{secrets.token_hex(8)}{PARTIAL}"
         record = {"format": FORMAT, "status": "running", "created": time.time(), "step": 0, "metrics": {}, "best": None}
         try:
-            (staging / "checkpoints").mkdir(parents=True)
+            (staging if facts.get("kind") == "sweep" else staging / "checkpoints").mkdir(parents=True)
             writer = cls(staging, Lock(staging), {**record, **facts})
             for path, content in files.items():
                 (staging / path).parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(staging / path, content)
             writer._stamp()
             writer.folder = _publish(staging, folder, named)
+            pending_path(writer.folder).unlink(missing_ok=True)
         except OSError as error:
             raise InputError(f"Cannot create a run in {parent}: {error.strerror}. Set runs_dir elsewhere.") from error
         finally:
@@ -52,9 +62,11 @@ class RunWriter:
         return writer
 
     @classmethod
-    def reopen(cls, folder: Path) -> Self:
+    def reopen(cls, folder: Path, sweep: bool = False) -> Self:
         """Takes an existing run, unless it is live. Nothing in it changes before `claim`."""
         record = read_record(folder)
+        if (record.get("kind") == "sweep") != sweep:
+            raise InputError(f"{folder} is {'a run' if sweep else 'a sweep'} already. Choose another run_id.")
         try:
             can_tell = record["host"] == socket.gethostname() and is_locked(folder) is not None
             lock = Lock(folder)
@@ -121,9 +133,16 @@ class RunWriter:
         write_json(self.folder / "run.json", self.record)
 
     def _beat(self) -> None:
-        while not self._closed.wait(HEARTBEAT_SECONDS):
-            with contextlib.suppress(OSError, RunError):  # the next save meets the same trouble and reports it
-                self.update()
+        due = time.monotonic() + HEARTBEAT_SECONDS
+        while not self._closed.wait(min(_LISTEN_SECONDS, HEARTBEAT_SECONDS)):
+            with contextlib.suppress(OSError):
+                if (self.folder / _STOP).read_text(errors="replace") == self.record["owner"]:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    (self.folder / _STOP).unlink()
+            if time.monotonic() >= due:
+                due = time.monotonic() + HEARTBEAT_SECONDS
+                with contextlib.suppress(OSError, RunError):  # the next save meets the same trouble and reports it
+                    self.update()
 
 
 def _publish(staging: Path, folder: Path, named: bool) -> Path:

@@ -22,6 +22,16 @@ class Composition:
     origins: dict[str, Origin] = field(default_factory=dict)
     _picked: dict[str, str] = field(default_factory=dict)  # the option file behind each group
 
+    def frozen(self) -> dict[str, Any]:
+        """As JSON can hold it, and independent of the working directory."""
+        origins = {key: [o.place, str(o.folder.absolute()), o.text, o.several] for key, o in self.origins.items()}
+        return {"tree": self.tree, "origins": origins, "picked": self._picked}
+
+    @classmethod
+    def thawed(cls, frozen: dict[str, Any]) -> "Composition":
+        origins = {key: Origin(place, Path(folder), *rest) for key, (place, folder, *rest) in frozen["origins"].items()}
+        return cls(Search(), copy.deepcopy(frozen["tree"]), origins, dict(frozen["picked"]))
+
     def include(self, path: Path, group: str = "", hydra_overrides: Sequence[str] = ()) -> None:
         layer = read_layer(path)
         if "defaults" in layer.tree or hydra_overrides:
@@ -49,7 +59,7 @@ class Composition:
 
     def override(self, overrides: Sequence[Override]) -> None:
         """As in Hydra, options are picked before their keys are set, in whatever order they were typed."""
-        for each in sorted(overrides, key=_precedence):
+        for each in sorted(overrides, key=lambda each: _precedence(each.key)):
             *sections, name = parts = each.key.split(".")
             if len(parts) > MAX_DEPTH:
                 raise SettingError(parts[0], f"is nested more than {MAX_DEPTH} deep.")
@@ -118,23 +128,34 @@ class Composition:
         raise SettingError(group, f"has no option '{option}'. {hint}", {group: origin})
 
 
-def compose(conf: str | None, arguments: Sequence[str] = ()) -> Composition:
+def compose(conf: str | None, arguments: Sequence[str | Override] = ()) -> Composition:
     path = None if conf is None else find_config(conf)
-    own = path.absolute().parent if path and not path.is_relative_to(SHIPPED) else None
-    composition = Composition(Search(own))
-    overrides = {argument: parse_override(argument) for argument in arguments}
-    # A group of the user's own is Hydra's to swap.
-    known = (*GROUPS, "experiment")
-    hydras = [text for text, each in overrides.items() if each.key not in known and Search(own).is_group(each.key)]
+    composition = Composition(search_beside(path))
+    overrides = [parse_override(each) if isinstance(each, str) else each for each in arguments]
+    hydras = [each for each in overrides if _is_own_group(each.key, composition.search)]
     composition.include(SHIPPED / "config.yaml")
     if path:
-        composition.include(path, hydra_overrides=hydras)
-    composition.override([overrides[text] for text in arguments if text not in hydras])
+        composition.include(path, hydra_overrides=[each.typed or f"{each.key}={each.value}" for each in hydras])
+    composition.override([each for each in overrides if each not in hydras])
     return composition
 
 
-def _precedence(override: Override) -> int:
-    group, _, rest = override.key.partition(".")
+def search_beside(path: Path | None) -> Search:
+    return Search(path.absolute().parent if path and not path.is_relative_to(SHIPPED) else None)
+
+
+def picks_a_file(key: str, search: Search) -> bool:
+    """Whether setting this key may read a config file. No other override does."""
+    return _precedence(key) < 2 or _is_own_group(key, search)
+
+
+def _is_own_group(key: str, search: Search) -> bool:
+    """A group of the user's own is Hydra's to swap."""
+    return key not in (*GROUPS, "experiment") and search.is_group(key)
+
+
+def _precedence(key: str) -> int:
+    group, _, rest = key.partition(".")
     return 0 if group == "experiment" else 1 if group in GROUPS and rest in ("", "name", "_target_") else 2
 
 

@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from mlrun.experiment.config.launching import Local, Slurm
 from mlrun.experiment.losses import LOSSES
 from mlrun.optim.rules import RULES
 from mlrun.optim.schedules import SCHEDULES
@@ -36,6 +37,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "optimizer": RULES,
     "scheduler": SCHEDULES,
     "loss": LOSSES,
+    "launcher": {"local": Local, "slurm": Slurm},
 }
 
 

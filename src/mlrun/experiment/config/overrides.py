@@ -18,19 +18,20 @@ class Override:
     value: Any
     origin: Origin
     remove: bool = False
+    typed: str = ""  # the whole argument, if it came from a command line
 
 
 def parse_override(argument: str) -> Override:
     key, equals, text = argument.partition("=")
     name = key.lstrip("+~")
     if key.startswith("~") and not equals:
-        return Override(name, None, Origin(), remove=True)
+        return Override(name, None, Origin(), remove=True, typed=argument)
     if not equals or not re.fullmatch(r"[\w/@-]+(\.[\w-]+)*", name) or name.startswith("-") or "~" in key:
         raise InputError(f"'{argument[:80]}' is not a setting. Write key=value with no spaces, as in seed=1.")
     if len(text) > MAX_LENGTH:
         raise InputError(f"{name} is longer than {MAX_LENGTH:,} characters. Put it in a config file.")
     value, several = _read(text)
-    return Override(name, value, Origin(text=text, several=several))
+    return Override(name, value, Origin(text=text, several=several), typed=argument)
 
 
 def _read(text: str) -> tuple[Any, bool]:

@@ -13,6 +13,7 @@ from mlrun.errors import suggest
 from mlrun.experiment.config.compose import Composition, compose
 from mlrun.experiment.config.files import to_yaml
 from mlrun.experiment.config.interpolation import as_written, is_waiting, leaves, resolve
+from mlrun.experiment.config.launching import Local, Slurm, SweepSettings
 from mlrun.experiment.config.options import OPTIONS, option_class
 from mlrun.experiment.config.search import GROUPS
 from mlrun.experiment.losses import LossSettings
@@ -26,6 +27,7 @@ from mlrun.training.engine import Engine
 from mlrun.training.settings import TrainerSettings
 
 _PATH_LIKE = re.compile(r"(^|[._])(path|root|dir|file|filename|folder)s?(\.\d+)?$")
+_NOT_RUN = ("vars.", "sweep.")
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Config:
     metrics: Literal["auto"] | tuple[Any, ...] = "auto"
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     trackers: tuple[Tracker, ...] = ()
+    launcher: Local | Slurm = field(default_factory=Local)
+    sweep: SweepSettings = field(default_factory=SweepSettings)
 
     def __post_init__(self) -> None:
         name = self.run_id
@@ -78,7 +82,7 @@ class Config:
 
     @property
     def uses_own_code(self) -> bool:
-        return any(key.endswith("._target_") and not key.startswith("vars.") for key, _ in leaves(self.tree()))
+        return any(key.endswith("._target_") and not key.startswith(_NOT_RUN) for key, _ in leaves(self.tree()))
 
     def tree(self) -> dict[str, Any]:
         return _plain(self)
@@ -115,7 +119,7 @@ def check_config(composition: Composition) -> Config:
 
 
 def _section(group: str, keys: dict[str, Any], origins: Origins) -> Any:
-    if "_target_" in keys and group != "engine":
+    if "_target_" in keys and group not in ("engine", "launcher"):
         return _target(group, keys, origins)
     name, rest = keys.get("name"), {key: value for key, value in keys.items() if key != "name"}
     if (group, name) == ("engine", "auto"):
@@ -189,7 +193,7 @@ def _trackers(listed: Any, origins: Origins) -> list[Tracker]:
 
 def _refuse_waiting(tree: dict[str, Any], origins: Origins) -> None:
     flat = dict(leaves(tree))
-    owners = ("vars.", *(key.removesuffix("_target_") for key in flat if key.endswith("._target_")))
+    owners = (*_NOT_RUN, *(key.removesuffix("_target_") for key in flat if key.endswith("._target_")))
     for key, value in flat.items():
         if is_waiting(value) and not key.startswith(owners):
             raise SettingError(

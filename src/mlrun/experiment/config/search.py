@@ -7,7 +7,7 @@ from pathlib import Path
 from mlrun.errors import InputError, suggest
 from mlrun.experiment.config.files import SHIPPED
 
-GROUPS = ("engine", "model", "data", "optimizer", "scheduler", "loss")
+GROUPS = ("engine", "model", "data", "optimizer", "scheduler", "loss", "launcher")
 _SUFFIXES = (".yaml", ".yml")
 
 

@@ -1,0 +1,2 @@
+# This machine. A sweep runs launcher.workers trials at a time.
+name: local

@@ -1,0 +1,146 @@
+"""A sweep as tables: its trials, its leaderboard and its errors."""
+
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from mlrun.cli.terminal import (
+    new_table,
+    number,
+    plain,
+    print_json,
+    print_table,
+    results,
+    say,
+    say_facts,
+    short_path,
+    status_text,
+)
+from mlrun.errors import InputError
+from mlrun.runs.run import Run
+from mlrun.sweep.leaderboard import document, ranked, winner
+from mlrun.sweep.ledger import LIVE, Ledger
+from mlrun.sweep.plan import Plan, as_arguments, as_text, trial_name
+from mlrun.sweep.slurm.tickets import Queue
+
+
+def describe(plan: Plan) -> str:
+    how = {"grid": "on a grid", "random": "drawn at random", "tpe": "chosen by TPE"}[plan.sampler]
+    over = f", each over {plan.repeats:,} of {' and '.join(axis.key for axis in plan.repeated)}" * bool(plan.repeated)
+    pruning = f", with {plan.search['pruner']} pruning" * bool(plan.search["pruner"])
+    return f"{plan.trials:,}: {plan.points:,} setting{'s' * (plan.points > 1)} {how}{over}{pruning}"
+
+
+def tally(ledger: Ledger) -> str:
+    return ", ".join(f"{count:,} {status}" for status, count in ledger.counts().most_common())
+
+
+def briefly(settings: dict[str, Any]) -> str:
+    return " ".join(f"{key}={_brief(value)}" for key, value in settings.items())
+
+
+def _brief(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else as_text(value)
+
+
+def trials_table(ledger: Ledger, numbers: Iterable[int]) -> Table:
+    table = new_table("trial", "status", "step", ledger.monitor or "best", "settings")
+    for each in numbers:
+        trial = ledger.trials[each]
+        step = f"{trial.step:,}/{trial.total_steps:,}" if trial.total_steps else "-"
+        cells = (step, number(trial.value), briefly(ledger.overrides(each)))
+        table.add_row(plain(trial_name(each)), status_text(trial.status), *map(plain, cells))
+    return table
+
+
+def print_leaderboard(ledger: Ledger, console: Console, limit: int) -> None:
+    rows = [row for row in ranked(ledger) if row.mean is not None]
+    keys = list(dict.fromkeys(key for row in rows[:limit] for key in row.overrides))
+    repeated = ledger.plan.repeats > 1
+    table = new_table("rank", *keys, ledger.monitor, *["std", "count"] * repeated, "status", "trial")
+    for rank, row in enumerate(rows[:limit], 1):
+        settings = [_brief(row.overrides.get(key, "-")) for key in keys]
+        cells = [rank, *settings, number(row.mean), *[number(row.std), row.runs] * repeated]
+        names = trial_name(row.trials[0]) + f"-{trial_name(row.trials[-1])}" * repeated
+        table.add_row(*map(plain, cells), status_text(row.status), plain(names))
+    if len(rows) > limit:
+        table.add_row(plain("..."))
+    if rows:
+        print_table(table, console)
+
+
+def print_errors(ledger: Ledger, console: Console, limit: int) -> None:
+    """Each cause once, with the trials that met it."""
+    causes: dict[str, list[str]] = {}
+    for each, trial in enumerate(ledger.trials):
+        if trial.error:
+            causes.setdefault(trial.error, []).append(trial_name(each))
+    for cause, names in list(causes.items())[:limit]:
+        say_facts({", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3): cause}, console)
+
+
+def next_steps(ledger: Ledger, status: str) -> dict[str, str]:
+    folder, best, steps = short_path(ledger.folder), winner(ranked(ledger)), {}
+    if best:
+        over = f", the mean of {best.runs}" * (best.runs > 1)
+        steps["best"] = f"{as_arguments(best.overrides)}  ({ledger.monitor} {number(best.mean)}{over})".lstrip()
+    if best and status not in LIVE and (ledger.folder / "best.yaml").exists():
+        steps["train it"] = f"mlrun train {shlex.quote(f'conf={folder}/best.yaml')}"
+    if status not in (*LIVE, "completed"):
+        steps["resume"] = f"mlrun resume {shlex.quote(folder)}"
+    return steps
+
+
+def list_planned(plan: Plan, as_json: bool) -> None:
+    planned = [plan.planned_point(index) for index in range(plan.points)]
+    trials = {
+        trial_name(each): {} if (point := planned[each // plan.repeats]) is None else plan.settings(point, each)
+        for each in range(plan.trials)
+    }
+    say_facts({"trials": describe(plan)})
+    if as_json:
+        print_json({"dry_run": True, "trials": [{"id": name, "overrides": own} for name, own in trials.items()]})
+    elif plan.sampler == "tpe":
+        for axis in plan.axes:
+            values = [axis.value(position) for position in axis.extremes()]
+            space = (", " if axis.kind == "choice" else " to ").join(map(as_text, values))
+            say_facts({axis.key: space + " (log)" * axis.log}, results)
+    else:
+        say_facts({name: as_arguments(settings) for name, settings in trials.items()}, results)
+    checked = "Each choice and both ends of each interval are" if plan.sampler == "tpe" else "Every config is"
+    say(f"{checked} valid. Nothing was written.")
+
+
+def list_trials(sweep: Run, as_json: bool) -> None:
+    if not sweep._is_sweep:
+        raise InputError(f"{sweep.id} is one run, and has no trials. Use `mlrun show {sweep.id}`.")
+    queue = Queue()
+    ledger = Ledger(sweep.dir).refresh(queue=queue)
+    if as_json:
+        print_json(document(ledger, ledger.status(sweep), queue)["trials"])
+    else:
+        print_table(trials_table(ledger, range(ledger.plan.trials)))
+
+
+def show_sweep(sweep: Run, as_json: bool) -> None:
+    queue = Queue()
+    ledger = Ledger(sweep.dir).refresh(queue=queue)
+    status = ledger.status(sweep)
+    if as_json:
+        print_json(document(ledger, status, queue))
+        return
+    facts = {
+        "sweep": short_path(sweep.dir),
+        "status": f"{status}: {tally(ledger)}",
+        "trials": describe(ledger.plan),
+        "command": sweep._record.get("command", ""),
+    }
+    say_facts(facts | next_steps(ledger, status), results)
+    results.line()
+    print_table(trials_table(ledger, range(ledger.plan.trials)))
+    results.line()
+    print_leaderboard(ledger, results, limit=20)
+    print_errors(ledger, results, limit=50)

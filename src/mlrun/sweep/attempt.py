@@ -1,0 +1,63 @@
+"""Running something that was launched earlier, so that whatever happens ends up in its record."""
+
+import contextlib
+import logging
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from mlrun.errors import MlrunError, explain
+from mlrun.experiment.execute import Listener, Watcher
+from mlrun.experiment.signals import StopRequest
+from mlrun.runs.marks import mark, read_or_unstarted
+from mlrun.runs.metric_log import Record
+from mlrun.runs.run import HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, Run
+from mlrun.training.loop import Loop
+
+log = logging.getLogger(__name__)
+
+
+class Attendant(Watcher):
+    """Passes on a signal that came before the run could catch it, and if `aloud` writes the run's course to a log."""
+
+    def __init__(self, stop: StopRequest, aloud: bool) -> None:
+        self._stop, self._aloud = stop, aloud
+
+    def announce(self, facts: dict[str, str]) -> None:
+        for name, fact in facts.items() if self._aloud else ():
+            print(f"{name:<8}  {fact}", flush=True)
+
+    @contextlib.contextmanager
+    def watching(self, loop: Loop) -> Iterator[Listener]:
+        if self._stop.number:
+            loop.request_stop()
+        yield lambda record: self.hear(loop, record)
+
+    def hear(self, loop: Loop, record: Record) -> None:
+        if self._aloud and (record["split"] != "train" or record["step"] % loop.steps_per_epoch == 0):
+            names = [name for name in record if name not in ("step", "epoch", "split", "time") and "/" not in name]
+            scores = "  ".join(f"{record['split']}/{name} {record[name]:.4g}" for name in names)
+            print(f"epoch {record['epoch']}  step {record['step']:,}  {scores}", flush=True)
+
+
+def attempt(folder: Path, train: Callable[[], Run], stop: StopRequest, leads: bool = True) -> Run | None:
+    """Only the rank that `leads` writes. None if not even the failure could be recorded."""
+    try:
+        if not leads:
+            return train()
+        # An earlier attempt may still be saving, or its host may have died too recently for that to show.
+        patience = time.monotonic() + LOST_AFTER_SECONDS + HEARTBEAT_SECONDS
+        while read_or_unstarted(folder).status == "running" and time.monotonic() < patience and not stop.number:
+            time.sleep(0.2)
+        return train()
+    except (Exception, SystemExit) as error:
+        if not isinstance(error, MlrunError):
+            traceback.print_exc()
+        if not leads:
+            raise
+        try:
+            return mark(folder, "failed", explain(error))
+        except (OSError, MlrunError):
+            log.warning("%s failed: %s", folder.name, explain(error))
+            return None

@@ -1,0 +1,60 @@
+"""One dimension of a sweep. A position on it is an index where the values can be counted, and else the value."""
+
+import math
+import random
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+Position = int | float
+CASES = "sweep.cases"
+
+
+@dataclass(frozen=True)
+class Axis:
+    key: str
+    kind: str  # choice: `values` are the choices; range: start, step and count; interval: the two ends
+    values: list[Any]
+    log: bool = False
+    place: str = ""  # where it was written
+    folder: str = ""  # where its relative paths start
+
+    @property
+    def count(self) -> int | None:
+        return len(self.values) if self.kind == "choice" else self.values[2] if self.kind == "range" else None
+
+    @property
+    def is_whole(self) -> bool:
+        return all(isinstance(value, int) for value in self.values)
+
+    @property
+    def size(self) -> float:
+        """How many different values there are."""
+        return self.count or (self.values[1] - self.values[0] + 1 if self.is_whole else math.inf)
+
+    def value(self, position: Any) -> Any:
+        if self.kind == "range":
+            start, step, _ = self.values
+            # In decimal, so that range(0.1, 0.4, 0.1) holds 0.3 itself.
+            exact = Decimal(repr(start)) + position * Decimal(repr(step))
+            return start + position * step if self.is_whole else float(exact)
+        return self.values[position] if self.kind == "choice" else position
+
+    def settings(self, position: Position) -> dict[str, Any]:
+        return self.value(position) if self.key == CASES else {self.key: self.value(position)}
+
+    def extremes(self) -> list[Position]:
+        """Every choice, or the two ends."""
+        if self.kind == "choice":
+            return list(range(len(self.values)))
+        return [0, self.count - 1] if self.count else self.values
+
+    def draw(self, source: random.Random) -> Position:
+        """By `random()` alone, which Python keeps the same from version to version."""
+        share = source.random()
+        if self.count:
+            return int(share * self.count)
+        low, high = self.values
+        start, end = (low - 0.5, high + 0.5) if self.is_whole else (low, high)
+        value = start * (end / start) ** share if self.log else start + (end - start) * share
+        return min(max(round(value) if self.is_whole else value, low), high)

@@ -1,0 +1,73 @@
+"""Stopping a run or a sweep, wherever it runs, with its checkpoints saved."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlrun.errors import InputError, RunError
+from mlrun.runs.marks import mark, read_or_unstarted
+from mlrun.runs.run import Run
+from mlrun.runs.writer import ask_to_stop
+from mlrun.sweep.leaderboard import publish
+from mlrun.sweep.ledger import LIVE, Ledger
+from mlrun.sweep.slurm import commands
+from mlrun.sweep.slurm.tickets import Queue, Ticket, read_ticket, write_ticket
+
+
+def cancel(run: Run, seconds: float) -> bool:
+    """Returns once all has stopped, with whether anything was queued or running."""
+    deadline = time.monotonic() + seconds
+    try:
+        if not run._is_sweep:
+            return _stop([run.dir], deadline)
+        driven = _stop([run.dir], deadline)  # a local driver stops its own workers
+        ledger = Ledger(run.dir).refresh()
+        if not _stop([ledger.trial_folder(n) for n in ledger.unfinished() if not ledger.trials[n].error], deadline):
+            return driven
+        mark(run.dir, ledger.refresh().outcome(), **publish(ledger))
+    except OSError as error:
+        raise InputError(f"Cannot write to {run.dir}: {error.strerror}. Only its owner can cancel it.") from error
+    return True
+
+
+def _stop(folders: Sequence[Path], deadline: float) -> bool:
+    queue = Queue()
+    live = [run for run in map(queue.observed, map(read_or_unstarted, folders)) if run.status in LIVE]
+    tickets = {run.dir: ticket for run in live if (ticket := read_ticket(run.dir))}
+    live = [run for run in live if run.status == "running" or run.dir in tickets]
+    # A job reads this before it starts or requeues, so that cancelling works even where Slurm cannot be asked.
+    for folder, ticket in tickets.items():
+        write_ticket(folder, ticket._replace(cancelled=True))
+    held = [ticket for ticket in tickets.values() if queue.holds(ticket)]
+    _scancel(held, "--state=PENDING")
+    # Those that run are asked through their folders, since scancel would kill a slow save.
+    _await_saves([run.dir for run in live], deadline)
+    _scancel(held)
+    while any(map(Queue().holds, held)) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    for folder in tickets:
+        if read_or_unstarted(folder).status in ("queued", "lost"):
+            mark(folder, "interrupted")
+    return bool(live)
+
+
+def _await_saves(folders: Sequence[Path], deadline: float) -> None:
+    asked = set()
+    while running := [run for run in map(read_or_unstarted, folders) if run.status == "running"]:
+        for run in running:
+            if run._record["owner"] not in asked:
+                asked.add(run._record["owner"])
+                ask_to_stop(run)
+        if time.monotonic() > deadline:
+            late = running[0]
+            raise RunError(
+                f"{late.id} has been asked to stop, but process {late._record['pid']} on {late._record['host']} is "
+                "still in its step. It will save and stop after that; `mlrun show` tells when."
+            )
+        folders = [run.dir for run in running]
+        time.sleep(0.1)
+
+
+def _scancel(tickets: Sequence[Ticket], *options: str) -> None:
+    for start in range(0, len(tickets), 500):
+        commands.call("scancel", "--quiet", *options, *(ticket.job for ticket in tickets[start : start + 500]))

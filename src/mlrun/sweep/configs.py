@@ -1,0 +1,74 @@
+"""From a position in a plan to a checked config."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from mlrun.experiment.config.compose import Composition
+from mlrun.experiment.config.launching import Local
+from mlrun.experiment.config.overrides import Override
+from mlrun.experiment.config.schema import AutoEngine, Config, check_config
+from mlrun.settings import Origin
+from mlrun.sweep.plan import Plan, Point, trial_name
+
+
+def overrides_at(plan: Plan, point: Point, number: int) -> tuple[list[Override], list[Override]]:
+    """Those that choose config files, and the others."""
+    overrides = [
+        Override(key, value, Origin(axis.place, Path(axis.folder)))
+        for axis, position in plan.placed(point, number)
+        for key, value in axis.settings(position).items()
+    ]
+    picks = [each for each in overrides if each.key in plan.picks]
+    return picks, [each for each in overrides if each.key not in plan.picks]
+
+
+def name_of(picks: list[Override]) -> str:
+    return json.dumps([(each.key, each.value) for each in picks])
+
+
+def config_at(plan: Plan, point: Point, number: int) -> Config:
+    """What `mlrun train` would make of the same file and overrides."""
+    picks, others = overrides_at(plan, point, number)
+    composition = Composition.thawed(plan.compositions[name_of(picks)])
+    composition.override(others)
+    return check_config(composition)
+
+
+def trial_config(plan: Plan, point: Point, number: int, folder: Path, threads: int) -> Config:
+    config = with_threads(config_at(plan, point, number), threads)
+    trainer = config.trainer
+    if trainer.init_from:
+        trainer = dataclasses.replace(trainer, init_from=plan.weights.get(trainer.init_from, trainer.init_from))
+    return dataclasses.replace(
+        config, runs_dir=str(folder), run_id=trial_name(number), launcher=Local(), trainer=trainer
+    )
+
+
+def engine_keys(config: Config) -> dict[str, Any]:
+    engine = config.engine
+    return {"name": "auto", **engine.keys} if isinstance(engine, AutoEngine) else {"name": engine.name, **vars(engine)}
+
+
+def with_threads(config: Config, threads: int) -> Config:
+    """A count that the user gave is kept."""
+    engine = config.engine
+    if engine_keys(config).get("threads"):
+        return config
+    if isinstance(engine, AutoEngine):
+        return dataclasses.replace(config, engine=AutoEngine({**engine.keys, "threads": threads}))
+    return dataclasses.replace(config, engine=dataclasses.replace(engine, threads=threads))
+
+
+def layout_of(config: Config) -> dict[str, Any]:
+    """What one run needs of a machine."""
+    keys = engine_keys(config)
+    may_be_torch = keys["name"] == "torch" or (keys["name"] == "auto" and config.uses_own_code)
+    devices = keys.get("devices") or 1
+    return {
+        "devices": devices if isinstance(devices, int) else len(devices) if isinstance(devices, tuple | list) else 1,
+        "nodes": keys.get("num_nodes") or 1,
+        "threads": keys.get("threads") or 0,
+        "gpu": may_be_torch and keys.get("accelerator") != "cpu",
+    }

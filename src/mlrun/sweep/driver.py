@@ -1,0 +1,251 @@
+"""Starting and resuming a sweep, on either launcher."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlrun.errors import InputError, RunError
+from mlrun.experiment.assemble import assemble
+from mlrun.experiment.config.compose import Composition
+from mlrun.experiment.config.launching import Local, Slurm, SweepSettings
+from mlrun.experiment.config.options import option_class
+from mlrun.experiment.config.overrides import parse_override
+from mlrun.experiment.config.schema import Config
+from mlrun.experiment.signals import catching_signals
+from mlrun.files import write_atomically
+from mlrun.runs.marks import mark
+from mlrun.runs.provenance import git_state, versions
+from mlrun.runs.run import has_record, read_run
+from mlrun.runs.writer import RunWriter, new_id
+from mlrun.settings import SettingError, build
+from mlrun.sweep.configs import engine_keys
+from mlrun.sweep.leaderboard import publish
+from mlrun.sweep.ledger import LIVE, Ledger
+from mlrun.sweep.local.machine import count_cores, divide, find_gpus
+from mlrun.sweep.local.pool import Pool
+from mlrun.sweep.plan import Plan, read_plan
+from mlrun.sweep.planning import require_size
+from mlrun.sweep.slurm.job import TrialJob
+from mlrun.sweep.slurm.submit import Rejected, require_cluster, submit
+from mlrun.sweep.slurm.tickets import Queue, ticket_path
+from mlrun.sweep.slurm.waiting import record_loss, wait_for
+from mlrun.sweep.snapshot import snapshot
+
+log = logging.getLogger(__name__)
+
+SEARCH_PARALLEL = 4  # TPE learns only from trials that have ended, so by default few run at once
+
+
+class Audience:
+    """Shows a sweep as it goes. This one shows nothing."""
+
+    def announce(self, ledger: Ledger, launch: str) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def watching(self, ledger: Ledger) -> Iterator[Callable[[], None]]:
+        yield lambda: None
+
+
+class Ending(NamedTuple):
+    ledger: Ledger
+    status: str
+    signal: int | None = None
+
+
+def rehearse(plan: Plan, first: Config) -> None:
+    """Finds what only the data can tell, where that runs none of the user's code and takes no device."""
+    if not plan.on_slurm and not first.uses_own_code and engine_keys(first)["name"] in ("auto", "numpy"):
+        logging.disable(logging.WARNING)  # each trial gives its own notices
+        try:
+            monitor = assemble(first, Path(first.runs_dir)).recipe.monitor
+        finally:
+            logging.disable(logging.NOTSET)
+        if plan.search["pruner"] and not monitor:
+            raise SettingError("sweep.pruner", "needs a validation split. Set data.val_fraction, or drop the pruner.")
+
+
+def start_sweep(plan: Plan, first: Config, command: str, audience: Audience, detach: bool = False) -> Ending:
+    folder = Path(first.runs_dir, first.run_id or new_id("s"))
+    if has_record(folder):
+        return _continue(folder, lambda saved: _same_sweep(saved, plan, folder), audience, detach)
+    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"run_id: {folder} already exists and is no sweep. Choose another run_id.")
+    _require_launchable(plan, folder, detach)
+    rehearse(plan, first)
+    tree = first.tree()
+    facts = {
+        "kind": "sweep",
+        "engine": engine_keys(first)["name"],
+        "simulated": False,
+        **{key: tree[key].get("_target_") or tree[key]["name"] for key in ("model", "data")},
+        "tags": list(first.tags),
+        "command": command,
+        "versions": versions(),
+        "git": git_state(Path(plan.code["roots"][0])),
+    }
+    files = {"plan.json": plan.encode(), **snapshot(plan.code, plan.launcher, folder.parent)}
+    writer = RunWriter.create(folder, first.run_id is not None, facts, files)
+    try:
+        return _drive(writer, Ledger(writer.folder, plan), audience, detach)
+    except Rejected as rejection:
+        if not rejection.queued:
+            shutil.rmtree(writer.folder)
+        raise
+
+
+def resume_sweep(folder: Path, overrides: Sequence[str], audience: Audience, detach: bool = False) -> Ending:
+    return _continue(folder, lambda saved: _changed(saved, overrides), audience, detach)
+
+
+def _continue(folder: Path, change: Callable[[Plan], Plan], audience: Audience, detach: bool) -> Ending:
+    with contextlib.closing(RunWriter.reopen(folder, sweep=True)) as writer:
+        saved = read_plan(folder)
+        plan = change(saved)
+        if not os.path.isdir(plan.directory):
+            log.warning("The sweep began in %s, which is gone, so its trials now work in this folder.", plan.directory)
+            plan = dataclasses.replace(plan, directory=str(Path.cwd()))
+        _require_launchable(plan, folder, detach)
+        if saved.on_slurm and not plan.on_slurm:
+            counts = Ledger(folder, saved).refresh(queue=Queue()).counts()
+            if any(counts[status] for status in LIVE):
+                raise InputError(f"{folder.name} still has jobs. Stop them first with `mlrun cancel {folder}`.")
+        if plan != saved:
+            write_atomically(folder / "plan.json", plan.encode())
+        if plan.on_slurm and not saved.on_slurm:
+            for name, content in snapshot(plan.code, plan.launcher, folder.parent).items():
+                if not (folder / name).exists():
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    write_atomically(folder / name, content)
+        return _drive(writer, Ledger(folder, plan), audience, detach)
+
+
+def _same_sweep(saved: Plan, plan: Plan, folder: Path) -> Plan:
+    def essence(each: Plan) -> Any:
+        axes = [(axis.key, axis.kind, axis.values, axis.log) for axis in (*each.axes, *each.repeated)]
+        trees = {name: {**frozen["tree"], "launcher": None} for name, frozen in each.compositions.items()}
+        return axes, each.sampler, each.search, trees
+
+    if essence(saved) != essence(plan) or plan.points < saved.points:
+        raise InputError(f"run_id: {folder} is a sweep with other settings. Choose another run_id.")
+    return dataclasses.replace(saved, points=plan.points, launcher=plan.launcher)
+
+
+def _changed(plan: Plan, arguments: Sequence[str]) -> Plan:
+    overrides = list(map(parse_override, arguments))
+    for each in overrides:
+        if each.key != "sweep.trials" and each.key.partition(".")[0] != "launcher":
+            raise SettingError(
+                each.key,
+                "cannot change within a sweep, whose trials must stay comparable: only launcher and sweep.trials can. "
+                "Start another sweep, or resume one trial by its folder.",
+            )
+    composition = Composition.thawed(
+        {"tree": {"launcher": plan.launcher}, "origins": {}, "picked": {"launcher": plan.launcher["name"]}}
+    )
+    composition.override(overrides)
+    points = build(SweepSettings, composition.tree.get("sweep", {}), "sweep").trials or plan.points
+    if points != plan.points and plan.sampler == "grid":
+        raise SettingError("sweep.trials", "cannot change for a grid, which has all its trials. Start another sweep.")
+    if points < plan.points:
+        raise SettingError("sweep.trials", f"can only be raised, from {plan.points:,}.")
+    require_size(points, plan.axes, plan.repeated)
+    plan = dataclasses.replace(plan, points=points, launcher=composition.tree["launcher"])
+    launcher = _launcher(plan)
+    return dataclasses.replace(plan, launcher={"name": launcher.name, **dataclasses.asdict(launcher)})
+
+
+def _launcher(plan: Plan) -> Local | Slurm:
+    keys = {key: value for key, value in plan.launcher.items() if key != "name"}
+    return build(option_class("launcher", plan.launcher["name"]), keys, "launcher")
+
+
+def _require_launchable(plan: Plan, folder: Path, detach: bool) -> None:
+    if isinstance(launcher := _launcher(plan), Slurm):
+        require_cluster(launcher, plan.layout, folder)
+    elif detach:
+        raise InputError("--detach is for launcher=slurm. On this machine, use nohup or tmux.")
+
+
+def _drive(writer: RunWriter, ledger: Ledger, audience: Audience, detach: bool) -> Ending:
+    try:
+        with contextlib.closing(writer), catching_signals() as stop:
+            writer.claim()
+            if not ledger.plan.on_slurm:
+                numbers, plan = ledger.refresh().unfinished(), ledger.plan
+                shares = divide(plan, len(numbers), count_cores(), find_gpus() if plan.layout["gpu"] else [])
+                audience.announce(ledger, _described(len(shares), shares[0].threads, len(shares[0].gpus)))
+                for number in numbers:
+                    ticket_path(ledger.trial_folder(number)).unlink(missing_ok=True)
+                with audience.watching(ledger) as show:
+                    Pool(ledger, shares, stop).run(numbers, show)
+                writer.finish(status=ledger.refresh().outcome(), signal=stop.number, **publish(ledger))
+                return Ending(ledger, ledger.outcome(), stop.number)
+            try:
+                audience.announce(ledger, _submit_rest(ledger))
+            finally:
+                writer.finish(status="queued")
+        return _await_jobs(ledger, audience, detach, stop.number)
+    except OSError as error:
+        raise RunError(f"Cannot go on with {ledger.folder}: {error.strerror}. Mend that and resume it.") from error
+
+
+def _described(workers: int, threads: int, gpus: int) -> str:
+    each = f"{threads} thread{'s' * (threads > 1)}" + f" and {gpus} GPU{'s' * (gpus > 1)}" * bool(gpus)
+    return f"{workers} workers, each with {each}" if workers > 1 else f"1 worker with {each}"
+
+
+def _submit_rest(ledger: Ledger) -> str:
+    """Submits every unfinished trial that has no job."""
+    plan, launcher = ledger.plan, _launcher(ledger.plan)
+    assert isinstance(launcher, Slurm)
+    ledger.refresh(queue=Queue())
+    numbers = [
+        number
+        for number in ledger.unfinished()
+        if ledger.trials[number].status not in LIVE
+        or (ledger.trials[number].status == "queued" and not ticket_path(ledger.trial_folder(number)).exists())
+    ]
+    jobs = [TrialJob(ledger.trial_folder(n), plan.directory, launcher.cpus, launcher.max_requeues, n) for n in numbers]
+    learns = plan.sampler == "tpe" or plan.search["pruner"]
+    parallel = launcher.max_parallel or (SEARCH_PARALLEL if learns else None)
+    try:
+        arrays = submit(jobs, launcher, plan.layout, ledger.folder / "logs", ledger.folder.name, parallel)
+    except Rejected as rejection:
+        for job in jobs[rejection.queued :]:
+            if not has_record(job.folder):
+                mark(job.folder, "interrupted", str(rejection))
+        if rejection.queued:
+            rest = f"{rejection.queued:,} trials are queued; `mlrun resume {ledger.folder}` submits the rest."
+            rejection.args = (f"{rejection}\n{rest}",)
+        raise
+    ledger.refresh(numbers)
+    if not arrays:
+        return "Slurm, with nothing new to submit"
+    return f"Slurm job{'s' * (len(arrays) > 1)} {', '.join(arrays)}" + f", {parallel} at a time" * bool(parallel)
+
+
+def _await_jobs(ledger: Ledger, audience: Audience, detach: bool, number: int | None) -> Ending:
+    """A signal ends only the waiting: the jobs go on."""
+    if not number and not (detach and ledger.unfinished()):
+        with catching_signals() as stop, contextlib.suppress(KeyboardInterrupt), audience.watching(ledger) as show:
+
+            def look(queue: Queue) -> list[str]:
+                if stop.number:
+                    raise KeyboardInterrupt
+                ledger.refresh(queue=queue)
+                show()
+                return list(ledger.counts())
+
+            queue = wait_for(look)
+            for each in ledger.unfinished():
+                record_loss(ledger.run(each, queue))
+        number = stop.number
+    if not any(ledger.counts()[status] for status in LIVE):
+        mark(ledger.folder, ledger.outcome(), **publish(ledger))
+    return Ending(ledger, ledger.status(read_run(ledger.folder)), number)

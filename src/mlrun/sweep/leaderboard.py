@@ -1,0 +1,109 @@
+"""Ranking a sweep's settings by their best monitored value, averaged over seeds and folds."""
+
+import csv
+import io
+import statistics
+from typing import Any, NamedTuple
+
+from mlrun.errors import InputError
+from mlrun.files import write_atomically
+from mlrun.runs.run import summary
+from mlrun.sweep.ledger import Ledger
+from mlrun.sweep.plan import as_text, trial_name
+from mlrun.sweep.slurm.tickets import Queue
+
+_WORST_FIRST = ("failed", "lost", "pruned", "running", "interrupted", "queued", "completed")
+
+
+class Row(NamedTuple):
+    trials: range
+    overrides: dict[str, Any]
+    status: str  # completed only if every repeat is
+    mean: float | None
+    std: float | None  # of the sample
+    runs: int  # how many values were averaged
+
+
+def ranked(ledger: Ledger) -> list[Row]:
+    """Best first. A setting that lacks a repeat comes after all that have every one, however lucky its others were."""
+    rows, repeats = [], ledger.plan.repeats
+    for index in range(ledger.plan.points):
+        if (point := ledger.point(index)) is None:
+            continue
+        trials = ledger.repeats_of(index)
+        values = [each.value for each in trials if each.value is not None and each.status in ("completed", "pruned")]
+        status = min((each.status for each in trials), key=_WORST_FIRST.index)
+        mean, std = statistics.fmean(values) if values else None, statistics.stdev(values) if values[1:] else None
+        numbers = range(index * repeats, (index + 1) * repeats)
+        rows.append(Row(numbers, ledger.plan.settings(point), status, mean, std, len(values)))
+    sign = 1 if ledger.mode == "min" else -1
+    return sorted(rows, key=lambda row: (not _is_whole(row), row.mean is None, sign * (row.mean or 0)))
+
+
+def winner(rows: list[Row]) -> Row | None:
+    return rows[0] if rows and _is_whole(rows[0]) else None
+
+
+def _is_whole(row: Row) -> bool:
+    return row.status == "completed" and row.runs == len(row.trials)
+
+
+def publish(ledger: Ledger) -> dict[str, Any]:
+    """Writes leaderboard.csv and best.yaml, and returns what the sweep's run.json says of the results."""
+    from mlrun.experiment.config.files import read_layer, to_yaml
+
+    rows = ranked(ledger)
+    write_atomically(ledger.folder / "leaderboard.csv", _csv(ledger, rows))
+    best = winner(rows)
+    if best:
+        try:
+            tree = read_layer(ledger.trial_folder(best.trials[0]) / "config.yaml").tree
+        except InputError as error:
+            raise OSError(0, str(error)) from error
+        write_atomically(ledger.folder / "best.yaml", to_yaml(tree | {"runs_dir": str(ledger.folder.parent)}).encode())
+    return {"winner": best and trial_name(best.trials[0]), "step": sum(trial.step for trial in ledger.trials)}
+
+
+def document(ledger: Ledger, status: str, queue: Queue | None = None, brief: bool = False) -> dict[str, Any]:
+    """What `--json` prints of a sweep."""
+
+    def trial(number: int) -> dict[str, Any]:
+        return {**summary(ledger.run(number, queue)), "overrides": ledger.overrides(number)}
+
+    def entry(row: Row) -> dict[str, Any]:
+        scores = {"mean": row.mean, "std": row.std, "count": row.runs}
+        return {"overrides": row.overrides, "status": row.status, **scores, "trials": [*map(trial_name, row.trials)]}
+
+    rows, file = ranked(ledger), ledger.folder / "best.yaml"
+    best = winner(rows)
+    shown = {
+        "id": ledger.folder.name,
+        "dir": str(ledger.folder),
+        "kind": "sweep",
+        "status": status,
+        "monitor": ledger.monitor or None,
+        "mode": ledger.mode if ledger.monitor else None,
+        "counts": dict(ledger.counts()),
+        "best": best and {**trial(best.trials[0]), **entry(best), "config": str(file) if file.exists() else None},
+    }
+    if brief:
+        return shown
+    return shown | {"leaderboard": [*map(entry, rows)], "trials": [*map(trial, range(ledger.plan.trials))]}
+
+
+def _csv(ledger: Ledger, rows: list[Row]) -> bytes:
+    keys = list(dict.fromkeys(key for row in rows for key in row.overrides))
+    text = io.StringIO()
+    table = csv.writer(text)
+    table.writerow(map(_cell, ["rank", *keys, "monitor", "mean", "std", "count", "status", "trials"]))
+    for rank, row in enumerate(rows, 1):
+        settings = [row.overrides.get(key, "") for key in keys]
+        scores = ["" if score is None else score for score in (row.mean, row.std, row.runs)]
+        names = " ".join(map(trial_name, row.trials))
+        table.writerow(map(_cell, [rank, *settings, ledger.monitor, *scores, row.status, names]))
+    return text.getvalue().encode(errors="replace")
+
+
+def _cell(value: Any) -> str:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else as_text(value)

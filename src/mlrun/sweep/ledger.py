@@ -1,0 +1,121 @@
+"""How each trial of a sweep stands, read from the folder. Only a few numbers are kept for each."""
+
+import dataclasses
+import json
+import os
+import secrets
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from mlrun.errors import InputError
+from mlrun.files import PARTIAL, write_json
+from mlrun.runs.marks import read_or_unstarted, unstarted
+from mlrun.runs.run import Run
+from mlrun.sweep.plan import Plan, Point, read_plan, trial_name
+from mlrun.sweep.slurm.tickets import Queue
+
+FINISHED = ("completed", "pruned")
+LIVE = ("queued", "running")
+
+
+class Trial(NamedTuple):
+    status: str = "queued"
+    step: int = 0
+    total_steps: int = 0
+    value: float | None = None  # the best monitored one
+    error: str | None = None
+
+
+class Ledger:
+    def __init__(self, folder: Path, plan: Plan | None = None) -> None:
+        self.folder, self.plan = folder, plan or read_plan(folder)
+        self.trials = [Trial()] * self.plan.trials
+        self.monitor, self.mode = "", "min"  # known once a trial has begun
+        self._proposed: dict[int, Point] = {}
+
+    def refresh(self, numbers: Iterable[int] | None = None, queue: Queue | None = None) -> "Ledger":
+        """Reads these trials again, or all that are not finished. `queue` adds what Slurm knows."""
+        for number in self.unfinished() if numbers is None else numbers:
+            run = self.run(number, queue)
+            monitor = run._record.get("monitor") or "train/loss"  # without validation, the last training loss
+            if "total_steps" in run._record:
+                self.monitor, self.mode = monitor, run._record["mode"]
+            value = run.best["metrics"].get(monitor) if run.best else None
+            self.trials[number] = Trial(run.status, run.step, run._record.get("total_steps", 0), value, run.error)
+        return self
+
+    def run(self, number: int, queue: Queue | None = None) -> Run:
+        folder = self.trial_folder(number)
+        try:
+            run = read_or_unstarted(folder)
+        except InputError as damage:  # which must not hide the other trials
+            blank = unstarted(folder)
+            return dataclasses.replace(blank, status="failed", _record={**blank._record, "error": str(damage)})
+        return queue.observed(run) if queue else run
+
+    def trial_folder(self, number: int) -> Path:
+        return self.folder / trial_name(number)
+
+    def unfinished(self) -> list[int]:
+        return [number for number, trial in enumerate(self.trials) if trial.status not in FINISHED]
+
+    def repeats_of(self, index: int) -> list[Trial]:
+        return self.trials[index * self.plan.repeats : (index + 1) * self.plan.repeats]
+
+    def counts(self) -> Counter[str]:
+        return Counter(trial.status for trial in self.trials)
+
+    def outcome(self) -> str:
+        """The sweep's status, if nothing is working on it."""
+        counts = self.counts()
+        if counts["interrupted"] or counts["queued"] or counts["running"]:
+            return "interrupted"
+        return "failed" if counts["failed"] or counts["lost"] else "completed"
+
+    def status(self, sweep: Run) -> str:
+        counts = self.counts()
+        if sweep.status == "running" or counts["running"]:
+            return "running"
+        if self.plan.on_slurm and counts["queued"]:
+            return "queued"
+        return "lost" if sweep.status == "lost" and self.unfinished() else self.outcome()
+
+    def point(self, index: int) -> Point | None:
+        """None if the search has not got that far."""
+        if self.plan.sampler != "tpe":
+            return self.plan.planned_point(index)
+        if index not in self._proposed:
+            path = self._point_file(index)
+            try:
+                self._proposed[index] = tuple(json.loads(path.read_bytes()))
+            except FileNotFoundError:
+                return None
+            except (ValueError, TypeError) as error:
+                raise InputError(f"{path} is damaged. Restore it from a copy.") from error
+        return self._proposed[index]
+
+    def propose(self, index: int, point: Point) -> Point:
+        """The first proposal for an index stands. A link is atomic on NFS too, and leaves no lock to go stale."""
+        path = self._point_file(index)
+        path.parent.mkdir(exist_ok=True)
+        draft = path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
+        write_json(draft, point)
+        try:
+            os.link(draft, path)
+        except OSError:
+            if not path.exists():  # a file system without links
+                draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        standing = self.point(index)
+        assert standing is not None
+        return standing
+
+    def overrides(self, number: int) -> dict[str, object]:
+        point = self.point(number // self.plan.repeats)
+        return {} if point is None else self.plan.settings(point, number)
+
+    def _point_file(self, index: int) -> Path:
+        return self.folder / ".points" / f"{index}.json"

@@ -1,0 +1,47 @@
+"""Checks on a config that will run later or elsewhere. The user's modules are imported, but nothing is called."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from mlrun.experiment.config.schema import Config, Target
+from mlrun.experiment.init_from import weights_file
+from mlrun.experiment.own_code import _check_call, imported_files, importing_from
+from mlrun.settings import SettingError
+
+
+class Preflight:
+    def __init__(self, roots: Sequence[Path], stack: contextlib.ExitStack) -> None:
+        self._roots, self._stack, self._importing = roots, stack, False
+        self.weights: dict[str, str] = {}
+
+    def check(self, config: Config) -> None:
+        if not self._importing and config.uses_own_code:
+            self._importing = True
+            self._stack.enter_context(importing_from(self._roots))
+        sections = {key: (getattr(config, key), 0) for key in ("model", "data")} | {"loss": (config.loss, 2)}
+        for key, (section, takes) in sections.items():
+            if isinstance(section, Target):
+                _check_call(section.keys, key, takes)
+        for index, metric in enumerate(config.metrics):
+            if isinstance(metric, Target):
+                _check_call({k: v for k, v in metric.keys.items() if k != "name"}, f"metrics.{index}", 2)
+        for key in ("path", "val_path", "test_path"):
+            if (path := getattr(config.data, key, None)) and not os.path.exists(path):
+                raise SettingError(f"data.{key}", f"names {path}, which does not exist. Check the path.")
+        # Found now, since `latest` will soon mean something else.
+        if (reference := config.trainer.init_from) and reference not in self.weights:
+            self.weights[reference] = str(weights_file(reference, Path(config.runs_dir)).absolute())
+
+    def code(self) -> dict[str, Any]:
+        """Where the user's modules are, as in a run's run.json."""
+        files = imported_files(self._roots) if self._importing else {}
+        return {"roots": list(map(str, self._roots)), "files": {name: str(path) for name, path in files.items()}}
+
+
+@contextlib.contextmanager
+def preflight(roots: Sequence[Path]) -> Iterator[Preflight]:
+    with contextlib.ExitStack() as stack:
+        yield Preflight(roots, stack)

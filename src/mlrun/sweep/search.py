@@ -1,0 +1,130 @@
+"""Optuna's TPE sampler and pruners, fed from the sweep's folder.
+
+Each process builds its own study in memory. So there is no database and no lock on a shared file system, nothing
+that a kill can leave half written, and a resumed search knows all that the first one learnt.
+"""
+
+import math
+import random
+import statistics
+import warnings
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import TrialState, create_trial
+
+from mlrun.runs.metric_log import read_records
+from mlrun.sweep.axis import Axis
+from mlrun.sweep.ledger import FINISHED, Ledger
+from mlrun.sweep.plan import Point
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+_ATTEMPTS = 8  # of TPE at a point that has not been tried, before chance takes over
+
+
+def losses(ledger: Ledger, number: int) -> list[float]:
+    """A trial's monitored value at each validation, signed so that lower is better."""
+    name = ledger.monitor.partition("/")[2]
+    records = read_records(ledger.trial_folder(number))
+    return [_loss(ledger, record.get(name)) for record in records if record.get("split") == "val"]
+
+
+def _loss(ledger: Ledger, value: float | None) -> float:
+    return math.inf if value is None else value if ledger.mode == "min" else -value
+
+
+class Sampler:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._study = ledger, optuna.create_study()
+        self._space = {axis.key: _distribution(axis) for axis in ledger.plan.axes}
+        self._told: set[int] = set()
+
+    def propose(self, index: int) -> Point:
+        """The same results and index always give the same point."""
+        ledger, plan = self._ledger, self._ledger.plan
+        tried = {point: other for other in range(plan.points) if (point := ledger.point(other)) is not None}
+        for point, other in tried.items():
+            if other not in self._told and (result := self._result(other)):
+                params = dict(zip(self._space, point, strict=True))
+                self._study.add_trial(create_trial(params=params, distributions=self._space, **result))
+                self._told.add(other)
+        source = random.Random(f"{plan.search['seed']}/{index}")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self._study.sampler = optuna.samplers.TPESampler(
+                seed=int(source.random() * 2**32), n_startup_trials=plan.search["startup_trials"]
+            )
+            for attempt in range(100_000):
+                point = self._ask() if attempt < _ATTEMPTS else tuple(axis.draw(source) for axis in plan.axes)
+                if point not in tried:
+                    break
+        return ledger.propose(index, point)
+
+    def _ask(self) -> Point:
+        trial = self._study.ask(self._space)
+        self._study.tell(trial, state=TrialState.FAIL)  # which TPE passes over; the result is added once it is known
+        return tuple(trial.params[key] for key in self._space)
+
+    def _result(self, index: int) -> dict[str, Any] | None:
+        ledger, trials = self._ledger, self._ledger.repeats_of(index)
+        if trials[0].status == "pruned":
+            curve = losses(ledger, index * ledger.plan.repeats)
+            return {"state": TrialState.PRUNED, "intermediate_values": {len(curve): min(curve, default=math.inf)}}
+        if any(trial.status == "failed" for trial in trials):  # as the worst, or TPE would keep going back there
+            return {"state": TrialState.PRUNED, "intermediate_values": {0: math.inf}}
+        if all(trial.status in FINISHED for trial in trials):
+            return {"value": statistics.fmean(_loss(ledger, trial.value) for trial in trials)}
+        return None
+
+
+def _distribution(axis: Axis) -> BaseDistribution:
+    if axis.count:
+        ordered = axis.kind == "range"
+        return IntDistribution(0, axis.count - 1) if ordered else CategoricalDistribution(range(axis.count))
+    low, high = axis.values
+    return (IntDistribution if axis.is_whole else FloatDistribution)(low, high, log=axis.log)
+
+
+class Pruner:
+    """Judges the first repeat of each point against those of the others, so that like is compared with like."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        search = ledger.plan.search
+        self._ledger, self._halving = ledger, search["pruner"] == "halving"
+        pruner = (
+            optuna.pruners.SuccessiveHalvingPruner(search["warmup_validations"], search["reduction_factor"])
+            if self._halving
+            else optuna.pruners.MedianPruner(search["startup_trials"], search["warmup_validations"])
+        )
+        self._study = optuna.create_study(pruner=pruner, sampler=optuna.samplers.RandomSampler())
+        self._open: dict[int, tuple[optuna.Trial, int]] = {}  # with how many values each has reported
+        self._closed: set[int] = set()
+
+    def should_prune(self, number: int) -> bool:
+        """Called once the trial has logged a validation."""
+        ledger = self._ledger
+        others = [n for n in range(0, ledger.plan.trials, ledger.plan.repeats) if n not in self._closed and n != number]
+        begun = {path.name for path in ledger.folder.iterdir()}
+        others = [other for other in others if ledger.trial_folder(other).name in begun]
+        ledger.refresh([*others, number])
+        for other in others:
+            self._report(other)
+            trial = ledger.trials[other]
+            if trial.status in FINISHED:
+                whole = trial.status == "completed"
+                state, value = (TrialState.COMPLETE, _loss(ledger, trial.value)) if whole else (TrialState.PRUNED, None)
+                self._study.tell(self._open.pop(other)[0], value, state)
+                self._closed.add(other)
+        return self._report(number, judge=True)
+
+    def _report(self, number: int, judge: bool = False) -> bool:
+        trial, reported = self._open.get(number) or (self._study.ask(), 0)
+        curve, verdict = losses(self._ledger, number), False
+        for count in range(reported + 1, len(curve) + 1):
+            trial.report(curve[count - 1], count)
+            if self._halving or (judge and count == len(curve)):  # asking is what enters a trial in a rung
+                verdict = trial.should_prune()
+        self._open[number] = trial, max(reported, len(curve))
+        return verdict

@@ -1,0 +1,141 @@
+"""What runs inside a job: one run or trial, and then a requeue if it was told to make way."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlrun.errors import MlrunError
+from mlrun.experiment.signals import StopRequest, catching_signals
+from mlrun.runs.marks import mark, read_or_unstarted
+from mlrun.runs.run import Run
+from mlrun.sweep.slurm import commands
+from mlrun.sweep.slurm.tickets import read_ticket
+
+if TYPE_CHECKING:
+    from submitit.helpers import DelayedSubmission
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path  # of the run or trial
+    directory: str  # to work in
+    threads: int
+    max_requeues: int
+
+    def __call__(self) -> None:
+        leads = os.environ.get("SLURM_PROCID", "0") == "0"
+        # submitit's handlers would requeue without saving, and they ignore the TERM that pre-emption sends.
+        with catching_signals() as stop:
+            signal.signal(signal.SIGCONT, signal.SIG_DFL)
+            logging.basicConfig(format="%(message)s")
+            logging.getLogger("mlrun").setLevel(logging.INFO)
+            if self._is_cancelled():
+                return
+            os.chdir(self.directory)
+            run = self.train(stop, leads)
+            if not leads:
+                return
+            if run and run.status == "interrupted":
+                self._make_way(run._record.get("signal") or stop.number)
+            with contextlib.suppress(OSError, MlrunError):  # `mlrun resume` writes the same
+                self.conclude()
+        if not run or run.error:
+            print(f"Error: {run and run.error}", flush=True)
+            raise SystemExit(1)
+
+    def train(self, stop: StopRequest, leads: bool) -> Run | None:
+        raise NotImplementedError
+
+    def conclude(self) -> None:
+        pass
+
+    def checkpoint(self) -> "DelayedSubmission":
+        """For a signal that comes before `__call__`, when there is nothing to save: submitit requeues."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+    def _is_cancelled(self) -> bool:
+        ticket = read_ticket(self.folder)
+        return bool(ticket and ticket.cancelled)
+
+    def _make_way(self, number: int | None) -> None:
+        print(f"Saved at step {read_or_unstarted(self.folder).step:,} on signal {number}.", flush=True)
+        array, task = (os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK"))
+        job = f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"]
+        # A job that no longer counts as running is being cancelled or requeued by Slurm itself.
+        state = commands.call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r") or "RUNNING"
+        if self._is_cancelled() or number == signal.SIGINT or not ("RUNNING" in state or "TimeLimit" in state):
+            return
+        if int(os.environ.get("SLURM_RESTART_COUNT", "0")) >= self.max_requeues:
+            mark(self.folder, "interrupted", f"The job has used its launcher.max_requeues of {self.max_requeues}.")
+            return
+        mark(self.folder, "queued")
+        print(f"Requeueing job {job}.", flush=True)
+        # The TERM that a requeue sends may end scontrol itself, so its failure alone proves nothing.
+        if commands.call("scontrol", "requeue", job) is None and "RUNNING" in (
+            commands.call("squeue", "--noheader", f"--jobs={job}", "--format=%T") or ""
+        ):
+            mark(self.folder, "interrupted", f"Slurm refused to requeue job {job}.")
+
+
+@dataclass(frozen=True)
+class TrialJob(Job):
+    number: int
+
+    def train(self, stop: StopRequest, leads: bool) -> Run | None:
+        from mlrun.sweep.ledger import Ledger
+        from mlrun.sweep.trial import Trials
+
+        ledger = Ledger(self.folder.parent)
+        if ledger.point(self.number // ledger.plan.repeats) is None:
+            ledger.refresh()
+        return Trials(ledger).run(self.number, self.threads, stop, leads)
+
+    def conclude(self) -> None:
+        """The last job to end writes the leaderboard, since no driver need be left."""
+        from mlrun.sweep.leaderboard import publish
+        from mlrun.sweep.ledger import LIVE, Ledger
+
+        ledger = Ledger(self.folder.parent)
+        # From the end, where a trial that has yet to run is soonest found.
+        if not any(ledger.run(number).status in LIVE for number in reversed(range(ledger.plan.trials))):
+            ledger.refresh()
+            mark(ledger.folder, ledger.outcome(), **publish(ledger))
+
+
+@dataclass(frozen=True)
+class RunJob(Job):
+    config: Path | None  # the config as it was submitted, or None to go on under the run's own
+    roots: list[Path]
+    overrides: list[str]
+    was_completed: bool
+
+    def train(self, stop: StopRequest, leads: bool) -> Run | None:
+
+        from mlrun.experiment.config.schema import load_config
+        from mlrun.experiment.resume import resume_run
+        from mlrun.experiment.start import start_run
+        from mlrun.sweep.attempt import Attendant, attempt
+        from mlrun.sweep.configs import with_threads
+
+        def train() -> Run:
+            watcher = Attendant(stop, aloud=leads)
+            if self.config is None:
+                return resume_run(self.folder, self.overrides, watcher)
+            config = load_config(str(self.config))[0]
+            config = dataclasses.replace(config, runs_dir=str(self.folder.parent), run_id=self.folder.name)
+            begun = (self.folder / "run.json").exists()
+            return start_run(config if begun else with_threads(config, self.threads), self.roots, watcher)
+
+        owner = read_or_unstarted(self.folder)._record.get("owner")
+        run = attempt(self.folder, train, stop, leads)
+        first = "SLURM_RESTART_COUNT" not in os.environ
+        if leads and run and self.was_completed and first and run._record.get("owner") == owner:
+            return mark(self.folder, "completed", run.error)  # a refused change leaves the run as it was
+        return run

@@ -1,0 +1,123 @@
+"""Putting runs in the queue, as job arrays."""
+
+import os
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mlrun.errors import InputError
+from mlrun.experiment.config.launching import Slurm
+from mlrun.runs.marks import mark
+from mlrun.runs.run import has_record, read_run
+from mlrun.settings import SettingError
+from mlrun.sweep.local.machine import THREAD_VARIABLES
+from mlrun.sweep.slurm import commands
+from mlrun.sweep.slurm.job import Job
+from mlrun.sweep.slurm.tickets import Ticket, ticket_path, write_ticket
+
+
+class Rejected(InputError):
+    """sbatch refused a submission. The first `queued` jobs had been accepted."""
+
+    def __init__(self, reason: str, queued: int) -> None:
+        super().__init__(f"Slurm refused the job: {reason}")
+        self.queued = queued
+
+
+def require_cluster(launcher: Slurm, layout: Mapping[str, Any], folder: Path) -> None:
+    if not (shutil.which("sbatch") and shutil.which("srun")):
+        raise SettingError("launcher", "is slurm, but there is no sbatch here. Use a login node, or launcher=local.")
+    if not str(folder).isprintable() or set(str(folder)) & set("%\\"):
+        raise InputError(f"Slurm cannot log to {folder}, which has a %, a backslash or a line break. Set runs_dir.")
+    if launcher.nodes not in (None, layout["nodes"]):
+        raise SettingError("launcher.nodes", f"is {launcher.nodes}, so set engine.num_nodes={launcher.nodes} too.")
+    if (launcher.gpus_per_node or 0) > layout["devices"]:
+        raise SettingError(
+            "launcher.gpus_per_node",
+            f"would leave GPUs idle. Lower it, or set engine.devices={launcher.gpus_per_node}.",
+        )
+    if launcher.gpus_per_node and not layout["gpu"]:
+        raise SettingError("launcher.gpus_per_node", "asks for GPUs that this engine cannot use. Set engine=torch.")
+    if layout["threads"] > launcher.cpus:
+        raise SettingError("launcher.cpus", f"is below engine.threads. Set it to {layout['threads']}.")
+
+
+def submit(
+    jobs: Sequence[Job], launcher: Slurm, layout: Mapping[str, Any], logs: Path, name: str, parallel: int | None = None
+) -> list[str]:
+    """Returns the id of each array. Arrays past the cluster's limit follow one another if `parallel` is limited."""
+    import submitit
+    from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+    python = shlex.quote(os.path.expanduser(launcher.python or sys.executable))
+    limit, arrays = commands.array_limit(), list[str]()
+    for start in range(0, len(jobs), limit):
+        part = jobs[start : start + limit]
+        # -P keeps the working directory, and so the user's later edits, off the import path.
+        executor = submitit.SlurmExecutor(logs, max_num_timeout=launcher.max_requeues, python=f"{python} -P")
+        after = arrays[-1] if arrays and parallel else None
+        executor.update_parameters(**_parameters(launcher, layout, name, part[0].directory, after))
+        executor.update_parameters(array_parallelism=parallel or len(part))
+        for job in part:
+            ticket_path(job.folder).unlink(missing_ok=True)
+        before = [_requeued(job.folder) for job in part]
+        try:
+            accepted = executor.submit_array(part)
+        except (FailedJobError, FailedSubmissionError) as error:
+            for job, (status, cause) in zip(part, before, strict=True):
+                if status:
+                    mark(job.folder, status, cause)
+            for path in (*logs.glob("?" * 32 + ".pkl"), *logs.glob(".submission_file_*")):
+                if not path.is_symlink():
+                    path.unlink()
+            raise Rejected(_reason(error), start) from error
+        for job, queued in zip(part, accepted, strict=True):
+            log = str(queued.paths.stdout)
+            write_ticket(job.folder, Ticket(queued.job_id, commands.cluster_name(), str(os.getuid()), log, time.time()))
+        arrays.append(accepted[0].job_id.partition("_")[0])
+    return arrays
+
+
+def _requeued(folder: Path) -> tuple[str | None, str | None]:
+    """Marks a run that has a record as queued, and returns the status and error that it had."""
+    if not has_record(folder):
+        return None, None
+    run = read_run(folder)
+    mark(folder, "queued")
+    return run.status, run.error
+
+
+def _parameters(
+    launcher: Slurm, layout: Mapping[str, Any], name: str, directory: str, after: str | None
+) -> dict[str, Any]:
+    given = {str(key).replace("_", "-"): value for key, value in launcher.sbatch.items()}
+    extra = {key: value for key, value in given.items() if value is not None and value is not False}
+    if after:
+        extra["dependency"] = f"afterany:{after}"  # which has waited for any dependency of the user's
+    return {
+        "job_name": extra.pop("job-name", f"mlrun-{name}"),
+        **{key: getattr(launcher, key) for key in ("partition", "account", "qos", "constraint")},
+        "time": launcher.timeout_min,
+        "nodes": layout["nodes"],
+        "ntasks_per_node": layout["devices"],
+        "cpus_per_task": launcher.cpus,
+        "gpus_per_node": launcher.gpus_per_node or None,
+        **({"mem": launcher.mem_gb} if launcher.mem_gb else {}),
+        "signal_delay_s": launcher.signal_delay_s or min(120, launcher.timeout_min * 15),
+        # The user's lines come last, and may set the thread counts otherwise.
+        "setup": [*(f"export {name}={launcher.cpus}" for name in THREAD_VARIABLES), *launcher.setup],
+        "stderr_to_stdout": True,
+        "wckey": None,
+        # Some versions of srun do not inherit the CPU count.
+        "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={launcher.cpus}"],
+        "additional_parameters": {"requeue": True, **extra},
+    }
+
+
+def _reason(error: Exception) -> str:
+    lines = [line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).strip().splitlines()]
+    return "; ".join(filter(None, lines[:6]))
