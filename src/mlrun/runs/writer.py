@@ -54,7 +54,6 @@ class RunWriter:
                 write_atomically(staging / path, content)
             writer._stamp()
             writer.folder = _publish(staging, folder, named)
-            pending_path(writer.folder).unlink(missing_ok=True)
         except OSError as error:
             raise InputError(f"Cannot create a run in {parent}: {error.strerror}. Set runs_dir elsewhere.") from error
         finally:
@@ -92,6 +91,7 @@ class RunWriter:
         for path in self.folder.glob(f".*{PARTIAL}"):
             path.unlink()
         (self.folder / "traceback.txt").unlink(missing_ok=True)
+        pending_path(self.folder).unlink(missing_ok=True)
         self._pulse.start()
 
     def update(self, **facts: Any) -> None:

@@ -64,7 +64,7 @@ def make_plan(conf: str | None, arguments: Sequence[str]) -> tuple[Plan, Config]
 
 def _read_arguments(arguments: Sequence[str], search: Search) -> tuple[list[Axis], list[Override]]:
     axes: dict[str, Axis] = {}
-    fixed = []
+    fixed: list[Override] = []
     for override in map(parse_override, arguments):
         key = override.key.removeprefix("sweep.params.")
         axis = None if override.remove else read_space(key, override.origin.text, Origin(), search)

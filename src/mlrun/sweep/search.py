@@ -57,10 +57,10 @@ class Sampler:
                 seed=int(source.random() * 2**32), n_startup_trials=plan.search["startup_trials"]
             )
             for attempt in range(100_000):
-                point = self._ask() if attempt < _ATTEMPTS else tuple(axis.draw(source) for axis in plan.axes)
-                if point not in tried:
+                fresh = self._ask() if attempt < _ATTEMPTS else tuple(axis.draw(source) for axis in plan.axes)
+                if fresh not in tried:
                     break
-        return ledger.propose(index, point)
+        return ledger.propose(index, fresh)
 
     def _ask(self) -> Point:
         trial = self._study.ask(self._space)

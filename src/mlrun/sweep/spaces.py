@@ -95,7 +95,7 @@ def _from_function(key: str, text: str, search: Search) -> Axis | None:
         if space.tags and axis.is_whole and space.step == 1:
             return _interval(key, axis.value(0), axis.value(axis.values[2] - 1), log=True)
     else:
-        axis = Axis(key, "choice", list(parsed.sweep_iterator(types.Override._convert_value)))  # type: ignore[arg-type]
+        axis = Axis(key, "choice", list(parsed.sweep_iterator(types.Override._convert_value)))
         axis = dataclasses.replace(axis, values=sorted(axis.values, key=repr)) if space.shuffle else axis
     if space.tags:
         raise ValueError("has the tag log, which is for an interval or a range of whole numbers with step 1.")
