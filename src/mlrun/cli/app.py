@@ -1,6 +1,6 @@
 """The list of commands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -29,7 +29,7 @@ def _root(
     """
 
 
-_PANELS: dict[str, list[Callable[..., None]]] = {
+_PANELS: dict[str, Sequence[Callable[..., object]]] = {
     "Training": [training.train, sweeping.sweep, training.resume, sweeping.cancel, training.config],
     "Checks": [checking.gradcheck, checking.verify],
     "Results": [looking.ls, looking.show],

@@ -34,6 +34,8 @@ class Job:
             signal.signal(signal.SIGCONT, signal.SIG_DFL)
             logging.basicConfig(format="%(message)s")
             logging.getLogger("mlrun").setLevel(logging.INFO)
+            logging.getLogger("submitit").setLevel(logging.WARNING)
+            logging.getLogger("submitit").propagate = False
             if self._is_cancelled():
                 return
             os.chdir(self.directory)

@@ -1,5 +1,7 @@
 """Putting runs in the queue, as job arrays."""
 
+import contextlib
+import io
 import os
 import shlex
 import shutil
@@ -66,7 +68,8 @@ def submit(
             ticket_path(job.folder).unlink(missing_ok=True)
         before = [_requeued(job.folder) for job in part]
         try:
-            accepted = executor.submit_array(part)
+            with contextlib.redirect_stderr(io.StringIO()):  # where submitit repeats the reason
+                accepted = executor.submit_array(part)
         except (FailedJobError, FailedSubmissionError) as error:
             for job, (status, cause) in zip(part, before, strict=True):
                 if status:
