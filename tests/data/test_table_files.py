@@ -179,6 +179,11 @@ REFUSED = {
     "binary": (bytes(range(256)) * 9, {}, "not a text file"),
     "cut gzip": (SAVED["gzip"][:200], {}, "is damaged"),
     "cut parquet": (SAVED["parquet"][:900], {}, "damaged Parquet"),
+    "not text in parquet": (
+        as_parquet(pa.table({"species": pa.array([b"a", b"\xff"]).view(pa.string())})),
+        {},
+        "damaged Parquet",
+    ),
     "cut xlsx": (SAVED["xlsx"][:900], {}, "not a whole, unprotected workbook"),
     "bad json": ('{"species": "a"}\n\n{"species": \n', {}, "line 3: this is not valid JSON"),
     "json lists": ('{"x": [1], "species": "a"}\n{"x": [2], "species": "b"}\n' * 5, {}, "'x' holds list"),
@@ -225,6 +230,10 @@ def test_an_ambiguous_file_names_the_key_that_settles_it(content, key, value, me
     with pytest.raises(InputError, match=f"data.{key}"):
         load(content, "y", val_fraction=0)
     assert load(content, "y", val_fraction=0, **{key: value}).preprocessing["columns"][0]["mean"] == mean
+
+
+def test_beside_semicolons_a_comma_is_a_decimal_mark():
+    assert load(two_columns(["1,500", "2,500"], ";"), "y", val_fraction=0).preprocessing["columns"][0]["mean"] == 2
 
 
 def test_too_many_columns():

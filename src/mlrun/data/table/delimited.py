@@ -35,7 +35,7 @@ class Delimited:
         self.names, self.least, body = find_header(file.path, rows, reading)
         self.above = rows[body].line - 1 if body < len(rows) else len(start.splitlines())  # lines before the data
         sample = [row.cells for row in rows[body:]]
-        found = find_decimal(itertools.chain(*sample), None if self.separator == ";" else ".")
+        found = find_decimal(itertools.chain(*sample), "," if self.separator == ";" else ".")
         self.decimal = reading.decimal or found or reading.usual_decimal
         self.numeric = self._plain_numbers(sample)
 
@@ -159,10 +159,10 @@ def _lines(block: bytes) -> Iterator[bytes]:
     return (line[0] for line in re.finditer(rb"[^\r\n]*(?:\r\n|\r|\n|\Z)", block))
 
 
-def _rows(block: bytes, separator: str) -> Iterator[Row]:
+def _rows(block: bytes, separator: str, most: int | None = None) -> Iterator[Row]:
     text = io.TextIOWrapper(io.BytesIO(block), "utf-8", "replace", newline="")
     reader, line = csv.reader(text, delimiter=separator, skipinitialspace=True), 1
-    for cells in reader:
+    for cells in itertools.islice(reader, most):
         if not is_blank(cells):
             yield Row(line, cells)
         line = reader.line_num + 1
@@ -171,7 +171,7 @@ def _rows(block: bytes, separator: str) -> Iterator[Row]:
 def _sample(start: bytes, separator: str) -> list[Row]:
     rows: list[Row] = []
     cells = 0
-    for row in itertools.islice(_rows(start, separator), SAMPLE_ROWS):
+    for row in itertools.islice(_rows(start, separator, 100 * SAMPLE_ROWS), SAMPLE_ROWS):
         rows.append(row)
         cells += len(row.cells)
         if cells > SAMPLE_CELLS and (len(rows) > 5 or cells > 10 * SAMPLE_CELLS):

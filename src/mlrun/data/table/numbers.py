@@ -50,7 +50,7 @@ def common_unit(cells: Iterable[str]) -> str | None:
     return next((unit for unit, count in units.most_common(1) if count > 1), None)
 
 
-def find_decimal(cells: Iterable[str], likely: Mark | None) -> Mark | None:
+def find_decimal(cells: Iterable[str], likely: Mark) -> Mark | None:
     """By the cells that can be read in only one way. `likely` settles those such as 1.234, if they all have it."""
     votes: Counter[Mark] = Counter()
     doubtful: set[Mark] = set()
@@ -62,7 +62,7 @@ def find_decimal(cells: Iterable[str], likely: Mark | None) -> Mark | None:
             doubtful.add("." if "." in cell else ",")
     if votes:
         return "," if votes[","] > votes["."] else "."
-    return likely if doubtful <= {likely} else None
+    return likely if doubtful == {likely} or (not doubtful and likely == ".") else None
 
 
 def _unit_pattern(unit: str) -> str:
@@ -140,7 +140,7 @@ def _parse(chunk: Chunk, name: str, unit: str | None, fix: str) -> np.ndarray:
         if is_number(text[row].as_py()):
             raise chunk.fault(name, row, "has another decimal mark than the rest. Correct it, or set data.decimal.")
         raise chunk.fault(name, row, f"is not a number. {fix or 'Correct it.'}")
-    differ = np.abs(readings[0] - readings[-1]) > 0
+    differ = (readings[0] != readings[-1]) & ~np.isnan(readings[0])
     if differ.any():
         problem = "could have a decimal mark or a thousands mark. Set data.decimal=point or data.decimal=comma."
         raise chunk.fault(name, int(differ.argmax()), problem)

@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlrun.data.decoding import TextFile
 from mlrun.data.decoding import reading as reading_file
 from mlrun.data.table.chunk import Chunk, Reading, check_size, joined
 from mlrun.data.table.delimited import Delimited
-from mlrun.data.table.numbers import is_number
+from mlrun.data.table.numbers import holds_numbers, is_number
 from mlrun.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,10 @@ def _refuse(path: Path, reading: Reading, form: str, *keys: str) -> None:
 
 def _without_totals(chunk: Chunk) -> Chunk:
     """A last row is one of totals if it begins with such a word, no other row does, and it has no other text."""
-    cells = ((name, str(cells[-1].as_py() or "").strip()) for name, cells in chunk.columns.items())
+    last = {name: cells[-1] for name, cells in chunk.columns.items() if cells[-1].is_valid}
+    if not all(holds_numbers(cell) or cell.type in (pa.string(), pa.large_string()) for cell in last.values()):
+        return chunk
+    cells = ((name, str(cell.as_py()).strip()) for name, cell in last.items())
     filled = [(name, cell) for name, cell in cells if cell]
     if chunk.rows < 3 or not filled or not _TOTALS.fullmatch(filled[0][1]):
         return chunk

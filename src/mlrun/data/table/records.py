@@ -28,6 +28,7 @@ def parquet_chunks(path: Path, reading: Reading) -> Iterator[Chunk]:
             if sum(about.row_group(each).total_byte_size for each in range(about.num_row_groups)) > MAX_PARQUET_BYTES:
                 raise InputError(f"{path} unpacks to more than the limit of {MAX_PARQUET_BYTES:,} bytes. Use a part.")
             for batch in file.iter_batches(max(256, 2**21 // max(about.num_columns, 1)), use_threads=False):
+                batch.validate(full=True)
                 places = range(start + 1, start + 1 + batch.num_rows)
                 locate = functools.partial(_locate, "row", places)
                 yield Chunk(
