@@ -94,7 +94,7 @@ ResultOrValue: TypeAlias = OpResult[T] | T
 
 
 class OpCtx:
-    """An op's view of its calls' records: `input`, `output`, `grad_output`, `grad_input` and whatever it adds."""
+    """An op's view of its calls' records: `input`, `output`, `grad_output`, `grad_input`, `weight`, and what it adds."""
 
     def __init__(self, op: Op) -> None:
         self.op = op
@@ -127,6 +127,8 @@ def _read(call: OpResult, key: str) -> Any:
         return _ABSENT if call.value is UNFINISHED else call
     if key == "input":
         return call.inputs
+    if key == "weight":
+        return call._run.weight
     if key == "grad_output":
         return call.grad
     return call._grad_input if key == "grad_input" and call._grad_input is not None else _ABSENT
