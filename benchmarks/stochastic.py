@@ -66,15 +66,17 @@ def train(*settings):
     return [json.loads(line)["time"] for line in lines], megabytes
 
 
-def main():
-    print("| Graph | Forward, µs per op | Backward, µs per op |\n| --- | --- | --- |")
+def graph_table():
+    print("\n| Graph | Forward, µs per op | Backward, µs per op |\n| --- | --- | --- |")
     graphs = [(f"chain of {n:,}", chain, n, n, max(1, 10_000 // n)) for n in (100, 10_000, 100_000)]
     graphs += [(f"{n} stacked diamonds", diamonds, n, 3 * n, 2_500 // n) for n in (5, 50, 500)]
     for name, *arguments in graphs:
         forward, backward = asyncio.run(per_op(*arguments))
         print(f"| {name} | {forward:.1f} | {backward:.1f} |", flush=True)
 
-    print("\n| Training | Measured |\n| --- | --- |")
+
+def training_table():
+    print("| Training | Measured |\n| --- | --- |")
     for steps in (100, 1000):
         _, megabytes = train(
             "conf=poisson", "trainer.batch_size=100", "trainer.epochs=null", f"trainer.max_steps={steps}"
@@ -91,4 +93,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    training_table()  # first, since a child's peak memory starts from its parent's
+    graph_table()

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same_run, command, history, launch, logged_step, saved, wait_until
 
 import mlrun
 from mlrun.data.keys import stream
 from mlrun.models.programs import NormalFit, PoissonTarget, ShortCorridor
+from support import assert_same_run, command, history, launch, logged_step, saved, wait_until
 
 ROOT = Path(__file__).parents[2]
 ENGINES = {"numpy": [], "torch": ["engine=torch"], "popxl": ["engine=popxl", "engine.device=sim"]}
@@ -58,7 +58,7 @@ def test_engines_and_layouts_agree(own, overrides):
     assert {"model/offset", "model/encoder.weight", "model/heads.body.bias"} < weights.keys()
     for name, array in saved(expected).items():
         np.testing.assert_allclose(weights[name], array, atol=1e-5)
-    assert history(other)[-1] == pytest.approx(history(expected)[-1], rel=1e-5)
+    assert history(other)[-1]["loss"] == pytest.approx(history(expected)[-1]["loss"], rel=1e-5)
 
 
 def test_one_step_of_sgd_is_the_estimate_worked_by_hand(project):
