@@ -37,5 +37,5 @@ def reseed_globals(seed: int, *names: int | str) -> None:
     word = int(stream(seed, *names).integers(2**32))
     random.seed(word)
     np.random.seed(word)
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.manual_seed(word)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(word)

@@ -1,6 +1,6 @@
 """Data from a user's own code: `{split: (x, y)}` of arrays, or `{split: Dataset}` of `(x, y)`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,7 @@ class SampleSplit:
 
     samples: Any
     dtype: str
+    collate: Callable[[list[Any]], Any] | None = None
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -32,8 +33,12 @@ class SampleSplit:
         return self.samples[row]
 
     def take(self, rows: np.ndarray, key: Key) -> Arrays:
-        taken = [_named(self.sample(int(row), key._replace(row=key.row + place))) for place, row in enumerate(rows)]
-        return as_batch({name: np.stack([each[name] for each in taken]) for name in taken[0]}, self.dtype)
+        samples = [self.sample(int(row), key._replace(row=key.row + place)) for place, row in enumerate(rows)]
+        batch = _named(self.collate(samples)) if self.collate else _stacked([_named(each) for each in samples])
+        for name, array in batch.items():
+            if array.shape[:1] != (len(rows),):
+                raise ValueError(f"collate_fn gave {name} the shape {array.shape}, which is not {len(rows)} rows")
+        return as_batch(batch, self.dtype)
 
     @cached_property
     def _targets(self) -> np.ndarray:
@@ -41,7 +46,10 @@ class SampleSplit:
         listed = getattr(self.samples, "targets", None)
         if listed is not None and len(listed) == len(self) and not getattr(self.samples, "target_transform", None):
             return np.asarray(listed)
-        return np.stack([_named(self.sample(row, Key(0, "val", 0, row)))["y"] for row in range(len(self))])
+        starts = range(0, len(self), 64)
+        parts = [self.take(np.arange(row, min(row + 64, len(self))), Key(0, "val", 0, row))["y"] for row in starts]
+        alike = len({part.shape[1:] for part in parts}) == 1  # unless each batch is padded to its own length
+        return np.concatenate(parts if alike else [part.ravel() for part in parts])
 
     def targets(self) -> np.ndarray:
         return self._targets
@@ -55,8 +63,15 @@ class SampleSplit:
         )
 
 
+def _stacked(samples: list[Arrays]) -> Arrays:
+    shapes = [{name: array.shape for name, array in each.items()} for each in samples]
+    if other := next((each for each in shapes if each != shapes[0]), None):
+        raise ValueError(f"samples differ in shape: {shapes[0]} and {other}. Pad them, or set data.collate_fn.")
+    return {name: np.stack([each[name] for each in samples]) for name in samples[0]}
+
+
 def _named(sample: Any) -> Arrays:
-    if isinstance(sample, Mapping):
+    if isinstance(sample, Mapping) or hasattr(sample, "shape"):
         flat = flatten("x", sample)
     elif isinstance(sample, tuple | list) and len(sample) == 2:
         flat = flatten("x", sample[0]) | flatten("y", sample[1])
@@ -69,7 +84,9 @@ def _named(sample: Any) -> Arrays:
     return arrays
 
 
-def from_users_code(returned: Any, wanted: Wanted, source: str) -> Dataset:
+def from_users_code(
+    returned: Any, wanted: Wanted, source: str, collate: Callable[[list[Any]], Any] | None = None
+) -> Dataset:
     if not isinstance(returned, Mapping) or "train" not in returned:
         raise InputError(f"{source} must return a dict such as {{'train': (x, y), 'val': (x, y)}}.")
     for name in returned:
@@ -77,14 +94,18 @@ def from_users_code(returned: Any, wanted: Wanted, source: str) -> Dataset:
             raise InputError(f"{source} returned a split named '{name}'. {suggest(name, SPLITS, 'splits')}")
     given = {name: returned[name] for name in SPLITS if returned.get(name) is not None}
     if all(_is_pair(split) for split in given.values()):
+        if collate:
+            raise InputError(f"{source} returns arrays, which have no samples to collate. Remove collate_fn.")
         return from_arrays(given, wanted, source)
     for name, split in given.items():
+        if hasattr(split, "batch_sampler"):
+            raise InputError(f"{source}: {name} is a DataLoader. Return its Dataset; mlrun makes the batches.")
         if _is_pair(split) or not hasattr(split, "__getitem__") or not hasattr(split, "__len__") or not len(split):
             raise InputError(
                 f"{source}: {name} must be like the other splits: a pair (x, y) of arrays, or a data set with "
                 "__getitem__, __len__ and at least one sample."
             )
-    splits = {name: SampleSplit(split, wanted.dtype) for name, split in given.items()}
+    splits = {name: SampleSplit(split, wanted.dtype, collate) for name, split in given.items()}
     first = Dataset(splits, None).example().get("y")
     if first is None or (wanted.own_loss and first.ndim):
         return Dataset(splits, None)

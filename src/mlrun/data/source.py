@@ -1,7 +1,10 @@
 """Sources: pure functions from (seed, step) to weighted microbatches. Nothing about their position is ever saved."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -20,6 +23,10 @@ class Microbatch(NamedTuple):
     @property
     def rows(self) -> int:
         return len(self.arrays["weight"])
+
+
+class Unread(Microbatch):
+    """Another rank's microbatch: its place and weights, without its data."""
 
 
 @dataclass(frozen=True)
@@ -68,13 +75,41 @@ class Batches:
         self.batch_size, self.microbatch_size = batch_size, microbatch_size
         self.steps_per_epoch = math.ceil(len(data.splits["train"]) / batch_size)
         self.scored_splits = tuple(name for name in data.splits if name != "train")
+        self.workers = 0  # processes that read ahead while `serving`
         self._order = (-1, np.arange(0))
+        self._share, self._depth = (0, 1), 0
+        self._begin_reading: Callable[[Pick], Callable[[], Microbatch]] = self._when_needed
+        self._ahead: dict[int, list[Callable[[], Microbatch]]] = {}
+
+    @contextlib.contextmanager
+    def serving(self, rank: int = 0, ranks: int = 1) -> Iterator[None]:
+        """Meanwhile only this rank's microbatches are read, by the workers if there are any."""
+        with contextlib.ExitStack() as stack:
+            if self.workers:
+                from mlrun.data.workers import reading_in_workers
+
+                self._begin_reading = stack.enter_context(reading_in_workers(self.read, self.workers))
+            self._share, self._depth = (rank, ranks), 2 * self.workers
+            try:
+                yield
+            finally:
+                self._share, self._depth, self._begin_reading, self._ahead = (0, 1), 0, self._when_needed, {}
 
     def draw(self, step: int, state: State | None = None) -> Draw:
-        return Draw([self.read(pick) for pick in self.picks(step)])
+        self._ahead = {
+            each: self._ahead.get(each) or [self._request(*numbered) for numbered in enumerate(self.picks(each))]
+            for each in range(step, step + self._depth + 1)
+        }
+        return Draw([result() for result in self._ahead.pop(step)])
 
     def scoring(self, split: str, max_batches: int | None = None) -> Iterator[Microbatch]:
-        return map(self.read, self.scoring_picks(split, max_batches))
+        requested: deque[Callable[[], Microbatch]] = deque()
+        for numbered in enumerate(self.scoring_picks(split, max_batches)):
+            requested.append(self._request(*numbered))
+            if len(requested) > self._depth * self._share[1]:
+                yield requested.popleft()()
+        while requested:
+            yield requested.popleft()()
 
     def picks(self, step: int) -> list[Pick]:
         epoch, place = divmod(step, self.steps_per_epoch)
@@ -95,10 +130,22 @@ class Batches:
         return self._cut(rows, rows, Key(self.seed, split, 0, 0))
 
     def read(self, pick: Pick) -> Microbatch:
+        arrays = self.data.splits[pick.key.split].take(pick.rows, pick.key)
+        return Microbatch({**arrays, "weight": self._weights(pick)}, pick.real, pick.key)
+
+    def _weights(self, pick: Pick) -> np.ndarray:
         weight = np.zeros(len(pick.rows), self.dtype)
         weight[: pick.real] = pick.weight
-        arrays = self.data.splits[pick.key.split].take(pick.rows, pick.key)
-        return Microbatch({**arrays, "weight": weight}, pick.real, pick.key)
+        return weight
+
+    def _request(self, index: int, pick: Pick) -> Callable[[], Microbatch]:
+        rank, ranks = self._share
+        if index % ranks == rank:
+            return self._begin_reading(pick)
+        return lambda: Unread({"weight": self._weights(pick)}, pick.real, pick.key)
+
+    def _when_needed(self, pick: Pick) -> Callable[[], Microbatch]:
+        return functools.partial(self.read, pick)
 
     def _cut(self, rows: np.ndarray, spare: np.ndarray, key: Key) -> list[Pick]:
         size, picks = self.microbatch_size, []

@@ -1,5 +1,6 @@
 """From a checked config to all that a run needs. Whatever can be refused is refused here, before any folder exists."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -13,21 +14,23 @@ import numpy as np
 from mlrun import nn
 from mlrun.autograd.context import FLOAT, setting
 from mlrun.data.dataset import Dataset, Wanted
-from mlrun.data.keys import reseed_globals
-from mlrun.data.own import from_users_code
 from mlrun.data.source import Batches
+from mlrun.engines.torch.engine import TorchEngine
 from mlrun.errors import users_code
+from mlrun.experiment.config.interpolation import escape, fill_in, is_waiting, leaves, map_text
 from mlrun.experiment.config.options import option_class
 from mlrun.experiment.config.schema import AutoEngine, Config, Target
 from mlrun.experiment.init_from import transplant, weights_file
 from mlrun.experiment.losses import FromModel, PerExample
-from mlrun.experiment.own_code import instantiate
+from mlrun.experiment.own_code import instantiate, locate, ready_to_call, seeded
+from mlrun.experiment.own_data import OwnData, call_data
 from mlrun.experiment.portable import Compiled, compile_portable
 from mlrun.experiment.scoring import choose_metrics, choose_monitor, term_names
+from mlrun.experiment.tiers import is_datamodule, tier_of
 from mlrun.graph import State
-from mlrun.optim.schedules import OneCycle, Schedule
+from mlrun.optim.schedules import Constant, OneCycle, Plateau
 from mlrun.optim.timetable import Timetable
-from mlrun.settings import SettingError, build
+from mlrun.settings import SettingError, build, field_types
 from mlrun.training.engine import Engine
 from mlrun.training.forward import Forward
 from mlrun.training.loop import Recipe
@@ -47,6 +50,11 @@ class Experiment:
     def fingerprint(self) -> str:
         return self.data.fingerprint()
 
+    def serving(self, rank: int = 0, ranks: int = 1) -> contextlib.AbstractContextManager[None]:
+        """Surrounds training: starts any loader workers, and reads only what this rank needs."""
+        source = self.recipe.source
+        return source.serving(rank, ranks) if isinstance(source, Batches) else contextlib.nullcontext()
+
     def describe(self) -> dict[str, str]:
         """What is printed at launch."""
         config, recipe, trainer, timetable = self.config, self.recipe, self.config.trainer, self.recipe.timetable
@@ -54,11 +62,13 @@ class Experiment:
         parts = f" in parts of {trainer.microbatch_size}" * (trainer.microbatch_size != trainer.batch_size)
         epochs = timetable.total_steps / recipe.source.steps_per_epoch
         best = f"{recipe.mode} {recipe.monitor}" if recipe.monitor else "the last, since there is no validation split"
+        own = isinstance(config.scheduler, Target)
+        schedule = f"{config.scheduler} by {recipe.program.opaque.own.interval}" if own else timetable
         return {
             "engine": f"{self.engine}, {config.dtype}",
             "model": f"{_name(config.model)} ({recipe.program.tier} tier), {size:,} trained values",
             "data": f"{_name(config.data)}: {self.data}",
-            "training": f"{_name(config.loss)} loss, {_name(config.optimizer)} at {timetable.lr:g}, {timetable}",
+            "training": f"{_name(config.loss)} loss, {_name(config.optimizer)} at {timetable.lr:g}, {schedule}",
             "length": f"{epochs:.4g} epochs, {timetable.total_steps:,} steps of batch {trainer.batch_size}{parts}",
             "best": best,
         }
@@ -71,47 +81,85 @@ def assemble(config: Config, folder: Path, fresh: bool = True) -> Experiment:
     known: dict[str, Any] = {"run:dir": str(folder)}
     if hasattr(config.data, "assemble"):  # a stochastic program makes its own data
         return config.data.assemble(config, known, fresh)
-    data = load_data(config, known)
+    own = call_data(config.data, known) if isinstance(config.data, Target) else None
+    if _is_lightning(config, own, known):
+        return _assemble_lightning(config, known, fresh, own)
+    given, unwrapped = config, own.unwrapped() if own else None
+    data = _understand(config, unwrapped)
     if not isinstance(config.loss, Target):
         config = dataclasses.replace(config, loss=config.loss.resolved(data))
     known["data:input_shape"] = data.input_shape
     known["data:num_outputs"] = data.num_outputs if isinstance(config.loss, Target) else config.loss.num_outputs(data)
 
     model = build_model(config, known)
-    if not isinstance(model, nn.Module):
-        raise SettingError("model._target_", f"must give an mlrun.nn.Module, not {type(model).__name__}.")
-    engine = choose_engine(config, "numpy")
+    tier = tier_of(type(model))
+    if tier is None:
+        raise SettingError(
+            "model._target_",
+            f"must give an mlrun.nn.Module, a torch.nn.Module or a LightningModule, not {type(model).__name__}.",
+        )
+    if tier == "lightning":  # from a factory function
+        return _assemble_lightning(given, known, fresh, own)
+    engine = choose_engine(config, "numpy" if tier == "portable" else "torch")
+    if unwrapped and not config.trainer.batch_size:
+        config = _with_trainer(config, batch_size=unwrapped.batch_size)
     config = _sized(config, engine, len(data.splits["train"]))
     trainer = config.trainer
     assert trainer.batch_size and trainer.microbatch_size
     source = Batches(data, config.seed, config.dtype, trainer.batch_size, trainer.microbatch_size, trainer.shuffle)
+    source.workers = unwrapped.workers if unwrapped else 0
 
-    forward = Forward(model, build_loss(config, data, known), config.dtype)
-    weights = forward.weights()
-    if fresh and trainer.init_from:
-        path = weights_file(trainer.init_from, Path(config.runs_dir))
-        weights = transplant(weights, path, trainer.init_skip)
-        config = _with_trainer(config, init_from=str(path.absolute()))
-    compiled = compile_portable(forward, weights, source, _with_cycled_momentum(config), engine.traces)
+    loss = build_loss(config, data, known)
+    if tier == "portable":
+        forward = Forward(model, loss, config.dtype)
+        config, weights = starting_weights(config, forward.weights(), fresh)
+        compiled = compile_portable(forward, weights, source, _with_cycled_momentum(config), engine.traces)
+    else:
+        from mlrun.experiment.torch_tier import compile_torch, wrap_module
+
+        module = wrap_module(model, loss, source, config)
+        config, weights = starting_weights(config, module.weights(), fresh)
+        compiled = compile_torch(module, weights, source, _with_cycled_momentum(config), known)
+    engine = equip(engine, known)
     engine.check(compiled.program)
     return Experiment(config, engine, data, _recipe(config, compiled, source, known), compiled.state)
 
 
 def load_data(config: Config, known: Mapping[str, Any]) -> Dataset:
+    return _understand(config, call_data(config.data, known).unwrapped() if isinstance(config.data, Target) else None)
+
+
+def _understand(config: Config, own: OwnData | None) -> Dataset:
     own_loss = isinstance(config.loss, Target | FromModel)
     wanted = Wanted(config.dtype, None if isinstance(config.loss, Target) else config.loss.task, own_loss)
-    if not isinstance(config.data, Target):
-        return config.data.load(wanted)
-    reseed_globals(0, "data")  # not by the run's seed, which must not move the data
-    returned = instantiate(config.data, "data", known)
-    with users_code(f"data: {config.data} cannot be read"):
-        return from_users_code(returned, wanted, f"data: {config.data}")
+    if own:
+        return own.dataset(wanted)
+    assert not isinstance(config.data, Target)
+    return config.data.load(wanted)
+
+
+def _is_lightning(config: Config, own: OwnData | None, known: Mapping[str, Any]) -> bool:
+    """Whether that shows before the data is read, which mlrun may be unable to do for such a model."""
+    if not isinstance(config.model, Target):
+        return False
+    named = locate(str(config.model), "model._target_")
+    if isinstance(named, type):
+        return tier_of(named) == "lightning"
+    needs_data = any(is_waiting(value) and "data:" in value for _, value in leaves(config.model.keys))
+    if own and is_datamodule(own.returned) and not needs_data:
+        return tier_of(type(build_model(config, known))) == "lightning"
+    return False
+
+
+def _assemble_lightning(config: Config, known: dict[str, Any], fresh: bool, own: OwnData | None) -> Experiment:
+    from mlrun.experiment.lightning_tier import assemble_lightning
+
+    return assemble_lightning(config, known, fresh, own)
 
 
 def build_model(config: Config, known: Mapping[str, Any]) -> Any:
-    reseed_globals(config.seed, "model")
-    nn.manual_seed(config.seed)
-    with setting(FLOAT, np.dtype(config.dtype)):
+    def make() -> Any:
+        nn.manual_seed(config.seed)
         if isinstance(config.model, Target):
             return instantiate(config.model, "model", known)
         if not isinstance(known["data:input_shape"], list):
@@ -120,6 +168,29 @@ def build_model(config: Config, known: Mapping[str, Any]) -> Any:
             raise SettingError("loss", f"is model, but {config.model.name} computes no loss. Use loss=auto.")
         with users_code("model"):
             return config.model.build(known["data:input_shape"], known["data:num_outputs"])
+
+    with setting(FLOAT, np.dtype(config.dtype)):
+        return seeded(make, config.seed, "model", (config.model, "model") if isinstance(config.model, Target) else None)
+
+
+def starting_weights(config: Config, weights: State, fresh: bool) -> tuple[Config, State]:
+    """The model's own weights, or those of `init_from`, which the config then names by its file."""
+    if not fresh or not config.trainer.init_from:
+        return config, weights
+    path = weights_file(config.trainer.init_from, Path(config.runs_dir))
+    return _with_trainer(config, init_from=str(path.absolute())), transplant(weights, path, config.trainer.init_skip)
+
+
+def equip(engine: Engine, known: Mapping[str, Any]) -> Engine:
+    """The engine with its callbacks' arguments checked and filled in. The config keeps them as they were written."""
+    if not isinstance(engine, TorchEngine):
+        return engine
+    callbacks = {
+        name: ready_to_call(Target(keys), f"engine.callbacks.{name}", known)
+        for name, keys in engine.callback_sections.items()
+    }
+    arguments = map_text(fill_in(engine.trainer_args, known, "engine.trainer_args"), escape)
+    return dataclasses.replace(engine, callbacks=callbacks, trainer_args=arguments)
 
 
 def build_loss(config: Config, data: Dataset, known: Mapping[str, Any]) -> PerExample | None:
@@ -133,6 +204,9 @@ def build_loss(config: Config, data: Dataset, known: Mapping[str, Any]) -> PerEx
 
 def choose_engine(config: Config, automatic: str) -> Engine:
     if isinstance(config.engine, AutoEngine):
+        for key in config.engine.keys if automatic == "numpy" else ():
+            if key in field_types(TorchEngine) and key not in field_types(Engine):
+                raise SettingError(f"engine.{key}", "is for torch, and this model runs on NumPy. Add engine=torch.")
         return build(option_class("engine", automatic), config.engine.keys, "engine").resolved()
     return config.engine.resolved()
 
@@ -159,13 +233,15 @@ def _with_cycled_momentum(config: Config) -> Config:
 
 def _recipe(config: Config, compiled: Compiled, source: Batches, known: Mapping[str, Any]) -> Recipe:
     trainer, per_epoch = config.trainer, source.steps_per_epoch
-    assert isinstance(config.scheduler, Schedule)
-    timetable = Timetable(config.scheduler, compiled.update.rule.lr, trainer.total_steps(per_epoch), per_epoch)
+    schedule = Constant() if isinstance(config.scheduler, Target) else config.scheduler
+    timetable = Timetable(schedule, compiled.update.rule.lr, trainer.total_steps(per_epoch), per_epoch)
     for notice in timetable.notices():
         log.warning("%s", notice)
     if (trainer.max_steps or 0) > timetable.total_steps:
         log.warning("trainer.epochs ends the run before trainer.max_steps. Set it to null to go by steps alone.")
     metrics = choose_metrics(config, source.data, compiled.sample, known)
+    if isinstance(config.scheduler, Target) and (direction := compiled.program.opaque.own.plateau_mode):
+        config = dataclasses.replace(config, scheduler=Plateau(mode=direction))  # it needs a monitor as mlrun's does
     monitor, mode = choose_monitor(config, term_names(compiled.sample), metrics, "val" in source.scored_splits)
     return Recipe(
         trainer, compiled.program, source, compiled.update, timetable, metrics, monitor, mode, source.data.decode

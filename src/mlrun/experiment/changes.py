@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlrun.errors import InputError
-from mlrun.experiment.config.schema import Config
+from mlrun.experiment.config.schema import Config, Target
 from mlrun.graph import State
 from mlrun.settings import join_key
+from mlrun.training.engine import ENGINE_STATE
 
 # These define what the saved weights, counts and best value mean.
 _FIXED = (
@@ -35,14 +36,19 @@ class Change(NamedTuple):
 
 def allowed_changes(old: Config, new: Config, folder: Path) -> list[Change]:
     changes = [each for each in _differences(old.tree(), new.tree(), "") if each.key not in ("runs_dir", "run_id")]
+    # A torch optimizer or scheduler restores its settings from its own state.
+    own_scheduler = isinstance(old.scheduler, Target) or isinstance(new.scheduler, Target)
+    restored = ("optimizer*", "scheduler*") if own_scheduler else ("optimizer*",) * isinstance(old.optimizer, Target)
     for change in changes:
-        if change.matches(_FIXED):
+        if change.matches(_FIXED + restored):
             raise refusal(folder, f"{change.key} cannot change within a run: it is {change.old}, not {change.new}.")
     return changes
 
 
 def require_same_state(expected: State, saved: State, folder: Path) -> None:
     for name in sorted(expected.keys() | saved.keys()):
+        if name.startswith(ENGINE_STATE):
+            continue
         now, then = (
             f"{side[name].dtype}{list(side[name].shape)}" if name in side else "absent" for side in (expected, saved)
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 from mlrun.errors import RunError, explain
 from mlrun.experiment.assemble import Experiment
+from mlrun.experiment.ranks import fit_on_all_ranks
 from mlrun.experiment.signals import StopRequest
 from mlrun.files import write_atomically
 from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
@@ -17,7 +18,7 @@ from mlrun.runs.metric_log import MetricLog, Record
 from mlrun.runs.run import Run
 from mlrun.runs.trackers import tracking
 from mlrun.runs.writer import RunWriter
-from mlrun.training.engine import Handle
+from mlrun.training.engine import ENGINE_STATE, Handle, ScoresItself
 from mlrun.training.loop import Loop, state_of
 
 log = logging.getLogger(__name__)
@@ -98,6 +99,8 @@ def _train(
     experiment: Experiment, writer: RunWriter, checkpoint: Checkpoint | None, watcher: Watcher, stop: StopRequest
 ) -> dict[str, Any]:
     recipe, state = experiment.recipe, state_of(checkpoint) if checkpoint else experiment.state
+    if experiment.engine.name != "torch":
+        state = {name: array for name, array in state.items() if not name.startswith(ENGINE_STATE)}
     with contextlib.ExitStack() as stack:
         recorder = stack.enter_context(
             contextlib.closing(Recorder(writer, recipe.trainer.keep_checkpoints, checkpoint))
@@ -112,7 +115,7 @@ def _train(
         recorder.listeners.append(stack.enter_context(watcher.watching(loop)))
         config = experiment.config
         recorder.listeners.append(stack.enter_context(tracking(config.trackers, writer.folder, config.tree())))
-        handle.fit(loop)
+        fit_on_all_ranks(experiment, writer.folder, (state, checkpoint), handle, loop, stop)
         if loop.failure:
             raise loop.failure
         if not loop.finished:
@@ -130,4 +133,7 @@ def _score_test_split(loop: Loop, handle: Handle, checkpoints: Checkpoints) -> N
         return
     if loop.progress.best:
         handle.load(state_of(read_checkpoint(checkpoints.best)))
-    loop.log("test", loop.recipe.score((batch, handle.forward(batch)) for batch in loop.scoring("test")))
+    if isinstance(handle, ScoresItself):
+        loop.log("test", handle.score("test"))
+    else:
+        loop.log("test", loop.recipe.score((batch, handle.forward(batch)) for batch in loop.scoring("test")))

@@ -5,10 +5,12 @@ import importlib
 import inspect
 import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from mlrun.data.keys import reseed_globals
 from mlrun.errors import InputError, explain, suggest
 from mlrun.experiment.config.interpolation import escape, fill_in, map_text
 from mlrun.experiment.config.schema import Target
@@ -17,6 +19,8 @@ from mlrun.settings import SettingError
 log = logging.getLogger(__name__)
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
+# Where the user's code is being imported from.
+ROOTS: ContextVar[Sequence[Path]] = ContextVar("roots", default=())
 
 
 def roots_for(config_folder: Path | None) -> list[Path]:
@@ -34,9 +38,11 @@ def importing_from(roots: Sequence[Path]) -> Iterator[None]:
     sys.path[:0] = map(str, roots)
     sys.dont_write_bytecode = no_bytecode or bool(roots)
     importlib.invalidate_caches()
+    token = ROOTS.set([*roots, *ROOTS.get()])
     try:
         yield
     finally:
+        ROOTS.reset(token)
         packages = {name.partition(".")[0] for name in _own_modules(roots)} - loaded
         for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
             del sys.modules[name]
@@ -96,6 +102,23 @@ def instantiate(target: Target, key: str, known: Mapping[str, Any], takes: int =
     except InstantiationException as error:
         cause = error.__cause__ or error
         raise InputError(f"{key}: {target} failed: {explain(cause)}") from cause
+
+
+def ready_to_call(target: Target, key: str, known: Mapping[str, Any]) -> dict[str, Any]:
+    """A `_target_`'s keys, checked, for an engine to give to Hydra each time it needs a fresh object."""
+    keys = map_text(fill_in(target.keys, known, key), escape)
+    _check_call(keys, key)
+    return keys
+
+
+def seeded(make: Callable[[], Any], seed: int, name: str, imports: tuple[Target, str] | None = None) -> Any:
+    """Calls the user's code with its generators seeded. Torch's can be only once it is imported."""
+    if imports:
+        locate(str(imports[0]), f"{imports[1]}._target_")
+    had_torch = "torch" in sys.modules
+    reseed_globals(seed, name)
+    made = make()
+    return made if had_torch or "torch" not in sys.modules else seeded(make, seed, name)
 
 
 def locate(name: str, key: str) -> Any:

@@ -13,6 +13,7 @@ from mlrun.experiment.changes import Change, allowed_changes, refusal, require_s
 from mlrun.experiment.config.schema import AutoEngine, Config, load_config
 from mlrun.experiment.execute import Watcher, execute, progress_facts
 from mlrun.experiment.own_code import imported_files, importing_from, roots_on_resume
+from mlrun.experiment.ranks import on_every_rank, require_launcher
 from mlrun.experiment.signals import catching_signals
 from mlrun.files import write_atomically
 from mlrun.runs.checkpoint import Checkpoint
@@ -36,6 +37,13 @@ def resume_run(folder: Path, overrides: Sequence[str], watcher: Watcher, current
 
 def continue_run(folder: Path, config: Config | None, watcher: Watcher, current_code: bool = False) -> Run:
     """Continues under `config`, or under the run's own."""
+    return on_every_rank(
+        lambda: config or load_config(str(folder / "config.yaml"))[0],
+        lambda: _continue_run(folder, config, watcher, current_code),
+    )
+
+
+def _continue_run(folder: Path, config: Config | None, watcher: Watcher, current_code: bool) -> Run:
     with contextlib.closing(RunWriter.reopen(folder)) as writer:
         saved, checkpoint = load_config(str(folder / "config.yaml"))[0], _newest_checkpoint(folder)
         completed = writer.record["status"] == "completed" and checkpoint and checkpoint.step == writer.record["step"]
@@ -48,6 +56,7 @@ def continue_run(folder: Path, config: Config | None, watcher: Watcher, current_
             _require_continuable(experiment, writer, checkpoint, changes)
             if completed and checkpoint and not changes:
                 return _leave_completed(folder, checkpoint)
+            require_launcher(experiment)
             with catching_signals() as stop:
                 checkpoint = _take_over(experiment, writer, checkpoint, changes, roots if current_code else [])
                 step = checkpoint.step if checkpoint else 0
@@ -118,7 +127,8 @@ def _require_continuable(
         raise refusal(folder, "The data is not what this run began with, and a run cannot change its data.")
     if checkpoint is None:
         return
-    require_same_state(experiment.state, state_of(checkpoint), folder)
+    if experiment.recipe.program.tier != "lightning":  # whose layers may not exist before its `setup`
+        require_same_state(experiment.state, state_of(checkpoint), folder)
     total = experiment.recipe.timetable.total_steps
     if total < checkpoint.step:
         raise refusal(folder, f"The run has taken {checkpoint.step:,} steps, so it cannot end after {total:,}.")

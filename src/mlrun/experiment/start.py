@@ -13,19 +13,22 @@ from mlrun.experiment.assemble import Experiment, assemble
 from mlrun.experiment.config.schema import Config
 from mlrun.experiment.execute import Watcher, execute
 from mlrun.experiment.own_code import imported_files, importing_from
+from mlrun.experiment.ranks import on_every_rank, require_launcher
 from mlrun.experiment.resume import continue_run, launch_facts
 from mlrun.experiment.signals import catching_signals
 from mlrun.files import to_json
-from mlrun.runs.checkpoint import Checkpoint
-from mlrun.runs.metric_log import Record
 from mlrun.runs.provenance import git_state
 from mlrun.runs.run import Run
 from mlrun.runs.writer import RunWriter, new_id
-from mlrun.training.loop import Loop
+from mlrun.training.loop import Loop, NoJournal
 
 
 def start_run(config: Config, roots: Sequence[Path], watcher: Watcher) -> Run:
     """`roots` are the folders that the user's code is imported from."""
+    return on_every_rank(lambda: config, lambda: _start_run(config, roots, watcher))
+
+
+def _start_run(config: Config, roots: Sequence[Path], watcher: Watcher) -> Run:
     folder = Path(config.runs_dir, config.run_id or new_id())
     if os.path.exists(folder / "run.json"):
         return continue_run(folder, config, watcher)
@@ -34,6 +37,7 @@ def start_run(config: Config, roots: Sequence[Path], watcher: Watcher) -> Run:
     project, roots = roots[0], roots if config.uses_own_code else []
     with importing_from(roots):
         experiment = assemble(config, folder)
+        require_launcher(experiment)
         with catching_signals() as stop, contextlib.closing(_create(experiment, folder, project, roots)) as writer:
             writer.claim()
             watcher.announce({"run": str(writer.folder), **experiment.describe()})
@@ -56,16 +60,6 @@ def _create(experiment: Experiment, folder: Path, project: Path, roots: Sequence
     return RunWriter.create(folder, experiment.config.run_id is not None, facts, files)
 
 
-class _Rehearsal:
-    """A journal that stops the Loop's results from going anywhere."""
-
-    def log(self, record: Record) -> None:
-        pass
-
-    def save(self, checkpoint: Checkpoint) -> None:
-        pass
-
-
 def dry_run(config: Config, roots: Sequence[Path], watcher: Watcher) -> dict[str, Any]:
     """Assembles the experiment, then takes one step and validates briefly."""
     with importing_from(roots if config.uses_own_code else []), tempfile.TemporaryDirectory() as scratch:
@@ -75,11 +69,11 @@ def dry_run(config: Config, roots: Sequence[Path], watcher: Watcher) -> dict[str
         # A model that averages its own loss has a Graph only for the sizes that the real run meets.
         if len(recipe.program.eval) < 2 and recipe.trainer.microbatch_size == recipe.trainer.batch_size:
             recipe = dataclasses.replace(recipe, trainer=dataclasses.replace(recipe.trainer, max_val_batches=1))
-        loop = Loop(recipe, _Rehearsal())
+        loop = Loop(recipe, NoJournal())
         loop.total_steps = 1
         with users_code("The first step failed"), experiment.engine.open(recipe.program, experiment.state) as handle:
             handle.fit(loop)
         if loop.failure:
             raise loop.failure
-    facts = launch_facts(experiment)
-    return {"dry_run": True, **{key: facts[key] for key in ("engine", "simulated")}, "metrics": loop.progress.metrics}
+    facts, metrics = launch_facts(experiment), {"train/loss": None, **loop.progress.metrics}
+    return {"dry_run": True, **{key: facts[key] for key in ("engine", "simulated")}, "metrics": metrics}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol, Self
+from typing import ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 from mlrun.data.source import Microbatch
 from mlrun.graph import Arrays, Program, State
@@ -66,6 +66,13 @@ class Handle(Protocol):
     def state(self) -> State: ...
 
     def load(self, state: State) -> None: ...
+
+
+@runtime_checkable
+class ScoresItself(Protocol):
+    """A Handle whose model has loaders and metrics of its own."""
+
+    def score(self, split: str) -> dict[str, float]: ...
 
 
 @dataclass(frozen=True, kw_only=True)

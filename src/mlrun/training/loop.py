@@ -35,6 +35,16 @@ class Journal(Protocol):
     def save(self, checkpoint: Checkpoint) -> None: ...
 
 
+class NoJournal:
+    """For a Loop whose results go nowhere: a rehearsal's, or that of a rank other than 0."""
+
+    def log(self, record: Record) -> None:
+        pass
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        pass
+
+
 @dataclass(frozen=True)
 class Recipe:
     """What stays fixed while a Loop runs."""
@@ -119,6 +129,11 @@ class Loop:
     def request_stop(self) -> None:
         """Safe to call from a signal handler."""
         self.stop_requested = True
+
+    def resize(self, steps_per_epoch: int, total_steps: int) -> None:
+        """For loaders of the user's own, whose length is certain only once they run."""
+        self.steps_per_epoch, self.total_steps = steps_per_epoch, total_steps
+        self._period = self.recipe.trainer.validation_period(steps_per_epoch)
 
     def finish_early(self) -> None:
         """Completes the run at this step if it has been validated, and else at the next, which will be."""

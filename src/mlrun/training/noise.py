@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 
 from mlrun.data.keys import uniform_rows
-from mlrun.data.source import Microbatch
+from mlrun.data.source import Microbatch, Unread
 from mlrun.graph import Graph
 
 
 def with_noise(batch: Microbatch, graphs: Mapping[int, Graph]) -> Microbatch:
     graph = graphs.get(batch.rows)
-    if graph is None:  # a model that was not traced draws its noise as it runs
+    if graph is None or isinstance(batch, Unread):  # a model that was not traced draws its noise as it runs
         return batch
     nodes = {name: graph.nodes[index] for name, index in graph.inputs.items() if name.startswith("noise/")}
     noise = {

@@ -112,9 +112,14 @@ class TorchEngine(Engine):
         from mlrun.engines.torch.devices import occupying
 
         with occupying(self) as device:
-            from mlrun.engines.torch.handle import TorchHandle
+            if program.tier == "lightning":
+                from mlrun.engines.torch.lightning.handle import LightningHandle
 
-            yield TorchHandle(self, program, state, device)
+                yield LightningHandle(self, program, state, device)
+            else:
+                from mlrun.engines.torch.handle import TorchHandle
+
+                yield TorchHandle(self, program, state, device)
 
     def __str__(self) -> str:
         each = f"{self.threads} thread{'s' * (self.threads != 1)}"

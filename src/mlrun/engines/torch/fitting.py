@@ -11,7 +11,7 @@ from mlrun.data.dataset import nest
 from mlrun.data.source import Microbatch
 from mlrun.engines.torch.devices import to_tensor
 from mlrun.engines.torch.ranks import RANKS
-from mlrun.engines.torch.trainer import lightning_for, mixed, running
+from mlrun.engines.torch.trainer import Interrupted, lightning_for, mixed, running
 from mlrun.graph import Arrays
 from mlrun.training.engine import Course, Step
 from mlrun.training.forward import RESERVED
@@ -130,8 +130,10 @@ class Driver:
         if self._course.validation_due:
             self._validate()
         # At an epoch's end the checkpoint waits for what callbacks do then.
-        if not self._epoch_ends():
+        if not self._epoch_ends() or (self.loop and self.loop.failure):
             self._settle()
+        if not self._going and self.loop and not self.loop.finished:
+            raise Interrupted
 
     def on_train_epoch_end(self) -> None:
         if self._going:

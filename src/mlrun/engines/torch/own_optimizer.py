@@ -18,6 +18,7 @@ class OwnParts:
     optimizer: Callable[..., Optimizer] | None = None  # given the parameters
     scheduler: Callable[..., Any] | None = None  # given the optimizer
     interval: str = "epoch"  # step, epoch or validation
+    plateau_mode: str | None = None
     update: Update | None = None  # for its clipping, norms and averaging
 
 

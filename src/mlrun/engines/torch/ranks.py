@@ -21,8 +21,8 @@ class Ranks:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    # Why another rank has gone, where that is known.
-    cause_of_loss: Callable[[], str | None] = lambda: None
+    # Why another rank has gone, where that is known, and its traceback.
+    cause_of_loss: Callable[[], tuple[str, str] | None] = lambda: None
 
     def owns(self, microbatch: int) -> bool:
         return microbatch % self.size == self.rank
@@ -68,8 +68,10 @@ class Ranks:
             raise self.lost() from error
 
     def lost(self) -> LostRank:
-        cause = self.cause_of_loss() or "Another rank has died or cannot be reached."
-        return LostRank(f"{cause}\nAll ranks have stopped, and the last checkpoint is whole.")
+        cause, remote = self.cause_of_loss() or ("Another rank has died or cannot be reached.", "")
+        error = LostRank(f"{cause}\nAll ranks have stopped, and the last checkpoint is whole.")
+        error.add_note(remote)
+        return error
 
 
 _ALONE = Ranks()

@@ -40,6 +40,10 @@ _REPLACED = {
 }
 
 
+class Interrupted(Exception):
+    """Leaves `fit` within an epoch, without the hooks that tell callbacks that the epoch has ended."""
+
+
 def package_of(instance: Any) -> str | None:
     """Which of the two Lightning packages an object's class comes from. Their Trainers reject each other's."""
     homes = [base.__module__ for base in type(instance).__mro__]
@@ -52,6 +56,10 @@ def lightning_for(objects: Sequence[Any]) -> Any:
         named = " and ".join(f"{type(each).__name__} is from {package}" for package, each in packages.items())
         raise InputError(f"{named}, and a Trainer takes only one of the two. Import them from the same package.")
     return importlib.import_module(next(iter(packages), PACKAGES[0]))
+
+
+def plain_environment(pl: Any) -> Any:
+    return importlib.import_module(f"{pl.__name__}.plugins.environments").LightningEnvironment
 
 
 def mixed(mixin: type, base: type) -> Any:
@@ -96,13 +104,15 @@ def running(pl: Any, engine: "TorchEngine", **arguments: Any) -> Iterator[Any]:
         if "default_root_dir" not in given:
             given["default_root_dir"] = stack.enter_context(tempfile.TemporaryDirectory())
         if "strategy" not in given:  # or Lightning would look for a cluster, and take its ranks and signals
-            given["plugins"] = [*given["plugins"], pl.plugins.environments.LightningEnvironment()]  # type: ignore[misc]
+            given["plugins"] = [*given["plugins"], plain_environment(pl)()]  # type: ignore[misc]
         given.setdefault("enable_checkpointing", False)
         trainer = pl.Trainer(enable_progress_bar=False, **given)
         # Lightning's SIGTERM handler exits with status 0 before anything is saved, and it has no switch.
         trainer._signal_connector.register_signal_handlers = lambda: None
         try:
             yield trainer
+        except Interrupted:
+            pass
         except SystemExit as stop:
             if isinstance(stop.__context__, KeyboardInterrupt):
                 raise stop.__context__ from None

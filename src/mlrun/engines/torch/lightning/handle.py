@@ -1,0 +1,147 @@
+"""A LightningModule, open on torch. Its State is the module's weights, and the rest of Lightning's checkpoint."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from mlrun.data.dataset import flatten, nest
+from mlrun.data.source import Microbatch
+from mlrun.engines.torch.devices import reseed, snapshot, to_tensor
+from mlrun.engines.torch.lightning.bridge import Bridge, EpochLoop, Position
+from mlrun.engines.torch.lightning.project import Project, weights_of
+from mlrun.engines.torch.lightning.records import Records
+from mlrun.engines.torch.lightning.strategy import strategy_for
+from mlrun.engines.torch.packing import pack, unpack
+from mlrun.engines.torch.ranks import RANKS
+from mlrun.engines.torch.trainer import make_callbacks, mixed, running
+from mlrun.errors import InputError
+from mlrun.graph import Arrays, Program, State
+from mlrun.training.engine import Course
+from mlrun.training.loop import Loop
+from mlrun.training.settings import TrainerSettings
+
+if TYPE_CHECKING:
+    from mlrun.engines.torch.engine import TorchEngine
+
+_IN_MEMORY = "mlrun-checkpoint"
+# The Bridge keeps the position, and the config rebuilds the objects, whose arguments only pickle could hold.
+_NOT_KEPT = ("loops", "hyper_parameters", "hparams_name", "hparams_type")
+
+
+class LightningHandle:
+    def __init__(self, engine: "TorchEngine", program: Program, state: State, device: torch.device) -> None:
+        self._engine, self._device = engine, device
+        self._project: Project = program.opaque
+        self._io = mixed(_MemoryIO, self._project.lightning.plugins.io.TorchCheckpointIO)()
+        self.load(state)
+
+    def fit(self, loop: Course) -> None:
+        if not isinstance(loop, Loop):
+            raise InputError("A LightningModule trains one run at a time. Set sweep.stack=false.")
+
+        def save(trainer: Any, position: dict[str, Any]) -> None:
+            trainer.save_checkpoint(_IN_MEMORY, weights_only=False)
+            if RANKS.get().rank == 0:
+                self._state = _as_state(self._io.held, position)
+                self._io.held = None
+                loop.save(self._state)
+
+        project, pl, records = self._project, self._project.lightning, self._records()
+        position = Position(**unpack(self._state).get("position", {}))
+        bridge = mixed(Bridge, pl.Callback)(project, loop, records, self._device, position, save)
+        if not bridge.going:
+            return
+        with self._trainer(loop.recipe.trainer, records, bridge) as trainer:
+            stock = trainer.fit_loop.epoch_loop
+            trainer.fit_loop.epoch_loop = mixed(EpochLoop, type(stock))(trainer, stock.min_steps, stock.max_steps)
+            trainer.fit_loop.epoch_loop.bridge = bridge
+            module = torch.compile(project.module) if self._engine.compile else project.module
+            reseed(self._device, project.seed, "setup")
+            trainer.fit(module, datamodule=project.datamodule, ckpt_path=self._offer_checkpoint())
+
+    def score(self, split: str) -> dict[str, float]:
+        """What the module logs over its `val` or `test` loader."""
+        project, records = self._project, self._records()
+        with self._trainer(TrainerSettings(epochs=1), records) as trainer:
+            reseed(self._device, project.seed, "setup")
+            run = trainer.test if split == "test" else trainer.validate
+            run(project.module, datamodule=project.datamodule, ckpt_path=self._offer_checkpoint(), verbose=False)
+        return records.pending.get(split, {})
+
+    def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
+        """The module's `forward`, whatever the mode: its losses exist only within its steps."""
+        module = self._project.module.to(self._device)
+        x = nest("x", {name: to_tensor(array, self._device) for name, array in batch.arrays.items()})
+        modes = {each: each.training for each in module.modules()}
+        try:
+            with torch.no_grad():
+                output = module.eval()(**x) if isinstance(x, dict) else module.eval()(x)
+        finally:
+            for each, training in modes.items():
+                each.training = training
+        return {name: snapshot(each) for name, each in flatten("prediction", output).items() if torch.is_tensor(each)}
+
+    def gradients(self, batch: Microbatch) -> tuple[Arrays, Arrays]:
+        raise InputError("A LightningModule computes its gradients itself, in training_step.")
+
+    def state(self) -> State:
+        """As last saved or loaded."""
+        return dict(self._state)
+
+    def load(self, state: State) -> None:
+        self._state = dict(state)
+        # Layers that `setup` makes are not there yet; Lightning loads those.
+        self._project.module.load_state_dict(_tensors(state), strict=False)
+
+    def _records(self) -> Any:
+        return mixed(Records, self._project.lightning.loggers.Logger)(self._project.lightning, self._project.folder)
+
+    @contextlib.contextmanager
+    def _trainer(self, settings: TrainerSettings, records: Any, *first: Any) -> Iterator[Any]:
+        pl, engine = self._project.lightning, self._engine
+        callbacks = [*first, *make_callbacks(engine)]
+        arguments = self._project.trainer_arguments(engine, settings) | strategy_for(pl, engine, self._device)
+        arguments |= {"logger": records, "callbacks": callbacks, "plugins": [self._io]}
+        # The switch allows the user's ModelCheckpoint, but without one it adds Lightning's own.
+        arguments["enable_checkpointing"] = any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks)
+        with running(pl, engine, **arguments) as trainer:
+            records.trainer = trainer
+            yield trainer
+
+    def _offer_checkpoint(self) -> str | None:
+        checkpoint = unpack(self._state).get("checkpoint")
+        if checkpoint is None:
+            return None
+        self._io.held = checkpoint | {"state_dict": checkpoint["state_dict"] | _tensors(self._state)}
+        return _IN_MEMORY
+
+
+class _MemoryIO:
+    """Hands Lightning's checkpoint over as an object. Any other path is a file, as ever."""
+
+    held: Any = None
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if path == _IN_MEMORY:
+            self.held = checkpoint
+        else:
+            super().save_checkpoint(checkpoint, path, storage_options)  # type: ignore[misc]
+
+    def load_checkpoint(self, path: Any, *arguments: Any, **options: Any) -> Any:
+        if path != _IN_MEMORY:
+            return super().load_checkpoint(path, *arguments, **options)  # type: ignore[misc]
+        checkpoint, self.held = self.held, None
+        return checkpoint
+
+
+def _as_state(checkpoint: dict[str, Any], position: dict[str, Any]) -> State:
+    weights = weights_of(checkpoint["state_dict"])
+    rest = {name: part for name, part in checkpoint.items() if name.removeprefix("datamodule_") not in _NOT_KEPT}
+    rest["state_dict"] = {path: each for path, each in rest["state_dict"].items() if f"model/{path}" not in weights}
+    return weights | pack({"checkpoint": rest, "position": position})
+
+
+def _tensors(state: State) -> dict[str, torch.Tensor]:
+    return {name.removeprefix("model/"): torch.tensor(state[name]) for name in state if name.startswith("model/")}

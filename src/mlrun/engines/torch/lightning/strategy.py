@@ -1,0 +1,55 @@
+"""Lightning's own DDP, over the ranks and the process group that mlrun has set up."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from mlrun.engines.torch.ranks import RANKS
+from mlrun.engines.torch.trainer import mixed, plain_environment
+
+if TYPE_CHECKING:
+    from mlrun.engines.torch.engine import TorchEngine
+
+
+def strategy_for(pl: Any, engine: "TorchEngine", device: torch.device) -> dict[str, Any]:
+    """Trainer arguments."""
+    if RANKS.get().size == 1:
+        return {"strategy": pl.strategies.SingleDeviceStrategy(device)}
+    environment = mixed(_Launched, plain_environment(pl))()
+    environment.devices = engine.devices
+    # Stock DDP fails on a parameter that a step leaves unused, as each half of a GAN does.
+    strategy = mixed(_WholeValidation, pl.strategies.DDPStrategy)(
+        cluster_environment=environment, find_unused_parameters=True
+    )
+    return {"strategy": strategy, "devices": engine.devices, "num_nodes": engine.num_nodes}
+
+
+class _Launched:
+    devices: int
+    creates_processes_externally = True
+
+    def world_size(self) -> int:
+        return RANKS.get().size
+
+    def global_rank(self) -> int:
+        return RANKS.get().rank
+
+    def local_rank(self) -> int:
+        return RANKS.get().rank % self.devices
+
+    def node_rank(self) -> int:
+        return RANKS.get().rank // self.devices
+
+    def teardown(self) -> None:
+        """The environment is not Lightning's to clear."""
+
+
+class _WholeValidation:
+    """Every rank validates on all rows. Lightning's sampler would repeat some to even the shares, and skew metrics."""
+
+    lightning_module: Any
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        ranks, trains = RANKS.get(), self.lightning_module.trainer.training
+        return {"num_replicas": ranks.size, "rank": ranks.rank} if trains else {"num_replicas": 1, "rank": 0}

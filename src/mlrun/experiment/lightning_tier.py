@@ -1,0 +1,215 @@
+"""The lightning tier: what mlrun still decides for a LightningModule, and what it must refuse to."""
+
+import dataclasses
+import hashlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlrun.data.dataset import Dataset, Wanted
+from mlrun.data.source import Draw, Microbatch
+from mlrun.engines.torch.engine import TorchEngine
+from mlrun.engines.torch.lightning.loaders import Loaders, defines
+from mlrun.engines.torch.lightning.probe import Findings, probe
+from mlrun.engines.torch.lightning.project import Project
+from mlrun.engines.torch.trainer import check_extras, lightning_for, mixed
+from mlrun.errors import InputError, suggest, users_code
+from mlrun.experiment.assemble import Experiment, build_model, choose_engine, equip, starting_weights
+from mlrun.experiment.config.schema import Config, Target, load_config
+from mlrun.experiment.own_data import OwnData, call_data
+from mlrun.experiment.tiers import is_datamodule
+from mlrun.graph import Graph, Program, State
+from mlrun.nn.metrics import METRICS
+from mlrun.optim.rules import SGD
+from mlrun.optim.schedules import Constant, Mode
+from mlrun.optim.timetable import Timetable
+from mlrun.optim.update import Update
+from mlrun.settings import SettingError
+from mlrun.training.loop import Recipe
+
+_EPOCHS = 10
+_DECIDED_IN = {
+    "optimizer": "configure_optimizers",
+    "scheduler": "configure_optimizers",
+    "loss": "training_step",
+    "metrics": "validation_step",
+}
+_INSTEAD = {
+    "microbatch_size": "engine.trainer_args.accumulate_grad_batches",
+    "ema_decay": "Lightning's WeightAveraging in engine.callbacks",
+}
+
+
+@dataclass(frozen=True)
+class _OwnLoaders:
+    """As a Source, it only says how long an epoch is. Lightning does the reading."""
+
+    steps_per_epoch: int
+    scored_splits: tuple[str, ...]
+    needs_state = False
+
+    def draw(self, step: int, state: State | None = None) -> Draw:
+        raise InputError("A LightningModule reads its own batches.")
+
+    def scoring(self, split: str, max_batches: int | None = None) -> Iterator[Microbatch]:
+        raise InputError("A LightningModule reads its own batches.")
+
+
+@dataclass(frozen=True)
+class _UnseenData(Dataset):
+    """What can be said of loaders without reading them."""
+
+    rows: int | None = None
+    steps_per_epoch: int | None = None
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(f"{self.rows} {self.steps_per_epoch}".encode()).hexdigest()
+
+    def document(self) -> dict[str, Any]:
+        return {"rows": {"train": self.rows}, "arrays": {}, "task": None, "classes": (), "preprocessing": {}}
+
+    def __str__(self) -> str:
+        return f"{self.rows:,} train rows" if self.rows else "loaders of unknown size"
+
+
+@dataclass(frozen=True)
+class _LightningExperiment(Experiment):
+    found: Findings
+
+    def describe(self) -> dict[str, str]:
+        config, recipe, found = self.config, self.recipe, self.found
+        steps = recipe.timetable.total_steps
+        epochs = f"{steps / found.steps_per_epoch:.4g} epochs, " if found.steps_per_epoch else ""
+        own_loaders = recipe.program.opaque.datamodule is None
+        data = "the module's own" if own_loaders else getattr(config.data, "name", config.data)
+        return {
+            "engine": f"{self.engine}, {config.dtype}",
+            "model": f"{config.model} (lightning tier), {found.size:,} trained values",
+            "data": f"{data}: {self.data}",
+            "training": f"the module's own loss and {' and '.join(found.optimizers) or 'updates'} at {found.lr:g}",
+            "length": f"{epochs}{steps:,} steps",
+            "best": f"{recipe.mode} {recipe.monitor}" if recipe.monitor else "the last, since no val/loss is logged",
+        }
+
+
+def assemble_lightning(config: Config, known: dict[str, Any], fresh: bool, own: OwnData | None) -> Experiment:
+    """`own` is what the `data` section gave, if it names the user's code."""
+    engine = choose_engine(config, "torch")
+    if not isinstance(engine, TorchEngine):
+        raise SettingError("engine", f"is {engine.name}, which cannot run a LightningModule. Use engine=torch.")
+    defaults = load_config(None)[0]
+    _refuse_overridden(config, defaults)
+    data = None if own and is_datamodule(own.returned) else _load(config, own, known)
+    trainer = config.trainer
+    sized = dataclasses.replace(trainer, epochs=trainer.epochs or (None if trainer.max_steps else _EPOCHS))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        rehearsal = known | {"run:dir": scratch}
+        module = build_model(config, rehearsal)
+        if data and config.data == defaults.data and defines(module, "train_dataloader"):
+            data = None
+        elif data:
+            sized = trainer.sized_for(len(data.splits["train"]))
+        _refuse_unusable(config, module, data)
+        config = dataclasses.replace(config, engine=engine, trainer=sized)
+        equipped = equip(engine, rehearsal)
+        assert isinstance(equipped, TorchEngine)
+        check_extras(equipped)
+        with users_code("The LightningModule cannot take a first step"):
+            found = probe(_project(config, module, data, own, rehearsal), equipped, sized)
+    if found.steps_per_epoch is None and not sized.max_steps:
+        raise SettingError("trainer.max_steps", "is needed, since the training loader has no length. Set it.")
+
+    own = call_data(config.data, known) if data is None and isinstance(config.data, Target) else own
+    project = _project(config, build_model(config, known), data, own, known)
+    splits = tuple(split for split in ("val", "test") if project.has_split(split))
+    for key in ("max_val_batches", "validate_every_steps", "validate_every_epochs") if "val" not in splits else ():
+        if getattr(sized, key):
+            raise SettingError(f"trainer.{key}", "does nothing, since the module has no validation. Remove it.")
+    monitor, mode = _monitor(config, found.logged)
+    project.train_batch, project.monitored = found.batch, found.logged.get(monitor or "")
+    config, state = starting_weights(config, project.weights(), fresh)
+    trainable = tuple(f"model/{path}" for path, each in project.module.named_parameters() if each.requires_grad)
+    program = Program("lightning", config.dtype, trainable, {}, {}, {}, Graph((), ()), project)
+    engine = equip(engine, known)
+    engine.check(program)
+    per_epoch = found.steps_per_epoch or sized.max_steps
+    assert per_epoch
+    timetable = Timetable(Constant(), found.lr, sized.total_steps(per_epoch), per_epoch)
+    update = Update(SGD(lr=found.lr), {})  # never applied
+    recipe = Recipe(config.trainer, program, _OwnLoaders(per_epoch, splits), update, timetable, (), monitor, mode)
+    seen = data or _UnseenData({}, None, rows=found.rows, steps_per_epoch=found.steps_per_epoch)
+    return _LightningExperiment(config, engine, seen, recipe, state, found)
+
+
+def _load(config: Config, own: OwnData | None, known: dict[str, Any]) -> Dataset:
+    wanted = Wanted(config.dtype, None, own_loss=True)
+    if own:
+        data = own.dataset(wanted)
+    else:
+        assert not isinstance(config.data, Target)
+        data = config.data.load(wanted)
+    known |= {"data:input_shape": data.input_shape, "data:num_outputs": data.num_outputs}
+    return data
+
+
+def _project(
+    config: Config, module: Any, data: Dataset | None, own: OwnData | None, known: Mapping[str, Any]
+) -> Project:
+    datamodule = own.returned if own and data is None else None
+    if data:
+        trainer, processes = config.trainer, getattr(config.engine, "processes", 1)
+        assert trainer.batch_size
+        if trainer.batch_size % processes:
+            raise SettingError("trainer.batch_size", f"must divide evenly among {processes} devices. Change it.")
+        kind = mixed(Loaders, lightning_for([module]).LightningDataModule)
+        datamodule = kind(
+            data, config.seed, trainer.batch_size // processes, trainer.shuffle, own.workers if own else 0
+        )
+    return Project(module, datamodule, config.seed, config.dtype, Path(known["run:dir"], "lightning").absolute())
+
+
+def _refuse_overridden(config: Config, defaults: Config) -> None:
+    for section, method in _DECIDED_IN.items():
+        if getattr(config, section) != getattr(defaults, section):
+            raise SettingError(
+                section,
+                f"is set, but a LightningModule decides that in its {method}. "
+                "Remove it, and pass what the module takes as model.<argument>.",
+            )
+    for key, instead in _INSTEAD.items():
+        if getattr(config.trainer, key):
+            raise SettingError(f"trainer.{key}", f"does not act on a LightningModule. Use {instead}.")
+    if config.trainer.clip_norm and config.trainer.clip_value:
+        raise SettingError("trainer.clip_value", "and clip_norm are both set, and Lightning clips one way. Remove one.")
+
+
+def _refuse_unusable(config: Config, module: Any, data: Dataset | None) -> None:
+    trainer = config.trainer
+    if data is None and (trainer.batch_size or not trainer.shuffle):
+        key = "trainer.batch_size" if trainer.batch_size else "trainer.shuffle"
+        raise SettingError(key, "is set, but your own loaders decide that. Pass it to them, as data.<argument>.")
+    if not module.automatic_optimization and (trainer.clip_norm or trainer.clip_value):
+        key = "trainer.clip_norm" if trainer.clip_norm else "trainer.clip_value"
+        raise SettingError(key, "does not act under manual optimization. Call self.clip_gradients in the module.")
+
+
+def _monitor(config: Config, logged: Mapping[str, str]) -> tuple[str | None, Mode]:
+    """`logged` maps mlrun's names to the module's. Either may be asked for; validation's comes first."""
+    trainer, asked = config.trainer, config.trainer.monitor
+    if asked is None and "val/loss" not in logged:
+        if trainer.early_stop_patience or trainer.mode:
+            raise SettingError("trainer.monitor", f"is needed. {suggest('', logged.values(), 'logged names')}")
+        return None, "min"
+    names = {theirs: ours for ours, theirs in sorted(logged.items())} | {name: name for name in [*logged, "train/loss"]}
+    monitor = names.get(asked or "val/loss") or names.get(f"val/{asked}")
+    if monitor is None:
+        raise SettingError("trainer.monitor", f"is '{asked}', which the module does not log. {suggest(asked, names)}")
+    name = monitor.partition("/")[2].removesuffix("_epoch")
+    metric = METRICS.get({"acc": "accuracy"}.get(name, name))
+    mode: Mode | None = trainer.mode or ("min" if name.endswith("loss") else metric.mode if metric else None)
+    if mode is None:
+        raise SettingError("trainer.mode", f"must say which way {monitor} is better. Set it to min or max.")
+    return monitor, mode

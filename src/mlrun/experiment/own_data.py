@@ -1,0 +1,85 @@
+"""A `data` section that names the user's code. mlrun reads two of its keys itself: `num_workers` and `collate_fn`."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, NamedTuple
+
+from mlrun.data.dataset import Dataset, Wanted
+from mlrun.data.own import SampleSplit, from_users_code
+from mlrun.errors import InputError, users_code
+from mlrun.experiment.config.schema import Target
+from mlrun.experiment.own_code import instantiate, locate, seeded
+from mlrun.experiment.tiers import is_datamodule
+from mlrun.settings import Range, SettingError, check
+
+log = logging.getLogger(__name__)
+
+_LOADING = ("num_workers", "collate_fn")
+
+
+class OwnData(NamedTuple):
+    returned: Any
+    source: str  # for messages
+    workers: int = 0
+    collate: Callable[[list[Any]], Any] | None = None
+    batch_size: int | None = None  # of a DataModule's loader
+
+    def unwrapped(self) -> "OwnData":
+        """A DataModule as the Datasets behind its loaders, which mlrun samples itself so that a resume is exact."""
+        if not is_datamodule(self.returned):
+            return self
+        from mlrun.engines.torch.lightning.loaders import loaders_of
+
+        with users_code(f"{self.source} cannot be set up"):
+            loaders = seeded(lambda: loaders_of(self.returned), 0, "setup")
+        train = loaders["train"]
+        splits = {split: loader.dataset for split, loader in loaders.items()}
+        return OwnData(splits, self.source, train.num_workers, train.collate_fn, train.batch_size)
+
+    def dataset(self, wanted: Wanted) -> Dataset:
+        with users_code(f"{self.source} cannot be read"):
+            data = from_users_code(self.returned, wanted, self.source, self.collate)
+        if self.workers and not isinstance(data.splits["train"], SampleSplit):
+            log.warning("data.num_workers only slows arrays that are in memory already.")
+        return data
+
+
+def call_data(target: Target, known: Mapping[str, Any]) -> OwnData:
+    keys = dict(target.keys)
+    own = {name: keys.pop(name) for name in _LOADING if name in keys and not _takes(target, name)}
+    # Not by the run's seed, which must not move the data.
+    returned = seeded(lambda: instantiate(Target(keys), "data", known), 0, "data", imports=(target, "data"))
+    if is_datamodule(returned):
+        if own:
+            raise SettingError(
+                f"data.{next(iter(own))}", f"is not an argument of {target}, which makes its own loaders."
+            )
+        return OwnData(returned, f"data: {target}")
+    workers = check(
+        Annotated[int, Range(at_least=0, at_most=256)], target.keys.get("num_workers") or 0, "data.num_workers", {}
+    )
+    collate = _collate(own["collate_fn"], known) if own.get("collate_fn") else None
+    if isinstance(returned, Mapping) and "collate_fn" in returned:
+        if collate:
+            raise InputError(f"data.collate_fn is set, and {target} returns one too. Keep one of them.")
+        collate, returned = returned["collate_fn"], {name: returned[name] for name in returned if name != "collate_fn"}
+    if collate is not None and not callable(collate):
+        raise SettingError("data.collate_fn", f"must be a function of a list of samples, not {type(collate).__name__}.")
+    return OwnData(returned, f"data: {target}", workers, collate)
+
+
+def _takes(target: Target, name: str) -> bool:
+    function = locate(str(target), "data._target_")
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
+    passes_on = inspect.isclass(function) and any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    return name in parameters or passes_on
+
+
+def _collate(given: Any, known: Mapping[str, Any]) -> Any:
+    if isinstance(given, dict) and "_target_" in given:
+        return instantiate(Target(given), "data.collate_fn", known, takes=1)
+    return locate(given, "data.collate_fn") if isinstance(given, str) else given
