@@ -55,8 +55,8 @@ class Slurm:
     max_requeues: Index = 100
     signal_delay_s: Annotated[int, Range(at_least=1, at_most=65535)] | None = None
     python: str | None = None
-    setup: str | tuple[str, ...] = ()
-    snapshot: str | tuple[str, ...] = ()
+    setup: tuple[str, ...] | str = ()
+    snapshot: tuple[str, ...] | str = ()
     sbatch: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

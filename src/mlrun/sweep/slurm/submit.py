@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import os
 import shlex
 import shutil
@@ -109,7 +110,7 @@ def _parameters(
         "ntasks_per_node": layout["devices"],
         "cpus_per_task": launcher.cpus,
         "gpus_per_node": launcher.gpus_per_node or None,
-        **({"mem": launcher.mem_gb} if launcher.mem_gb else {}),
+        "mem": launcher.mem_gb and f"{math.ceil(launcher.mem_gb * 1024)}M",
         "signal_delay_s": launcher.signal_delay_s or min(120, launcher.timeout_min * 15),
         # The user's lines come last, and may set the thread counts otherwise.
         "setup": [*(f"export {name}={launcher.cpus}" for name in THREAD_VARIABLES), *launcher.setup],

@@ -1,0 +1,195 @@
+"""On a real Slurm. Its node has 4 CPUs, and its arrays hold 8 jobs."""
+
+import json
+import os
+import runpy
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from support import assert_same_run, command, logged_step
+
+import mlrun
+from mlrun.runs.run import read_run
+from mlrun.sweep.slurm.tickets import read_ticket
+
+SCRIPT = runpy.run_path(str(Path(__file__).with_name("slurm_cluster.py")))
+LONG = ["trainer.epochs=100", "engine.threads=1"]
+ON_SLURM = ["conf=lab.yaml", "launcher=slurm"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    if missing := SCRIPT["missing"]():
+        pytest.skip(f"{missing[0]} is missing; install slurmctld, slurmd, slurm-client and munge")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
+            patch.delenv(name)
+        with SCRIPT["cluster"]() as conf:
+            patch.setenv("SLURM_CONF", str(conf))
+            yield
+
+
+def slurm(*arguments):
+    return subprocess.run(arguments, capture_output=True, text=True, check=True).stdout
+
+
+def until(condition):
+    deadline = time.monotonic() + 240
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.2)
+
+
+def drained():
+    until(lambda: not slurm("squeue", "--noheader"))
+
+
+def job_of(folder):
+    return read_ticket(Path(folder)).job
+
+
+def fields(job):
+    return dict(word.partition("=")[::2] for word in slurm("scontrol", "show", "job", job).split())
+
+
+def log_of(folder):
+    return Path(read_ticket(Path(folder)).log).read_text()
+
+
+def test_an_array_of_eight_gives_what_train_gives(lab, ask):
+    resources = ["launcher.partition=main", "launcher.timeout_min=7", "launcher.mem_gb=1", "launcher.max_parallel=3"]
+    sweep = ask("sweep", *ON_SLURM, *resources, "optimizer.lr=0.01,0.1", "seed=range(4)")
+    assert [trial["status"] for trial in sweep["trials"]] == ["completed"] * 8
+    jobs = [job_of(trial["dir"]) for trial in sweep["trials"]]
+    assert jobs == [f"{jobs[0].partition('_')[0]}_{index}" for index in range(8)]
+    asked = fields(jobs[-1])
+    assert (asked["TimeLimit"], asked["MinMemoryNode"], asked["ArrayTaskThrottle"]) == ("00:07:00", "1G", "3")
+    alone = mlrun.train("lab.yaml", ["optimizer.lr=0.1", "seed=2", "engine.threads=1"])
+    assert_same_run(sweep["trials"][6]["dir"], alone.dir)
+    assert (sweep["best"]["overrides"], sweep["best"]["count"]) == ({"optimizer.lr": 0.1}, 4)
+
+
+def test_a_detached_search_goes_on_alone_across_two_arrays(lab, ask):
+    search = ["optimizer.lr=tag(log,interval(1e-4,0.3))", "sweep.trials=9", "sweep.pruner=halving", "trainer.epochs=4"]
+    (lab / "hold").touch()
+    folder = Path(ask("sweep", *ON_SLURM, *search, "launcher.max_parallel=2", "--detach")["dir"])
+    first, last = (job_of(folder / name).partition("_")[0] for name in ("t0000", "t0008"))
+    assert fields(last)["Dependency"].startswith(f"afterany:{first}")
+    (lab / "hold").unlink()
+    drained()
+    assert read_run(folder).status == "completed"
+    assert (folder / "best.yaml").exists()
+    sweep = ask("show", folder)
+    assert sweep["counts"].keys() == {"completed", "pruned"}
+    assert len({trial["overrides"]["optimizer.lr"] for trial in sweep["trials"]}) == 9
+
+
+def test_each_way_of_being_requeued_ends_in_the_bytes_of_an_unbroken_run(lab, ask):
+    unbroken = mlrun.train("lab.yaml", LONG)
+    (lab / "hold").touch()
+    sweep = ask("sweep", *ON_SLURM, *LONG, "vars.label=USR1,USR2,TERM,requeue", "--detach")
+    folders = {trial["overrides"]["vars.label"]: trial["dir"] for trial in sweep["trials"]}
+    for way, folder in folders.items():
+        until(lambda folder=folder: logged_step(folder) > 0)
+        slurm(*(["scontrol", "requeue"] if way == "requeue" else ["scancel", f"--signal={way}"]), job_of(folder))
+    until(lambda: all("Saved at step" in log_of(folder) for folder in folders.values()))
+    (lab / "hold").unlink()
+    assert ask("resume", sweep["dir"])["counts"] == {"completed": 4}  # which only waits
+    for way, folder in folders.items():
+        assert_same_run(folder, unbroken.dir)
+        log = log_of(folder)
+        assert (log.count("Saved at step"), log.count("Requeueing")) == (1, way != "requeue"), log
+        assert "from step" in log
+        assert fields(job_of(folder))["Restarts"] == "1"
+    assert len(list(Path(sweep["dir"]).glob("t*"))) == 4
+
+
+@pytest.mark.long
+def test_the_time_limit_requeues(lab, background):
+    unbroken = mlrun.train("lab.yaml", LONG)
+    (lab / "hold").touch()
+    waiter = background("train", *ON_SLURM, *LONG, "launcher.timeout_min=1", "run_id=a")
+    until(lambda: logged_step("runs/a") > 0 and "Requeueing" in log_of("runs/a"))
+    (lab / "hold").unlink()
+    assert waiter.wait(300) == 0
+    assert_same_run("runs/a", unbroken.dir)
+
+
+def test_cancel_saves_what_runs_and_resume_finishes_all(lab, ask):
+    unbroken = mlrun.train("lab.yaml", LONG)
+    (lab / "hold").touch()
+    folder = Path(ask("sweep", *ON_SLURM, *LONG, "seed=0,1", "launcher.max_parallel=1", "--detach")["dir"])
+    until(lambda: logged_step(folder / "t0000") > 0)
+    assert [trial["status"] for trial in ask("ls", folder)] == ["running", "queued"]
+    assert "still has jobs" in ask("resume", folder, "launcher=local", status=2)["error"]
+    stopped = ask("cancel", folder)
+    assert stopped["counts"] == {"interrupted": 2}
+    assert stopped["trials"][0]["step"] == logged_step(folder / "t0000") > 0
+    assert not slurm("squeue", "--noheader")
+    (lab / "hold").unlink()
+    assert ask("resume", folder, "launcher.max_parallel=2")["counts"] == {"completed": 2}
+    assert_same_run(folder / "t0000", unbroken.dir)
+
+
+def test_a_killed_job_is_lost_and_one_that_scancel_ends_is_saved(lab, ask, background):
+    unbroken = mlrun.train("lab.yaml", LONG)
+    (lab / "hold").touch()
+    killed, cancelled = (background("train", *ON_SLURM, *LONG, f"run_id={name}", "--json") for name in "ab")
+    until(lambda: logged_step("runs/a") > 3 and logged_step("runs/b") > 0)
+    os.kill(read_run(Path("runs/a"))._record["pid"], signal.SIGKILL)
+    slurm("scancel", job_of("runs/b"))
+    lost = json.loads(killed.stdout.read())
+    assert (killed.wait(), lost["status"]) == (1, "lost")
+    assert f"Job {job_of('runs/a')} ended without saving" in lost["error"]
+    assert (json.loads(cancelled.stdout.read())["status"], cancelled.wait()) == ("interrupted", 143)
+    assert fields(job_of("runs/b"))["Restarts"] == "0"
+    (lab / "hold").unlink()
+    assert ask("resume", "a")["status"] == ask("resume", "b", "launcher=local")["status"] == "completed"
+    assert_same_run("runs/a", unbroken.dir)
+    assert_same_run("runs/b", unbroken.dir)
+
+
+def test_jobs_run_the_code_and_config_as_submitted(lab, ask):
+    (lab / "data.npz").write_bytes(b"never copied")
+    held = [*ON_SLURM, "launcher.sbatch.hold=true", "--detach"]
+    run, sweep = ask("train", *held), ask("sweep", *held, "seed=0,1")
+    assert [entry["status"] for entry in ask("ls")] == ["queued", "queued"]
+    assert "in the queue" in ask("resume", run["id"], "launcher=local", status=2)["error"]
+    (lab / "probes.py").write_text((lab / "probes.py").read_text().replace("BONUS = 0.0", "BONUS = 1.0"))
+    (lab / "lab.yaml").write_text("not: [even YAML")
+    for folder in (run["dir"], sweep["trials"][0]["dir"]):
+        slurm("scontrol", "release", job_of(folder).partition("_")[0])
+    drained()
+    for each in (ask("show", run["id"]), *ask("show", sweep["id"])["trials"]):
+        assert (each["status"], each["metrics"]["val/probe"]) == ("completed", 0.0)
+    assert sorted(os.listdir(Path(sweep["dir"], "code"))) == ["lab.yaml", "probes.py"]
+
+
+def test_values_reach_the_job_as_text_and_setup_as_shell(lab, ask):
+    text = """it's "$(touch ran)" `touch ran`; touch ran # é"""
+    runs = lab / "r $(touch ran); it's é"
+    launcher = {"name": "slurm", "sbatch": {"comment": text}, "setup": ["echo $((6 * 7)) > answer"]}
+    with (lab / "lab.yaml").open("a") as file:
+        file.write(f"launcher: {json.dumps(launcher)}\ntags: {json.dumps([text])}\nruns_dir: {json.dumps(str(runs))}")
+    run = ask("train", "conf=lab.yaml")
+    assert (run["status"], Path(run["dir"]).parent) == ("completed", runs)
+    assert f"Comment={text}" in slurm("scontrol", "show", "job", job_of(run["dir"]))
+    assert (lab / "answer").read_text() == "42\n"
+    assert not list(lab.rglob("ran"))
+
+
+@pytest.mark.parametrize("arguments", ["train", "sweep seed=0,1"])
+def test_a_rejected_submission_gives_sbatchs_reason_and_leaves_no_run(lab, ask, arguments):
+    done = command(*arguments.split(), *ON_SLURM, "launcher.partition=nowhere")
+    assert done.returncode == 2
+    assert done.stderr.startswith("Error: Slurm refused the job: invalid partition specified: nowhere")
+    assert ask("ls") == []
+
+
+def test_a_job_that_cannot_start_python_is_lost_with_the_end_of_its_log(lab, ask):
+    run = ask("train", *ON_SLURM, "launcher.setup=echo no such module; exit 3", status=1)
+    assert (run["status"], run["error"].rpartition(": ")[2]) == ("lost", "no such module")
+    assert ask("resume", run["id"], "launcher.setup=[]")["status"] == "completed"
