@@ -84,6 +84,19 @@ def test_shipped_models_have_the_same_gradients(model):
     assert_same_gradients(made.recipe.program, made.state, step.microbatches[0], replicas=2, shard=True)
 
 
+def test_the_shipped_transformer_has_the_same_gradients():
+    made = experiment("model.width=16", "data.context=12", "trainer.batch_size=4", conf="text_gpt")
+    (step,) = steps_of(made.recipe, 1)
+    assert_same_gradients(made.recipe.program, made.state, step.microbatches[0], replicas=2, shard=True)
+
+
+@pytest.mark.parametrize("conf", ["poisson", "corridor", "variational"])
+def test_stochastic_programs_learn_the_same(conf):
+    settings = ["trainer.max_steps=5", "trainer.epochs=null", "trainer.microbatch_size=8"]
+    made = experiment(*settings, conf=conf)
+    assert_same_fit({"replicas": 2, "shard": True, "steps_per_call": 2}, made.recipe, made.state)
+
+
 class Transformer(nn.Module):
     def __init__(self):
         rng = np.random.default_rng(0)
@@ -110,7 +123,7 @@ def transformer():
     return program_of(Transformer(), nn.CrossEntropyLoss(reduction="none"), text(0), text(1))[:2]
 
 
-def test_a_transformer_has_the_same_gradients():
+def test_tied_embeddings_have_the_same_gradients():
     assert_same_gradients(*transformer(), text(2))
 
 

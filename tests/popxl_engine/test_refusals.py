@@ -79,9 +79,20 @@ def test_impossible_models(project, expression, message):
     assert not (project / "runs").exists()
 
 
-def test_a_model_of_another_tier():
-    program = dataclasses.replace(experiment().recipe.program, tier="torch", opaque=object())
-    with pytest.raises(mlrun.InputError, match=r"torch tier. Use engine=torch"):
+def test_a_torch_model(project):
+    (project / "own.yaml").write_text(
+        "model: {_target_: torch.nn.Sequential, _args_: [{_target_: torch.nn.Flatten}, "
+        "{_target_: torch.nn.Linear, in_features: 64, out_features: 10}]}"
+    )
+    with pytest.raises(mlrun.InputError, match=r"mlrun\.nn\.Module|engine=torch"):
+        mlrun.train("own.yaml", SIM)
+    assert not (project / "runs").exists()
+
+
+@pytest.mark.parametrize("tier", ["torch", "lightning"])
+def test_a_program_of_another_tier(tier):
+    program = dataclasses.replace(experiment().recipe.program, tier=tier, opaque=object())
+    with pytest.raises(mlrun.InputError, match=rf"{tier} tier\. Use engine=torch"):
         PopxlEngine(device="sim").check(program)
 
 

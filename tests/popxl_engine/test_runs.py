@@ -44,7 +44,7 @@ def test_digits_are_learnt(project, layout):
     ids=named,
 )
 def test_a_killed_run_resumes_to_the_same_bytes(project, number, layout):
-    settings = ["model.hidden=[15]", "model.dropout=0.1", "model.batch_norm=true", "trainer.epochs=8"]
+    settings = ["model.hidden=[15]", "model.dropout=0.1", "model.batch_norm=true", "trainer.epochs=12"]
     settings += ["trainer.log_every_steps=1", *overrides(**layout)]
     unbroken, folder = mlrun.train("digits_mlp", settings), project / "runs/killed"
     for target in (20, 110):
