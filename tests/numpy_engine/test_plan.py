@@ -43,3 +43,12 @@ def test_any_graph_gives_the_tapes_values_and_gradients_and_spares_its_inputs(pr
         np.testing.assert_allclose(outputs[name], tensor.data, rtol=1e-10)
     if differentiate:
         np.testing.assert_allclose(grads["w"], w.grad, rtol=1e-10, atol=1e-12)
+
+
+def test_an_input_that_no_gradient_reaches_gets_zeros_of_its_shape():
+    def compute(tracer):
+        w, gate = (tracer.declare(name, Tensor(np.ones(3), requires_grad=True)) for name in ("w", "gate"))
+        return {"objective": where(gate > 0, w, 0).sum()}
+
+    grads = Plan(trace(compute), ["w", "gate"]).run({"w": np.ones(3), "gate": np.ones(3)})[1]
+    assert {name: grad.tolist() for name, grad in grads.items()} == {"w": [1, 1, 1], "gate": [0, 0, 0]}

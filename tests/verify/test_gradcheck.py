@@ -91,6 +91,35 @@ def test_a_fault_in_the_middle_of_ten_layers_is_named_with_its_line(check, tier,
     assert statuses(report)["layers.9.weight"] == "passed"
 
 
+LIGHTNING = """import pytorch_lightning as pl
+class Lit(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.norm = Net(), nn.BatchNorm1d(10)
+    def training_step(self, batch, batch_idx):
+        loss = nn.functional.cross_entropy(self.norm(self.net(batch[0])), batch[1])
+        self.log("train/loss", loss)
+        return {"loss": loss}
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+"""
+
+
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_a_lightning_module_is_checked_through_its_training_step(project, factor):
+    (project / "net.py").write_text(TORCH + DEEP.format(f"{factor} * {RIGHT}") + LIGHTNING)
+    report = gradcheck(overrides=["model._target_=net.Lit"])
+    assert statuses(report)["norm.weight"] == "passed"
+    if factor == 1:
+        assert set(statuses(report).values()) == {"passed"}
+    else:
+        assert "net.py, line 24" in report.checks[-1].detail
+
+
+def test_a_stochastic_program_is_tested_for_bias(project):
+    assert set(statuses(gradcheck("poisson")).values()) == {"passed"}
+
+
 def test_an_untraced_model_is_checked_and_diagnosed(check):
     branching = DEEP.replace("if n == 4:", "if n == 4 and x.abs().sum() > 0:")
     assert check(PORTABLE + branching.format(RIGHT), "engine.trace=false")

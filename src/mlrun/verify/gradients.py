@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,10 @@ from mlrun.errors import InputError, users_code
 from mlrun.experiment.assemble import Experiment, assemble, choose_engine
 from mlrun.experiment.config.schema import AutoEngine, Config, load_config
 from mlrun.experiment.own_code import importing_from, roots_for
+from mlrun.experiment.rollouts import RolloutSettings
 from mlrun.training.engine import Engine
 from mlrun.training.noise import with_noise
+from mlrun.verify.bias import check_bias
 from mlrun.verify.builtin import check_builtin
 from mlrun.verify.cases import PRIMITIVE_CASES
 from mlrun.verify.diagnosis import first_fault
@@ -63,16 +65,14 @@ def _check(config: Config, scratch: Path, full: bool, rows: int | None) -> Repor
     engine = single(config.engine)
     narrow = isinstance(engine, Engine) and not engine.has_float64
     wide = dataclasses.replace(config, dtype="float64", engine=NumpyEngine() if narrow else engine, trackers=())
-    experiment = _assemble_small(wide, scratch, rows)
+    experiment = _assemble_small(wide, scratch, None if isinstance(config.data, RolloutSettings) else rows)
     if experiment.recipe.source.needs_state:
-        from mlrun.verify.bias import check_bias
-
         return Report(check_bias(experiment))
-    size = sum(experiment.state[name].size for name in experiment.recipe.program.trainable)
+    size = sum(np.size(experiment.state.get(name, ())) for name in experiment.recipe.program.trainable)
     if full and size > MAX_FULL:
         raise InputError(f"--full takes up to {MAX_FULL:,} values, and the model has {size:,}. Check a narrower one.")
-    with users_code("The gradient check could not run"), _subject(experiment) as subject:
-        report = _examine(subject, experiment, full)
+    with users_code("The gradient check could not run"):
+        report = _with_subject(experiment, lambda subject: _examine(subject, experiment, full))
     if narrow and report:
         report.checks.append(compare_with_numpy(assemble(dataclasses.replace(config, trackers=()), scratch)))
         report.notes.append(compared_note(engine))
@@ -88,29 +88,22 @@ def _assemble_small(config: Config, scratch: Path, rows: int | None) -> Experime
     return assemble(config, scratch)
 
 
-@contextlib.contextmanager
-def _subject(experiment: Experiment) -> Iterator[Any]:
+def _with_subject(experiment: Experiment, examine: Callable[[Any], Report]) -> Report:
     program, state = experiment.recipe.program, experiment.state
+    if program.tier == "lightning":
+        from mlrun.verify.lightning_modules import examine_lightning
+
+        return examine_lightning(program.opaque, experiment.engine, examine)
+    batch, own = experiment.recipe.source.draw(0).microbatches[0], program.opaque
     with experiment.engine.open(program, state) as handle:
-        if program.tier == "lightning":
-            yield _lightning_subject(program)
-            return
-        batch = experiment.recipe.source.draw(0).microbatches[0]
         if program.tier == "torch":
             from mlrun.verify.torch_modules import ModuleSubject
 
-            parameters = {name: program.opaque.parameters[name] for name in program.trainable}
-            yield ModuleSubject(
-                program.opaque.module, parameters, lambda: program.opaque.run("train", batch, {})["objective"]
-            )
-        elif program.opaque:
-            yield UntracedSubject(program.opaque, state, batch, program.trainable)
-        else:
-            yield GraphSubject(program.train[batch.rows], state, batch, program.trainable, handle)
-
-
-def _lightning_subject(program: Any) -> Any:
-    raise NotImplementedError
+            parameters = {name: own.parameters[name] for name in program.trainable}
+            return examine(ModuleSubject(own.module, parameters, lambda: own.run("train", batch, {})["objective"]))
+        if own:
+            return examine(UntracedSubject(own, state, batch, program.trainable))
+        return examine(GraphSubject(program.train[batch.rows], state, batch, program.trainable, handle))
 
 
 def _examine(subject: Any, experiment: Experiment, full: bool) -> Report:

@@ -66,15 +66,11 @@ class _Trial:
             runs,
         )
         self._steps = min(STEPS, experiment.recipe.timetable.total_steps)
-        self._config = _with_trainer(
-            experiment.config,
-            **dict.fromkeys(("log_every_steps", "checkpoint_every_steps"), 1),
-            keep_checkpoints=STEPS + 1,
-            validate_every_epochs=None,
-            validate_every_steps=3,
-            early_stop_patience=None,
-            max_val_batches=2 if "val" in experiment.recipe.source.scored_splits else None,
-        )
+        every_step = {"log_every_steps": 1, "checkpoint_every_steps": 1, "keep_checkpoints": STEPS + 1}
+        self._config = _with_trainer(experiment.config, **every_step, early_stop_patience=None)
+        if "val" in experiment.recipe.source.scored_splits:
+            briefly = {"validate_every_epochs": None, "validate_every_steps": 3, "max_val_batches": 2}
+            self._config = _with_trainer(self._config, **briefly)
         self._finished: dict[str, Path] = {}
         self._source = experiment.recipe.source
 
@@ -96,9 +92,11 @@ class _Trial:
     def _gradients(self, name: str) -> Check:
         with quietly():
             report = check_model(self._written, self._runs.roots)
+        if all(check.status == "skipped" for check in report.checks):
+            raise _Inapplicable(report.checks[0].detail)
         if report.passed:
             warned = [check.name for check in report.checks if check.status == "warning"]
-            detail = f"{len(report.checks) - len(warned)} checks passed."
+            detail = f"{len(report.checks) - len(warned)} of {len(report.checks)} checks passed."
             return Check(name, "passed", detail + f" No gradient, or zero: {', '.join(warned)}." * bool(warned))
         worst = max(
             reversed(report.checks), key=lambda check: (check.status == "failed", check.status == "inconclusive")

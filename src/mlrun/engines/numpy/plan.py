@@ -62,9 +62,10 @@ class Plan:
             for source, grad in zip(sources, pulled, strict=True):
                 if grad is not None:
                     grads[source] = grads[source] + grad if source in grads else grad
-        places = {name: self._graph.inputs[name] for name in self._wanted}
+        nodes, places = self._graph.nodes, {name: self._graph.inputs[name] for name in self._wanted}
         return {
-            name: grads[index] if index in grads else np.zeros_like(values[index]) for name, index in places.items()
+            name: grads[index] if index in grads else np.zeros(nodes[index].shape, nodes[index].dtype)
+            for name, index in places.items()
         }
 
 

@@ -1,0 +1,58 @@
+"""A LightningModule's `training_step` as something to check."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from mlrun.engines.torch.devices import occupying, reseed
+from mlrun.engines.torch.lightning.project import Project
+from mlrun.engines.torch.trainer import Interrupted, mixed, running
+from mlrun.training.settings import TrainerSettings
+from mlrun.verify.report import Check, Report
+from mlrun.verify.torch_modules import ModuleSubject
+
+
+def examine_lightning(project: Project, engine: Any, examine: Callable[[ModuleSubject], Report]) -> Report:
+    """Within a real `fit`, so that the module has been set up and the batch has passed through its hooks."""
+    if not project.module.automatic_optimization:
+        reason = "Under manual optimization, training_step changes the weights itself and returns no loss to check."
+        return Report([Check("gradients", "skipped", reason)])
+    pl = project.lightning
+    with occupying(engine) as device:
+        first = mixed(_AtFirstBatch, pl.Callback)(examine, lambda: reseed(device, project.seed, "gradcheck"))
+        arguments = project.trainer_arguments(engine, TrainerSettings(epochs=1)) | {"num_sanity_val_steps": 0}
+        with running(pl, engine, **arguments, callbacks=[first], enable_checkpointing=True) as trainer:
+            reseed(device, project.seed, "setup")
+            trainer.fit(project.module, datamodule=project.datamodule)
+    return first.report
+
+
+class _AtFirstBatch:
+    def __init__(self, examine: Callable[[ModuleSubject], Report], fix_noise: Callable[[], None]) -> None:
+        self._examine, self._fix_noise = examine, fix_noise
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
+        module.log = module.log_dict = lambda *arguments, **options: None
+        buffers = {name: each.clone() for name, each in module.named_buffers()}
+        batch = trainer.precision_plugin.convert_input(batch)
+
+        def loss() -> torch.Tensor:
+            with torch.no_grad():
+                for name, each in buffers.items():
+                    module.get_buffer(name).copy_(each)
+            self._fix_noise()
+            with trainer.precision_plugin.train_step_context():
+                returned = module.training_step(copy.deepcopy(batch), *[batch_idx] * _takes_index(module))
+            return returned["loss"] if isinstance(returned, Mapping) else returned
+
+        parameters = {f"model/{path}": each for path, each in module.named_parameters() if each.requires_grad}
+        self.report = self._examine(ModuleSubject(module, parameters, loss))
+        raise Interrupted
+
+
+def _takes_index(module: Any) -> bool:
+    parameters = inspect.signature(module.training_step).parameters.values()
+    return len(parameters) > 1 or any(each.kind == each.VAR_POSITIONAL for each in parameters)
