@@ -129,11 +129,9 @@ class OwnSampler(ScaledPoisson):
         return rng.poisson(math.exp(log_rate))
 
 
-def scaled_poisson(factor=1.0, listable=True, known=True):
+def scaled_poisson(factor=1.0, listable=True):
     program = PoissonTarget(5.0, 10)
     program.count = (ScaledPoisson if listable else OwnSampler)(factor)
-    if not known:
-        program.expected_loss = lambda: None
     return program
 
 
@@ -213,3 +211,23 @@ class Bandit(sg.Program):
 
 def short_corridor():
     return ShortCorridor(0.3, 8)
+
+
+class Unlistable(sg.Program):
+    def __init__(self, factor):
+        self.log_rate, self.count = sg.ParamOp(1.6), ScaledPoisson(factor)
+
+    async def rollout(self):
+        return abs((await self.count(log_rate=await self.log_rate())).value - sg.rng().normal(10, 1))
+
+
+class Threshold(sg.Program):
+    """The pathwise gradient cannot see the jump."""
+
+    def __init__(self):
+        self.mean, self.normal = sg.ParamOp(0.0), sg.Normal()
+        self.loss = sg.TensorOp(lambda z, jump: z + jump)
+
+    async def rollout(self):
+        z = await self.normal(await self.mean(), 1.0)
+        return await self.loss(z, 3 * (z.value > 0))

@@ -57,13 +57,9 @@ def test_a_scaled_score(own, factor, status, listable):
     assert (check.status, check.facts["method"]) == (status, "enumeration" if listable else "sampling")
 
 
-@pytest.mark.parametrize(
-    ("factor", "batches", "status"),
-    [(1.5, 2048, "failed"), pytest.param(1.0, "null", "passed", marks=pytest.mark.long)],
-)
-def test_a_program_without_a_known_gradient(own, factor, batches, status):
-    conf = own("scaled_poisson", factor=factor, listable=False, known=False)
-    check = checks(conf, f"data.gradcheck_batches={batches}")["log_rate"]
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (1.1, "failed")])
+def test_a_program_without_a_known_gradient(own, factor, status):
+    check = checks(own("Unlistable", factor=factor))["log_rate"]
     assert (check.status, check.facts["method"]) == (status, "paired sampling")
 
 
@@ -91,3 +87,12 @@ def test_noise_cannot_pass_by_default(own):
     check = checks(own("NoisyLoss", rate=5.0, target=10))["log_rate"]
     assert check.status == "inconclusive" and check.facts["batches_needed"] > 10**6
     assert f"data.gradcheck_batches={check.facts['batches_needed']}" in check.detail
+
+
+def test_a_branch_on_a_pathwise_sample_fails(own):
+    assert statuses(own("Threshold"), "data.gradcheck_batches=2048") == ["failed"]
+
+
+@pytest.mark.long
+def test_a_program_with_every_kind_of_op_passes(own):
+    assert statuses(own("Mixed")) == ["passed", "passed"]

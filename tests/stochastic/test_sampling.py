@@ -53,6 +53,11 @@ async def test_the_score_is_torchs_and_the_incoming_gradient_is_discarded(op, pa
         reference(**theirs).log_prob(torch.tensor(sample.value, dtype=float)).sum().backward()
         for name in parameters:
             np.testing.assert_allclose(given[name].grad, theirs[name].grad, atol=1e-12)
+        # log_prob may leave out a constant, so its change is compared.
+        both = parameters, {name: np.multiply(value, 0.9) for name, value in parameters.items()}
+        ours = [op.log_prob(sample.value, **each) for each in both]
+        torchs = [reference(**tensors(each)).log_prob(torch.tensor(sample.value, dtype=float)).sum() for each in both]
+        assert ours[0] - ours[1] == pytest.approx((torchs[0] - torchs[1]).item(), abs=1e-9)
 
 
 @pytest.mark.parametrize(("op", "parameters", "reference"), CASES)

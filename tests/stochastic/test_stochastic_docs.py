@@ -2,10 +2,9 @@ import json
 import re
 from pathlib import Path
 
-from support import command, history
-
 import mlrun
 from mlrun import stochastic
+from support import command, history
 
 PAGE = (Path(__file__).parents[2] / "docs/stochastic.md").read_text()
 

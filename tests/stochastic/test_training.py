@@ -160,7 +160,7 @@ def test_a_module_whose_input_changes_shape_is_named(own):
         *("loss=mse", "loss.label_smoothing=0.1", "metrics=[accuracy]", "model=mlp", "scheduler=plateau"),
         *("data.folds=5", "data.split_seed=1", "data.timeout=0", "data.concurrency=0", "data.baseline=mean"),
         *("trainer.shuffle=false", "trainer.ema_decay=0.9", "trainer.max_val_batches=1", "trainer.monitor=val/loss"),
-        *("trainer.early_stop_patience=1", "trainer.validate_every_steps=5"),
+        *("trainer.early_stop_patience=1", "trainer.mode=max"),
         *("trainer.batch_size=1", "trainer.batch_size=1000000"),
     ],
 )

@@ -132,7 +132,6 @@ def _refuse_what_does_not_apply(config: Config) -> None:
     monitored = {
         "scheduler": isinstance(config.scheduler, Plateau),
         **{f"trainer.{key}": getattr(trainer, key) for key in ("early_stop_patience", "mode")},
-        **{f"trainer.{key}": getattr(trainer, key) for key in ("validate_every_epochs", "validate_every_steps")},
     }
     for key in (key for key, is_set in monitored.items() if is_set and not trainer.monitor):
         raise SettingError(

@@ -94,7 +94,7 @@ ResultOrValue: TypeAlias = OpResult[T] | T
 
 
 class OpCtx:
-    """An op's view of its calls' records: `input`, `output`, `grad_output`, `grad_input`, `weight`, and what it adds."""
+    """The records of an op's calls: `input`, `output`, `grad_output`, `grad_input`, `weight`, and what it adds."""
 
     def __init__(self, op: Op) -> None:
         self.op = op

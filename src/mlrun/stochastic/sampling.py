@@ -27,6 +27,10 @@ class ScoreOp(Op[Any]):
         """The derivative of the log-probability of `value`, by the name of each parameter that has one."""
         raise NotImplementedError(f"{type(self).__name__} needs score(self, value, ...)")
 
+    def log_prob(self, value: Any, /, *args: Any, **kwargs: Any) -> float | None:
+        """Optional. With it, `mlrun gradcheck` needs far fewer samples. A constant term may be left out."""
+        return None
+
     def _outcomes(self, *args: Any, **kwargs: Any) -> Outcomes | None:
         """All that `sample` can give, where that is few enough to list."""
         return None
@@ -48,10 +52,14 @@ class ScoreOp(Op[Any]):
         value = self.sample(stream.generator, *args, **kwargs)
         if run.chooser is None:
             return value
-        # The outcomes describe the sampler of their own class, and not that of a subclass.
+        # These methods describe the sampler of their own class, and not that of a subclass.
         owner = next(cls for cls in type(self).__mro__ if "sample" in vars(cls))
-        outcomes = self._outcomes(*args, **kwargs) if "_outcomes" in vars(owner) else None
-        return run.chooser.choose(draw, outcomes, value)
+        return run.chooser.choose(
+            draw,
+            value,
+            lambda: self._outcomes(*args, **kwargs) if "_outcomes" in vars(owner) else None,
+            lambda held: self.log_prob(held, *args, **kwargs) if "log_prob" in vars(owner) else None,
+        )
 
     @classmethod
     def backward(
@@ -84,6 +92,10 @@ def _require(holds: Any, name: str, rule: str, value: Any) -> None:
         raise ValueError(f"{name} must be {rule}, not {np.asarray(value)[~np.asarray(holds)].flat[0]}")
 
 
+def _log_product(chances: np.ndarray) -> float:
+    return float(np.log(chances).sum()) if chances.all() else -math.inf
+
+
 def _exp(x: Any) -> Any:
     return math.exp(min(x, 700.0)) if type(x) is float else np.exp(np.minimum(x, 700.0))
 
@@ -106,6 +118,10 @@ class Bernoulli(ScoreOp):
     def score(self, value: Any, /, probs: Any = None, *, logits: Any = None) -> dict[str, Any]:
         p = self._probs(probs, logits)
         return {"logits": value - p} if probs is None else {"probs": 1 / (p - (1 - value))}
+
+    def log_prob(self, value: Any, /, probs: Any = None, *, logits: Any = None) -> float:
+        p = self._probs(probs, logits)
+        return _log_product(np.where(value, p, 1 - p))
 
     def _outcomes(self, probs: Any = None, *, logits: Any = None) -> Outcomes | None:
         p = self._probs(probs, logits)
@@ -140,6 +156,10 @@ class Categorical(ScoreOp):
             return {"logits": chosen - p}
         return {"probs": (chosen / np.where(chosen, p, 1) - 1) / as_real(probs).sum(-1, keepdims=True)}
 
+    def log_prob(self, value: Any, /, probs: Any = None, *, logits: Any = None) -> float:
+        p = self._probs(probs, logits)
+        return _log_product((p * (np.arange(p.shape[-1]) == np.asarray(value)[..., None])).sum(-1))
+
     def _outcomes(self, probs: Any = None, *, logits: Any = None) -> Outcomes | None:
         p = self._probs(probs, logits)
         return list(enumerate(p.tolist())) if p.ndim == 1 else None
@@ -160,6 +180,11 @@ class Poisson(ScoreOp):
     def score(self, value: Any, /, rate: Any = None, *, log_rate: Any = None) -> dict[str, Any]:
         mean = self._rate(rate, log_rate)
         return {"log_rate": value - mean} if rate is None else {"rate": value / (mean + (mean == 0)) - 1}
+
+    def log_prob(self, value: Any, /, rate: Any = None, *, log_rate: Any = None) -> float:
+        mean = self._rate(rate, log_rate)
+        with np.errstate(divide="ignore"):
+            return float(np.sum(value * np.log(np.where(value, mean, 1.0)) - mean))
 
     def _outcomes(self, rate: Any = None, *, log_rate: Any = None) -> Outcomes | None:
         mean = self._rate(rate, log_rate)
@@ -196,6 +221,12 @@ class Normal(ScoreOp):
         noise = (value - as_real(mean)) / scale
         spread = {"log_std": noise**2 - 1} if std is None else {"std": (noise**2 - 1) / scale}
         return {"mean": noise / scale, **spread}
+
+    def log_prob(self, value: Any, /, mean: Any, std: Any = None, *, log_std: Any = None) -> float | None:
+        if self._passes_gradient:  # the sample has to move with its parameters
+            return None
+        scale = self._std(std, log_std)
+        return float(np.sum(-0.5 * ((value - as_real(mean)) / scale) ** 2 - np.log(scale)))
 
     @classmethod
     def backward(

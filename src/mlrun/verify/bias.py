@@ -17,8 +17,8 @@ from mlrun.data.keys import reseed_globals, stream
 from mlrun.errors import RunError, users_code
 from mlrun.experiment.assemble import Experiment
 from mlrun.experiment.rollouts import RolloutSettings
-from mlrun.stochastic.enumeration import NotEnumerable, all_paths, replay
 from mlrun.stochastic.episodes import Episode
+from mlrun.stochastic.replay import Held, NotEnumerable, all_paths, replay
 from mlrun.stochastic.runner import RolloutError
 from mlrun.stochastic.source import Rollouts
 from mlrun.stochastic.surrogate import Row
@@ -32,7 +32,7 @@ UNIT = 4  # rollouts in a batch. A baseline couples them, so the batch is the un
 PILOT_BATCHES, MIN_BATCHES = 512, 2048  # scores are skewed, and fewer batches raise false alarms
 MAX_COORDINATES = 8
 MAX_CALLS = 5_000_000  # of ops, unless data.gradcheck_batches asks for more
-_EXACT_STEP, _SAMPLED_STEP = 1e-5, 0.05
+_EXACT_STEP, _SAMPLED_STEP = 1e-5, 0.01
 _CHUNK = 64  # batches played at once
 
 
@@ -89,15 +89,19 @@ class _Subject:
         self.move(np.zeros(self.size))
         return values
 
-    def play(self, names: Sequence[int | str], count: int) -> list[Episode]:
+    def play(self, names: Sequence[int | str], count: int, held: Sequence[Held] = ()) -> list[Episode]:
         reseed_globals(self.seed, *names)
-        played = self.episodes.play((self.seed, *names), count)
+        played = self.episodes.play((self.seed, *names), count, held)
         self.calls += sum(len(each.run.calls) for each in played)
         return played
 
     def gradient(self, rows: Sequence[Sequence[Row]]) -> np.ndarray:
         grads = self._surrogate.gradients(rows)
         return np.concatenate([np.ravel(grads[name]) for name in self._names])
+
+    def batch_gradients(self, played: Sequence[Episode]) -> Iterator[np.ndarray]:
+        for first in range(0, len(played), UNIT):
+            yield self.gradient(self.episodes.batch_rows(played[first : first + UNIT]))
 
     def expected_loss(self) -> np.ndarray | None:
         with users_code("model: expected_loss failed"):
@@ -147,7 +151,7 @@ def _enumerate(subject: _Subject) -> list[Check]:
 
 
 def _sample(subject: _Subject, asked: int | None) -> list[Check]:
-    directions = subject.directions(lambda: sum(_gradients(subject, ("aim",), PILOT_BATCHES // 4), np.zeros(1)))
+    directions = subject.directions(lambda: np.sum([*subject.batch_gradients(subject.play(["aim"], UNIT * _CHUNK))], 0))
     exact = None
     if subject.expected_loss() is not None:
         sides = np.array([subject.around(each, _EXACT_STEP, subject.expected_loss) for each in directions])  # type: ignore[arg-type]
@@ -176,34 +180,44 @@ def _sample(subject: _Subject, asked: int | None) -> list[Check]:
 def _measure(
     subject: _Subject, directions: Sequence[_Direction], exact: np.ndarray | None, stage: str, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each batch and direction, the estimate and the truth.
-
-    Where the truth is not known, it is a finite difference of the same batch, played with the same random numbers.
-    """
-    vectors = np.array([each.vector for each in directions])
-    estimates = np.array([vectors @ gradient for gradient in _gradients(subject, (stage,), count)])
-    if exact is not None:
-        return estimates, np.broadcast_to(exact, estimates.shape)
-
-    def losses() -> np.ndarray:
-        return np.array(
-            [np.mean([each.values["loss"] for each in batch]) for batch in _batches(subject, (stage,), count)]
-        )
-
-    sides = np.array([subject.around(each, _SAMPLED_STEP, losses) for each in directions])
-    return estimates, ((sides[:, 0] - sides[:, 1]) / (2 * _SAMPLED_STEP)).T
-
-
-def _batches(subject: _Subject, names: Sequence[str], count: int) -> Iterator[list[Episode]]:
+    """For each batch and direction, the estimate and the truth."""
+    vectors, estimates, truths = np.array([each.vector for each in directions]), [], []
     for start in range(0, count, _CHUNK):
-        played = subject.play(("bias", *names, start), UNIT * min(_CHUNK, count - start))
-        yield from (played[first : first + UNIT] for first in range(0, len(played), UNIT))
-        for each in played:
-            each.run.close()
+        names, size = ("bias", stage, start), UNIT * min(_CHUNK, count - start)
+        noted = [Held() for _ in range(size if exact is None else 0)]
+        played = subject.play(names, size, noted)
+        estimates += [vectors @ gradient for gradient in subject.batch_gradients(played)]
+        if exact is None:
+            truths.append(np.transpose([_slopes(subject, each, names, played, noted) for each in directions]))
+    return np.array(estimates), np.concatenate(truths) if exact is None else np.tile(exact, (count, 1))
 
 
-def _gradients(subject: _Subject, names: Sequence[str], count: int) -> Iterator[np.ndarray]:
-    return (subject.gradient(subject.episodes.batch_rows(batch)) for batch in _batches(subject, names, count))
+def _slopes(
+    subject: _Subject,
+    direction: _Direction,
+    names: Sequence[int | str],
+    played: Sequence[Episode],
+    noted: Sequence[Held],
+) -> np.ndarray:
+    """For each batch, a finite difference whose mean is that of the expected loss.
+
+    The rollouts are played again with the same random numbers. Samples are held, and weighed by their change in
+    probability, so that the noise of this is nearly the estimator's own, and cancels.
+    """
+    losses = _losses(played)
+    others = (losses.sum(1, keepdims=True) - losses) / (UNIT - 1) * (subject.episodes.baseline != "none")
+
+    def weighted_losses() -> np.ndarray:
+        held = [Held(each) for each in noted]
+        again = _losses(subject.play(names, len(held), held))
+        return ((again - others) * np.exp([each.log_ratio for each in held]).reshape(-1, UNIT)).mean(1)
+
+    ahead, behind = subject.around(direction, _SAMPLED_STEP, weighted_losses)
+    return (ahead - behind) / (2 * _SAMPLED_STEP)
+
+
+def _losses(played: Sequence[Episode]) -> np.ndarray:
+    return np.reshape([each.values["loss"] for each in played], (-1, UNIT))
 
 
 def _margins(gradient: np.ndarray) -> np.ndarray:
@@ -221,7 +235,7 @@ def _verdict(
 ) -> Check:
     error = abs(mean - truth)
     # The finite difference has an error of its own, which would show where the estimator has next to no noise.
-    slack = (0.01 if sampled else 1e-5) * abs(truth) + 1e-7
+    slack = (0.2 if sampled else 1e-4) * margin
     detail = (
         f"over {count:,} batches the estimator's mean is {mean:.4g} ± {half_width:.2g}; the gradient is {truth:.4g}"
     )

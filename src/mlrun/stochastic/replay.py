@@ -1,8 +1,11 @@
-"""Every way in which a rollout can go, for a program whose only chance is a few discrete samples."""
+"""Rollouts with their samples fixed: every way that a small program can go, or one way again at other weights."""
 
+import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from mlrun.data.keys import reseed_globals
 from mlrun.stochastic.episodes import Episode, Episodes
@@ -18,6 +21,26 @@ class NotEnumerable(Exception):
     pass
 
 
+class Held:
+    """Notes a rollout's samples. Given an earlier one's, it repeats them, and finds how much likelier they now are."""
+
+    def __init__(self, earlier: "Held | None" = None) -> None:
+        self._earlier = earlier.samples if earlier else {}
+        self.samples: dict[Any, tuple[Any, float]] = {}
+        self.log_ratio = 0.0
+
+    def give_up(self) -> None:
+        """Other chance repeats by its seed."""
+
+    def choose(self, draw: Any, sampled: Any, outcomes: Callable, log_prob: Callable[[Any], float | None]) -> Any:
+        value, before = self._earlier.get(draw, (sampled, None))
+        if np.shape(value) != np.shape(sampled) or (now := log_prob(value)) is None:
+            return sampled
+        self.samples[draw] = value, now
+        self.log_ratio += 0.0 if before is None else now - before
+        return copy.copy(value) if now > -math.inf else sampled
+
+
 class Path:
     """Follows the given choices and then the likeliest ones, noting the turns that it did not take."""
 
@@ -31,8 +54,8 @@ class Path:
     def give_up(self) -> None:
         self.listable = False
 
-    def choose(self, draw: Any, outcomes: Outcomes | None, sampled: Any) -> Any:
-        chances = dict(outcomes or ())
+    def choose(self, draw: Any, sampled: Any, outcomes: Callable[[], Outcomes | None], log_prob: Callable) -> Any:
+        chances = dict(outcomes() or ())
         if not self.listable or not chances or len(self.choices) >= MAX_CHOICES:
             self.give_up()
             return sampled
