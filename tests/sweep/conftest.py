@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+
 from support import command, launch
 
 # A metric is the user's code that runs at every epoch, so it is where a test can slow a run down or break it.

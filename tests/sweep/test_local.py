@@ -11,10 +11,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import COMMAND, assert_same_run, command, history, logged_step, wait_until
 
 import mlrun
 from mlrun.runs.run import read_run
+from support import COMMAND, assert_same_run, command, history, logged_step, wait_until
 
 LONG = ["trainer.epochs=100", "engine.threads=1"]
 QUICK = ["conf=digits_mlp", "trainer.epochs=2", "trainer.batch_size=500"]
@@ -179,3 +179,11 @@ def test_a_terminal_gets_a_live_table_and_users_text_stays_text(lab):
     assert b"vars.label=[red]x" in screen
     assert b"\x1b[2J" not in screen
     assert ",'=1+1" in next(lab.glob("runs/*/leaderboard.csv")).read_text()
+
+
+def test_two_trials_on_two_ranks_each_have_one_writer(project, ask):
+    ranks = ["engine=torch", "engine.devices=2", "engine.accelerator=cpu", "launcher.workers=1"]
+    sweep = ask("sweep", *QUICK, *ranks, "optimizer.lr=1e-2,1e-7", "sweep.pruner=halving")
+    assert statuses(sweep) == ["completed", "pruned"]
+    assert len(list(project.rglob("metrics.jsonl"))) == 2
+    assert [[record["step"] for record in history(trial["dir"], "val")] for trial in sweep["trials"]] == [[3, 6], [3]]

@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 
 import pytest
-from support import assert_same_run, command, logged_step
 
 import mlrun
 from mlrun.runs.run import read_run
 from mlrun.sweep.slurm.tickets import read_ticket
+from support import assert_same_run, command, history, logged_step
 
 SCRIPT = runpy.run_path(str(Path(__file__).with_name("slurm_cluster.py")))
 LONG = ["trainer.epochs=100", "engine.threads=1"]
@@ -174,7 +174,7 @@ def test_values_reach_the_job_as_text_and_setup_as_shell(lab, ask):
     launcher = {"name": "slurm", "sbatch": {"comment": text}, "setup": ["echo $((6 * 7)) > answer"]}
     with (lab / "lab.yaml").open("a") as file:
         file.write(f"launcher: {json.dumps(launcher)}\ntags: {json.dumps([text])}\nruns_dir: {json.dumps(str(runs))}")
-    run = ask("train", "conf=lab.yaml")
+    run = ask("train", "conf=lab.yaml", env={**os.environ, "RANK": "1", "WORLD_SIZE": "2"})  # as within another job
     assert (run["status"], Path(run["dir"]).parent) == ("completed", runs)
     assert f"Comment={text}" in slurm("scontrol", "show", "job", job_of(run["dir"]))
     assert (lab / "answer").read_text() == "42\n"
@@ -193,3 +193,21 @@ def test_a_job_that_cannot_start_python_is_lost_with_the_end_of_its_log(lab, ask
     run = ask("train", *ON_SLURM, "launcher.setup=echo no such module; exit 3", status=1)
     assert (run["status"], run["error"].rpartition(": ")[2]) == ("lost", "no such module")
     assert ask("resume", run["id"], "launcher.setup=[]")["status"] == "completed"
+
+
+def test_a_trial_on_two_ranks_has_one_writer_and_requeues_exactly(lab, ask):
+    ranks = ["trainer.epochs=40", "engine=torch", "engine.devices=2", "engine.accelerator=cpu", "engine.threads=1"]
+    (lab / "hold-a").touch()
+    sweep = ask("sweep", *ON_SLURM, *ranks, "vars.label=a,b", "--detach")
+    requeued, unbroken = (trial["dir"] for trial in sweep["trials"])
+    until(lambda: logged_step(requeued) > 0)
+    assert fields(job_of(requeued))["NumTasks"] == "2"
+    slurm("scancel", "--signal=USR2", job_of(requeued))
+    until(lambda: "Requeueing" in log_of(requeued))
+    (lab / "hold-a").unlink()
+    assert ask("resume", sweep["id"])["counts"] == {"completed": 2}
+    assert len(list(lab.rglob("metrics.jsonl"))) == 2
+    assert "2 processes" in log_of(unbroken)
+    assert [record["step"] for record in history(unbroken, "val")] == list(range(3, 121, 3))
+    assert_same_run(requeued, unbroken)
+    assert fields(job_of(requeued))["Restarts"] == "1"

@@ -31,7 +31,8 @@ def describe(plan: Plan) -> str:
     how = {"grid": "on a grid", "random": "drawn at random", "tpe": "chosen by TPE"}[plan.sampler]
     over = f", each over {plan.repeats:,} of {' and '.join(axis.key for axis in plan.repeated)}" * bool(plan.repeated)
     pruning = f", with {plan.search['pruner']} pruning" * bool(plan.search["pruner"])
-    return f"{plan.trials:,}: {plan.points:,} setting{'s' * (plan.points > 1)} {how}{over}{pruning}"
+    device = ", on a simulated device" * plan.layout["simulated"]
+    return f"{plan.trials:,}: {plan.points:,} setting{'s' * (plan.points > 1)} {how}{over}{pruning}{device}"
 
 
 def tally(ledger: Ledger) -> str:

@@ -9,11 +9,11 @@ from mlrun.files import write_json
 from mlrun.runs.run import FORMAT, Run, has_record, pending_path, read_run
 
 
-def unstarted(folder: Path) -> Run:
+def unstarted(folder: Path, status: str = "queued", error: str | None = None) -> Run:
     now = time.time()
-    record: dict[str, Any] = {"format": FORMAT, "status": "queued", "engine": "", "simulated": False, "step": 0}
+    record: dict[str, Any] = {"format": FORMAT, "status": status, "engine": "", "simulated": False, "step": 0}
     record |= {"metrics": {}, "best": None, "created": now, "heartbeat": now, "host": socket.gethostname()}
-    return Run(folder, "queued", record)
+    return Run(folder, status, record | {"error": error})
 
 
 def read_or_unstarted(folder: Path) -> Run:

@@ -10,7 +10,7 @@ from pathlib import Path
 from mlrun.errors import MlrunError, explain
 from mlrun.experiment.execute import Listener, Watcher
 from mlrun.experiment.signals import StopRequest
-from mlrun.runs.marks import mark, read_or_unstarted
+from mlrun.runs.marks import mark, read_or_unstarted, unstarted
 from mlrun.runs.metric_log import Record
 from mlrun.runs.run import HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, Run
 from mlrun.training.loop import Loop
@@ -41,11 +41,8 @@ class Attendant(Watcher):
             print(f"epoch {record['epoch']}  step {record['step']:,}  {scores}", flush=True)
 
 
-def attempt(folder: Path, train: Callable[[], Run], stop: StopRequest, leads: bool = True) -> Run | None:
-    """Only the rank that `leads` writes. None if not even the failure could be recorded."""
+def attempt(folder: Path, train: Callable[[], Run], stop: StopRequest) -> Run:
     try:
-        if not leads:
-            return train()
         # An earlier attempt may still be saving, or its host may have died too recently for that to show.
         patience = time.monotonic() + LOST_AFTER_SECONDS + HEARTBEAT_SECONDS
         while read_or_unstarted(folder).status == "running" and time.monotonic() < patience and not stop.number:
@@ -54,10 +51,8 @@ def attempt(folder: Path, train: Callable[[], Run], stop: StopRequest, leads: bo
     except (Exception, SystemExit) as error:
         if not isinstance(error, MlrunError):
             traceback.print_exc()
-        if not leads:
-            raise
         try:
             return mark(folder, "failed", explain(error))
         except (OSError, MlrunError):
-            log.warning("%s failed: %s", folder.name, explain(error))
-            return None
+            log.warning("%s failed, and that cannot be recorded: %s", folder.name, explain(error))
+            return unstarted(folder, "failed", explain(error))

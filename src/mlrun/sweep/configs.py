@@ -65,10 +65,10 @@ def layout_of(config: Config) -> dict[str, Any]:
     """What one run needs of a machine."""
     keys = engine_keys(config)
     may_be_torch = keys["name"] == "torch" or (keys["name"] == "auto" and config.uses_own_code)
-    devices = keys.get("devices") or 1
     return {
-        "devices": devices if isinstance(devices, int) else len(devices) if isinstance(devices, tuple | list) else 1,
-        "nodes": keys.get("num_nodes") or 1,
-        "threads": keys.get("threads") or 0,
+        "devices": int(keys.get("devices", 1)),
+        "nodes": int(keys.get("num_nodes", 1)),
+        "threads": int(keys.get("threads") or 0),
         "gpu": may_be_torch and keys.get("accelerator") != "cpu",
+        "simulated": getattr(config.engine, "simulated", False),
     }

@@ -82,7 +82,7 @@ def start_sweep(plan: Plan, first: Config, command: str, audience: Audience, det
     facts = {
         "kind": "sweep",
         "engine": engine_keys(first)["name"],
-        "simulated": False,
+        "simulated": plan.layout["simulated"],
         **{key: tree[key].get("_target_") or tree[key]["name"] for key in ("model", "data")},
         "tags": list(first.tags),
         "command": command,
@@ -168,6 +168,10 @@ def _launcher(plan: Plan) -> Local | Slurm:
 def _require_launchable(plan: Plan, folder: Path, detach: bool) -> None:
     if isinstance(launcher := _launcher(plan), Slurm):
         require_cluster(launcher, plan.layout, folder)
+    elif plan.layout["nodes"] > 1:
+        raise SettingError(
+            "engine.num_nodes", "is above 1, and the local launcher has one machine. Add launcher=slurm."
+        )
     elif detach:
         raise InputError("--detach is for launcher=slurm. On this machine, use nohup or tmux.")
 

@@ -81,6 +81,7 @@ def document(ledger: Ledger, status: str, queue: Queue | None = None, brief: boo
         "dir": str(ledger.folder),
         "kind": "sweep",
         "status": status,
+        "simulated": ledger.plan.layout["simulated"],
         "monitor": ledger.monitor or None,
         "mode": ledger.mode if ledger.monitor else None,
         "counts": dict(ledger.counts()),

@@ -1,6 +1,5 @@
 """How each trial of a sweep stands, read from the folder. Only a few numbers are kept for each."""
 
-import dataclasses
 import json
 import os
 import secrets
@@ -51,8 +50,7 @@ class Ledger:
         try:
             run = read_or_unstarted(folder)
         except InputError as damage:  # which must not hide the other trials
-            blank = unstarted(folder)
-            return dataclasses.replace(blank, status="failed", _record={**blank._record, "error": str(damage)})
+            return unstarted(folder, "failed", str(damage))
         return queue.observed(run) if queue else run
 
     def trial_folder(self, number: int) -> Path:

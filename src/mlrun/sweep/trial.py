@@ -37,15 +37,15 @@ class Trials:
         point = self.ledger.point(index)
         return self._sampler.propose(index) if point is None else point
 
-    def run(self, number: int, threads: int, stop: StopRequest, leads: bool = True) -> Run | None:
+    def run(self, number: int, threads: int, stop: StopRequest) -> Run:
         folder, plan = self.ledger.trial_folder(number), self._plan
 
         def train() -> Run:
             if (run := self.ledger.run(number)).status in FINISHED:
                 return run
             if self._follows_pruned(number):
-                return mark(folder, "pruned") if leads else run
-            watcher = _Judge(self, number, stop, leads)
+                return mark(folder, "pruned")
+            watcher = _Judge(self, number, stop)
             if (folder / "run.json").exists():  # under its own config, which keeps the thread count that it had
                 run = resume_run(folder, [], watcher)
             else:
@@ -53,7 +53,7 @@ class Trials:
                 run = start_run(config, self._roots(), watcher)
             return mark(folder, "pruned") if watcher.pruned and run.status == "interrupted" else run
 
-        return attempt(folder, train, stop, leads)
+        return attempt(folder, train, stop)
 
     def should_prune(self, number: int) -> bool:
         return self._follows_pruned(number) if number % self._plan.repeats else self._pruner.should_prune(number)
@@ -82,19 +82,18 @@ class Trials:
 
 
 class _Judge(Attendant):
-    def __init__(self, trials: Trials, number: int, stop: StopRequest, leads: bool) -> None:
+    def __init__(self, trials: Trials, number: int, stop: StopRequest) -> None:
         plan = trials.ledger.plan
-        super().__init__(stop, aloud=plan.on_slurm and leads)
-        self._trials, self._number, self._leads = trials, number, leads
-        self._prunes = leads and bool(plan.search["pruner"])
+        super().__init__(stop, aloud=plan.on_slurm)
+        self._trials, self._number = trials, number
+        self._prunes = bool(plan.search["pruner"])
         self.pruned = False
 
     @contextlib.contextmanager
     def watching(self, loop: Loop) -> Iterator[Listener]:
         if self._prunes and not (loop.recipe.monitor or "").startswith("val/"):
             raise SettingError("sweep.pruner", "needs a validation split. Set data.val_fraction, or drop the pruner.")
-        if self._leads:
-            _repeat_outside(self._trials.ledger.trial_folder(self._number))
+        _repeat_outside(self._trials.ledger.trial_folder(self._number))
         with super().watching(loop) as listener:
             yield listener
 

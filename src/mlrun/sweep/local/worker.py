@@ -17,7 +17,6 @@ from pathlib import Path
 from mlrun.experiment.signals import catching_signals
 from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.plan import trial_name
-from mlrun.sweep.trial import Trials
 
 
 class _Notices(logging.Handler):
@@ -43,9 +42,11 @@ def serve(folder: Path, driver: Connection, threads: int) -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
     logging.getLogger("mlrun").addHandler(_Notices(driver))
-    trials = Trials(Ledger(folder))
-    gc.freeze()  # so that the collection after each trial looks only at what trials made
     with catching_signals() as stop:
+        from mlrun.sweep.trial import Trials  # slow enough for a Ctrl-C to come meanwhile
+
+        trials = Trials(Ledger(folder))
+        gc.freeze()  # so that the collection after each trial looks only at what trials made
         threading.Thread(target=listen, daemon=True).start()
         while (number := orders.get()) is not None and not orphaned.is_set():
             with _output_to(folder / "logs" / f"{trial_name(number)}.log"):

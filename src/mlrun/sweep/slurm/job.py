@@ -19,6 +19,8 @@ from mlrun.sweep.slurm.tickets import read_ticket
 if TYPE_CHECKING:
     from submitit.helpers import DelayedSubmission
 
+    from mlrun.experiment.config.schema import Config
+
 
 @dataclass(frozen=True)
 class Job:
@@ -28,29 +30,33 @@ class Job:
     max_requeues: int
 
     def __call__(self) -> None:
-        leads = os.environ.get("SLURM_PROCID", "0") == "0"
         # submitit's handlers would requeue without saving, and they ignore the TERM that pre-emption sends.
         with catching_signals() as stop:
+            from mlrun.experiment.ranks import on_every_rank
+
             signal.signal(signal.SIGCONT, signal.SIG_DFL)
             logging.basicConfig(format="%(message)s")
             logging.getLogger("mlrun").setLevel(logging.INFO)
             logging.getLogger("submitit").setLevel(logging.WARNING)
             logging.getLogger("submitit").propagate = False
-            if self._is_cancelled():
-                return
             os.chdir(self.directory)
-            run = self.train(stop, leads)
-            if not leads:
+            # Rank 0 alone reads the folder and decides, so the ranks cannot disagree on whether to train.
+            run = on_every_rank(self.any_config, lambda: self._lead(stop))
+            if os.environ.get("SLURM_PROCID", "0") != "0":
                 return
-            if run and run.status == "interrupted":
+            if run.status == "interrupted":
                 self._make_way(run._record.get("signal") or stop.number)
             with contextlib.suppress(OSError, MlrunError):  # `mlrun resume` writes the same
                 self.conclude()
-        if not run or run.error:
-            print(f"Error: {run and run.error}", flush=True)
+        if run.error:
+            print(f"Error: {run.error}", flush=True)
             raise SystemExit(1)
 
-    def train(self, stop: StopRequest, leads: bool) -> Run | None:
+    def any_config(self) -> "Config":
+        """One that has the run's number of ranks."""
+        raise NotImplementedError
+
+    def train(self, stop: StopRequest) -> Run:
         raise NotImplementedError
 
     def conclude(self) -> None:
@@ -61,6 +67,9 @@ class Job:
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(self)
+
+    def _lead(self, stop: StopRequest) -> Run:
+        return read_or_unstarted(self.folder) if self._is_cancelled() else self.train(stop)
 
     def _is_cancelled(self) -> bool:
         ticket = read_ticket(self.folder)
@@ -90,14 +99,21 @@ class Job:
 class TrialJob(Job):
     number: int
 
-    def train(self, stop: StopRequest, leads: bool) -> Run | None:
+    def any_config(self) -> "Config":
+        from mlrun.sweep.configs import config_at
+        from mlrun.sweep.plan import read_plan
+
+        plan = read_plan(self.folder.parent)
+        return config_at(plan, tuple(axis.extremes()[0] for axis in plan.axes), 0)
+
+    def train(self, stop: StopRequest) -> Run:
         from mlrun.sweep.ledger import Ledger
         from mlrun.sweep.trial import Trials
 
         ledger = Ledger(self.folder.parent)
         if ledger.point(self.number // ledger.plan.repeats) is None:
             ledger.refresh()
-        return Trials(ledger).run(self.number, self.threads, stop, leads)
+        return Trials(ledger).run(self.number, self.threads, stop)
 
     def conclude(self) -> None:
         """The last job to end writes the leaderboard, since no driver need be left."""
@@ -118,26 +134,29 @@ class RunJob(Job):
     overrides: list[str]
     was_completed: bool
 
-    def train(self, stop: StopRequest, leads: bool) -> Run | None:
-
+    def any_config(self) -> "Config":
         from mlrun.experiment.config.schema import load_config
+
+        return load_config(str(self.config or self.folder / "config.yaml"), self.overrides)[0]
+
+    def train(self, stop: StopRequest) -> Run:
+
         from mlrun.experiment.resume import resume_run
         from mlrun.experiment.start import start_run
         from mlrun.sweep.attempt import Attendant, attempt
         from mlrun.sweep.configs import with_threads
 
         def train() -> Run:
-            watcher = Attendant(stop, aloud=leads)
+            watcher = Attendant(stop, aloud=True)
             if self.config is None:
                 return resume_run(self.folder, self.overrides, watcher)
-            config = load_config(str(self.config))[0]
-            config = dataclasses.replace(config, runs_dir=str(self.folder.parent), run_id=self.folder.name)
+            config = dataclasses.replace(self.any_config(), runs_dir=str(self.folder.parent), run_id=self.folder.name)
             begun = (self.folder / "run.json").exists()
             return start_run(config if begun else with_threads(config, self.threads), self.roots, watcher)
 
         owner = read_or_unstarted(self.folder)._record.get("owner")
-        run = attempt(self.folder, train, stop, leads)
+        run = attempt(self.folder, train, stop)
         first = "SLURM_RESTART_COUNT" not in os.environ
-        if leads and run and self.was_completed and first and run._record.get("owner") == owner:
+        if self.was_completed and first and run._record.get("owner") == owner:
             return mark(self.folder, "completed", run.error)  # a refused change leaves the run as it was
         return run

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +69,7 @@ def submit(
             ticket_path(job.folder).unlink(missing_ok=True)
         before = [_requeued(job.folder) for job in part]
         try:
-            with contextlib.redirect_stderr(io.StringIO()):  # where submitit repeats the reason
+            with _outside_any_job(), contextlib.redirect_stderr(io.StringIO()):  # where submitit repeats the reason
                 accepted = executor.submit_array(part)
         except (FailedJobError, FailedSubmissionError) as error:
             for job, (status, cause) in zip(part, before, strict=True):
@@ -84,6 +84,17 @@ def submit(
             write_ticket(job.folder, Ticket(queued.job_id, commands.cluster_name(), str(os.getuid()), log, time.time()))
         arrays.append(accepted[0].job_id.partition("_")[0])
     return arrays
+
+
+@contextlib.contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """A job submitted from within another would inherit its tasks, memory and ranks. The site's defaults stay."""
+    from submitit.helpers import clean_env
+
+    kept = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
+    with clean_env():
+        os.environ.update(kept)
+        yield
 
 
 def _requeued(folder: Path) -> tuple[str | None, str | None]:
