@@ -30,6 +30,7 @@ def test_poisson_passes_exactly(project, baseline):
     assert check.facts["estimate"] == pytest.approx(5 * (1 - 2 * below_ten), rel=1e-9)
 
 
+@pytest.mark.long
 def test_variational_passes(project):
     found = checks("variational")
     assert [each.status for each in found.values()] == ["passed", "passed"]
@@ -57,7 +58,7 @@ def test_a_scaled_score(own, factor, status, listable):
     assert (check.status, check.facts["method"]) == (status, "enumeration" if listable else "sampling")
 
 
-@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (1.1, "failed")])
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), pytest.param(1.1, "failed", marks=pytest.mark.long)])
 def test_a_program_without_a_known_gradient(own, factor, status):
     check = checks(own("Unlistable", factor=factor))["log_rate"]
     assert (check.status, check.facts["method"]) == (status, "paired sampling")
