@@ -154,8 +154,10 @@ class _Trial:
 
     def _microbatches(self, name: str) -> Check:
         program, size = self._program, self._config.trainer.microbatch_size or 1
-        if program.tier == "lightning" or size == 1:
-            raise _Inapplicable("A LightningModule makes its own batches." if size > 1 else "A microbatch is one row.")
+        if program.tier == "lightning":
+            raise _Inapplicable("A LightningModule makes its own batches.")
+        if size == 1:
+            raise _Inapplicable("A microbatch is already one row.")
         if reason := _depends_on_microbatches(program, self._source):
             raise _Inapplicable(reason)
         engine = single(self._engine) if program.tier != "portable" or program.opaque else _NUMPY
