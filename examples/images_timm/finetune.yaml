@@ -14,7 +14,7 @@ model:
   num_classes: ${data:num_outputs}
 optimizer:
   name: adamw
-  lr: 3e-4
+  lr: 5e-4
   groups:
     - {match: "fc.*", lr_scale: 10} # the new last layer starts from nothing
-trainer: {epochs: 5, batch_size: 32}
+trainer: {epochs: 5, batch_size: 16}
