@@ -4,12 +4,12 @@ import contextlib
 from pathlib import Path
 
 import numpy as np
-from support import history, saved
 
 from mlrun.experiment.config.schema import load_config
 from mlrun.experiment.execute import Watcher
 from mlrun.experiment.own_code import roots_for
 from mlrun.experiment.start import start_run
+from support import history, saved
 
 
 class StopAt(Watcher):

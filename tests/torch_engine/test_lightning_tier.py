@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from support import assert_same_run, history, saved
-from torch_engine.runs import line_of, start, stopped_at
 
 import mlrun
 from mlrun.engines.torch.lightning.records import filed_as
@@ -14,6 +12,8 @@ from mlrun.experiment.config.schema import load_config
 from mlrun.experiment.execute import Watcher
 from mlrun.experiment.own_code import importing_from
 from mlrun.experiment.start import dry_run
+from support import assert_same_run, history, saved
+from torch_engine.runs import line_of, start, stopped_at
 
 pytestmark = pytest.mark.usefixtures("user")
 

@@ -5,7 +5,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch_engine.runs import assert_close_runs, line_of, start, stopped_at
 
 import mlrun
 from mlrun import nn
@@ -17,6 +16,7 @@ from mlrun.engines.torch.lowering import KERNELS, Lowered
 from mlrun.experiment.assemble import assemble
 from mlrun.experiment.config.schema import load_config
 from mlrun.training.loop import Loop, NoJournal
+from torch_engine.runs import assert_close_runs, line_of, start, stopped_at
 
 pytestmark = pytest.mark.usefixtures("user")
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch.distributed as dist
-from support import assert_same_run, history, launch, logged_step, saved, wait_until
-from torch_engine.runs import assert_close_runs, line_of, start, stopped_at
 
 import mlrun
 from mlrun.engines.torch.launchers import launched_place
 from mlrun.runs.run import read_run
+from support import assert_same_run, history, launch, logged_step, saved, wait_until
+from torch_engine.runs import assert_close_runs, line_of, start, stopped_at
 
 pytestmark = pytest.mark.usefixtures("user")
 
@@ -150,13 +150,20 @@ def test_when_a_rank_fails_all_stop_and_the_run_resumes(user, how):
 
 
 def test_a_lightning_module_on_two_ranks_matches_one_and_counts_each_validation_row_once():
-    common = ["dtype=float64", "data.random=false", "data.rows=64", "model.dropout=0", "model.norm=false"]
-    together = mlrun.resume(stopped_at(6, "lightning.yaml", [*common, "engine.devices=2"]))
+    common = ["dtype=float64", "data.random=false", "data.rows=16", "model.dropout=0", "model.norm=false"]
+    # One batch an epoch, since Lightning's sampler for several ranks always shuffles.
+    together = mlrun.train("lightning.yaml", [*common, "engine.devices=2"])
     alone = mlrun.train("lightning.yaml", common)
     for name in ("model/net.0.weight", "model/net.4.bias"):
         np.testing.assert_allclose(saved(together.dir)[name], saved(alone.dir)[name], atol=1e-8, rtol=0)
     for ours, theirs in zip(history(together.dir, "val"), history(alone.dir, "val"), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-8)
+
+
+@pytest.mark.long
+def test_a_lightning_module_on_two_ranks_resumes_to_the_same_bytes():
+    resumed = mlrun.resume(stopped_at(7, "lightning.yaml", ["engine.devices=2"]))
+    assert_same_run(resumed.dir, mlrun.train("lightning.yaml", ["engine.devices=2"]).dir)
 
 
 def test_a_launcher_that_disagrees_with_the_config_is_refused(monkeypatch):

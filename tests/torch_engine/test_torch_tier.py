@@ -4,13 +4,13 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import assert_same_run, history, saved
-from torch_engine.runs import assert_close_runs, line_of, start, stopped_at
 
 import mlrun
 from mlrun.experiment.assemble import assemble
 from mlrun.experiment.config.schema import load_config
 from mlrun.experiment.own_code import importing_from
+from support import assert_same_run, history, saved
+from torch_engine.runs import assert_close_runs, line_of, start, stopped_at
 
 pytestmark = pytest.mark.usefixtures("user")
 
@@ -238,7 +238,7 @@ def test_a_handle_works_outside_fit(user):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["engine=numpy"], "use engine=torch"),
+        (["engine=numpy"], "Use engine=torch"),
         (["trainer.max_epochs=3"], "Use trainer.epochs"),
         (["trainer.devices=2"], "Use engine.devices"),
         (["engine=torch", "engine.trainer_args.max_epochs=3"], "is set by mlrun. Use trainer.epochs"),

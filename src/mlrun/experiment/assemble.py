@@ -80,7 +80,8 @@ def assemble(config: Config, folder: Path, fresh: bool = True) -> Experiment:
         tracker.check()
     known: dict[str, Any] = {"run:dir": str(folder)}
     if hasattr(config.data, "assemble"):  # a stochastic program makes its own data
-        return config.data.assemble(config, known, fresh)
+        experiment = config.data.assemble(config, known, fresh)
+        return dataclasses.replace(experiment, engine=equip(experiment.engine, known))
     own = call_data(config.data, known) if isinstance(config.data, Target) else None
     if _is_lightning(config, own, known):
         return _assemble_lightning(config, known, fresh, own)
@@ -190,7 +191,7 @@ def equip(engine: Engine, known: Mapping[str, Any]) -> Engine:
         for name, keys in engine.callback_sections.items()
     }
     arguments = map_text(fill_in(engine.trainer_args, known, "engine.trainer_args"), escape)
-    return dataclasses.replace(engine, callbacks=callbacks, trainer_args=arguments)
+    return dataclasses.replace(engine, callbacks=callbacks, trainer_args=arguments).in_folder(Path(known["run:dir"]))
 
 
 def build_loss(config: Config, data: Dataset, known: Mapping[str, Any]) -> PerExample | None:

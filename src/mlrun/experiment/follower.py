@@ -87,7 +87,8 @@ def _take_part(meeting: "Meeting", stop: StopRequest) -> str | None:
 
 def _train(job: Job, meeting: "Meeting", stop: StopRequest) -> None:
     with importing_from(job.roots):
-        experiment = assemble(job.config, job.folder, fresh=False)
+        with meeting.alone():
+            experiment = assemble(job.config, job.folder, fresh=False)
         if experiment.fingerprint != job.fingerprint:
             raise InputError("Its data is not the same as rank 0's. Every rank must load the same rows.")
         meeting.post(f"ready/{meeting.place.rank}")

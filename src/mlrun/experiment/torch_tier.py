@@ -8,7 +8,8 @@ from typing import Any, Literal
 import torch
 
 from mlrun.data.source import Batches
-from mlrun.engines.torch.devices import snapshot
+from mlrun.engines.torch.devices import autocast, occupying, snapshot
+from mlrun.engines.torch.engine import TorchEngine
 from mlrun.engines.torch.own_optimizer import OwnParts, rate_holder
 from mlrun.engines.torch.user_module import BuiltInLoss, UserModule
 from mlrun.errors import users_code
@@ -26,6 +27,8 @@ _CANNOT_RUN = "The model cannot run on a batch of this data"
 
 
 def wrap_module(model: Any, loss: Callable[[Any, Any], Any] | None, source: Batches, config: Config) -> UserModule:
+    if not isinstance(config.engine, TorchEngine):
+        raise SettingError("engine", "must be torch for a torch.nn.Module. Use engine=torch.")
     if isinstance(loss, torch.nn.Module) and any(each.requires_grad for each in loss.parameters()):
         raise SettingError("loss", "has parameters that would not be trained. Freeze them, or move them to the model.")
     if loss is not None and not isinstance(config.loss, Target):
@@ -40,14 +43,10 @@ def wrap_module(model: Any, loss: Callable[[Any, Any], Any] | None, source: Batc
 def compile_torch(
     module: UserModule, weights: State, source: Batches, config: Config, known: Mapping[str, Any]
 ) -> Compiled:
-    with users_code(_CANNOT_RUN):
+    assert isinstance(config.engine, TorchEngine)
+    with users_code(_CANNOT_RUN), occupying(config.engine) as device, autocast(config.engine, device):
         batch = source.draw(0).microbatches[0]
-        # Two rows show the outputs' names and shapes. A whole batch might suit only the run's own device.
-        batch = (
-            batch._replace(arrays={name: array[:2] for name, array in batch.arrays.items()})
-            if _on_gpu(config)
-            else batch
-        )
+        module.place(device)
         outputs = module.run("train", batch, {})
         if not outputs["objective"].requires_grad:
             raise ValueError("the loss depends on no parameter that requires a gradient")
@@ -62,10 +61,6 @@ def compile_torch(
     )
     program, state = opaque_program("torch", config.dtype, update, weights, module)
     return Compiled(program, update, state, batch.arrays | {name: snapshot(each) for name, each in outputs.items()})
-
-
-def _on_gpu(config: Config) -> bool:
-    return getattr(config.engine, "accelerator", "cpu") != "cpu"
 
 
 def _own_optimizer(config: Config, module: UserModule, known: Mapping[str, Any]) -> tuple[Any, torch.optim.Optimizer]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mlrun.engines.torch.engine import TorchEngine
 
 HALVES = (torch.float16, torch.bfloat16)
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 def choose_accelerator(engine: "TorchEngine") -> Literal["cpu", "cuda", "mps"]:
@@ -58,6 +59,10 @@ def occupying(engine: "TorchEngine") -> Iterator[torch.device]:
         cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32 = switches
         if torch.are_deterministic_algorithms_enabled() != strict:
             torch.use_deterministic_algorithms(strict, warn_only=warns)
+
+
+def autocast(engine: "TorchEngine", device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast(device.type, _AUTOCAST[engine.precision]) if engine.precision else contextlib.nullcontext()
 
 
 def reseed(device: torch.device, seed: int, *names: int | str) -> None:

@@ -6,6 +6,7 @@ import importlib.util
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from mlrun.errors import InputError
@@ -53,8 +54,8 @@ class TorchEngine(Engine):
     trainer_args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name in self.trainer_args:
-            if name in _OWNED:
+        for name, value in self.trainer_args.items():
+            if name in _OWNED and not isinstance(value, Path):  # which only `in_folder` can give
                 raise SettingError(f"trainer_args.{name}", f"is set by mlrun. Use {_OWNED[name]}.")
         for name, keys in self.callback_sections.items():
             if not isinstance(keys, dict) or not isinstance(keys.get("_target_"), str):
@@ -69,6 +70,11 @@ class TorchEngine(Engine):
     @property
     def processes(self) -> int:
         return self.devices * self.num_nodes
+
+    def in_folder(self, run: Path) -> Self:
+        """What callbacks write under the Trainer's `default_root_dir` then stays with the run."""
+        root = {"default_root_dir": run.absolute() / "lightning"}
+        return dataclasses.replace(self, trainer_args=self.trainer_args | root)
 
     def resolved(self) -> Self:
         require_torch()
@@ -102,7 +108,7 @@ class TorchEngine(Engine):
         for graph in (*program.train.values(), *program.eval.values()):
             require_lowerable(graph)
         for name in self.trainer_args if program.tier != "lightning" else ():
-            if name not in _FOR_EVERY_TIER:
+            if name not in (*_FOR_EVERY_TIER, "default_root_dir"):
                 hint = f"Use {LIGHTNING_KEYS[name]}." if name in LIGHTNING_KEYS else "Remove it."
                 raise SettingError(f"engine.trainer_args.{name}", f"acts only on a LightningModule. {hint}")
         check_extras(self, program)

@@ -1,15 +1,14 @@
 """A portable or torch-tier Program and its State, open on torch."""
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from mlrun.data.source import Microbatch
-from mlrun.engines.torch.devices import snapshot, to_array
+from mlrun.engines.torch.devices import autocast, snapshot, to_array
 from mlrun.engines.torch.fitting import fit
 from mlrun.engines.torch.lowering import Lowered, Tensors
 from mlrun.engines.torch.networks import GraphNetwork, Network
@@ -24,8 +23,6 @@ from mlrun.training.engine import ENGINE_STATE, Course, Outcome, Step
 
 if TYPE_CHECKING:
     from mlrun.engines.torch.engine import TorchEngine
-
-_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class TorchHandle:
@@ -166,7 +163,7 @@ class TorchHandle:
 
     def _backward(self, batch: Microbatch, scale: float | None = None) -> Tensors:
         with torch.enable_grad():
-            with self._autocast():
+            with autocast(self.engine, self.device):
                 outputs = self.network.run("train", batch, {})
             if outputs["objective"].requires_grad:
                 (outputs["objective"] * scale if scale else outputs["objective"]).backward()
@@ -176,7 +173,7 @@ class TorchHandle:
         averaged = {
             f"model/{name.removeprefix(EMA)}": each for name, each in self._slots.items() if name.startswith(EMA)
         }
-        with torch.no_grad(), self._autocast():
+        with torch.no_grad(), autocast(self.engine, self.device):
             return self.network.run(mode, batch, averaged)
 
     def _reported(self, batch: Microbatch, outputs: Tensors) -> Arrays:
@@ -195,10 +192,6 @@ class TorchHandle:
     def _forget_gradients(self) -> None:
         for parameter in self._trained.values():
             parameter.grad = None
-
-    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
-        precision = self.engine.precision
-        return torch.autocast(self.device.type, _AUTOCAST[precision]) if precision else contextlib.nullcontext()
 
     def _with_extra_state(self) -> list[tuple[str, torch.nn.Module]]:
         modules = self.network.module.named_modules()

@@ -73,6 +73,15 @@ class Meeting:
         return (ended, "") if ended else None
 
     @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """On this rank's own device, before the ranks can talk."""
+        token = RANKS.set(Ranks(local_rank=self.place.local_rank))
+        try:
+            yield
+        finally:
+            RANKS.reset(token)
+
+    @contextlib.contextmanager
     def in_group(self, accelerator: str) -> Iterator[Ranks]:
         """Torch's default process group, so that collectives in the user's code work too."""
         backend, place = "cpu:gloo,cuda:nccl" if accelerator == "cuda" else "gloo", self.place

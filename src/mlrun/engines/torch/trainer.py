@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import inspect
 import logging
-import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -89,22 +88,18 @@ def check_extras(engine: "TorchEngine", program: Program | None = None) -> None:
     for name in engine.trainer_args:
         if name not in known:
             raise SettingError(f"engine.trainer_args.{name}", f"is no Trainer argument. {suggest(name, known)}")
-    if engine.trainer_args:
-        with users_code("engine.trainer_args"), running(pl, engine, accelerator="cpu"):
-            pass
+    with users_code("engine.trainer_args"), running(pl, engine, accelerator="cpu"):
+        pass
 
 
 @contextlib.contextmanager
 def running(pl: Any, engine: "TorchEngine", **arguments: Any) -> Iterator[Any]:
     """A Trainer to call within the block."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_quiet())
-        given = {"enable_model_summary": False, "logger": False, "devices": 1, "plugins": []}
-        given |= (_instantiate(engine.trainer_args) if engine.trainer_args else {}) | arguments
-        if "default_root_dir" not in given:
-            given["default_root_dir"] = stack.enter_context(tempfile.TemporaryDirectory())
+    with _quiet():
+        given: dict[str, Any] = {"enable_model_summary": False, "logger": False, "devices": 1, "plugins": []}
+        given |= _instantiate(engine.trainer_args) | arguments
         if "strategy" not in given:  # or Lightning would look for a cluster, and take its ranks and signals
-            given["plugins"] = [*given["plugins"], plain_environment(pl)()]  # type: ignore[misc]
+            given["plugins"] = [*given["plugins"], plain_environment(pl)()]
         given.setdefault("enable_checkpointing", False)
         trainer = pl.Trainer(enable_progress_bar=False, **given)
         # Lightning's SIGTERM handler exits with status 0 before anything is saved, and it has no switch.

@@ -18,7 +18,7 @@ from mlrun.engines.torch.ranks import RANKS
 from mlrun.engines.torch.trainer import make_callbacks, mixed, running
 from mlrun.errors import InputError
 from mlrun.graph import Arrays, Program, State
-from mlrun.training.engine import Course
+from mlrun.training.engine import ENGINE_STATE, Course
 from mlrun.training.loop import Loop
 from mlrun.training.settings import TrainerSettings
 
@@ -102,10 +102,15 @@ class LightningHandle:
     def _trainer(self, settings: TrainerSettings, records: Any, *first: Any) -> Iterator[Any]:
         pl, engine = self._project.lightning, self._engine
         callbacks = [*first, *make_callbacks(engine)]
-        arguments = self._project.trainer_arguments(engine, settings) | strategy_for(pl, engine, self._device)
+        arguments = self._project.trainer_arguments(engine, settings)
+        arguments |= strategy_for(pl, engine, self._device, self._project.seed)
         arguments |= {"logger": records, "callbacks": callbacks, "plugins": [self._io]}
         # The switch allows the user's ModelCheckpoint, but without one it adds Lightning's own.
         arguments["enable_checkpointing"] = any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks)
+        if any(
+            name.startswith(ENGINE_STATE) for name in self._state
+        ):  # on a resume, the sanity check would disturb what callbacks have restored
+            arguments["num_sanity_val_steps"] = 0
         with running(pl, engine, **arguments) as trainer:
             records.trainer = trainer
             yield trainer

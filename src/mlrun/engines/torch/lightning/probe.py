@@ -38,7 +38,7 @@ def probe(project: Project, engine: "TorchEngine", settings: TrainerSettings) ->
         arguments = project.trainer_arguments(engine, settings)
         arguments |= {"strategy": strategy, "logger": records, "callbacks": [observer, *kept], "profiler": None}
         arguments |= {"limit_val_batches": 2 * project.has_split("val"), "num_sanity_val_steps": 0}
-        arguments |= {"enable_model_summary": False, "enable_checkpointing": True}
+        arguments |= {"enable_model_summary": False}
         with running(pl, engine, **arguments) as trainer:
             records.trainer = trainer
             reseed(device, project.seed, "probe")

@@ -45,7 +45,6 @@ class Project:
         arguments = {
             "accelerator": engine.accelerator,
             "precision": engine.precision or ("64-true" if self.dtype == "float64" else "32-true"),
-            "default_root_dir": self.folder,
             "max_epochs": trainer.epochs or -1,
             # Under manual optimization Lightning counts each optimizer's steps, so there only mlrun counts.
             "max_steps": trainer.max_steps if trainer.max_steps and self.module.automatic_optimization else -1,

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from mlrun.engines.torch.engine import TorchEngine
 
 
-def strategy_for(pl: Any, engine: "TorchEngine", device: torch.device) -> dict[str, Any]:
+def strategy_for(pl: Any, engine: "TorchEngine", device: torch.device, seed: int) -> dict[str, Any]:
     """Trainer arguments."""
     if RANKS.get().size == 1:
         return {"strategy": pl.strategies.SingleDeviceStrategy(device)}
@@ -21,6 +21,7 @@ def strategy_for(pl: Any, engine: "TorchEngine", device: torch.device) -> dict[s
     strategy = mixed(_WholeValidation, pl.strategies.DDPStrategy)(
         cluster_environment=environment, find_unused_parameters=True
     )
+    strategy.seed = seed
     return {"strategy": strategy, "devices": engine.devices, "num_nodes": engine.num_nodes}
 
 
@@ -48,8 +49,9 @@ class _WholeValidation:
     """Every rank validates on all rows. Lightning's sampler would repeat some to even the shares, and skew metrics."""
 
     lightning_module: Any
+    seed: int
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
         ranks, trains = RANKS.get(), self.lightning_module.trainer.training
-        return {"num_replicas": ranks.size, "rank": ranks.rank} if trains else {"num_replicas": 1, "rank": 0}
+        return {"num_replicas": ranks.size if trains else 1, "rank": ranks.rank if trains else 0, "seed": self.seed}

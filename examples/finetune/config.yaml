@@ -1,0 +1,17 @@
+# pip install transformers
+# mlrun train conf=examples/finetune/config.yaml
+vars: {checkpoint: sentence-transformers/all-MiniLM-L6-v2}
+data: {_target_: tickets.tickets, checkpoint: "${vars.checkpoint}"}
+model:
+  _target_: transformers.AutoModelForSequenceClassification.from_pretrained
+  pretrained_model_name_or_path: ${vars.checkpoint}
+  num_labels: ${data:num_outputs}
+optimizer:
+  name: adamw
+  lr: 1e-4
+  groups:
+    - {match: "*embeddings*", frozen: true}
+    - {match: "classifier.*", lr_scale: 30}
+    - {ndim: 1, weight_decay: 0}
+scheduler: {name: cosine, warmup_steps: 2}
+trainer: {epochs: 2, batch_size: 12, clip_norm: 1}
