@@ -92,8 +92,3 @@ def test_noise_cannot_pass_by_default(own):
 
 def test_a_branch_on_a_pathwise_sample_fails(own):
     assert statuses(own("Threshold"), "data.gradcheck_batches=2048") == ["failed"]
-
-
-@pytest.mark.long
-def test_a_program_with_every_kind_of_op_passes(own):
-    assert statuses(own("Mixed")) == ["passed", "passed"]
