@@ -61,9 +61,12 @@ def print_leaderboard(ledger: Ledger, console: Console, limit: int) -> None:
     rows = [row for row in ranked(ledger) if row.mean is not None]
     keys = list(dict.fromkeys(key for row in rows[:limit] for key in row.overrides))
     repeated = ledger.plan.repeats > 1
-    table = new_table("rank", *keys, ledger.monitor, *["std", "count"] * repeated, "status", "trial")
+    in_columns = sum(len(key) + 2 for key in keys) <= 48  # more would not fit a terminal
+    table = new_table(
+        "rank", *(keys if in_columns else ["settings"]), ledger.monitor, *["std", "count"] * repeated, "status", "trial"
+    )
     for rank, row in enumerate(rows[:limit], 1):
-        settings = [_brief(row.overrides.get(key, "-")) for key in keys]
+        settings = [_brief(row.overrides.get(key, "-")) for key in keys] if in_columns else [briefly(row.overrides)]
         cells = [rank, *settings, number(row.mean), *[number(row.std), row.runs] * repeated]
         names = trial_name(row.trials[0]) + f"-{trial_name(row.trials[-1])}" * repeated
         table.add_row(*map(plain, cells), status_text(row.status), plain(names))

@@ -155,7 +155,7 @@ def _changed(plan: Plan, arguments: Sequence[str]) -> Plan:
     if points < plan.points:
         raise SettingError("sweep.trials", f"can only be raised, from {plan.points:,}.")
     require_size(points, plan.axes, plan.repeated)
-    plan = dataclasses.replace(plan, points=points, launcher=composition.tree["launcher"])
+    plan = dataclasses.replace(plan, points=points, launcher={"name": "local", **composition.tree.get("launcher", {})})
     launcher = _launcher(plan)
     return dataclasses.replace(plan, launcher={"name": launcher.name, **dataclasses.asdict(launcher)})
 

@@ -5,7 +5,6 @@ import io
 import statistics
 from typing import Any, NamedTuple
 
-from mlrun.errors import InputError
 from mlrun.files import write_atomically
 from mlrun.runs.run import summary
 from mlrun.sweep.ledger import Ledger
@@ -50,17 +49,12 @@ def _is_whole(row: Row) -> bool:
 
 def publish(ledger: Ledger) -> dict[str, Any]:
     """Writes leaderboard.csv and best.yaml, and returns what the sweep's run.json says of the results."""
-    from mlrun.experiment.config.files import read_layer, to_yaml
-
     rows = ranked(ledger)
     write_atomically(ledger.folder / "leaderboard.csv", _csv(ledger, rows))
     best = winner(rows)
     if best:
-        try:
-            tree = read_layer(ledger.trial_folder(best.trials[0]) / "config.yaml").tree
-        except InputError as error:
-            raise OSError(0, str(error)) from error
-        write_atomically(ledger.folder / "best.yaml", to_yaml(tree | {"runs_dir": str(ledger.folder.parent)}).encode())
+        config = ledger.trial_folder(best.trials[0]) / "config.yaml"
+        write_atomically(ledger.folder / "best.yaml", config.read_bytes())
     return {"winner": best and trial_name(best.trials[0]), "step": sum(trial.step for trial in ledger.trials)}
 
 

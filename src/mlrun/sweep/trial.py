@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlrun.experiment.config.files import read_layer, to_yaml
+from mlrun.experiment.config.files import to_yaml
+from mlrun.experiment.config.interpolation import escape
 from mlrun.experiment.execute import Listener
 from mlrun.experiment.own_code import roots_on_resume
 from mlrun.experiment.resume import resume_run
@@ -107,6 +108,7 @@ class _Judge(Attendant):
 
 def _repeat_outside(trial: Path) -> None:
     """Training from a trial's config.yaml makes a run beside the sweep, where `ls` finds it, and not within it."""
-    tree = read_layer(trial / "config.yaml").tree
-    if tree["runs_dir"] == str(trial.parent):
-        write_atomically(trial / "config.yaml", to_yaml(tree | {"runs_dir": str(trial.parents[1])}).encode())
+    inside, beside = (to_yaml({"runs_dir": escape(str(folder))}).encode() for folder in trial.parents[:2])
+    saved = (trial / "config.yaml").read_bytes()
+    if inside in saved:  # by its line, since parsing the file would be a third of a small trial's work
+        write_atomically(trial / "config.yaml", saved.replace(inside, beside, 1))
