@@ -11,12 +11,13 @@ from measure import run_process
 
 # The command, in a process that then reports its own peak memory. The usual figure would take in the workers'.
 DRIVER = """
-import contextlib, io, json, resource, sys
+import contextlib, json, resource, sys, tempfile
 from mlrun.cli import main
-with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
+with contextlib.redirect_stdout(tempfile.TemporaryFile("w+")) as printed, contextlib.suppress(SystemExit):
     main()
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-print(json.dumps([json.loads(printed.getvalue()), peak / 1e6]))
+printed.seek(0)
+print(json.dumps([json.load(printed), peak / 1e6]))
 """
 SPACE = (
     "optimizer=adamw",

@@ -89,7 +89,24 @@ def short_path(path: Path) -> str:
 
 
 def print_json(document: Any) -> None:
-    print(to_json(document, indent=2))
+    """An iterator is printed as a list, an item at a time, so that a large sweep is never whole in memory."""
+    sys.stdout.writelines(_json_pieces(document, ""))
+    print()
+
+
+def _json_pieces(value: Any, margin: str) -> Iterator[str]:
+    if isinstance(value, Iterator):
+        brackets, entries = "[]", (("", item) for item in value)
+    elif isinstance(value, dict) and any(isinstance(item, Iterator) for item in value.values()):
+        brackets, entries = "{}", ((f"{to_json(key)}: ", item) for key, item in value.items())
+    else:
+        yield to_json(value, indent=2).replace("\n", f"\n{margin}")
+        return
+    yield brackets[0]
+    for index, (label, item) in enumerate(entries):
+        yield f"{',' * bool(index)}\n{margin}  {label}"
+        yield from _json_pieces(item, f"{margin}  ")
+    yield f"\n{margin}{brackets[1]}"
 
 
 def split_conf(arguments: Sequence[str] | None) -> tuple[str | None, list[str]]:

@@ -59,7 +59,7 @@ def publish(ledger: Ledger) -> dict[str, Any]:
 
 
 def document(ledger: Ledger, status: str, queue: Queue | None = None, brief: bool = False) -> dict[str, Any]:
-    """What `--json` prints of a sweep."""
+    """What `--json` prints of a sweep. Its two long lists are iterators."""
 
     def trial(number: int) -> dict[str, Any]:
         return {**summary(ledger.run(number, queue)), "overrides": ledger.overrides(number)}
@@ -83,7 +83,7 @@ def document(ledger: Ledger, status: str, queue: Queue | None = None, brief: boo
     }
     if brief:
         return shown
-    return shown | {"leaderboard": [*map(entry, rows)], "trials": [*map(trial, range(ledger.plan.trials))]}
+    return shown | {"leaderboard": map(entry, rows), "trials": map(trial, range(ledger.plan.trials))}
 
 
 def _csv(ledger: Ledger, rows: list[Row]) -> bytes:
