@@ -97,7 +97,7 @@ def line(name: object, values: list[float]) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=["parallel", "overhead", "search"], action="append")
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args()
     parts = {
