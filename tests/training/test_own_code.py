@@ -161,3 +161,11 @@ def test_an_error_during_training_points_at_the_line_and_keeps_the_traceback(tra
         train(PLAIN, "metrics=[{_target_:net.broken}]", "run_id=a", rest="def broken(p, y):\n    return 1 / 0\n")
     assert "ZeroDivisionError" in (project / "runs/a/traceback.txt").read_text()
     assert np.isfinite(saved(project / "runs/a")["model/layer.weight"]).all()
+
+
+def test_a_model_that_needs_other_data_says_which(project):
+    (project / "a.txt").write_text("to be or not to be " * 200)
+    with pytest.raises(mlrun.InputError, match="Use model=gpt"):
+        mlrun.train(None, ["data=text", "data.path=a.txt"])
+    with pytest.raises(mlrun.InputError, match="data=rollouts"):
+        mlrun.train(None, ["model=poisson"])

@@ -28,6 +28,7 @@ from mlrun.experiment.portable import Compiled, compile_portable
 from mlrun.experiment.scoring import choose_metrics, choose_monitor, term_names
 from mlrun.experiment.tiers import is_datamodule, tier_of
 from mlrun.graph import State
+from mlrun.models.shipped import CNN, MLP, ResNet
 from mlrun.optim.schedules import Constant, OneCycle, Plateau
 from mlrun.optim.timetable import Timetable
 from mlrun.settings import SettingError, build, field_types
@@ -64,11 +65,12 @@ class Experiment:
         best = f"{recipe.mode} {recipe.monitor}" if recipe.monitor else "the last, since there is no validation split"
         own = isinstance(config.scheduler, Target)
         schedule = f"{config.scheduler} by {recipe.program.opaque.own.interval}" if own else timetable
+        loss = "the rollouts' cost" if recipe.source.needs_state else f"{_name(config.loss)} loss"
         return {
             "engine": f"{self.engine}, {config.dtype}",
             "model": f"{_name(config.model)} ({recipe.program.tier} tier), {size:,} trained values",
             "data": f"{_name(config.data)}: {self.data}",
-            "training": f"{_name(config.loss)} loss, {_name(config.optimizer)} at {timetable.lr:g}, {schedule}",
+            "training": f"{loss}, {_name(config.optimizer)} at {timetable.lr:g}, {schedule}",
             "length": f"{epochs:.4g} epochs, {timetable.total_steps:,} steps of batch {trainer.batch_size}{parts}",
             "best": best,
         }
@@ -89,11 +91,15 @@ def assemble(config: Config, folder: Path, fresh: bool = True) -> Experiment:
     data = _understand(config, unwrapped)
     if not isinstance(config.loss, Target):
         config = dataclasses.replace(config, loss=config.loss.resolved(data))
+    if data.preprocessing.get("kind") == "text" and isinstance(config.model, MLP | CNN | ResNet):
+        raise SettingError("model", f"is {config.model.name}, which cannot predict text. Use model=gpt.")
     known["data:input_shape"] = data.input_shape
     known["data:num_outputs"] = data.num_outputs if isinstance(config.loss, Target) else config.loss.num_outputs(data)
 
     model = build_model(config, known)
     tier = tier_of(type(model))
+    if hasattr(model, "rollout") and tier is None:
+        raise SettingError("data", "must be rollouts for a stochastic program. Set data=rollouts.")
     if tier is None:
         raise SettingError(
             "model._target_",
@@ -114,13 +120,13 @@ def assemble(config: Config, folder: Path, fresh: bool = True) -> Experiment:
     if tier == "portable":
         forward = Forward(model, loss, config.dtype)
         config, weights = starting_weights(config, forward.weights(), fresh)
-        compiled = compile_portable(forward, weights, source, _with_cycled_momentum(config), engine.traces)
+        compiled = compile_portable(forward, weights, source, with_cycled_momentum(config), engine.traces)
     else:
         from mlrun.experiment.torch_tier import compile_torch, wrap_module
 
         module = wrap_module(model, loss, source, config)
         config, weights = starting_weights(config, module.weights(), fresh)
-        compiled = compile_torch(module, weights, source, _with_cycled_momentum(config), known)
+        compiled = compile_torch(module, weights, source, with_cycled_momentum(config), known)
     engine = equip(engine, known)
     engine.check(compiled.program)
     return Experiment(config, engine, data, _recipe(config, compiled, source, known), compiled.state)
@@ -224,7 +230,7 @@ def _with_trainer(config: Config, **changes: Any) -> Config:
     return dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, **changes))
 
 
-def _with_cycled_momentum(config: Config) -> Config:
+def with_cycled_momentum(config: Config) -> Config:
     """A momentum that the schedule supplies needs its slot, even where the optimizer's own is 0."""
     schedule, rule = config.scheduler, config.optimizer
     if isinstance(schedule, OneCycle) and schedule.cycle_momentum and not isinstance(rule, Target):
@@ -232,14 +238,19 @@ def _with_cycled_momentum(config: Config) -> Config:
     return config
 
 
-def _recipe(config: Config, compiled: Compiled, source: Batches, known: Mapping[str, Any]) -> Recipe:
-    trainer, per_epoch = config.trainer, source.steps_per_epoch
+def lay_out_schedule(config: Config, lr: float, per_epoch: int) -> Timetable:
+    trainer = config.trainer
     schedule = Constant() if isinstance(config.scheduler, Target) else config.scheduler
-    timetable = Timetable(schedule, compiled.update.rule.lr, trainer.total_steps(per_epoch), per_epoch)
+    timetable = Timetable(schedule, lr, trainer.total_steps(per_epoch), per_epoch)
     for notice in timetable.notices():
         log.warning("%s", notice)
     if (trainer.max_steps or 0) > timetable.total_steps:
         log.warning("trainer.epochs ends the run before trainer.max_steps. Set it to null to go by steps alone.")
+    return timetable
+
+
+def _recipe(config: Config, compiled: Compiled, source: Batches, known: Mapping[str, Any]) -> Recipe:
+    trainer, timetable = config.trainer, lay_out_schedule(config, compiled.update.rule.lr, source.steps_per_epoch)
     metrics = choose_metrics(config, source.data, compiled.sample, known)
     if isinstance(config.scheduler, Target) and (direction := compiled.program.opaque.own.plateau_mode):
         config = dataclasses.replace(config, scheduler=Plateau(mode=direction))  # it needs a monitor as mlrun's does

@@ -136,4 +136,4 @@ def _score_test_split(loop: Loop, handle: Handle, checkpoints: Checkpoints) -> N
     if isinstance(handle, ScoresItself):
         loop.log("test", handle.score("test"))
     else:
-        loop.log("test", loop.recipe.score((batch, handle.forward(batch)) for batch in loop.scoring("test")))
+        loop.log("test", loop.recipe.score(handle.forward_all(loop.scoring("test"))))

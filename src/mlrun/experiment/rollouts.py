@@ -2,10 +2,8 @@
 
 import dataclasses
 import inspect
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -17,16 +15,20 @@ from mlrun.data.holdout import DataSettings
 from mlrun.data.keys import reseed_globals
 from mlrun.data.source import Microbatch
 from mlrun.errors import InputError, users_code
-from mlrun.experiment.assemble import Experiment, _with_cycled_momentum, choose_engine
+from mlrun.experiment.assemble import (
+    Experiment,
+    choose_engine,
+    lay_out_schedule,
+    starting_weights,
+    with_cycled_momentum,
+)
 from mlrun.experiment.config.options import option_class
 from mlrun.experiment.config.schema import Config, Target
-from mlrun.experiment.init_from import transplant, weights_file
 from mlrun.experiment.own_code import instantiate
 from mlrun.experiment.scoring import choose_monitor
 from mlrun.models.programs import ProgramSettings
 from mlrun.optim.rules import Rule
-from mlrun.optim.schedules import Plateau, Schedule
-from mlrun.optim.timetable import Timetable
+from mlrun.optim.schedules import Plateau
 from mlrun.settings import Count, Positive, Range, SettingError
 from mlrun.stochastic import Program
 from mlrun.stochastic.episodes import Episodes
@@ -37,8 +39,6 @@ from mlrun.stochastic.surrogate import Site, Surrogate
 from mlrun.training.forward import RESERVED, Declare, Forward
 from mlrun.training.loop import Recipe
 from mlrun.training.program import traced_program, untraced_program
-
-log = logging.getLogger(__name__)
 
 DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, MAX_BATCH_SIZE = 32, 12, 100_000
 
@@ -67,20 +67,16 @@ class RolloutSettings(DataSettings):
         microbatch_size = engine.microbatch_size(batch_size, trainer.microbatch_size)
         epochs = trainer.epochs or (None if trainer.max_steps else DEFAULT_EPOCHS)
         trainer = dataclasses.replace(trainer, batch_size=batch_size, microbatch_size=microbatch_size, epochs=epochs)
+        config = dataclasses.replace(config, engine=engine, trainer=trainer)
 
         with setting(FLOAT, np.dtype(config.dtype)), users_code("model"):
             runner = Runner(self.concurrency, self.timeout)
             episodes = Episodes(_build_program(config, known), runner, self.baseline, RESERVED)
             surrogate = Surrogate([], episodes.ops)
             forward = _SurrogateForward(surrogate, lambda output, y: output, config.dtype)
-            weights = forward.weights()
-            if fresh and trainer.init_from:
-                path = weights_file(trainer.init_from, Path(config.runs_dir))
-                weights = transplant(weights, path, trainer.init_skip)
-                trainer = dataclasses.replace(trainer, init_from=str(path.absolute()))
+            config, weights = starting_weights(config, forward.weights(), fresh)
             surrogate.load(weights)
             surrogate.sites = _probe(episodes, config.seed)
-        config = dataclasses.replace(config, engine=engine, trainer=trainer)
         source = Rollouts(
             episodes=episodes,
             surrogate=surrogate,
@@ -91,8 +87,8 @@ class RolloutSettings(DataSettings):
             steps_per_epoch=self.steps_per_epoch,
         )
 
-        rule = _with_cycled_momentum(config).optimizer
-        assert isinstance(rule, Rule) and isinstance(config.scheduler, Schedule)
+        rule = with_cycled_momentum(config).optimizer
+        assert isinstance(rule, Rule)
         with users_code("The program's modules cannot run on a batch"):
             pair = _two_microbatches(source)
             if engine.traces:
@@ -100,14 +96,9 @@ class RolloutSettings(DataSettings):
             else:
                 program, update, state = untraced_program(forward, rule, trainer)
         engine.check(program)
-        steps = trainer.total_steps(self.steps_per_epoch)
-        timetable = Timetable(config.scheduler, update.rule.lr, steps, self.steps_per_epoch)
-        for notice in timetable.notices():
-            log.warning("%s", notice)
-        if (trainer.max_steps or 0) > steps:
-            log.warning("trainer.epochs ends the run before trainer.max_steps. Set it to null to go by steps alone.")
+        timetable = lay_out_schedule(config, update.rule.lr, self.steps_per_epoch)
         monitor, mode = choose_monitor(config, list(episodes.logged), [], has_validation=False)
-        recipe = Recipe(trainer, program, source, update, timetable, [], monitor, mode)
+        recipe = Recipe(config.trainer, program, source, update, timetable, [], monitor, mode)
         return Experiment(config, engine, source, recipe, state)  # type: ignore[arg-type]
 
 

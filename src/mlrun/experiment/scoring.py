@@ -22,7 +22,8 @@ _AUTO = {"classification": ("accuracy",), "regression": ("mae", "rmse", "r2"), N
 def choose_metrics(config: Config, data: Dataset, sample: Arrays, known: Mapping[str, Any]) -> list[Metric]:
     """`sample` holds one microbatch with the model's outputs for it."""
     if config.metrics == "auto":
-        metrics = [METRICS[name] for name in _AUTO[data.task] if _fits(METRICS[name], data, sample)]
+        names = ("perplexity",) * (data.preprocessing.get("kind") == "text") + _AUTO[data.task]
+        metrics = [METRICS[name] for name in names if _fits(METRICS[name], data, sample)]
         return [metric for metric in metrics if f"term/{metric.name}" not in sample]
     metrics = []
     for index, item in enumerate(config.metrics):

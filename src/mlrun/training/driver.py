@@ -17,6 +17,6 @@ def drive(loop: Course, device: Stepper) -> None:
         steps = loop.next_steps(device.steps_per_call, device.state)
         loop.after_steps(steps, device.train(steps))
         if loop.validation_due:
-            loop.after_validation((batch, device.forward(batch)) for batch in loop.scoring("val"))
+            loop.after_validation(device.forward_all(loop.scoring("val")))
         if loop.save_due:
             loop.save(device.state())

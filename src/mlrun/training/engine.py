@@ -1,6 +1,6 @@
 """What training asks of an engine, and what an engine sees of training."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, Self, runtime_checkable
@@ -59,6 +59,10 @@ class Handle(Protocol):
 
     def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
         """The outputs of the eval or predict Graph, by the averaged weights where there are any."""
+
+    def forward_all(self, batches: Iterable[Microbatch], mode: str = "eval") -> Iterator[tuple[Microbatch, Arrays]]:
+        """Each microbatch with its `forward`. An engine that can take several at once overrides this."""
+        return ((batch, self.forward(batch, mode)) for batch in batches)
 
     def gradients(self, batch: Microbatch) -> tuple[Arrays, Arrays]:
         """The outputs of the train Graph, and the objective's gradient by State name. Changes no State."""

@@ -9,10 +9,10 @@ from mlrun.engines.numpy.plan import Plan
 from mlrun.graph import Arrays, Program, State
 from mlrun.optim.update import scored_weights
 from mlrun.training.driver import drive
-from mlrun.training.engine import Course, Outcome, Step
+from mlrun.training.engine import Course, Handle, Outcome, Step
 
 
-class NumpyHandle:
+class NumpyHandle(Handle):
     steps_per_call = 1
 
     def __init__(self, program: Program, state: State) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -42,7 +41,6 @@ class PopxlHandle:
         self._reports = {name: update.nodes[index] for name, index in update.outputs if not is_state(name)}
         self._dtypes = {name: array.dtype for name, array in state.items() if is_state(name)}
         self._foreign = _foreign(state)
-        self._scored_ahead: deque[tuple[Microbatch, Arrays]] = deque()
         request = {
             "do": "compile",
             "program": encode_program(program),
@@ -52,7 +50,7 @@ class PopxlHandle:
         worker.ask("compiling the program and attaching to the device", request, self._narrowed(state))
 
     def fit(self, loop: Course) -> None:
-        drive(cast(Course, _ScoringAhead(loop, self)), self)
+        drive(loop, self)
 
     def train(self, steps: Sequence[Step]) -> list[Outcome]:
         outcomes, outputs = [], []
@@ -67,8 +65,6 @@ class PopxlHandle:
         return outcomes
 
     def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
-        if mode == "eval" and self._scored_ahead and self._scored_ahead[0][0] is batch:
-            return self._scored_ahead.popleft()[1]
         return next(self.forward_all([batch], mode))[1]
 
     def forward_all(self, batches: Iterable[Microbatch], mode: str = "eval") -> Iterator[tuple[Microbatch, Arrays]]:
@@ -76,15 +72,6 @@ class PopxlHandle:
         rounds = (Round(mode, group) for group in _in_groups(batches, self._layout.replicas))
         for each, results, _ in self._run("evaluating", rounds):
             yield from zip(each.batches, results, strict=True)
-
-    def score_ahead(self, batches: Iterable[Microbatch]) -> Iterator[Microbatch]:
-        """Yields the batches, each with its result ready for the call of `forward` that follows."""
-        for scored in self.forward_all(batches):
-            self._scored_ahead.append(scored)
-            try:
-                yield scored[0]
-            finally:
-                self._scored_ahead.clear()
 
     def gradients(self, batch: Microbatch) -> tuple[Arrays, Arrays]:
         _, (outputs,), _ = next(self._run("differentiating", [Round("train", [batch])]))
@@ -151,19 +138,6 @@ class PopxlHandle:
                 for name, node in self._hyper.items():
                     stream(name, node)[number] = each.ends.hyper[name]
         return streams
-
-
-class _ScoringAhead:
-    """The Loop, unchanged but that validation fills whole host calls, though the driver asks batch by batch."""
-
-    def __init__(self, loop: Course, handle: PopxlHandle) -> None:
-        self._loop, self._handle = loop, handle
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loop, name)
-
-    def scoring(self, split: str) -> Iterable[Microbatch]:
-        return self._handle.score_ahead(self._loop.scoring(split))
 
 
 def _foreign(state: State) -> State:

@@ -19,13 +19,13 @@ from mlrun.engines.torch.ranks import RANKS, Ranks
 from mlrun.engines.torch.trainer import make_callbacks
 from mlrun.graph import Arrays, Program, State
 from mlrun.optim.update import EMA
-from mlrun.training.engine import ENGINE_STATE, Course, Outcome, Step
+from mlrun.training.engine import ENGINE_STATE, Course, Handle, Outcome, Step
 
 if TYPE_CHECKING:
     from mlrun.engines.torch.engine import TorchEngine
 
 
-class TorchHandle:
+class TorchHandle(Handle):
     """Only `train` and `scored` involve other ranks; the rest can be called on one alone."""
 
     def __init__(self, engine: "TorchEngine", program: Program, state: State, device: torch.device) -> None:

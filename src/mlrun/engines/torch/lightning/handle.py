@@ -18,7 +18,7 @@ from mlrun.engines.torch.ranks import RANKS
 from mlrun.engines.torch.trainer import make_callbacks, mixed, running
 from mlrun.errors import InputError
 from mlrun.graph import Arrays, Program, State
-from mlrun.training.engine import ENGINE_STATE, Course
+from mlrun.training.engine import ENGINE_STATE, Course, Handle
 from mlrun.training.loop import Loop
 from mlrun.training.settings import TrainerSettings
 
@@ -30,7 +30,7 @@ _IN_MEMORY = "mlrun-checkpoint"
 _NOT_KEPT = ("loops", "hyper_parameters", "hparams_name", "hparams_type")
 
 
-class LightningHandle:
+class LightningHandle(Handle):
     def __init__(self, engine: "TorchEngine", program: Program, state: State, device: torch.device) -> None:
         self._engine, self._device = engine, device
         self._project: Project = program.opaque
