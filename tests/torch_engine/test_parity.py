@@ -79,7 +79,9 @@ def test_float32_gradients_and_updates_agree(user, model, optimizer, schedule):
             inputs |= {f"written/{name}": value for name, value in outputs.items()}
             inputs |= {name: np.float32(value) for name, value in step.hyper.items()}
             inputs |= {"objective": outputs["objective"], "active": np.True_}
-            updated = Lowered(program.update, torch.device("cpu"))({k: torch.tensor(v) for k, v in inputs.items()})
+            updated = Lowered(program.update, torch.device("cpu"), reuse=True)(
+                {k: torch.tensor(v) for k, v in inputs.items()}
+            )
             first.train([step])
             for name in updated.keys() & state.keys():
                 np.testing.assert_allclose(updated[name], first.state()[name], rtol=1e-6, atol=1e-6)

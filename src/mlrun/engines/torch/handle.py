@@ -34,7 +34,7 @@ class TorchHandle(Handle):
         self.network: Network = program.opaque or GraphNetwork(program, state, device, engine.compile)
         if program.opaque:
             program.opaque.place(device, engine.compile)
-        self._update = Lowered(program.update, device)
+        self._update = Lowered(program.update, device, reuse=True)
         self._true = torch.tensor(True, device=device)
         self._written = [name.removeprefix("written/") for name in program.update.inputs if name.startswith("written/")]
         self._scale = LossScale() if engine.precision == "16-mixed" else None

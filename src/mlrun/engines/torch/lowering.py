@@ -1,6 +1,6 @@
 """Graphs as native torch kernels. Torch differentiates them itself."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from mlrun.errors import InputError
 from mlrun.graph import Graph
 
 Tensors = dict[str, Tensor]
+_ARITHMETIC = ("add", "sub", "mul", "div", "sqrt")
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -104,10 +105,25 @@ def require_lowerable(graph: Graph) -> None:
             )
 
 
-class Lowered:
-    """A Graph as a function from named tensors to named tensors."""
+def _in_place(graph: Graph, index: int, dying: Sequence[int]) -> Callable[..., Tensor] | None:
+    """The node's kernel, writing over an operand that only arithmetic has made or read, and so has no alias."""
+    node, nodes = graph.nodes[index], graph.nodes
+    for place, source in enumerate(node.inputs if node.op in _ARITHMETIC else ()):
+        fits = (nodes[source].shape, nodes[source].dtype) == (node.shape, node.dtype)
+        users = (each for each in nodes[source:index] if each is nodes[source] or source in each.inputs)
+        if fits and source in dying and all(each.op in _ARITHMETIC for each in users):
+            return partial(_into, KERNELS[node.op], place)
+    return None
 
-    def __init__(self, graph: Graph, device: torch.device) -> None:
+
+def _into(kernel: Callable[..., Tensor], place: int, *operands: Tensor) -> Tensor:
+    return kernel(*operands, out=operands[place])
+
+
+class Lowered:
+    """A Graph as a function from named tensors to named tensors. One that will `reuse` memory has no gradient."""
+
+    def __init__(self, graph: Graph, device: torch.device, reuse: bool = False) -> None:
         self.inputs, self._outputs, self._nodes = graph.inputs, graph.outputs, graph.nodes
         self._start = [
             to_tensor(node.options["value"].array, device) if node.op == "constant" else None for node in graph.nodes
@@ -124,6 +140,11 @@ class Lowered:
             for index, node in enumerate(graph.nodes)
             if node.op not in ("input", "constant")
         ]
+        if reuse:
+            self._calls = [
+                (index, _in_place(graph, index, frees) or kernel, sources, frees)
+                for index, kernel, sources, frees in self._calls
+            ]
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensors:
         values: list[Any] = list(self._start)
