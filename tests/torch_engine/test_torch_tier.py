@@ -10,7 +10,7 @@ from mlrun.experiment.assemble import assemble
 from mlrun.experiment.config.schema import load_config
 from mlrun.experiment.own_code import importing_from
 from support import assert_same_run, history, saved
-from torch_engine.runs import assert_close_runs, line_of, start, stopped_at
+from torch_engine.runs import line_of, start, stopped_at
 
 pytestmark = pytest.mark.usefixtures("user")
 
@@ -182,11 +182,12 @@ def test_the_compiler_is_given_the_model(monkeypatch):
     backend = lambda graph, inputs: graphs.append(graph) or graph.forward  # noqa: E731
     monkeypatch.setattr(torch, "compile", lambda model, **options: real(model, backend=backend, **options))
     overrides = ["dtype=float64", "trainer.epochs=1"]
-    for tier in ("portable", "torch"):
+    for tier in ("portable", "torch", "lightning"):
         graphs.clear()
+        torch.compiler.reset()
         compiled = mlrun.train(f"{tier}.yaml", [*overrides, "engine.compile=true"])
         assert graphs
-        assert_close_runs(compiled, mlrun.train(f"{tier}.yaml", overrides))
+        assert compiled.metrics == pytest.approx(mlrun.train(f"{tier}.yaml", overrides).metrics, abs=1e-8)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """A LightningModule, open on torch. Its State is the module's weights, and the rest of Lightning's checkpoint."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -57,9 +57,10 @@ class LightningHandle(Handle):
             stock = trainer.fit_loop.epoch_loop
             trainer.fit_loop.epoch_loop = mixed(EpochLoop, type(stock))(trainer, stock.min_steps, stock.max_steps)
             trainer.fit_loop.epoch_loop.bridge = bridge
-            module = torch.compile(project.module) if self._engine.compile else project.module
+            if self._engine.compile:
+                _compile_parts(project.module)
             reseed(self._device, project.seed, "setup")
-            trainer.fit(module, datamodule=project.datamodule, ckpt_path=self._offer_checkpoint())
+            trainer.fit(project.module, datamodule=project.datamodule, ckpt_path=self._offer_checkpoint())
 
     def score(self, split: str) -> dict[str, float]:
         """What the module logs over its `val` or `test` loader."""
@@ -139,6 +140,20 @@ class _MemoryIO:
             return super().load_checkpoint(path, *arguments, **options)  # type: ignore[misc]
         checkpoint, self.held = self.held, None
         return checkpoint
+
+
+def _compile_parts(module: torch.nn.Module) -> None:
+    """Not the LightningModule itself, whose steps would take the compiler into `self.log`, where it fails."""
+    for child in module.children():
+        if isinstance(child, torch.nn.ModuleList | torch.nn.ModuleDict):
+            _compile_parts(child)
+        elif next(child.parameters(), None) is not None:
+            child.forward = _compiled(child.forward)
+
+
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    # Through a function of our own, since the compiler does not start in one of torch's, such as Sequential's.
+    return torch.compile(lambda *arguments, **options: forward(*arguments, **options))
 
 
 def _as_state(checkpoint: dict[str, Any], position: dict[str, Any]) -> State:
