@@ -58,7 +58,7 @@ class Origin:
 
 
 Origins = Mapping[str, Origin]
-ONE_VALUE = "A run takes one value: write a list as [a,b], and put text with a comma in 'quotes'."
+ONE_VALUE = "A run takes one value. Write a list as [a,b] and text with a comma in 'quotes', or use `mlrun sweep`."
 
 
 class SettingError(InputError, ValueError):

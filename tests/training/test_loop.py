@@ -126,6 +126,28 @@ def test_a_diverging_run_names_the_step_and_keeps_finite_weights(project, lr):
     assert all(np.isfinite(array).all() for array in saved(run.dir).values())
 
 
+def test_a_diverged_run_recovers_at_a_lower_rate(project):
+    x = np.random.default_rng(0).normal(size=(640, 3)) * 100
+    np.savez("wild.npz", x_train=x, y_train=x.sum(1))
+    with pytest.raises(mlrun.RunError, match="checkpoint of step 0"):
+        mlrun.train(None, ["data=arrays", "data.path=wild.npz", "optimizer=sgd", "optimizer.lr=0.5", "run_id=a"])
+    assert mlrun.resume("a", ["optimizer.lr=1e-6"]).metrics["train/r2"] > 0.99
+
+
+def test_init_from_says_when_the_classes_differ(blobs, caplog):
+    first = mlrun.train(None, blobs)
+    np.savez("other.npz", x_train=np.eye(4)[[0, 1, 2]], y_train=["a", "b", "c"])
+    mlrun.train(None, [*blobs, f"trainer.init_from={first.id}"])
+    assert "differ" not in caplog.text
+    mlrun.train(None, [*blobs, f"trainer.init_from={first.id}", "data.path=other.npz"])
+    assert "The classes differ" in caplog.text
+
+
+def test_a_split_seed_without_a_split_is_refused(blobs):
+    with pytest.raises(mlrun.InputError, match="split_seed does nothing"):
+        mlrun.train(None, [*blobs, "data.split_seed=3"])
+
+
 def test_regression_reports_its_own_metrics(project):
     x = np.random.default_rng(0).normal(size=(300, 3))
     np.savez("line.npz", x_train=x, y_train=x @ [1.0, -2.0, 0.5])

@@ -127,6 +127,24 @@ def rows_seen(predictions, y):
     assert [run.metrics[f"{split}/rows_seen"] for split in ("train", "val", "test")] == [50, 13, 11]
 
 
+def test_one_output_against_a_vector_of_targets_is_never_broadcast_silently(project, caplog):
+    np.savez("line.npz", x_train=np.eye(4), y_train=np.arange(4) / 3)
+    (project / "own.py").write_text("def miss(p, y): return abs(p - y)\ndef worst(p, y): return abs(p - y).max()")
+    settings = ["data=arrays", "data.path=line.npz", "trainer.epochs=1"]
+    with pytest.raises(mlrun.InputError, match=r"pairs every row.*output\[:, 0\]"):
+        mlrun.train(None, [*settings, "loss._target_=own.miss"])
+    mlrun.train(None, [*settings, "metrics=[{_target_:own.worst}]"])
+    assert "take output[:, 0]" in caplog.text
+
+
+def test_a_runs_config_says_when_it_no_longer_matches_the_code_or_the_run(train, project, caplog):
+    run = mlrun.resume(train(PLAIN), ["trainer.epochs=7"])
+    (project / "net.py").write_text("raise SystemError")
+    mlrun.train(run.dir / "config.yaml")
+    assert "net.py has changed" in caplog.text
+    assert "That run changed trainer.epochs" in caplog.text
+
+
 def test_a_loss_that_averages_over_the_batch_is_refused(train):
     with pytest.raises(mlrun.InputError, match="a value for each of the 16 examples"):
         train(PLAIN, "loss._target_=mlrun.nn.CrossEntropyLoss")

@@ -86,6 +86,7 @@ def test_a_fault_in_the_middle_of_ten_layers_is_named_with_its_line(check, tier,
     fault = report.checks[-1]
     assert not report
     assert (fault.name, fault.facts["argument"]) == ("Scale", f"argument {argument}")
+    assert "net.py, line 9; called at" in fault.detail
     assert "net.py, line 24" in fault.detail
     assert hint in fault.detail
     assert statuses(report)["layers.9.weight"] == "passed"

@@ -64,6 +64,7 @@ class Function:
 
         # Part of the node, so that tracing twice notices a setting that is drawn at random.
         settings = repr([each for each in others.values() if _is_plain(each)])
+        backward.__wrapped__ = cls.backward  # type: ignore[attr-defined]  # for gradcheck to point at
         primitive = Primitive("custom", forward, backward, saves=True)
         return apply(
             primitive, *(as_tensor(arguments[place]) for place in places), name=cls.__name__, settings=settings

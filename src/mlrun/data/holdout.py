@@ -55,7 +55,10 @@ class DataSettings:
             raise SettingError(
                 self.split_key, "does not apply, since the data has its own validation split. Remove it."
             )
-        return not has_own and bool(self.folds or self.fraction)
+        holds = not has_own and bool(self.folds or self.fraction)
+        if self.split_seed and not holds:
+            raise SettingError("data.split_seed", "does nothing, since no rows are held out. Remove it.")
+        return holds
 
     def divide(self, count: int, classes: np.ndarray | None = None) -> Division:
         """At random, giving each side its share of every class."""

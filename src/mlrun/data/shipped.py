@@ -55,6 +55,10 @@ class Digits(_GreyImages):
     """UCI handwritten digits, 8x8 with values to 16; credited in bundled/CREDITS.md."""
 
     name = "digits"
+    # These are the default, so a key of another option most likely means that none was picked.
+    hints: ClassVar = dict.fromkeys(
+        ("path", "target"), "Say what kind of data it is too: data=table, images, text or arrays."
+    )
     default_val_fraction = 0.2
     mean, std = 0.0, 16.0
 

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlrun.errors import RunError
+from mlrun.errors import InputError, RunError
 from mlrun.experiment.config.schema import load_config
 from mlrun.experiment.execute import Watcher
 from mlrun.experiment.own_code import roots_for
@@ -20,6 +20,8 @@ def train(conf: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) ->
     Raises InputError for a bad config or data, and RunError for a run that fails.
     """
     config, folder = load_config(None if conf is None else os.fspath(conf), _listed(overrides))
+    if config.launcher.name != "local":
+        raise InputError("mlrun.train runs in this process. Use the mlrun command, or add launcher=local.")
     return _finished(start_run(config, roots_for(folder), Watcher()))
 
 

@@ -20,7 +20,7 @@ from mlrun.errors import users_code
 from mlrun.experiment.config.interpolation import escape, fill_in, is_waiting, leaves, map_text
 from mlrun.experiment.config.options import option_class
 from mlrun.experiment.config.schema import AutoEngine, Config, Target
-from mlrun.experiment.init_from import transplant, weights_file
+from mlrun.experiment.init_from import compare_data, transplant, weights_file
 from mlrun.experiment.losses import FromModel, PerExample
 from mlrun.experiment.own_code import instantiate, locate, ready_to_call, seeded
 from mlrun.experiment.own_data import OwnData, call_data
@@ -62,16 +62,18 @@ class Experiment:
         size = sum(self.state[name].size for name in recipe.program.trainable)
         parts = f" in parts of {trainer.microbatch_size}" * (trainer.microbatch_size != trainer.batch_size)
         epochs = timetable.total_steps / recipe.source.steps_per_epoch
+        length = f"{epochs:.4g} epoch{'s' * (epochs != 1)}, {timetable.total_steps:,} steps"
         best = f"{recipe.mode} {recipe.monitor}" if recipe.monitor else "the last, since there is no validation split"
         own = isinstance(config.scheduler, Target)
         schedule = f"{config.scheduler} by {recipe.program.opaque.own.interval}" if own else timetable
+        rate = getattr(config.scheduler, "max_lr", None) or timetable.lr
         loss = "the rollouts' cost" if recipe.source.needs_state else f"{_name(config.loss)} loss"
         return {
             "engine": f"{self.engine}, {config.dtype}",
             "model": f"{_name(config.model)} ({recipe.program.tier} tier), {size:,} trained values",
             "data": f"{_name(config.data)}: {self.data}",
-            "training": f"{loss}, {_name(config.optimizer)} at {timetable.lr:g}, {schedule}",
-            "length": f"{epochs:.4g} epochs, {timetable.total_steps:,} steps of batch {trainer.batch_size}{parts}",
+            "training": f"{loss}, {_name(config.optimizer)} at {rate:g}, {schedule}",
+            "length": f"{length} of batch {trainer.batch_size}{parts}",
             "best": best,
         }
 
@@ -127,6 +129,8 @@ def assemble(config: Config, folder: Path, fresh: bool = True) -> Experiment:
         module = wrap_module(model, loss, source, config)
         config, weights = starting_weights(config, module.weights(), fresh)
         compiled = compile_torch(module, weights, source, with_cycled_momentum(config), known)
+    if fresh and config.trainer.init_from:
+        compare_data(Path(config.trainer.init_from), data.document())
     engine = equip(engine, known)
     engine.check(compiled.program)
     return Experiment(config, engine, data, _recipe(config, compiled, source, known), compiled.state)

@@ -66,7 +66,8 @@ def refusal(folder: Path, cause: str) -> InputError:
 
 def _differences(old: Any, new: Any, key: str) -> Iterator[Change]:
     if isinstance(old, dict) and isinstance(new, dict):
-        for name in {**old, **new}:
+        # Keys that went with a swapped option are no changes of their own.
+        for name in {**old, **new} if old.get("name") == new.get("name") else new:
             yield from _differences(old.get(name), new.get(name), join_key(key, name))
     elif old != new:
         yield Change(key, old, new)

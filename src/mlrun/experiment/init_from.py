@@ -1,11 +1,14 @@
 """Starting a run from weights that were trained elsewhere."""
 
+import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from mlrun.data.arrays import read_npz
+from mlrun.files import to_json
 from mlrun.graph import Arrays, State
 from mlrun.optim.update import scored_weights
 from mlrun.runs.checkpoint import read_weights
@@ -44,6 +47,19 @@ def transplant(weights: State, path: Path, skip: Sequence[str]) -> State:
         )
     log.info("Starting from %s: %d of %d tensors.", path, len(taken), len(own))
     return weights | {f"model/{name}": stored[name].astype(own[name].dtype) for name in taken}
+
+
+def compare_data(path: Path, document: Mapping[str, Any]) -> None:
+    """Weights of the right shape can still mean something else: other classes, or other columns."""
+    try:
+        theirs = json.loads((path.parent.with_name("data.json")).read_bytes())
+    except (OSError, ValueError):  # not from a run
+        return
+    ours = json.loads(to_json(document))
+    parts = {"classes": "classes", "preprocessing": "inputs, or their scaling,"}
+    for key, what in parts.items() if isinstance(theirs, dict) else ():
+        if theirs.get(key) != ours[key]:
+            log.warning("The %s differ from those that trainer.init_from was trained on.", what)
 
 
 def _read(path: Path) -> Arrays:

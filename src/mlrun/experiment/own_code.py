@@ -14,6 +14,7 @@ from mlrun.data.keys import reseed_globals
 from mlrun.errors import InputError, explain, suggest
 from mlrun.experiment.config.interpolation import escape, fill_in, map_text
 from mlrun.experiment.config.schema import Target
+from mlrun.runs.run import read_record
 from mlrun.settings import SettingError
 
 log = logging.getLogger(__name__)
@@ -27,8 +28,26 @@ def roots_for(config_folder: Path | None) -> list[Path]:
     """Where a `_target_` is imported from. A run's config.yaml finds the code that was kept with it."""
     if config_folder is None:
         return [Path.cwd()]
-    is_run = (config_folder / "run.json").is_file()
-    return list(dict.fromkeys([config_folder / "code" if is_run else config_folder, Path.cwd()]))
+    if not (config_folder / "run.json").is_file():
+        return list(dict.fromkeys([config_folder, Path.cwd()]))
+    with contextlib.suppress(InputError):  # a damaged record is no reason to refuse its config
+        _compare_with_run(config_folder, read_record(config_folder))
+    return [config_folder / "code", Path.cwd()]
+
+
+def _compare_with_run(folder: Path, record: Mapping[str, Any]) -> None:
+    if changed := _changed_files(folder, record.get("code") or {"files": {}}):
+        log.warning(
+            "%s has changed or moved since that run began, and this one uses that run's copy. To use the files as "
+            "they are now, copy config.yaml to their folder and name it there.",
+            ", ".join(changed),
+        )
+    if keys := dict.fromkeys(change["key"] for change in record.get("changes", ()) if change["step"]):
+        log.warning("That run changed %s on the way. This one has the final values from step 1.", ", ".join(keys))
+
+
+def _changed_files(folder: Path, code: Mapping[str, Any]) -> list[str]:
+    return [original for name, original in code["files"].items() if _differs(Path(original), folder / "code" / name)]
 
 
 @contextlib.contextmanager
@@ -71,7 +90,7 @@ def _own_modules(roots: Sequence[Path]) -> dict[str, tuple[str, Path]]:
 def roots_on_resume(folder: Path, code: Mapping[str, Any], current: bool) -> list[Path]:
     """The original files while they are unchanged, since they may read what lies beside them; else the run's copy."""
     roots = [Path(root) for root in code["roots"]]
-    changed = [original for name, original in code["files"].items() if _differs(Path(original), folder / "code" / name)]
+    changed = _changed_files(folder, code)
     if current:
         return [*roots, Path.cwd()]
     if changed:
@@ -96,7 +115,7 @@ def instantiate(target: Target, key: str, known: Mapping[str, Any], takes: int =
     from hydra.utils import instantiate as hydra_instantiate
 
     keys = map_text(fill_in(target.keys, known, key), escape)
-    missing = _check_call(keys, key, takes)
+    missing = check_call(keys, key, takes)
     try:
         return hydra_instantiate({"_convert_": "all", **keys, **({"_partial_": True} if missing else {})})
     except InstantiationException as error:
@@ -107,7 +126,7 @@ def instantiate(target: Target, key: str, known: Mapping[str, Any], takes: int =
 def ready_to_call(target: Target, key: str, known: Mapping[str, Any]) -> dict[str, Any]:
     """A `_target_`'s keys, checked, for an engine to give to Hydra each time it needs a fresh object."""
     keys = map_text(fill_in(target.keys, known, key), escape)
-    _check_call(keys, key)
+    check_call(keys, key)
     return keys
 
 
@@ -141,14 +160,14 @@ def locate(name: str, key: str) -> Any:
     return found
 
 
-def _check_call(keys: Mapping[str, Any], key: str, takes: int = 0) -> list[str]:
+def check_call(keys: Mapping[str, Any], key: str, takes: int = 0) -> list[str]:
     """Refuses unknown and missing arguments, nested calls' too. Returns those that are left for mlrun to pass."""
     function = locate(keys["_target_"], f"{key}._target_")
     given = {name: value for name, value in keys.items() if name not in _HYDRA_KEYS}
     for name, value in given.items() if keys.get("_recursive_", True) else ():
         for index, item in enumerate(value) if isinstance(value, list) else [(None, value)]:
             if isinstance(item, dict) and "_target_" in item:
-                _check_call(item, f"{key}.{name}" + ("" if index is None else f".{index}"))
+                check_call(item, f"{key}.{name}" + ("" if index is None else f".{index}"))
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
@@ -162,5 +181,8 @@ def _check_call(keys: Mapping[str, Any], key: str, takes: int = 0) -> list[str]:
     unfilled = named[len(keys.get("_args_", ())) :]
     missing = [each.name for each in unfilled if each.default is each.empty and each.name not in given]
     if missing and not keys.get("_partial_") and not (len(missing) == takes and inspect.isfunction(function)):
-        raise SettingError(f"{key}.{missing[0]}", f"is missing: {keys['_target_']} needs it.")
+        raise SettingError(
+            f"{key}.{missing[0]}",
+            f"is missing: {keys['_target_']} needs it. (Another _target_ drops the earlier one's keys.)",
+        )
     return missing

@@ -1,6 +1,7 @@
 """Which metrics a run reports, and which value chooses its best checkpoint."""
 
 import functools
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,14 +14,22 @@ from mlrun.graph import Arrays
 from mlrun.nn.metrics import METRICS, Metric
 from mlrun.optim.schedules import Mode, Plateau
 from mlrun.settings import SettingError
-from mlrun.training.forward import RESERVED
+from mlrun.training.forward import RESERVED, is_column_against_vector
 from mlrun.training.tally import main_output
+
+log = logging.getLogger(__name__)
 
 _AUTO = {"classification": ("accuracy",), "regression": ("mae", "rmse", "r2"), None: ()}
 
 
 def choose_metrics(config: Config, data: Dataset, sample: Arrays, known: Mapping[str, Any]) -> list[Metric]:
     """`sample` holds one microbatch with the model's outputs for it."""
+    own = isinstance(config.loss, Target) or any(isinstance(each, Target) for each in config.metrics)
+    if own and is_column_against_vector(nest("prediction", sample), sample.get("y")):
+        log.warning(
+            "The model's output has shape (rows, 1) and y has (rows,). In your own loss or metric, take output[:, 0] "
+            "before combining them, or they broadcast to every pair of rows."
+        )
     if config.metrics == "auto":
         names = ("perplexity",) * (data.preprocessing.get("kind") == "text") + _AUTO[data.task]
         metrics = [METRICS[name] for name in names if _fits(METRICS[name], data, sample)]

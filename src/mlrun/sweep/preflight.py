@@ -8,7 +8,7 @@ from typing import Any
 
 from mlrun.experiment.config.schema import Config, Target
 from mlrun.experiment.init_from import weights_file
-from mlrun.experiment.own_code import _check_call, imported_files, importing_from
+from mlrun.experiment.own_code import check_call, imported_files, importing_from
 from mlrun.settings import SettingError
 
 
@@ -24,10 +24,10 @@ class Preflight:
         sections = {key: (getattr(config, key), 0) for key in ("model", "data")} | {"loss": (config.loss, 2)}
         for key, (section, takes) in sections.items():
             if isinstance(section, Target):
-                _check_call(section.keys, key, takes)
+                check_call(section.keys, key, takes)
         for index, metric in enumerate(config.metrics):
             if isinstance(metric, Target):
-                _check_call({k: v for k, v in metric.keys.items() if k != "name"}, f"metrics.{index}", 2)
+                check_call({k: v for k, v in metric.keys.items() if k != "name"}, f"metrics.{index}", 2)
         for key in ("path", "val_path", "test_path"):
             if (path := getattr(config.data, key, None)) and not os.path.exists(path):
                 raise SettingError(f"data.{key}", f"names {path}, which does not exist. Check the path.")

@@ -17,6 +17,7 @@ from mlrun.graph import Arrays, Graph, State
 from mlrun.nn import Module
 from mlrun.nn.module import PATHS
 from mlrun.nn.random import NOISE
+from mlrun.training.tally import main_output
 
 Declare = Callable[[str, Tensor], Tensor]
 RESERVED = ("step", "epoch", "split", "time", "lr")
@@ -74,7 +75,7 @@ class Forward:
                 )
             else:
                 output = self.model(**x) if isinstance(x, dict) else self.model(x)
-                terms = {} if mode == "predict" else self.loss(output, y)
+                terms = {} if mode == "predict" else apply_loss(self.loss, output, y)
             outputs = {} if mode == "predict" else self._terms(terms, batch.rows)
         if written and mode != "train":
             raise ValueError(f"{next(iter(written))} is written while evaluating. Write it only `if self.training`.")
@@ -123,6 +124,23 @@ class Forward:
                 )
             terms[f"term/{name}"] = value.to(self.dtype).mean(range(1, value.ndim))
         return terms
+
+
+def is_column_against_vector(output: Any, y: Any) -> bool:
+    """Shapes (n, 1) and (n,), which arithmetic broadcasts to every pair of rows."""
+    rows = getattr(y, "shape", ())
+    return len(rows) == 1 and rows[0] > 1 and tuple(getattr(main_output(output), "shape", ())) == (rows[0], 1)
+
+
+def apply_loss(loss: Callable[[Any, Any], Any], output: Any, y: Any) -> Mapping[str, Any]:
+    terms = named_terms(loss(output, y))
+    for name, value in terms.items() if is_column_against_vector(output, y) else ():
+        if tuple(getattr(value, "shape", ())) == (len(y), len(y)):
+            raise ValueError(
+                f"'{name}' pairs every row's output with every row's target, since the output has shape "
+                f"({len(y)}, 1) and y has ({len(y)},). Use output[:, 0]."
+            )
+    return terms
 
 
 def named_terms(returned: Any) -> Mapping[str, Any]:

@@ -124,7 +124,12 @@ class Loop:
         step, every = self.progress.step, self.recipe.trainer.checkpoint_every_steps
         counted = step % self._period == 0 or step % (every or self._period) == 0
         overdue = time.monotonic() - self._saved_at > SAVE_EVERY_SECONDS
-        return step != self._saved_step and (counted or overdue or self.stop_requested or self.done)
+        # The weights just before a divergence are finite but past saving, so the checkpoint before them stays.
+        return (
+            step != self._saved_step
+            and self.failure is None
+            and (counted or overdue or self.stop_requested or self.done)
+        )
 
     def request_stop(self) -> None:
         """Safe to call from a signal handler."""
@@ -159,7 +164,9 @@ class Loop:
     def after_steps(self, steps: Sequence[Step], outcomes: Sequence[Outcome]) -> None:
         for step, outcome in zip(steps, outcomes, strict=False):
             if not outcome.reports["finite"]:
-                self.failure = _diverged(f"the loss or its gradient is not finite at step {self.progress.step + 1}")
+                self.failure = self._diverged(
+                    f"the loss or its gradient is not finite at step {self.progress.step + 1}"
+                )
                 return
             self._count(step, outcome)
 
@@ -189,7 +196,7 @@ class Loop:
     def save(self, state: State) -> None:
         for name, array in state.items():
             if name in self.recipe.program.trainable and not np.isfinite(array).all():
-                raise _diverged(f"{name.removeprefix('model/')} is not finite after step {self.progress.step}")
+                raise self._diverged(f"{name.removeprefix('model/')} is not finite after step {self.progress.step}")
         epoch, arrays = self._epoch.saved()
         record = {**dataclasses.asdict(self.progress), "window": self._window.saved(), "epoch": epoch}
         self._journal.save(Checkpoint(state | {f"loop/{name}": array for name, array in arrays.items()}, record))
@@ -224,6 +231,12 @@ class Loop:
             return math.isfinite(value)
         return value < best["metrics"][monitor] if self.recipe.mode == "min" else value > best["metrics"][monitor]
 
+    def _diverged(self, cause: str) -> RunError:
+        return RunError(
+            f"Training diverged: {cause}. The checkpoint of step {self._saved_step} has finite weights. Resume from "
+            "it, or start again, with a lower optimizer.lr, trainer.clip_norm or scaled inputs."
+        )
+
     def _restore(self, checkpoint: Checkpoint) -> None:
         record = checkpoint.record
         self.progress = Progress(**{each.name: record[each.name] for each in dataclasses.fields(Progress)})
@@ -233,10 +246,3 @@ class Loop:
 
 def state_of(checkpoint: Checkpoint) -> State:
     return {name: array for name, array in checkpoint.arrays.items() if not name.startswith("loop/")}
-
-
-def _diverged(cause: str) -> RunError:
-    return RunError(
-        f"Training diverged: {cause}. The last finite weights are saved. Lower optimizer.lr, set trainer.clip_norm, "
-        "or scale the inputs."
-    )

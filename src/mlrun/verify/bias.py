@@ -239,6 +239,11 @@ def _verdict(
     detail = (
         f"over {count:,} batches the estimator's mean is {mean:.4g} ± {half_width:.2g}; the gradient is {truth:.4g}"
     )
+    if sampled:  # both are estimates from the same rollouts, so only their difference is known this closely
+        detail = (
+            f"over {count:,} batches the estimator's mean, about {mean:.2g}, is {mean - truth:.2g} ± {half_width:.2g} "
+            "from a finite difference on the same rollouts"
+        )
     facts: dict[str, object] = {"method": "paired sampling" if sampled else "sampling", "batches": count}
     facts |= {"estimate": mean, "gradient": truth, "half_width": float(half_width), "margin": float(margin)}
     if not error <= half_width + slack:

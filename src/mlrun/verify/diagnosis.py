@@ -1,12 +1,15 @@
 """Finds the op whose own backward is wrong, by checking each alone on the values that it really met."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from mlrun.data.keys import stream
+from mlrun.errors import is_users_file
 from mlrun.graph import Arrays
 from mlrun.verify.differences import along, compare, measure_slope, nudged
 
@@ -35,6 +38,16 @@ class Fault:
             return f"The backward of {self.op}{where} gives {self.argument} a gradient that is not finite."
         slopes = f"along a random direction, expected {self.expected:.6g} but got {self.got:.6g}"
         return f"The backward of {self.op}{where} is wrong for {self.argument}: {slopes}. {self.hint}".strip()
+
+
+def defined_at(function: Any) -> str:
+    """The file and line of one of the user's functions; nothing for a library's."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{code.co_filename}, line {code.co_firstlineno}" if code and is_users_file(code.co_filename) else ""
+
+
+def custom_place(backward: Any, called_at: str) -> str:
+    return "; called at ".join(filter(None, (defined_at(backward), called_at)))
 
 
 class _Alone:

@@ -17,7 +17,7 @@ from mlrun.graph import Arrays, Graph, Node, State
 from mlrun.training.engine import Handle
 from mlrun.training.forward import Forward
 from mlrun.training.noise import with_noise
-from mlrun.verify.diagnosis import Op
+from mlrun.verify.diagnosis import Op, custom_place
 
 
 def _tied_windows(out: np.ndarray, x: np.ndarray, kernel: Any, stride: Any, padding: Any) -> np.ndarray:
@@ -142,7 +142,7 @@ def _as_op(node: Node, arrays: list[np.ndarray], needs: list[bool]) -> Op:
 
     return Op(
         node.options["name"] if node.custom else node.op,
-        node.line + f", in {node.module}" * bool(node.module),
+        custom_place(primitive.backward, node.line) + f", in {node.module}" * bool(node.module),
         {name: array for name, array, need in zip(names, arrays, needs, strict=True) if need},
         lambda point: np.asarray(primitive.run(given(point), node.options)[0]),
         backward,

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from mlrun.errors import is_users_file
 from mlrun.graph import Arrays
-from mlrun.verify.diagnosis import Op
+from mlrun.verify.diagnosis import Op, custom_place, defined_at
 from mlrun.verify.graphs import stop_note
 
 
@@ -160,7 +159,14 @@ def _recording_functions() -> Iterator[list[Op]]:
         @functools.wraps(forward)
         def watched(*arguments: Any) -> Any:
             given = _numbered(arguments[takes_context:])
-            ops.append(_as_op(kind.__name__, _calling_line(), given, lambda now: kind.apply(*now.values())))
+            ops.append(
+                _as_op(
+                    kind.__name__,
+                    custom_place(kind.backward, _calling_line()),
+                    given,
+                    lambda now: kind.apply(*now.values()),
+                )
+            )
             return forward(*arguments)
 
         return staticmethod(watched)
@@ -192,10 +198,8 @@ def _recording_modules(root: torch.nn.Module) -> Iterator[list[Op]]:
             given = tuple(now[key] for key in numbered), {key: now[key] for key in keywords}
             return torch.func.functional_call(module, state, *given)
 
-        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-        own = f"{code.co_filename}, line {code.co_firstlineno}" if code and is_users_file(code.co_filename) else ""
         arguments = {**numbered, **keywords, **{f"self.{key}": each for key, each in weights.items()}}
-        place = (own or _calling_line()) + f", in {path}" * bool(path)
+        place = (defined_at(type(module).forward) or _calling_line()) + f", in {path}" * bool(path)
         begun.append(_as_op(type(module).__name__, place, arguments, call))
 
     with contextlib.ExitStack() as hooks:

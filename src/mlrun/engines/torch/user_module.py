@@ -17,7 +17,7 @@ from mlrun.engines.torch.devices import reseed, snapshot
 from mlrun.engines.torch.lowering import Lowered, Tensors
 from mlrun.engines.torch.own_optimizer import OwnParts
 from mlrun.graph import State
-from mlrun.training.forward import named_terms, split_own_loss
+from mlrun.training.forward import apply_loss, named_terms, split_own_loss
 from mlrun.training.tally import main_output
 
 
@@ -68,7 +68,7 @@ class UserModule:
                 )
             else:
                 output = self._call(**x) if isinstance(x, dict) else self._call(x)
-                terms = {} if mode == "predict" else self.loss(output, y)
+                terms = {} if mode == "predict" else apply_loss(self.loss, output, y)
         outputs = {} if mode == "predict" else self._terms(terms, batch.rows)
         for name, value in flatten("prediction", tuple(output) if isinstance(output, list) else output).items():
             if isinstance(value, Tensor) and value.shape[:1] == (batch.rows,):
