@@ -8,7 +8,7 @@ demo: $(VENV)/.base
 	$(BIN)/mlrun train conf=digits_mlp
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal --durations=15
 
 # Full accuracy runs, and many more kills than `make test` has time for.
 test-long: $(VENV)/.dev
@@ -21,7 +21,9 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/epoch.py
+	for name in epoch lightning_epoch gradcheck sweep data stochastic popxl_counts results; do \
+		$(BIN)/python benchmarks/$$name.py || exit 1; \
+	done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -81,6 +81,7 @@ class Chunk:
         if found is None:
             near = suggest(folded(name), self._by_folded_name)
             hint = f"{near} " if near.startswith("Did") and near.isprintable() else ""
+            hint = "Write several names as [a,b]. " if key and "," in name else hint
             raise InputError(
                 f"{self.path} has no column {shown(name)}, which {f'{key} names' if key else 'the model needs'}. "
                 f"{hint}Its columns are: {some(self.columns, 30)}."
