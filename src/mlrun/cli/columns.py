@@ -1,0 +1,52 @@
+"""Aligned columns of plain text. Rich's Table takes most of a second to lay out a thousand rows."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+
+from rich.cells import cell_len, set_cell_size
+from rich.segment import Segment, Segments
+from rich.style import Style
+
+from mlrun.cli.terminal import plain, results, status_text
+
+Rows = Sequence[Sequence[str]]
+_GAP, _NARROWEST = 2, 8
+
+
+def natural_width(rows: Rows) -> int:
+    return sum(width + _GAP for width in _widths(rows)) - _GAP
+
+
+def print_columns(rows: Rows, optional: Sequence[str] = ()) -> None:
+    """The header first. To fit a terminal, `optional` columns go in turn, then the widest are cut; never the first."""
+    rows = [[cell if cell.isprintable() else " ".join(plain(cell).plain.split()) for cell in row] for row in rows]
+    header, widths = rows[0], dict(enumerate(_widths(rows)))
+
+    def excess() -> int:
+        return sum(width + _GAP for width in widths.values()) - _GAP - results.width if results.is_terminal else 0
+
+    for name in optional:
+        if excess() > 0 and name in header:
+            del widths[header.index(name)]
+    while excess() > 0 and widths[widest := max([*widths][1:] or [0], key=widths.__getitem__)] > _NARROWEST:
+        widths[widest] -= 1
+    segments, bold = [], Style(bold=True)
+    for row in rows:
+        for column, width in widths.items():
+            cell, style = row[column], bold if row is header else None
+            if header[column] == "status" and row is not header and results.is_terminal:
+                style = Style.parse(str(status_text(cell).style) or "none")
+            cell = cell if cell_len(cell) <= width else set_cell_size(cell, width - 1) + "…"
+            segments.append(Segment(cell + " " * (width + _GAP - cell_len(cell)), style))
+        segments[-1] = Segment(segments[-1].text.rstrip(), segments[-1].style)
+        segments.append(Segment.line())
+    with contextlib.suppress(OSError):
+        if results.is_terminal:
+            results.print(Segments(segments), crop=False)
+        else:
+            sys.stdout.write("".join(segment.text for segment in segments))
+
+
+def _widths(rows: Rows) -> list[int]:
+    return [max(map(cell_len, column)) for column in zip(*rows, strict=True)]

@@ -1,0 +1,135 @@
+"""`mlrun ls`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mlrun.cli.choosing import Sort, Status, Tag, Where
+from mlrun.cli.columns import print_columns
+from mlrun.cli.completion import run_names
+from mlrun.cli.terminal import Json, RunsDir, number, reporting, say
+from mlrun.errors import InputError
+from mlrun.files import to_json
+from mlrun.results.viewing.entries import Entry, as_text
+from mlrun.results.viewing.query import Query, require_known
+from mlrun.runs.run import Run, find_run_or_sweep, list_runs, summary
+from mlrun.sweep.leaderboard import document, ranked, winner
+from mlrun.sweep.ledger import Ledger
+from mlrun.sweep.plan import as_arguments
+from mlrun.sweep.slurm.tickets import Queue
+
+_MOST_PROBLEMS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class _Listed(Entry):
+    more: dict[str, Any] = dataclasses.field(default_factory=dict)  # for --json
+    progress: str = ""
+    mean: float | None = None  # of a sweep's best setting
+
+
+def ls(
+    sweep: Annotated[
+        str | None, typer.Argument(metavar="[SWEEP]", help="List this sweep's trials.", autocompletion=run_names)
+    ] = None,
+    status: Status = None,
+    tag: Tag = None,
+    where: Where = None,
+    sort: Sort = None,
+    limit: Annotated[int | None, typer.Option("--limit", "-n", min=1, help="The newest N, or the top N.")] = None,
+    column: Annotated[list[str] | None, typer.Option(help="Also show this key or metric.")] = None,
+    trials: Annotated[bool, typer.Option("--trials", help="List every sweep's trials in its place.")] = False,
+    runs_dir: RunsDir = Path("runs"),
+    as_json: Json = False,
+) -> None:
+    """List runs and sweeps, oldest first.
+
+    For example: `mlrun ls --where model=mlp --sort -val/accuracy -n 5`
+    """
+    with reporting(as_json):
+        query = Query.parse(status or (), tag or (), where or (), sort, limit)
+        everything = _entries(sweep, runs_dir, trials)
+        require_known(column or (), everything)
+        entries: list[Any] = query.apply(everything)
+        if as_json:
+            # A line for each, since JSON is written several times faster without indenting.
+            print("[" + ",\n".join(to_json(summary(each.run) | each.more) for each in entries) + "]")
+        elif entries:
+            _print(entries, [*query.keys, *(column or ())], of_sweep=sweep is not None)
+        elif everything:
+            say(f"None of the {len(everything):,} meets these conditions.")
+        else:
+            say(f"There are no runs in {runs_dir}. Try `mlrun train conf=digits_mlp`.")
+
+
+def _entries(sweep: str | None, runs_dir: Path, unfold: bool) -> list[_Listed]:
+    queue, entries = Queue(), []
+    if sweep is not None:
+        found = find_run_or_sweep(sweep, runs_dir)
+        if not found._is_sweep:
+            raise InputError(f"{found.id} is one run, and has no trials. Use `mlrun show {found.id}`.")
+        return _trials(found, queue, prefix="")
+    runs, problems = list_runs(runs_dir)
+    for run in runs:
+        try:
+            if not run._is_sweep:
+                seen = queue.observed(run)
+                entries.append(_Listed(seen.id, seen, seen))
+            else:
+                entries += _trials(run, queue, f"{run.id}/") if unfold else [_folded(run, queue)]
+        except InputError as problem:
+            problems.append(problem)
+    for each in problems[:_MOST_PROBLEMS]:
+        say(f"Note: {each}", "yellow")
+    if rest := problems[_MOST_PROBLEMS:]:
+        say(f"Note: {len(rest):,} more folders cannot be read either.", "yellow")
+    return entries
+
+
+def _trials(sweep: Run, queue: Queue, prefix: str) -> list[_Listed]:
+    ledger = Ledger(sweep.dir)
+    runs = [ledger.run(each, queue) for each in range(ledger.plan.trials)]
+    return [_Listed(prefix + run.id, run, run, {"overrides": ledger.overrides(n)}) for n, run in enumerate(runs)]
+
+
+def _folded(sweep: Run, queue: Queue) -> _Listed:
+    ledger = Ledger(sweep.dir).refresh(queue=queue)
+    shown, best = document(ledger, ledger.status(sweep), brief=True), winner(ranked(ledger))
+    sweep = dataclasses.replace(sweep, status=shown["status"])
+    progress = f"{ledger.plan.trials - len(ledger.unfinished()):,}/{ledger.plan.trials:,} trials"
+    return _Listed(sweep.id, sweep, ledger.run(best.trials[0]) if best else sweep, shown, progress, best and best.mean)
+
+
+def _print(entries: list[_Listed], asked: list[str], of_sweep: bool) -> None:
+    def cell(value: Any, key: str) -> str:
+        return number(value) if value is None or "/" in key else as_text(value)
+
+    records = [entry.source._record for entry in entries]
+    columns = {
+        "id": [entry.name for entry in entries],
+        "status": [entry.run.status for entry in entries],
+        "engine": [record["engine"] + " (simulated)" * record["simulated"] for record in records],
+        "model": [record.get("model", "") for record in records],
+        "data": [record.get("data", "") for record in records],
+        "step": [entry.progress or f"{entry.run.step:,}" for entry in entries],
+    }
+    scores = [entry.value(entry.monitor) if entry.mean is None else entry.mean for entry in entries]
+    monitors = {entry.monitor for entry, score in zip(entries, scores, strict=True) if score is not None}
+    columns[next(iter(monitors)) if len(monitors) == 1 else "best"] = [
+        f"{entry.monitor} " * (len(monitors) > 1 and score is not None) + number(score)
+        for entry, score in zip(entries, scores, strict=True)
+    ]
+    columns |= {
+        key: [cell(each.value(key), key) for each in entries] for key in asked if key not in (*columns, "created")
+    }
+    if of_sweep:
+        columns["settings"] = [as_arguments(entry.more["overrides"]) for entry in entries]
+    elif any(entry.tags for entry in entries):
+        columns["tags"] = [",".join(entry.tags) for entry in entries]
+    # A simulated device is never left unsaid.
+    optional = ["engine"] * (not any(record["simulated"] for record in records)) + ["data", "step", "model"]
+    print_columns(
+        [list(columns), *zip(*columns.values(), strict=True)], [name for name in optional if name not in asked]
+    )

@@ -1,0 +1,185 @@
+"""`mlrun show`."""
+
+import shlex
+import textwrap
+import time
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.text import Text
+
+from mlrun.cli.completion import RunName
+from mlrun.cli.terminal import Json, RunsDir, messages, number, plain, print_json, reporting, results, say, short_path
+from mlrun.results.viewing.entries import Entry, as_text
+from mlrun.runs.run import Run, find_run_or_sweep, read_run, summary
+from mlrun.sweep.slurm.tickets import Queue, read_ticket
+
+_LIVE = ("queued", "running")
+_POLL_SECONDS, _QUEUE_SECONDS = 0.5, 30
+_MOST_PLOTS = 3
+
+
+def show(
+    run: RunName,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Watch a live run until it ends.")] = False,
+    runs_dir: RunsDir = Path("runs"),
+    as_json: Json = False,
+) -> None:
+    """Show a run or a sweep: its results, its config, and how to go on."""
+    with reporting(as_json):
+        found = Queue().observed(find_run_or_sweep(run, runs_dir))
+        if follow:
+            found = _follow_sweep(found) if found._is_sweep else _follow(found)
+        if found._is_sweep:
+            from mlrun.cli.sweep_views import show_sweep
+
+            show_sweep(found, as_json)
+        elif as_json:
+            ticket = read_ticket(found.dir)
+            record = {key: value for key, value in found._record.items() if key != "owner"}
+            job = {"job": ticket.job, "log": ticket.log} if ticket else {}
+            print_json(record | summary(found) | job | {"config": Entry.of(found).config})
+        else:
+            blocks = [_aligned(_facts(found)), *_plots(found), _aligned(_config(found)), _aligned(_next(found), False)]
+            results.print(Text("\n\n").join(filter(None, blocks)), soft_wrap=True)
+
+
+def scores(run: Run) -> dict[str, str]:
+    """The last, best and test results, a line each."""
+
+    def listed(metrics: Mapping[str, Any], *splits: str) -> str:
+        shown = [name for name in metrics if name.startswith(splits) and not name.endswith(("/lr", "/grad_norm"))]
+        return "  ".join(f"{name} {number(metrics[name])}" for name in sorted(shown, key=lambda n: "loss" not in n))
+
+    split = "val/" if any(name.startswith("val/") for name in run.metrics) else "train/"
+    lines = {"last": listed(run.metrics, split)}
+    if run.best and run._record.get("monitor"):
+        lines["best"] = f"{listed(run.best['metrics'], split)}  (step {run.best['step']:,})"
+    lines["test"] = listed(run.metrics, "test/")
+    return {name: line for name, line in lines.items() if line}
+
+
+def _facts(run: Run) -> dict[str, Any]:
+    record, ticket = run._record, read_ticket(run.dir)
+    job = ticket and f"{ticket.job} on {ticket.cluster}, logging to {short_path(Path(ticket.log))}"
+    if "total_steps" not in record:
+        return {"run": short_path(run.dir), "status": f"{run.status}, before step 1", "error": run.error, "job": job}
+    git, trace = record.get("git"), run.dir / "traceback.txt"
+    changes = (f"{each['key']}={each['new']} after step {each['step']}" for each in record.get("changes", ()))
+    return {
+        "run": short_path(run.dir),
+        "status": f"{run.status} at step {run.step:,} of {record['total_steps']:,}",
+        "error": run.error,
+        "traceback": run.error and trace.is_file() and short_path(trace),
+        "engine": record["engine"] + " (simulated)" * record["simulated"],
+        "model": f"{record.get('model')} ({record.get('tier')} tier) on {record.get('data')}",
+        "tags": ", ".join(record.get("tags", ())),
+        **scores(run),
+        "started": f"{datetime.fromtimestamp(record['created']):%Y-%m-%d %H:%M:%S} on {record['host']}",
+        "job": job,
+        "versions": ", ".join(f"{name} {version}" for name, version in record.get("versions", {}).items()),
+        "commit": git and git["commit"][:12] + " with uncommitted changes" * git["dirty"],
+        "changes": "; ".join(changes),
+    }
+
+
+def _config(run: Run) -> dict[str, str]:
+    """A line for each section, without the keys that are not set."""
+    sections: dict[str, list[str]] = {}
+    for key, value in Entry.of(run).config.items():
+        section, _, name = key.partition(".")
+        if value not in (None, []) and section not in ("runs_dir", "tags", "launcher", "sweep"):
+            sections.setdefault(section, []).append(
+                f"{name}=" * (name not in ("", "name", "_target_")) + as_text(value)
+            )
+    return {section: " ".join(parts) for section, parts in sections.items()}
+
+
+def _next(run: Run) -> dict[str, Any]:
+    folder = short_path(run.dir)
+    return {
+        "repeat": "total_steps" in run._record and f"mlrun train {shlex.quote(f'conf={folder}/config.yaml')}",
+        "resume": run.status in ("interrupted", "failed", "lost") and f"mlrun resume {shlex.quote(folder)}",
+    }
+
+
+def _aligned(facts: Mapping[str, Any], wrap: bool = True) -> Text:
+    """Paths and commands stay on one line, so that they can be copied."""
+    lines = []
+    for name, fact in facts.items():
+        parts = plain(fact).plain.split("\n") if fact else []
+        if wrap and results.is_terminal and name not in ("run", "traceback"):
+            width = max(20, results.width - 11)
+            parts = [line for part in parts for line in textwrap.wrap(part, width, break_on_hyphens=False)]
+        lines += [Text.assemble(plain(f"{name * (not n):<10} ", "bold"), part) for n, part in enumerate(parts)]
+    return Text("\n").join(lines)
+
+
+def _plots(run: Run, most: int = _MOST_PLOTS) -> list[Text]:
+    from mlrun.cli.plots import plot
+    from mlrun.results.viewing.curves import Curve, read_curves
+
+    quantities: dict[str, dict[str, Curve]] = {"loss": {}, Entry.of(run).monitor.partition("/")[2]: {}}
+    for key, curve in read_curves(run.dir).items():
+        split, _, name = key.partition("/")
+        if split != "test" and name != "lr" and not name.startswith("grad_norm"):
+            quantities.setdefault(name, {})[split] = curve
+    drawable = [(name, each) for name, each in quantities.items() if any(len(c.steps) > 1 for c in each.values())]
+    unicode = results.encoding.startswith("utf")
+    return [plot(name, each, min(results.width, 100), unicode=unicode) for name, each in drawable[:most]]
+
+
+class _Watch:
+    """Reads a run again and again, but asks Slurm seldom."""
+
+    def __init__(self) -> None:
+        self._queue = Queue()
+
+    @property
+    def queue(self) -> Queue:
+        if time.time() - self._queue.taken > _QUEUE_SECONDS:
+            self._queue = Queue()
+        return self._queue
+
+    def again(self, run: Run) -> Run:
+        time.sleep(_POLL_SECONDS)
+        return self.queue.observed(read_run(run.dir))
+
+
+def _follow(run: Run) -> Run:
+    """On a terminal the curves are drawn again as they grow. Elsewhere there is a line for each newest record."""
+    from rich.live import Live
+
+    from mlrun.results.viewing.curves import newest_record
+
+    watch, last, due = _Watch(), "", 0.0
+    with Live(console=messages, transient=True, auto_refresh=False) as live:
+        while run.status in _LIVE:
+            record = newest_record(run.dir)
+            values = [f"{record.get('split')}/{name} {number(record[name])}" for name in list(record)[4:8]]
+            total = run._record.get("total_steps", 0)
+            line = "  ".join([run.status, *[f"step {record.get('step', 0):,} of {total:,}"] * bool(total), *values])
+            if line != last and time.monotonic() >= due:
+                last, began = line, time.monotonic()
+                if messages.is_terminal:
+                    live.update(Text("\n").join([plain(line, "cyan"), *_plots(run, 2)]), refresh=True)
+                else:
+                    say(line)
+                due = began + 10 * (time.monotonic() - began)  # a long log must not take a core from the run
+            run = watch.again(run)
+    return run
+
+
+def _follow_sweep(sweep: Run) -> Run:
+    from mlrun.cli.sweep_views import tally
+    from mlrun.sweep.ledger import Ledger
+
+    watch, ledger, last = _Watch(), Ledger(sweep.dir), ""
+    while ledger.refresh(queue=watch.queue).status(sweep) in _LIVE:
+        if last != (last := tally(ledger)):
+            say(last)
+        sweep = watch.again(sweep)
+    return sweep

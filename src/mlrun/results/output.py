@@ -1,0 +1,40 @@
+"""Files that a command writes for the user."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+from mlrun.errors import InputError
+from mlrun.files import replacing
+
+# A spreadsheet runs text that starts like this, unless it is a plain number. Python and RE2 read both alike.
+FORMULA = r"^(\s*[=+\-@]|[\t\r])"
+NUMBER = r"^\s*[+\-]?[0-9.,]+([eE][+\-]?[0-9]+)?%?\s*$"
+
+
+def spreadsheet_text(text: str) -> str:
+    return f"'{text}" if re.match(FORMULA, text) and not re.match(NUMBER, text) else text
+
+
+def format_of(out: Path, formats: Iterable[str]) -> str:
+    """The extension, which must be one of `formats`."""
+    *others, last = formats = list(formats)
+    if out.suffix.lower() not in formats:
+        raise InputError(f"--out: {out} must end in {', '.join(others)}{' or ' * bool(others)}{last}.")
+    return out.suffix.lower()
+
+
+@contextlib.contextmanager
+def writing(out: Path, sources: Iterable[Path] = ()) -> Iterator[IO[bytes]]:
+    """`out` appears whole or not at all, and never in place of one of the files that it is made from."""
+    if any(os.path.exists(out) and os.path.exists(each) and out.samefile(each) for each in sources):
+        raise InputError(f"--out: {out} is read by this command, and would be lost. Choose another name.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out) as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror or error}. Choose another --out.") from error

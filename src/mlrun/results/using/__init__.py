@@ -1,0 +1,1 @@
+"""A trained model at work: eval, predict and `mlrun.load`."""

@@ -1,0 +1,170 @@
+"""`mlrun eval`: a checkpoint's scores on the run's own splits, or on a new file."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlrun.data.dataset import Dataset, Split, Wanted
+from mlrun.data.holdout import DataSettings
+from mlrun.data.keys import Key
+from mlrun.data.source import Microbatch
+from mlrun.engines.torch.engine import TorchEngine
+from mlrun.errors import InputError, suggest, users_code
+from mlrun.experiment.assemble import Experiment, assemble, load_data
+from mlrun.experiment.config.schema import Config, Target
+from mlrun.graph import Arrays, State
+from mlrun.results.using.labelled import read_labelled
+from mlrun.results.using.network import require_fit
+from mlrun.results.using.outcomes import Outcomes
+from mlrun.results.using.saved import Saved
+from mlrun.training.loop import state_of
+from mlrun.training.noise import with_noise
+
+log = logging.getLogger(__name__)
+
+
+class Evaluation(NamedTuple):
+    engine: Any
+    metrics: dict[str, float]  # by names such as "val/loss"
+    outcomes: dict[str, Any]  # for each split, what a report draws
+
+
+def check_overrides(overrides: Sequence[str]) -> None:
+    for key in (each.partition("=")[0].lstrip("+~") for each in overrides):
+        if key.partition(".")[0] not in ("engine", "data", "metrics") and key != "trainer.max_val_batches":
+            raise InputError(f"{key} does not act on eval, which takes engine, data, metrics, trainer.max_val_batches.")
+
+
+def evaluate_splits(saved: Saved, splits: Sequence[str] = ()) -> Evaluation:
+    """By default, whichever of val and test the run has."""
+    saved.require_inputs("score")
+    with saved.own_code(prefer_originals=isinstance(saved.config.data, Target)):
+        experiment = _assemble(saved, saved.config)
+        if experiment.fingerprint != saved.run._record.get("fingerprint"):
+            raise InputError(
+                f"The data is not what {saved.run.id} was trained on, so its splits are gone. Give the old data as "
+                "data.path=..., or score the new as `mlrun eval RUN FILE`."
+            )
+        held_out = experiment.recipe.source.scored_splits
+        for split in splits:
+            if split not in ("train", *held_out):
+                hint = suggest(split, ["train", *held_out], "splits")
+                raise InputError(f"--split: {saved.run.id} has no split '{split}'. {hint}")
+        splits = list(dict.fromkeys(splits or held_out or ["train"]))
+        found = _score(saved, experiment, {split: split for split in splits if split != "train"})
+        if "train" in splits:
+            if not experiment.data.splits:
+                raise InputError("A LightningModule's training loader cannot be scored. Use --split val or test.")
+            train = experiment.data.splits["train"]
+            again = _score_rows(saved, saved.config, experiment.data, train, "train")
+            found = Evaluation(found.engine, again.metrics | found.metrics, again.outcomes | found.outcomes)
+        return found
+
+
+def evaluate_file(saved: Saved, path: Path, settings: Sequence[str] = ()) -> Evaluation:
+    """Its scores are named as those of a test split."""
+    saved.require_inputs("score")
+    if not saved.described["arrays"]:
+        raise InputError("This LightningModule reads its own data, so mlrun cannot give it a file. Score a --split.")
+    split, config = read_labelled(saved, path, settings), saved.config
+    with saved.own_code():
+        data = saved.dataset(_Repeated(split, config.trainer.batch_size or 2))
+        if getattr(config.loss, "class_weights", None) == "balanced":
+            config = _with_training_weights(saved)
+        return _score_rows(saved, config, data, split, "test")
+
+
+@dataclass(frozen=True)
+class _Repeated:
+    """Stands in for the training rows, of which assembling takes a whole batch."""
+
+    split: Split
+    rows: int
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def take(self, rows: np.ndarray, key: Key) -> Arrays:
+        return self.split.take(rows % len(self.split), key._replace(split="val"))
+
+    def targets(self) -> np.ndarray:
+        return self.split.targets()
+
+    def digest(self) -> bytes:
+        return self.split.digest()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Given(DataSettings):
+    name = "given"
+    data: Dataset
+
+    def load(self, wanted: Wanted) -> Dataset:
+        return self.data
+
+
+def _with_training_weights(saved: Saved) -> Config:
+    """Balanced weights follow from the training rows, not from the file that is scored."""
+    config, weights = saved.config, None
+    loss: Any = config.loss
+    try:
+        data = load_data(config, {"run:dir": str(saved.run.dir)})
+        weights = tuple(loss.weights(data)) if data.fingerprint() == saved.run._record.get("fingerprint") else None
+    except InputError:
+        pass
+    if weights is None:
+        log.warning("The training data is gone or changed, so this loss is without its balanced class weights.")
+    return dataclasses.replace(config, loss=dataclasses.replace(loss, class_weights=weights))
+
+
+def _score_rows(saved: Saved, config: Config, data: Dataset, split: Split, name: str) -> Evaluation:
+    """As a validation split, so that the rows are not augmented."""
+    given = _Given(data=dataclasses.replace(data, splits={"train": data.splits["train"], "val": split}))
+    trainer = dataclasses.replace(config.trainer, max_val_batches=None)
+    return _score(saved, _assemble(saved, dataclasses.replace(config, data=given, trainer=trainer)), {"val": name})
+
+
+def _assemble(saved: Saved, config: Config) -> Experiment:
+    engine = config.engine
+    if isinstance(engine, TorchEngine):
+        engine = dataclasses.replace(engine, devices=1, num_nodes=1, callbacks=(), compile=False)
+    return assemble(dataclasses.replace(config, engine=engine), saved.run.dir, fresh=False)
+
+
+def _score(saved: Saved, experiment: Experiment, names: dict[str, str]) -> Evaluation:
+    """`names` gives each split to score the name that it is reported under."""
+    recipe, found = experiment.recipe, Evaluation(experiment.engine, {}, {})
+    if not names:
+        return found
+    with users_code("Scoring failed"), experiment.engine.open(recipe.program, _state(saved, experiment)) as handle:
+        for split, name in names.items():
+            if recipe.program.tier == "lightning":
+                scores = handle.score(split)  # type: ignore[attr-defined]
+            else:
+                outcomes = Outcomes(saved)
+                scores = recipe.score(outcomes.watch(_forwards(handle, experiment, split)))
+                found.outcomes.update({name: drawn} if (drawn := outcomes.document()) else {})
+            found.metrics.update({f"{name}/{key}": value for key, value in scores.items()})
+    return found
+
+
+def _state(saved: Saved, experiment: Experiment) -> State:
+    stored = state_of(saved.checkpoint)
+    require_fit({name: each for name, each in experiment.state.items() if name.startswith("model/")}, stored, saved)
+    return stored
+
+
+def _forwards(handle: Any, experiment: Experiment, split: str) -> Iterator[tuple[Microbatch, Arrays]]:
+    recipe = experiment.recipe
+    limit = recipe.trainer.max_val_batches if split == "val" else None
+    if limit and limit * (recipe.trainer.batch_size or 0) < len(experiment.data.splits[split]):
+        log.warning("As in training, val is %d batches. trainer.max_val_batches=null scores all of it.", limit)
+    batches = (with_noise(batch, recipe.program.eval) for batch in recipe.source.scoring(split, limit))
+    if hasattr(handle, "forward_all"):  # an IPU takes many batches a call
+        return handle.forward_all(batches)
+    return ((batch, handle.forward(batch)) for batch in batches)

@@ -1,0 +1,120 @@
+"""New tables, from a file or from memory, read by a run's saved preprocessing."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mlrun.data.dataset import ArraySplit
+from mlrun.data.listing import shown, some
+from mlrun.data.table.chunk import MISSING, Chunk, Reading
+from mlrun.data.table.fitting import infer_kind
+from mlrun.data.table.labels import numbered, read_labels
+from mlrun.data.table.preprocessor import Preprocessor, read_values
+from mlrun.data.table.settings import Table, listed
+from mlrun.errors import InputError
+from mlrun.experiment.config.schema import load_config
+from mlrun.results.using.inputs import Part
+from mlrun.results.using.saved import Saved
+
+log = logging.getLogger(__name__)
+
+_READING = ("separator", "encoding", "decimal", "header", "sheet", "day_first", "missing")
+
+
+def table_parts(saved: Saved, source: Any, rows: int, keep: Sequence[str], settings: Sequence[str]) -> Iterator[Part]:
+    preprocessor = Preprocessor(saved.preprocessing, saved.config.dtype)
+    categories = [column for column in saved.preprocessing["columns"] if column["kind"] == "category"]
+    unseen = np.zeros(len(categories), int)
+    for chunk in _chunks(saved, preprocessor, source, keep, settings):
+        kept = {name: chunk.text(name if chunk.sparse else chunk.require(name, "--keep")) for name in keep}
+        compact = preprocessor.compact([chunk])
+        unseen += (compact["codes"] < 0).sum(0)
+        for start in range(0, chunk.rows, rows):
+            part = slice(start, start + rows)
+            x = preprocessor.expand({name: array[part] for name, array in compact.items()})
+            yield Part(x, {name: cells[part] for name, cells in kept.items()})
+    counted = [f"{shown(each['name'])} ({count:,})" for each, count in zip(categories, unseen, strict=True) if count]
+    if counted:
+        log.warning("Some rows have a category that training did not use, which counts as none: %s.", some(counted))
+
+
+def labelled_table(saved: Saved, path: Path, settings: Sequence[str]) -> ArraySplit:
+    preprocessor, target = Preprocessor(saved.preprocessing, saved.config.dtype), saved.preprocessing["target"]
+    parts = []
+    for chunk in _chunks(saved, preprocessor, path, target["names"], settings):
+        for name in target["names"] if not chunk.sparse else ():
+            chunk.require(name, "the run's data.target")
+        y, known = _classes(saved, chunk, target["names"][0]) if saved.classes else _quantities(chunk, target)
+        parts.append({name: array[known] for name, array in {**preprocessor.compact([chunk]), "y": y}.items()})
+        if not known.all():
+            count, first = np.count_nonzero(~known), chunk.locate(int(known.argmin()))
+            log.warning("%s: left out %d of its rows for having no target, the first at %s.", path, count, first)
+    arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    if not len(arrays["y"]):
+        raise InputError(f"{path}: no row has a value for {some(target['names'])}. Use `mlrun predict`.")
+    return ArraySplit(arrays, saved.config.dtype, transform=preprocessor.expand)
+
+
+def _classes(saved: Saved, chunk: Chunk, name: str) -> tuple[np.ndarray, np.ndarray]:
+    labels = read_labels(chunk, name)
+    y = numbered(labels, list(map(str, saved.classes)))
+    strange = (y < 0) & ~np.array([label.lower() in MISSING for label in labels.typed])[labels.which]
+    if strange.any():
+        problem = f"is none of the model's classes: {some(saved.classes, 20)}. Correct it or delete the row."
+        raise chunk.fault(name, int(strange.argmax()), problem)
+    return y.astype(np.int64), y >= 0
+
+
+def _quantities(chunk: Chunk, target: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    columns = [infer_kind(chunk, name) for name in target["names"]]
+    columns = [each if each["kind"] == "boolean" else {**each, "kind": "number"} for each in columns]
+    y = np.stack([read_values(chunk, column) for column in columns], 1)
+    y = (y - np.array(target.get("mean", 0.0))) / np.array(target.get("std", 1.0))
+    return y[:, 0] if len(columns) == 1 else y, ~np.isnan(y).any(1)
+
+
+def _chunks(
+    saved: Saved, preprocessor: Preprocessor, source: Any, keep: Sequence[str], settings: Sequence[str]
+) -> Iterator[Chunk]:
+    if isinstance(source, Path):
+        return preprocessor.chunks(source, keep, **_reading(saved, settings))
+    try:
+        table = pa.Table.from_pylist(_alike(source)) if isinstance(source, list) else pa.table(source)
+    except (pa.ArrowException, TypeError, ValueError, AttributeError) as error:
+        raise InputError(
+            "This model takes a table: a path, a DataFrame, a dict of columns or a list of dicts, with one type in "
+            f"each column ({error})."
+        ) from error
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    reading = Reading(missing=tuple(saved.preprocessing["reading"]["missing"]))
+    chunk = Chunk(Path("The input"), reading, columns, len(table), lambda row: f"row {row}", "a table in memory")
+    return iter([chunk] if chunk.rows else [])
+
+
+def _alike(rows: list[Any]) -> list[dict[str, Any]]:
+    """pyarrow takes its columns from the first row alone."""
+    names = dict.fromkeys(name for row in rows for name in row.keys())  # noqa: SIM118
+    return [names | row for row in rows]
+
+
+def _reading(saved: Saved, settings: Sequence[str]) -> dict[str, Any]:
+    """The fields of Reading that the user has set for this file."""
+    keys = [setting.partition("=")[0] for setting in settings]
+    for key in keys:
+        if not key.startswith("data.") or key.removeprefix("data.") not in _READING:
+            raise InputError(f"{key} cannot be set for a new file. These can: data.{', data.'.join(_READING)}.")
+    table = load_config(str(saved.run.dir / "config.yaml"), settings)[0].data if settings else saved.config.data
+    assert isinstance(table, Table)
+    values = dataclasses.asdict(table) | {
+        "separator": table.separator_mark,
+        "decimal": table.decimal and {"comma": ",", "point": "."}.get(table.decimal, table.decimal),
+        "missing": listed(table.missing),
+    }
+    # Columns that training knew by position can only be found that way again.
+    inherited = {"header": False, "shared": True} if table.header is False else {}
+    return inherited | {name: values[name] for name in _READING if f"data.{name}" in keys}

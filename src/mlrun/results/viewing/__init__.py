@@ -1,0 +1,1 @@
+"""Finding and comparing runs. Nothing here executes anything from a folder."""

@@ -1,0 +1,123 @@
+"""A run as a row of a table: its config and its scores, each by one flat key."""
+
+import functools
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlrun.errors import InputError
+from mlrun.runs.run import Run, find_run_or_sweep, list_runs
+
+log = logging.getLogger(__name__)
+
+_MAX_CONFIG_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # as a command takes it: ID, or SWEEP/TRIAL
+    run: Run
+    source: Run  # whose config and scores these are: the run's own, or for a sweep its best trial's
+
+    @classmethod
+    def of(cls, run: Run) -> "Entry":
+        in_sweep = os.path.isfile(run.dir.parent / "plan.json")
+        return cls(f"{run.dir.parent.name}/{run.id}" if in_sweep else run.id, run, run)
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        return read_config(self.source.dir) if "total_steps" in self.source._record else {}
+
+    @functools.cached_property
+    def scores(self) -> dict[str, float | None]:
+        """Those of the best checkpoint, which is also the one that the test split scores."""
+        run = self.source
+        tested = {name: value for name, value in run.metrics.items() if name.startswith("test/")}
+        return (run.best["metrics"] if run.best else run.metrics) | tested
+
+    @property
+    def tags(self) -> list[str]:
+        return self.source._record.get("tags") or self.run._record.get("tags") or []
+
+    @property
+    def monitor(self) -> str:
+        return self.source._record.get("monitor") or "train/loss"
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        known = {key: self.source._record.get(key) for key in ("engine", "model", "data", "tier", "step", "host")}
+        return {"id": self.name, "status": self.run.status, "created": self.run._record["created"], **known}
+
+    def value(self, key: str) -> Any:
+        """A fact such as `status`, a score such as `val/loss` or `last/val/loss`, or a config key. Else None."""
+        if "/" in key:
+            return self.source.metrics.get(key[5:]) if key.startswith("last/") else self.scores.get(key)
+        if key in (facts := self.facts):
+            return facts[key]
+        return self.config.get(key, self.config.get(f"{key}.name"))
+
+    def keys(self) -> Iterable[str]:
+        yield from (*self.facts, *self.scores, *(f"last/{name}" for name in self.source.metrics))
+        yield from (spelling for key in self.config for spelling in (key, key.removesuffix(".name")))
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """As plain YAML, so that nothing in it is resolved or imported. Empty, with a notice, if it is damaged."""
+    import yaml
+
+    path, loader = folder / "config.yaml", getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    try:
+        if not path.is_file() or path.stat().st_size > _MAX_CONFIG_BYTES:
+            raise ValueError
+        text = path.read_bytes()
+        # mlrun writes no alias, and a few can stand for more values than memory holds.
+        if b"*" in text and any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, loader)):
+            raise ValueError
+        return dict(_flat("", dict(yaml.load(text, loader))))
+    except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError):
+        log.warning("%s is missing or damaged, so its keys are left blank.", path)
+        return {}
+
+
+def _flat(prefix: str, tree: dict[Any, Any]) -> Iterable[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _flat(f"{prefix}{key}.", value)
+        else:
+            yield f"{prefix}{key}", json.loads(json.dumps(value, default=str))
+
+
+def as_text(value: Any) -> str:
+    """As it would be typed in an override."""
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
+
+
+def trials_of(sweep: Run) -> list[Entry]:
+    trials, problems = list_runs(sweep.dir)
+    for problem in problems:
+        log.warning("%s", problem)
+    return [Entry(f"{sweep.id}/{each.id}", each, each) for each in sorted(trials, key=lambda each: each.id)]
+
+
+def gather(references: Sequence[str], runs_dir: Path) -> list[Entry]:
+    """The named runs, or all of them, with a sweep's trials in its place."""
+    runs, problems = (
+        ([find_run_or_sweep(each, runs_dir) for each in references], []) if references else list_runs(runs_dir)
+    )
+    for problem in problems:
+        log.warning("%s", problem)
+    entries = [each for run in runs for each in (trials_of(run) if run._is_sweep else [Entry.of(run)])]
+    if not entries:
+        raise InputError(f"No run has begun in {', '.join(references) or runs_dir}. Try `mlrun train conf=digits_mlp`.")
+    return list({each.run.dir: each for each in entries}.values())
