@@ -6,11 +6,9 @@ from typing import Annotated
 import typer
 
 import mlrun
-from mlrun.cli import checking, looking, sweeping, training
+from mlrun.cli import checking, comparing, completion, listing, removing, showing, starting, sweeping, training, using
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
-)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
 
 
 def _print_version(asked: bool) -> None:
@@ -32,12 +30,15 @@ def _root(
 _PANELS: dict[str, Sequence[Callable[..., object]]] = {
     "Training": [training.train, sweeping.sweep, training.resume, sweeping.cancel, training.config],
     "Checks": [checking.gradcheck, checking.verify],
-    "Results": [looking.ls, looking.show],
+    "Results": [listing.ls, showing.show, comparing.compare, comparing.report, removing.rm],
+    "Trained models": [using.evaluate, using.predict, using.export],
+    "Setting up": [starting.init, starting.doctor],
 }
 for panel, commands in _PANELS.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(command)
+        app.command("eval" if command is using.evaluate else None, rich_help_panel=panel)(command)
 
 
 def main() -> None:
+    completion.part_words()
     app(prog_name="mlrun")

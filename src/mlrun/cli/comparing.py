@@ -15,6 +15,8 @@ from mlrun.results.output import format_of, writing
 if TYPE_CHECKING:
     from mlrun.results.viewing.entries import Entry
 
+_WIDEST = 24
+
 
 class Form(enum.StrEnum):
     csv = "csv"
@@ -60,6 +62,15 @@ def compare(
 
 def _print_fitting(cells: list[list[str]]) -> None:
     """A row for each run if that fits. Otherwise a column for each, in as many blocks as it takes."""
+    if results.is_terminal and natural_width(cells) > results.width:
+        # The first column also tells the count, and one long path should not cost a block.
+        header = cells[0]
+        kept = [place for place, name in enumerate(header) if name != "count"]
+        cells = [
+            [row[n] if len(row[n]) <= _WIDEST or not n else f"…{row[n][1 - _WIDEST :]}" for n in kept]
+            for row in cells[1:]
+        ]
+        cells.insert(0, [name for name in header if name != "count"])
     if not results.is_terminal or natural_width(cells) <= results.width:
         print_columns(cells)
         return

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
@@ -50,7 +49,3 @@ def _settings(incomplete: str) -> list[str]:
             files = sorted(name for name in os.listdir(folder or ".") if name.endswith((".yaml", ".yml")))
             values += [os.path.join(folder, name) for name in files]
     return [f"{key}={value}" for value in values if value.startswith(start) and value.isprintable()]
-
-
-_RUN = "A folder, an id, the start of one, or `latest`."
-RunName = Annotated[str, typer.Argument(metavar="RUN", help=_RUN, autocompletion=run_names)]

@@ -17,7 +17,6 @@ from mlrun.results.viewing.query import Query, require_known
 from mlrun.runs.run import Run, find_run_or_sweep, list_runs, summary
 from mlrun.sweep.leaderboard import document, ranked, winner
 from mlrun.sweep.ledger import Ledger
-from mlrun.sweep.plan import as_arguments
 from mlrun.sweep.slurm.tickets import Queue
 
 _MOST_PROBLEMS = 10
@@ -125,7 +124,8 @@ def _print(entries: list[_Listed], asked: list[str], of_sweep: bool) -> None:
         key: [cell(each.value(key), key) for each in entries] for key in asked if key not in (*columns, "created")
     }
     if of_sweep:
-        columns["settings"] = [as_arguments(entry.more["overrides"]) for entry in entries]
+        for key in dict.fromkeys(key for entry in entries for key in entry.more["overrides"]):
+            columns[key] = [cell(entry.more["overrides"].get(key), key) for entry in entries]
     elif any(entry.tags for entry in entries):
         columns["tags"] = [",".join(entry.tags) for entry in entries]
     # A simulated device is never left unsaid.

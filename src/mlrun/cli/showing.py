@@ -11,8 +11,19 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
-from mlrun.cli.completion import RunName
-from mlrun.cli.terminal import Json, RunsDir, messages, number, plain, print_json, reporting, results, say, short_path
+from mlrun.cli.terminal import (
+    Json,
+    RunName,
+    RunsDir,
+    messages,
+    number,
+    plain,
+    print_json,
+    reporting,
+    results,
+    say,
+    short_path,
+)
 from mlrun.results.viewing.entries import Entry, as_text
 from mlrun.runs.run import Run, find_run_or_sweep, read_run, summary
 from mlrun.sweep.slurm.tickets import Queue, read_ticket
@@ -128,8 +139,9 @@ def _plots(run: Run, most: int = _MOST_PLOTS) -> list[Text]:
         if split != "test" and name != "lr" and not name.startswith("grad_norm"):
             quantities.setdefault(name, {})[split] = curve
     drawable = [(name, each) for name, each in quantities.items() if any(len(c.steps) > 1 for c in each.values())]
+    last = max((curve.steps.max() for _, each in drawable for curve in each.values()), default=0)
     unicode = results.encoding.startswith("utf")
-    return [plot(name, each, min(results.width, 100), unicode=unicode) for name, each in drawable[:most]]
+    return [plot(name, each, min(results.width, 100), last, unicode=unicode) for name, each in drawable[:most]]
 
 
 class _Watch:

@@ -19,7 +19,6 @@ from mlrun.cli.terminal import (
     short_path,
     status_text,
 )
-from mlrun.errors import InputError
 from mlrun.runs.run import Run
 from mlrun.sweep.leaderboard import document, ranked, winner
 from mlrun.sweep.ledger import LIVE, Ledger
@@ -116,17 +115,6 @@ def list_planned(plan: Plan, as_json: bool) -> None:
         say_facts({name: as_arguments(settings) for name, settings in trials.items()}, results)
     checked = "Each choice and both ends of each interval are" if plan.sampler == "tpe" else "Every config is"
     say(f"{checked} valid. Nothing was written.")
-
-
-def list_trials(sweep: Run, as_json: bool) -> None:
-    if not sweep._is_sweep:
-        raise InputError(f"{sweep.id} is one run, and has no trials. Use `mlrun show {sweep.id}`.")
-    queue = Queue()
-    ledger = Ledger(sweep.dir).refresh(queue=queue)
-    if as_json:
-        print_json(document(ledger, ledger.status(sweep), queue)["trials"])
-    else:
-        print_table(trials_table(ledger, range(ledger.plan.trials)))
 
 
 def show_sweep(sweep: Run, as_json: bool) -> None:

@@ -14,17 +14,26 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from mlrun.cli import completion
 from mlrun.errors import InputError, MlrunError
 from mlrun.files import to_json
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Detach = Annotated[bool, typer.Option("--detach", help="With launcher=slurm, return once the jobs are queued.")]
 RunsDir = Annotated[Path, typer.Option("--runs-dir", help="The folder that holds the runs.")]
-RunName = Annotated[str, typer.Argument(metavar="RUN", help="A folder, an id, the start of one, or `latest`.")]
+RunName = Annotated[
+    str,
+    typer.Argument(
+        metavar="RUN", help="A folder, an id, the start of one, or `latest`.", autocompletion=completion.run_names
+    ),
+]
 Settings = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="conf=NAME_OR_FILE [key=value]...", help="A config, and keys to override.", show_default=False
+        metavar="conf=NAME_OR_FILE [key=value]...",
+        help="A config, and keys to override.",
+        show_default=False,
+        autocompletion=completion.settings,
     ),
 ]
 

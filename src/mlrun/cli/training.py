@@ -171,7 +171,7 @@ def config(settings: Settings = None, as_json: Json = False) -> None:
 
 
 def _conclude(run: Run, as_json: bool) -> None:
-    from mlrun.cli.looking import scores
+    from mlrun.cli.showing import scores
 
     folder = short_path(run.dir)
     if run.status in ("queued", "running"):

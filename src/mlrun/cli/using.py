@@ -14,9 +14,9 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mlrun.cli.completion import RunName
 from mlrun.cli.terminal import (
     Json,
+    RunName,
     RunsDir,
     new_table,
     number,

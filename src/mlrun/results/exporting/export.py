@@ -132,7 +132,7 @@ def _sample(network: Network, rows: int) -> Arrays:
 
 def _difference(network: Network, content: bytes) -> float:
     """Between onnxruntime's outputs and mlrun's, as a share of the largest, at sizes that were not traced."""
-    import onnxruntime
+    import onnxruntime  # type: ignore[import-untyped]
 
     options, worst = onnxruntime.SessionOptions(), 0.0
     options.log_severity_level, options.intra_op_num_threads = 4, 1

@@ -21,16 +21,17 @@ class Size:
     offset: int
 
 
-class Repeat(NamedTuple):
-    """A constant whose rows are all alike."""
+class Ramp(NamedTuple):
+    """A constant whose rows are `first + n * step`, such as ones or row numbers."""
 
-    row: np.ndarray
+    first: np.ndarray
+    step: np.ndarray | None = None
 
 
 def generalise(graphs: Sequence[Graph]) -> list[Node]:
     """The nodes of Graphs traced at SIZES, with a Size for each number that follows the batch.
 
-    A constant that follows it has a Repeat as its value, or becomes the op `arange`.
+    A constant that follows it has a Ramp as its value.
     """
     for nodes in zip(*(graph.nodes for graph in graphs), strict=False):
         if len({(node.op, node.inputs, node.dtype, len(node.shape)) for node in nodes}) > 1:
@@ -50,10 +51,14 @@ def _node(nodes: Sequence[Node]) -> Node:
     arrays = [node.options["value"].array for node in nodes]
     row = arrays[0][(*(slice(1) if isinstance(size, Size) else slice(None) for size in shape), ...)]
     if all((array == row).all() for array in arrays):
-        return dataclasses.replace(first, shape=shape, attrs=(("value", Repeat(row)),))
-    counts = all(np.array_equal(array.ravel(), np.arange(array.size)) for array in arrays)
-    if counts and sum(size != 1 for size in shape) == 1:
-        return dataclasses.replace(first, op="arange", shape=shape, attrs=())
+        return dataclasses.replace(first, shape=shape, attrs=(("value", Ramp(row)),))
+    axes = [axis for axis, size in enumerate(shape) if isinstance(size, Size)]
+    if len(axes) == 1 and first.dtype != "bool":
+        step = arrays[0].take([1], axes[0]) - row
+        if all(
+            (np.diff(array, axis=axes[0]) == step).all() and (array.take([0], axes[0]) == row).all() for array in arrays
+        ):
+            return dataclasses.replace(first, shape=shape, attrs=(("value", Ramp(row, step)),))
     raise _refusal(first)
 
 

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from mlrun.errors import InputError
 from mlrun.graph import Node, State
-from mlrun.results.exporting.free_batch import Repeat, Size
+from mlrun.results.exporting.free_batch import Ramp, Size
 
 OPSET = 18
 
@@ -151,20 +151,26 @@ def _lower(b: Builder, node: Node, inputs: list[str], weights: State) -> str:
         return b.constant(weights[options["name"]], name=options["name"])
     if node.op == "input" and options["name"].partition("/")[0] == "x":
         return options["name"]
-    if node.op == "constant" and isinstance(options["value"], Repeat):
-        return b("Expand", b.constant(options["value"].row), b.sizes(node.shape))
+    if node.op == "constant" and isinstance(options["value"], Ramp):
+        return _ramp(b, options["value"], node)
     if node.op == "constant":
         return b.constant(options["value"].array)
-    if node.op == "arange":
-        count = b("ReduceProd", b.sizes(node.shape), keepdims=0)
-        numbers = b("Range", b.constant(0, "int64"), count, b.constant(1, "int64"))
-        return b("Reshape", b.cast(numbers, node.dtype), b.sizes(node.shape))
     if node.op not in LOWERINGS:
         reasons = {"input": "needs targets or random numbers to predict", "custom": "calls a custom Function"}
         reason = reasons.get(node.op, "normalises by the statistics of its batch")
         place = f" (at {node.line})" * bool(node.line and node.op != "input")
         raise InputError(f"The model {reason}{place}, which ONNX cannot hold. Export its weights as .safetensors.")
     return LOWERINGS[node.op](b, *inputs, **options)
+
+
+def _ramp(b: Builder, ramp: Ramp, node: Node) -> str:
+    if ramp.step is None:
+        return b("Expand", b.constant(ramp.first), b.sizes(node.shape))
+    shape = b.sizes([size if isinstance(size, Size) else 1 for size in node.shape])
+    numbers = b("Range", b.constant(0, "int64"), b("ReduceProd", shape, keepdims=0), b.constant(1, "int64"))
+    return b(
+        "Add", b.constant(ramp.first), b("Mul", b("Reshape", b.cast(numbers, node.dtype), shape), b.constant(ramp.step))
+    )
 
 
 def _declared(name: str, node: Node) -> onnx.ValueInfoProto:

@@ -24,7 +24,8 @@ _EXTRAS = {
 _TORCH = """
 import json, torch, pytorch_lightning
 gpus = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
-devices = [f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus] + ["Apple MPS"] * torch.mps.is_available()
+devices = [f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus]
+devices += ["Apple MPS"] * torch.mps.is_available()
 print(json.dumps({"devices": devices, "cuda": torch.version.cuda, "sum": torch.ones(2).sum().item()}))
 """
 

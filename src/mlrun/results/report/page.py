@@ -12,7 +12,7 @@ import mlrun
 from mlrun.errors import InputError
 from mlrun.files import to_json
 from mlrun.results.report.predictions import outcomes_for
-from mlrun.results.viewing.comparison import compare, goal, short_names
+from mlrun.results.viewing.comparison import BOOKKEEPING, compare, goal, short_names
 from mlrun.results.viewing.curves import read_curves, thinned
 from mlrun.results.viewing.entries import Entry, as_text
 
@@ -64,6 +64,8 @@ def report_data(entries: Sequence[Entry]) -> dict[str, Any]:
 
 
 def _is_shared(key: str, value: Any, entries: Sequence[Entry]) -> bool:
+    if key.partition(".")[0] in BOOKKEEPING:
+        return False
     return value not in (None, []) and all(each.config.get(key) == value for each in entries if each.config)
 
 
@@ -87,6 +89,7 @@ def _run(entry: Entry, name: str, keys: Sequence[str], runs: int) -> dict[str, A
         "bestStep": entry.run.best and entry.run.best["step"],
         "settings": {key: [entry.config[key], as_text(entry.config[key])] for key in keys if key in entry.config},
         "scores": entry.scores,
+        "last": entry.run.metrics,
         "curves": drawn,
     }
 

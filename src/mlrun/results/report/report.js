@@ -27,7 +27,7 @@ function chart(parent, title, traces, layout, className = "") {
   add(card, "h3", {}, title);
   const axis = { gridcolor: "#eef0f3", zeroline: false, automargin: true, exponentformat: "e" };
   const element = add(card, "div", { className: "chart" });
-  element.style.height = `${layout.height ?? 250}px`;
+  element.style.height = `${layout.height ?? 280}px`;
   const whole = {
     margin: { l: 50, r: 16, t: 24, b: 36 },
     font: { family: "system-ui, sans-serif", size: 11, color: "#5b6675" },
@@ -131,13 +131,22 @@ function runsTable() {
       { text: run.step.toLocaleString("en"), value: run.step },
     ];
   });
-  const parent = section(runs.length > 1 ? "Runs, and the keys that differ" : "Scores", "");
-  if (runs.length > 1) toggle(parent.heading, "show all", true, (shown) => showRuns([...runs.keys()], shown));
+  const parent = section("Runs, and the keys that differ", "");
+  toggle(parent.heading, "show all", true, (shown) => showRuns([...runs.keys()], shown));
   table(parent, "runs", ["run", "status", ...(tagged ? ["tags"] : []), ...report.keys, ...report.metrics, "step"], rows);
   if (!report.groups) return;
   const [headings, ...groups] = report.groups;
   const cell = (text) => ({ text, value: text === "-" ? null : /^-?\d[\d.e+-]*( ± .*)?$/.test(text) ? parseFloat(text) : text });
   table(section("Mean and spread over seeds and folds", ""), "groups", headings, groups.map((row) => row.map(cell)));
+}
+
+function scoresTable() {
+  const [{ scores, last }] = runs;
+  const rows = Object.keys({ ...scores, ...last }).map((name) => [
+    { text: name, value: name },
+    ...[scores[name], name.startsWith("test/") ? null : last[name]].map((value) => ({ text: figure(value), value })),
+  ]);
+  table(section("Scores", ""), "scores", ["metric", "at the best checkpoint", "last"], rows);
 }
 
 function line([x, y], name, color, extra = {}) {
@@ -161,7 +170,7 @@ function curves() {
       else traces.push(line(points, split, colour(split === "train" ? 0 : 1)));
     }
   });
-  if (!plots.size) return;
+  if (!plots.size) return null;
   const parent = section("Curves", "grid");
   const rank = (title) => 4 * /grad_norm/.test(title) + 2 * /(^|\/)lr$/.test(title) + !/loss$/.test(title);
   const elements = [...plots].sort(([a], [b]) => rank(a) - rank(b)).map(([title, traces]) => {
@@ -179,6 +188,7 @@ function curves() {
   toggle(parent.heading, "log scale", false, (log) => {
     for (const element of elements) Plotly.relayout(element, { "yaxis.type": log ? "log" : "linear", "yaxis.autorange": true });
   });
+  return parent;
 }
 
 // Places values from 0 to 1: numbers by size (by logarithm if they span a factor of 20), anything else in turn.
@@ -213,7 +223,8 @@ function parameters() {
     const merit = rank / (byScore.length - 1);
     return {
       x: [...axes.keys()],
-      y: axes.map(({ place, read }) => place(read(index))),
+      // Fanned out a little on the settings, or runs that share one would hide each other.
+      y: axes.map(({ place, read }, n) => place(read(index)) + (n < axes.length - 1 ? 0.07 * (0.5 - merit) : 0)),
       mode: "lines+markers",
       marker: { size: 5 },
       line: { color: `hsl(217, ${20 + 60 * merit}%, ${84 - 50 * merit}%)`, width: merit === 1 ? 3 : 1.5 },
@@ -266,8 +277,8 @@ function confusion(parent, split, { labels, counts, rows }) {
     hovertext: counts.map((row, actual) => row.map((count, predicted) => told(count, actual, predicted))),
     hoverinfo: "text",
   }], {
-    height: Math.max(340, 20 * labels.length + 100),
-    xaxis: { ...axis, title: { text: "predicted" } },
+    height: labels.length > 12 ? 20 * labels.length + 120 : 280,
+    xaxis: { ...axis, title: { text: "predicted", standoff: 4 } },
     yaxis: { ...axis, title: { text: "actual" }, autorange: "reversed" },
   });
 }
@@ -278,13 +289,15 @@ function scatter(parent, split, { actual, predicted, target, rows }) {
   chart(parent, `Predicted against actual ${target}: ${split}, ${sample}${rows.toLocaleString("en")} rows`, [
     { x: ends, y: ends, mode: "lines", line: { color: "#9aa4b2", width: 1, dash: "dot" }, hoverinfo: "skip" },
     { x: actual, y: predicted, mode: "markers", marker: { size: 5, color: colour(0), opacity: 0.55 }, hovertemplate: "actual %{x:.5g}<br>predicted %{y:.5g}<extra></extra>" },
-  ], { height: 340, xaxis: { title: { text: "actual" } }, yaxis: { title: { text: "predicted" } } });
+  ], { xaxis: { title: { text: "actual" } }, yaxis: { title: { text: "predicted" } } });
 }
 
-function predictions() {
+function predictions(curvesGrid) {
   const outcomes = Object.entries(report.outcomes);
   if (!outcomes.length && !report.outcomesNote) return;
-  const parent = section(runs.length > 1 ? `Predictions of the best run, ${runs[0].name}` : "Predictions of the best checkpoint", "grid pairs");
+  const small = runs.length === 1 && outcomes.length && outcomes.every(([, each]) => (each.labels?.length ?? 0) <= 12);
+  const title = runs.length > 1 ? `Predictions of the best run, ${runs[0].name}` : "Predictions";
+  const parent = (small && curvesGrid) || section(title, "grid pairs");
   if (report.outcomesNote) add(parent, "p", { className: "wide" }, report.outcomesNote);
   for (const [split, each] of outcomes) (each.kind === "confusion" ? confusion : scatter)(parent, split, each);
 }
@@ -301,9 +314,8 @@ function config() {
 heading();
 if (runs.length > 1) runsTable();
 parameters();
-curves();
-predictions();
-if (runs.length === 1) runsTable();
+predictions(curves());
+if (runs.length === 1) scoresTable();
 config();
 add(main, "footer", {}, `Made by ${report.made}. Drag on a chart to zoom, and double-click to go back.`);
 // Only now, so that each chart finds its final width.

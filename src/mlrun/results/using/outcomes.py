@@ -45,8 +45,8 @@ class Outcomes:
     def document(self) -> dict[str, Any] | None:
         if len(self._pairs):
             target = self._saved.preprocessing.get("target", {}).get("names", ["target"])[0]
-            actual, predicted = self._pairs.T.tolist()
-            return {"kind": "scatter", "target": target, "rows": self._seen, "actual": actual, "predicted": predicted}
+            pairs = dict(zip(("actual", "predicted"), self._pairs.T.tolist(), strict=True))
+            return {"kind": "scatter", "target": target, "rows": self._seen, **pairs}
         if not self._counts:
             return None
         classes, sizes = self._saved.classes or ("no", "yes"), Counter[int]()

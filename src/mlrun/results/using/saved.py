@@ -118,7 +118,7 @@ def read_saved(run: Run, which: str = "best", overrides: Sequence[str] = ()) -> 
 
 
 def _read_description(path: Path) -> dict[str, Any]:
-    blank = {"arrays": {}, "task": None, "classes": [], "preprocessing": {}}
+    blank: dict[str, Any] = {"arrays": {}, "task": None, "classes": [], "preprocessing": {}}
     try:
         described = blank | json.loads(path.read_bytes())
         for spec in described["arrays"].values():

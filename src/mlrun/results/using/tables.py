@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,24 +24,64 @@ from mlrun.results.using.saved import Saved
 
 log = logging.getLogger(__name__)
 
+_MOST_NOTES = 8
 _READING = ("separator", "encoding", "decimal", "header", "sheet", "day_first", "missing")
 
 
 def table_parts(saved: Saved, source: Any, rows: int, keep: Sequence[str], settings: Sequence[str]) -> Iterator[Part]:
     preprocessor = Preprocessor(saved.preprocessing, saved.config.dtype)
-    categories = [column for column in saved.preprocessing["columns"] if column["kind"] == "category"]
-    unseen = np.zeros(len(categories), int)
+    gaps, waiting, kept = _Gaps(saved.preprocessing["columns"]), dict[str, np.ndarray](), dict[str, Any]()
+
+    def part(start: int) -> Part:
+        x = preprocessor.expand({name: array[start : start + rows] for name, array in waiting.items()})
+        return Part(x, {name: cells[start : start + rows] for name, cells in kept.items()})
+
+    # Rounding follows a batch's size, so batches are cut alike wherever the file's chunks happen to end.
     for chunk in _chunks(saved, preprocessor, source, keep, settings):
-        kept = {name: chunk.text(name if chunk.sparse else chunk.require(name, "--keep")) for name in keep}
+        for name in keep:
+            cells = chunk.text(name if chunk.sparse else chunk.require(name, "--keep"))
+            pieces = [*getattr(kept.get(name), "chunks", ()), *getattr(cells, "chunks", [cells])]
+            kept[name] = pa.chunked_array(pieces, pa.string())
         compact = preprocessor.compact([chunk])
-        unseen += (compact["codes"] < 0).sum(0)
-        for start in range(0, chunk.rows, rows):
-            part = slice(start, start + rows)
-            x = preprocessor.expand({name: array[part] for name, array in compact.items()})
-            yield Part(x, {name: cells[part] for name, cells in kept.items()})
-    counted = [f"{shown(each['name'])} ({count:,})" for each, count in zip(categories, unseen, strict=True) if count]
-    if counted:
-        log.warning("Some rows have a category that training did not use, which counts as none: %s.", some(counted))
+        gaps.add(chunk, compact["codes"])
+        waiting = {name: np.concatenate([waiting.get(name, new[:0]), new]) for name, new in compact.items()}
+        whole = len(waiting["codes"]) // rows * rows
+        yield from map(part, range(0, whole, rows))
+        waiting, kept = ({name: cells[whole:] for name, cells in each.items()} for each in (waiting, kept))
+    if len(waiting.get("codes", ())):
+        yield part(0)
+    gaps.warn()
+
+
+class _Gaps:
+    """Cells that the model has to do without, which would otherwise pass unnoticed."""
+
+    def __init__(self, columns: Sequence[Mapping[str, Any]]) -> None:
+        self._categories = [each["name"] for each in columns if each["kind"] == "category"]
+        self._never_missing = [each for each in columns if each["kind"] != "category" and not each["flag_missing"]]
+        self._counts, self._first = Counter[str](), dict[str, str]()
+
+    def add(self, chunk: Chunk, codes: np.ndarray) -> None:
+        unseen = zip(self._categories, (codes < 0).T, strict=True)
+        missing = ((each["name"], np.isnan(read_values(chunk, each))) for each in self._never_missing)
+        for name, lacking in (*unseen, *missing):
+            if lacking.any():
+                self._counts[name] += int(lacking.sum())
+                self._first.setdefault(name, shown(chunk.text(name)[int(lacking.argmax())].as_py()))
+
+    def warn(self) -> None:
+        for name, count in self._counts.most_common(_MOST_NOTES):
+            unseen = name in self._categories
+            what = "a category that training did not use" if unseen else "no value"
+            rows, taken = (
+                f"{count:,} row{'s' * (count > 1)}",
+                "none of the known ones" if unseen else "the training mean",
+            )
+            log.warning(
+                "%s has %s in %s, such as %s. That counts as %s.", shown(name), what, rows, self._first[name], taken
+            )
+        if len(self._counts) > _MOST_NOTES:
+            log.warning("%d more columns have such cells.", len(self._counts) - _MOST_NOTES)
 
 
 def labelled_table(saved: Saved, path: Path, settings: Sequence[str]) -> ArraySplit:

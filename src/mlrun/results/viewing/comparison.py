@@ -14,7 +14,7 @@ from mlrun.results.viewing.entries import Entry, as_text, is_number
 from mlrun.results.viewing.query import ordered
 
 REPEATS = ("seed", "data.fold")
-_BOOKKEEPING = ("runs_dir", "run_id", "tags", "launcher", "sweep", "trackers")
+BOOKKEEPING = ("runs_dir", "run_id", "tags", "launcher", "sweep", "trackers")
 ABSENT = "-"
 
 
@@ -177,7 +177,7 @@ def short_names(entries: Sequence[Entry]) -> list[str]:
 
 
 def _settings(entry: Entry) -> dict[str, Any]:
-    return {key: value for key, value in entry.config.items() if key.partition(".")[0] not in _BOOKKEEPING}
+    return {key: value for key, value in entry.config.items() if key.partition(".")[0] not in BOOKKEEPING}
 
 
 def _grouped(entries: Sequence[Entry]) -> list[Group]:

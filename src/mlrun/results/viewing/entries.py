@@ -96,6 +96,8 @@ def as_text(value: Any) -> str:
     """As it would be typed in an override."""
     if isinstance(value, float):
         return f"{value:.6g}"
+    if isinstance(value, list):
+        return f"[{','.join(map(as_text, value))}]"
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 

@@ -32,7 +32,7 @@ class Condition:
     def holds(self, entry: Entry) -> bool:
         value, number = entry.value(self.key), _number(self.text)
         if self.sign in _ORDERS:
-            return is_number(value) and _ORDERS[self.sign](value, number)
+            return is_number(value) and number is not None and _ORDERS[self.sign](value, number)
         if is_number(value) and number is not None:
             same = value == number or as_text(value) == as_text(number)
         elif isinstance(value, str):
@@ -97,7 +97,8 @@ def require_known(keys: Sequence[str], entries: Sequence[Entry]) -> None:
         if not any(entry.value(key) is not None or key in entry.keys() for entry in entries):  # noqa: SIM118
             known = {each for entry in entries[-200:] for each in entry.keys()}  # noqa: SIM118
             ending = sorted(each for each in known if each.endswith((f".{key}", f"/{key}")) and each[:5] != "last/")
-            hint = f"Did you mean '{ending[-1]}'?" if ending else suggest(key, known)
+            ending.sort(key=lambda each: each.startswith(("train/", "test/")))
+            hint = f"Did you mean '{ending[0]}'?" if ending else suggest(key, known)
             hint = hint if hint.startswith("Did") else "Name a config key such as optimizer.lr, or a metric: val/loss."
             raise InputError(f"No run has '{key}'. {hint}")
 

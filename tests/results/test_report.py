@@ -1,0 +1,107 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import mlrun
+from mlrun.results.report.page import report_data
+from mlrun.results.viewing.entries import Entry
+
+FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
+FLAGS += " --disable-component-update --disable-sync"
+ODD = ("</script><script>alert(1)</script>", "<b>[red]</b>", "=1+1")
+
+
+@pytest.fixture
+def browse(project):
+    """Opens report.html. Afterwards, the page must have logged, asked and fetched nothing."""
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not program:
+        pytest.skip("chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    noise, requests, address = [], [], (project / "report.html").as_uri()
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=FLAGS.split())
+        page = browser.new_page(offline=True)
+        page.set_default_timeout(120_000)
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda each: noise.append(each))
+        page.on("request", lambda request: requests.append(request.url))
+
+        def open_report():
+            page.goto(address)
+            page.wait_for_selector("body[data-ready]")
+            return page
+
+        yield open_report
+        browser.close()
+    assert noise == []
+    assert set(requests) == {address}
+
+
+def test_the_report_sorts_toggles_zooms_and_keeps_text_as_text(plants, cli, browse):
+    for name, lr in zip("abc", (0.01, 0.1, 0.002), strict=True):
+        plants(f"run_id={name}", f"optimizer.lr={lr}", f"tags={list(ODD)}", labels=ODD)
+    cli("report")
+    page = browse()
+
+    def names():
+        return page.locator("#runs tbody td:first-child").all_inner_texts()
+
+    assert names() == ["b", "a", "c"]
+    for expected in (["c", "a", "b"], ["b", "a", "c"]):
+        page.click("#runs th:has-text('optimizer.lr')")
+        assert names() == expected
+    assert ", ".join(ODD) in page.inner_text("#runs")
+    ticks = page.locator(".card:has-text('Confusion matrix') .ytick text").all_text_contents()
+    assert {"<b>[red]</b>", "=1+1"} <= set(ticks)
+    assert page.locator(".card:has-text('Parallel coordinates') .trace").count() == 3
+
+    chart = page.locator(".card:has(h3:text-is('val/loss')) .chart")
+    page.uncheck("#show-0")
+    assert chart.locator(".trace").count() == 2
+    chart.scroll_into_view_if_needed()
+    before, box = chart.evaluate("chart => chart.layout.xaxis.range"), chart.bounding_box()
+    page.mouse.move(box["x"] + 120, box["y"] + 60)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 220, box["y"] + 160, steps=4)
+    page.mouse.up()
+    page.wait_for_selector(".zoombox", state="detached")
+    assert np.ptp(chart.evaluate("chart => chart.layout.xaxis.range")) < np.ptp(before) / 2
+
+    plants("trainer.track_grad_norm=2", target="mass")
+    cli("report", "latest")
+    titles = browse().locator("h3").all_inner_texts()
+    assert {"loss", "r2", "learning rate", "gradient norm", "Predicted against actual mass: val, 18 rows"} <= set(
+        titles
+    )
+
+
+def test_the_confusion_matrix_agrees_with_the_predictions(plants, project):
+    run = plants("data.test_path=plants.csv", "optimizer.lr=1e-3")
+    predicted, labels = mlrun.load(run).predict("plants.csv").tolist(), ["fern", "ivy", "moss"]
+    drawn = report_data([Entry.of(run)])["outcomes"]["test"]
+    assert drawn["counts"] == [[predicted[actual::3].count(label) for label in labels] for actual in range(3)]
+    (project / "plants.csv").unlink()
+    assert "plants.csv" in report_data([Entry.of(run)])["outcomesNote"]
+
+
+def test_eval_leaves_predictions_for_a_run_with_code_of_its_own(cli):
+    cli("init")
+    run = mlrun.train("config.yaml", ["trainer.epochs=1"])
+    assert not report_data([Entry.of(run)])["outcomes"]
+    cli("eval", "latest")
+    counts = np.array(report_data([Entry.of(run)])["outcomes"]["val"]["counts"])
+    assert counts.trace() / counts.sum() == run.best["metrics"]["val/accuracy"]
+    assert not report_data([Entry.of(mlrun.resume(run, ["trainer.epochs=3"]))])["outcomes"]
+
+
+def test_a_long_curve_keeps_its_spike(plants):
+    run = plants()
+    lines = (json.dumps({"step": n, "split": "train", "loss": 50 if n == 12_345 else 1}) for n in range(50_000))
+    (run.dir / "metrics.jsonl").write_text("\n".join(lines))
+    steps, values = report_data([Entry.of(run)])["runs"][0]["curves"]["train/loss"]
+    assert len(steps) <= 4000
+    assert values[steps.index(12_345)] == 50
