@@ -140,9 +140,10 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def _record_bytes(folder: Path) -> bytes:
-    for path in (folder / "run.json", pending_path(folder)):
-        with contextlib.suppress(FileNotFoundError):
-            return path.read_bytes()
+    with contextlib.suppress(FileNotFoundError):
+        return (folder / "run.json").read_bytes()
+    with contextlib.suppress(FileNotFoundError):
+        return pending_path(folder).read_bytes()
     return (folder / "run.json").read_bytes()  # it may have come between the two looks
 
 

@@ -25,7 +25,8 @@ def write_predictions(
     """Returns the number of rows."""
     rows, writer = 0, None
     with saved.own_code():
-        for table in _gathered(_tables(saved, source, keep, settings)):
+        tables = _tables(saved, source, keep, settings)
+        for table in _gathered(tables) if form == ".parquet" else tables:
             table = _as_text_in_spreadsheets(table) if form == ".csv" else table
             writer = writer or _writer(form, file, table.schema)
             writer.write_table(table)
