@@ -176,7 +176,7 @@ def test_a_sweep_is_folded_compared_used_and_removed_whole(cli, project):
 def test_thinning_keeps_ends_and_spikes(seed, count, most):
     generator = np.random.default_rng(seed)
     values = generator.normal(size=count)
-    steps, kept = thinned(Curve(np.arange(count), values), most)
+    steps, kept = thinned(Curve(list(range(count)), values.tolist()), most)
     assert len(steps) <= most
     assert {0, count - 1, values.argmax(), values.argmin()} <= set(steps)
     assert (np.diff(steps) > 0).all()
@@ -188,5 +188,5 @@ def test_a_long_log_reads_alike_with_a_torn_line(tmp_path, end):
     records = [{"step": n, "split": "train" if n % 10 else "val", "loss": n / 4 if n else None} for n in range(30_000)]
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records) + end)
     curve = read_curves(tmp_path)["val/loss"]
-    assert curve.steps.tolist() == list(range(10, 30_000, 10))
-    assert (curve.values == curve.steps / 4).all()
+    assert curve.steps == list(range(10, 30_000, 10))
+    assert curve.values == [step / 4 for step in curve.steps]

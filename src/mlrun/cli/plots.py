@@ -1,14 +1,15 @@
 """Curves in the terminal, in braille dots: two across and four down in each character."""
 
+import itertools
+import math
 from collections.abc import Mapping
 
-import numpy as np
 from rich.text import Text
 
 from mlrun.cli.terminal import number, plain
 from mlrun.results.viewing.curves import Curve, thinned
 
-_DOTS = np.array([[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]])
+_DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))
 _STYLES = {"train": "blue", "val": "yellow"}
 _MARGIN = 10
 
@@ -19,24 +20,22 @@ def plot(
     """`curves` are by split, and end by step `last`. Validations are marked, so as to show without colour."""
     width = max(10, width - _MARGIN - 2)
     curves = {split: thinned(curve, 8 * width) for split, curve in curves.items()}
-    values = np.concatenate([curve.values for curve in curves.values()])
-    low, high = values.min(), values.max()
-    logarithmic = bool(low > 0 and high > 20 * low)
-    scale = np.log if logarithmic else lambda value: value / 2  # halved, so that no difference overflows
-    cells = [[(" ", "")] * width for _ in range(height)]
+    values = [value for curve in curves.values() for value in curve.values]
+    low, high = min(values), max(values)
+    logarithmic = low > 0 and high > 20 * low
+
+    def scale(value: float) -> float:
+        return math.log(value) if logarithmic else value / 2  # halved, so that no difference overflows
+
+    span, cells = (scale(high) - scale(low)) or 1, [[(" ", "")] * width for _ in range(height)]
     for split, curve in curves.items():
-        x = curve.steps.clip(0) / (last or 1) * (2 * width - 1)
-        y = (scale(high) - scale(curve.values)) / ((scale(high) - scale(low)) or 1) * (4 * height - 1)
-        along = np.linspace(0, len(x) - 1, (len(x) - 1) * max(4 * height, 2 * width) + 1)
-        across, down = (np.interp(along, np.arange(len(x)), each).round().astype(int) for each in (x, y))
-        dots, style = np.zeros((height, width), int), _STYLES.get(split, "")
-        np.bitwise_or.at(dots, (down // 4, across // 2), _DOTS[down % 4, across % 2])
-        for row, column in np.argwhere(dots):
-            cells[row][column] = chr(0x2800 + dots[row, column]) if unicode else ".", style
-        for row, column in (
-            zip(y.round() // 4, x.round() // 2, strict=True) if split == "val" and len(x) < width / 2 else ()
-        ):
-            cells[int(row)][int(column)] = "o", style
+        across = (round(max(step, 0) / max(last, 1) * (2 * width - 1)) for step in curve.steps)
+        down = (round((scale(high) - scale(value)) / span * (4 * height - 1)) for value in curve.values)
+        points, style = list(zip(across, down, strict=True)), _STYLES.get(split, "")
+        for (row, column), dots in _line(points).items():
+            cells[row][column] = chr(0x2800 + dots) if unicode else ".", style
+        for x, y in points if split == "val" and len(points) < width / 2 else ():
+            cells[y // 4][x // 2] = "o", style
     text = plain(title, "bold") + plain(" (log scale)" * logarithmic)
     for split, curve in curves.items():
         mark = "o" if split == "val" and len(curve.steps) < width / 2 else "⠒" if unicode else "."
@@ -49,3 +48,14 @@ def plot(
         text.rstrip()
     end = f"step {last:,.0f}"
     return text.append(f"\n{'':{_MARGIN + 2}}0{end:>{width - 1}}", "dim")
+
+
+def _line(points: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
+    """The dots of each character that the line through the points touches, by row and column."""
+    dots: dict[tuple[int, int], int] = {}
+    for (x0, y0), (x1, y1) in itertools.pairwise([points[0], *points]):
+        count = max(abs(x1 - x0), abs(y1 - y0), 1)
+        for n in range(count + 1):
+            x, y = round(x0 + (x1 - x0) * n / count), round(y0 + (y1 - y0) * n / count)
+            dots[y // 4, x // 2] = dots.get((y // 4, x // 2), 0) | _DOTS[y % 4][x % 2]
+    return dots

@@ -139,7 +139,7 @@ def _plots(run: Run, most: int = _MOST_PLOTS) -> list[Text]:
         if split != "test" and name != "lr" and not name.startswith("grad_norm"):
             quantities.setdefault(name, {})[split] = curve
     drawable = [(name, each) for name, each in quantities.items() if any(len(c.steps) > 1 for c in each.values())]
-    last = max((curve.steps.max() for _, each in drawable for curve in each.values()), default=0)
+    last = max((max(curve.steps) for _, each in drawable for curve in each.values()), default=0)
     unicode = results.encoding.startswith("utf")
     return [plot(name, each, min(results.width, 100), last, unicode=unicode) for name, each in drawable[:most]]
 

@@ -79,7 +79,7 @@ def _run(entry: Entry, name: str, keys: Sequence[str], runs: int) -> dict[str, A
     drawn = {}
     for key, curve in curves.items():
         steps, values = thinned(curve, most)
-        drawn[key] = [list(map(int, steps.tolist())), [float(f"{value:.5g}") for value in values.tolist()]]
+        drawn[key] = [steps, [float(f"{value:.5g}") for value in values]]
     return {
         "name": name,
         "status": entry.run.status,

@@ -1,11 +1,9 @@
-"""A metric log as curves, and thinning them."""
+"""A metric log as curves, and thinning them. Without NumPy unless the log is large, so that `show` is quick."""
 
 import contextlib
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from mlrun.results.viewing.entries import is_number
 from mlrun.runs.metric_log import NAME, read_records
@@ -15,8 +13,8 @@ _LARGE = 2**20  # bytes; below this, importing pyarrow costs more than it saves
 
 
 class Curve(NamedTuple):
-    steps: np.ndarray
-    values: np.ndarray
+    steps: list[int]
+    values: list[float]
 
 
 def read_curves(folder: Path) -> dict[str, Curve]:
@@ -32,11 +30,12 @@ def read_curves(folder: Path) -> dict[str, Curve]:
         for name, value in record.items():
             if name not in _POSITION and is_number(value) and max(abs(value), abs(record["step"])) < 1e308:
                 points.setdefault(f"{record.get('split')}/{name}", []).append((record["step"], value))
-    return {name: Curve(*np.array(pairs, float).T) for name, pairs in points.items()}
+    return {name: Curve([step for step, _ in pairs], [value for _, value in pairs]) for name, pairs in points.items()}
 
 
 def _read_quickly(path: Path) -> dict[str, Curve] | None:
     """None if any line is torn or odd, since only the slow reader can pass over one."""
+    import numpy as np
     import pyarrow as pa
     import pyarrow.compute as pc
     from pyarrow.json import read_json
@@ -52,7 +51,7 @@ def _read_quickly(path: Path) -> dict[str, Curve] | None:
             for name in (name for name in rows.column_names if name not in _POSITION):
                 values = rows[name].cast(pa.float64()).to_numpy()
                 if (finite := np.isfinite(values)).any():
-                    curves[f"{split}/{name}"] = Curve(steps[finite].astype(float), values[finite])
+                    curves[f"{split}/{name}"] = Curve(steps[finite].tolist(), values[finite].tolist())
     except (pa.ArrowException, KeyError):
         return None
     return curves
@@ -64,10 +63,11 @@ def thinned(curve: Curve, most: int) -> Curve:
     if count <= most:
         return curve
     length = -(-count // ((most - 2) // 2))
-    stretches = np.pad(curve.values, (0, -count % length), mode="edge").reshape(-1, length)
-    starts = np.arange(len(stretches)) * length
-    kept = np.unique(np.concatenate([[0, count - 1], starts + stretches.argmin(1), starts + stretches.argmax(1)]))
-    return Curve(curve.steps[kept], curve.values[kept])
+    kept = {0, count - 1}
+    for start in range(0, count, length):
+        stretch = curve.values[start : start + length]
+        kept.update(start + stretch.index(extreme(stretch)) for extreme in (min, max))
+    return Curve([curve.steps[n] for n in sorted(kept)], [curve.values[n] for n in sorted(kept)])
 
 
 def newest_record(folder: Path) -> dict[str, Any]:
