@@ -95,6 +95,7 @@ def test_a_file_loads_however_it_was_saved(write, encoding, newline):
         ("metrics: [acuracy]", r"Did you mean 'accuracy'"),
         ("\n", "my.yaml is empty"),
         ("seed:\xa01\ntags: []", "line 1: it has a no-break space"),
+        ("engine: {devices: 0}", "engine.devices must be a whole number"),
         ("seed:1", r"a space after each colon"),
         ("model: [mlp", r"line 1: not valid YAML"),
         ("seed: !!python/name:os.sep", r"tag .* is not supported"),

@@ -128,7 +128,7 @@ class Forward:
 
 def is_column_against_vector(output: Any, y: Any) -> bool:
     """Shapes (n, 1) and (n,), which arithmetic broadcasts to every pair of rows."""
-    rows = getattr(y, "shape", ())
+    rows: Any = getattr(y, "shape", ())
     return len(rows) == 1 and rows[0] > 1 and tuple(getattr(main_output(output), "shape", ())) == (rows[0], 1)
 
 

@@ -22,7 +22,17 @@ from mlrun.nn.metrics import METRICS
 from mlrun.optim.rules import Rule
 from mlrun.optim.schedules import Schedule
 from mlrun.runs.trackers import TRACKERS, Tracker
-from mlrun.settings import ONE_VALUE, FilePath, Origins, Seed, SettingError, absolute_path, build, origin_of
+from mlrun.settings import (
+    ONE_VALUE,
+    FilePath,
+    Origins,
+    Seed,
+    SettingError,
+    absolute_path,
+    build,
+    field_types,
+    origin_of,
+)
 from mlrun.training.engine import Engine
 from mlrun.training.settings import TrainerSettings
 
@@ -139,7 +149,8 @@ def _auto_engine(keys: dict[str, Any], origins: Origins) -> AutoEngine:
             errors.append(error)
         else:
             return AutoEngine(keys)
-    raise errors[0]
+    for_torch = field_types(option_class("engine", "torch")).keys() - field_types(Engine).keys()
+    raise errors[not for_torch.isdisjoint(keys)]
 
 
 def _target(section: str, keys: dict[str, Any], origins: Origins) -> Target:
