@@ -177,7 +177,7 @@ function curves() {
     const alone = runs.length === 1;
     const best = alone && runs[0].bestStep != null && traces.some((trace) => trace.name === "val");
     const mark = { type: "line", x0: runs[0].bestStep, x1: runs[0].bestStep, yref: "paper", y0: 0, y1: 1 };
-    const label = { text: "best", textposition: "end", textangle: 0, font: { size: 10 } };
+    const label = { text: "best", textposition: "end", textangle: 0, xanchor: "right", font: { size: 10 } };
     return chart(parent, title.replace(/^lr$/, "learning rate").replace(/^grad_norm/, "gradient norm"), traces, {
       showlegend: alone && traces.length > 1 && traces.length < 4,
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
@@ -289,7 +289,7 @@ function scatter(parent, split, { actual, predicted, target, rows }) {
   chart(parent, `Predicted against actual ${target}: ${split}, ${sample}${rows.toLocaleString("en")} rows`, [
     { x: ends, y: ends, mode: "lines", line: { color: "#9aa4b2", width: 1, dash: "dot" }, hoverinfo: "skip" },
     { x: actual, y: predicted, mode: "markers", marker: { size: 5, color: colour(0), opacity: 0.55 }, hovertemplate: "actual %{x:.5g}<br>predicted %{y:.5g}<extra></extra>" },
-  ], { xaxis: { title: { text: "actual" } }, yaxis: { title: { text: "predicted" } } });
+  ], { xaxis: { title: { text: "actual", standoff: 4 } }, yaxis: { title: { text: "predicted" } } });
 }
 
 function predictions(curvesGrid) {
