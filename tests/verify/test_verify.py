@@ -1,5 +1,7 @@
 """verify on sound configs, and on models that break each promise."""
 
+from pathlib import Path
+
 import pytest
 
 from mlrun.verify import verify
@@ -45,6 +47,11 @@ def test_a_torch_module_skips_what_needs_another_engine(project):
     statuses = {each.name: each.status for each in verify("digits_mlp", ["model._target_=net.net"]).checks}
     skipped = dict.fromkeys((ENGINES, CROSSING), "skipped")
     assert statuses == dict.fromkeys((GRADIENTS, SAME_SEED, RESUME, MICROBATCHES), "passed") | skipped
+
+
+def test_a_lightning_module_resumes_to_the_same_weights(project):
+    (config,) = (Path(__file__).parents[2] / "examples/lightning_project").glob("*.yaml")
+    assert [each.status for each in verify(config).checks] == ["passed"] * 3 + ["skipped"] * 3
 
 
 @pytest.mark.long

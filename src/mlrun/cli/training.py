@@ -1,6 +1,7 @@
 """`mlrun train`, `resume` and `config`."""
 
 import dataclasses
+import os
 import shlex
 import signal
 from pathlib import Path
@@ -171,6 +172,18 @@ def config(settings: Settings = None, as_json: Json = False) -> None:
 
 
 def _conclude(run: Run, as_json: bool) -> None:
+    from mlrun.engines.torch.launchers import launched_place
+
+    place = launched_place()
+    if not (place and place.rank and run._record.get("pid") != os.getpid()):  # of a run's ranks, only its writer speaks
+        _report(run, as_json)
+    if run.error or run.status in ("failed", "lost"):
+        raise typer.Exit(1)
+    if run.status == "interrupted":
+        raise typer.Exit(128 + (run._record.get("signal") or signal.SIGTERM))
+
+
+def _report(run: Run, as_json: bool) -> None:
     from mlrun.cli.showing import scores
 
     folder = short_path(run.dir)
@@ -184,7 +197,3 @@ def _conclude(run: Run, as_json: bool) -> None:
         say(f"To continue: mlrun resume {shlex.quote(folder)}")
     if as_json:
         print_json(summary(run))
-    if run.error or run.status in ("failed", "lost"):
-        raise typer.Exit(1)
-    if run.status == "interrupted":
-        raise typer.Exit(128 + (run._record.get("signal") or signal.SIGTERM))

@@ -108,13 +108,15 @@ class _Trial:
         return _verdict(name, found, f"{self._steps} steps on {self._engine}.", _UNSEEDED)
 
     def _resume(self, name: str) -> Check:
-        if self._program.tier == "lightning":
-            raise _Inapplicable("A LightningModule resumes from Lightning's own state, which is not exact.")
+        # What a LightningModule logs over an epoch restarts on resume, so there only the weights can be the same.
+        weights_only = self._program.tier == "lightning"
         step = min(self._steps, 5)
         self._runs.kill("killed", self._config, step)
-        found = first_difference(self._plain(), self._runs.run("killed", self._config, self._steps))
+        found = first_difference(self._plain(), self._runs.run("killed", self._config, self._steps), 0, weights_only)
         cause = "Something that changes as the model trains is kept outside its parameters and buffers."
-        return _verdict(name, found, f"SIGKILL during step {step}.", cause)
+        return _verdict(
+            name, found, f"SIGKILL during step {step}." + " Only weights were compared." * weights_only, cause
+        )
 
     def _engines(self, name: str) -> Check:
         said = []

@@ -92,7 +92,9 @@ def checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted(paths.items()))
 
 
-def first_difference(one: Path, other: Path, tolerance: float = 0.0) -> tuple[int, str, float] | None:
+def first_difference(
+    one: Path, other: Path, tolerance: float = 0.0, weights_only: bool = False
+) -> tuple[int, str, float] | None:
     """The first step and tensor at which two runs are further apart than `tolerance`. At 0, all else counts too."""
     ours, theirs = checkpoints(one), checkpoints(other)
     if ours.keys() != theirs.keys():
@@ -100,16 +102,17 @@ def first_difference(one: Path, other: Path, tolerance: float = 0.0) -> tuple[in
     logs = [[{**record, "time": 0} for record in read_records(folder)] for folder in (one, other)]
     for step in ours:
         first, second = read_checkpoint(ours[step]), read_checkpoint(theirs[step])
-        if found := _differing_tensor(first, second, tolerance):
+        if found := _differing_tensor(first, second, tolerance, "model/" if weights_only else ""):
             return step, *found
         records = [[record for record in log if record["step"] == step] for log in logs]
-        if not tolerance and (records[0] != records[1] or first.encode() != second.encode()):
+        if not tolerance and not weights_only and (records[0] != records[1] or first.encode() != second.encode()):
             return step, "the metric history", np.nan
     return None
 
 
-def _differing_tensor(first: Checkpoint, second: Checkpoint, tolerance: float) -> tuple[str, float] | None:
-    for name in sorted(state_of(first), key=lambda name: not name.startswith("model/")):
+def _differing_tensor(first: Checkpoint, second: Checkpoint, tolerance: float, prefix: str) -> tuple[str, float] | None:
+    names = [name for name in state_of(first) if name.startswith(prefix)]
+    for name in sorted(names, key=lambda name: not name.startswith("model/")):
         ours, theirs = first.arrays[name], second.arrays.get(name)
         if theirs is None or ours.shape != theirs.shape:
             return name, np.inf
