@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from mlrun import autograd, nn, optim
+import mlrun
+from mlrun import autograd, nn, optim, verify
 
 PAGE = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
 
@@ -18,7 +19,7 @@ def run_example(containing):
     return names
 
 
-@pytest.mark.parametrize("package", [autograd, nn, nn.init, optim], ids=lambda package: package.__name__)
+@pytest.mark.parametrize("package", [mlrun, autograd, nn, nn.init, optim, verify], ids=lambda package: package.__name__)
 def test_every_public_name_is_listed(package):
     assert set(package.__all__) <= set(re.findall(r"`(\w+)[`(]", PAGE))
 
