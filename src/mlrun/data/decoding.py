@@ -49,8 +49,10 @@ def reading(path: Path) -> Iterator[None]:
 class TextFile:
     """Without a given encoding: what a byte-order mark says, else UTF-8, else `legacy` or Windows-1252."""
 
-    def __init__(self, path: Path, encoding: str | None = None, legacy: str | None = None) -> None:
-        self.path, self._legacy = path, legacy
+    def __init__(
+        self, path: Path, encoding: str | None = None, legacy: str | None = None, size: int | None = None
+    ) -> None:
+        self.path, self._legacy, self._size = path, legacy, size or BLOCK_BYTES
         self.encoding = encoding  # None for as long as all that was read is ASCII
 
     def blocks(self) -> Iterator[bytes]:
@@ -73,7 +75,7 @@ class TextFile:
         with reading(self.path), self.path.open("rb") as stored:
             packed = stored.peek(2)[:2] == b"\x1f\x8b"
             file, size = gzip.GzipFile(fileobj=stored) if packed else stored, 0
-            while block := file.read(BLOCK_BYTES):
+            while block := file.read(self._size):
                 size += len(block)
                 if packed and size > min(MAX_UNPACKED_BYTES, max(_RATIO_FROM, MAX_PACKING_RATIO * stored.tell())):
                     raise InputError(
@@ -94,7 +96,7 @@ class TextFile:
 
     def _narrow_encoding(self, block: bytes) -> str:
         try:
-            codecs.getincrementaldecoder("utf-8")().decode(block, final=len(block) < BLOCK_BYTES)
+            codecs.getincrementaldecoder("utf-8")().decode(block, final=len(block) < self._size)
         except UnicodeDecodeError as error:
             if self._legacy:
                 return self._legacy

@@ -38,6 +38,7 @@ class Reading:
     # As the training file had them, for a file that does not settle them itself.
     usual_decimal: Mark | None = None
     usual_encoding: str | None = None
+    block_bytes: int | None = None  # how much text is read at a time
     shared: bool = False  # the settings are another file's too, so one that this format has no use for is no mistake
     expected: tuple[str, ...] = ()  # names that tell the header from a title
     verbatim: tuple[str, ...] = ()  # columns that must stay as they were typed

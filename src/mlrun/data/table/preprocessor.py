@@ -50,6 +50,7 @@ class Preprocessor:
         saved, names = self.saved["reading"], [column["name"] for column in self.saved["columns"]]
         reading = Reading(
             missing=tuple(saved["missing"]),
+            block_bytes=max(2**20, 2**9 * len(names)),  # small, so that memory stays flat
             usual_decimal=saved["decimal"],
             usual_encoding=saved["encoding"],
             expected=(*names, *keep),

@@ -59,7 +59,7 @@ def _by_format(path: Path, reading: Reading) -> Iterator[Chunk]:
 
         _refuse(path, reading, "a workbook", "separator", "encoding")
         return workbook_chunks(path, reading)
-    file = TextFile(path, reading.encoding, reading.usual_encoding)
+    file = TextFile(path, reading.encoding, reading.usual_encoding, reading.block_bytes)
     start = next(file.blocks(), b"")
     is_json = re.match(rb'\s*(\[\s*)?\{\s*["}]', start)
     if is_json or {".json", ".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes[-2:])):
