@@ -59,12 +59,9 @@ def verify(conf: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) -
 
 class _Trial:
     def __init__(self, experiment: Experiment, written: Config, runs: ShortRuns) -> None:
-        self._program, self._engine, self._written, self._runs = (
-            experiment.recipe.program,
-            experiment.engine,
-            written,
-            runs,
-        )
+        self._program, self._written, self._runs = experiment.recipe.program, written, runs
+        assert isinstance(experiment.config.engine, Engine)
+        self._engine = experiment.config.engine  # as a config holds it, not yet tied to a folder
         self._steps = min(STEPS, experiment.recipe.timetable.total_steps)
         every_step = {"log_every_steps": 1, "checkpoint_every_steps": 1, "keep_checkpoints": STEPS + 1}
         self._config = _with_trainer(experiment.config, **every_step, early_stop_patience=None)
