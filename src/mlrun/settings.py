@@ -88,7 +88,7 @@ def join_key(section: str, name: object) -> str:
 @functools.cache
 def field_types(cls: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(cls, include_extras=True)
-    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if not field.name.startswith("_")}
 
 
 def build(cls: type[T], values: Mapping[str, Any], section: str = "", origins: Origins | None = None) -> T:

@@ -219,3 +219,9 @@ def test_slurm_without_sbatch_is_refused(project, monkeypatch):
     plan, config = make_plan("digits_mlp", ["seed=0,1", "launcher=slurm"])
     with pytest.raises(InputError, match="no sbatch here"):
         require_cluster(config.launcher, plan.layout, project)
+
+
+@pytest.mark.parametrize("key", ["seed", "startup_trials", "warmup_validations", "reduction_factor"])
+def test_a_search_setting_on_a_plain_grid_is_refused(project, key):
+    with pytest.raises(InputError, match=f"sweep.{key} does nothing"):
+        plan_of("optimizer.lr=1e-3,1e-2", f"sweep.{key}=4")

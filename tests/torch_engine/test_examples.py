@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -34,3 +35,10 @@ def test_fine_tuning_generalises_to_new_wordings():
     run = train("finetune")
     assert run.metrics["val/accuracy"] > 0.9
     assert not any(name.startswith("optimizer/") and "embeddings" in name for name in saved(run.dir))
+
+
+def test_a_lightning_run_neither_records_nor_takes_an_optimizer_of_mlruns():
+    run = train("lightning_project", "trainer.max_steps=2")
+    assert not re.search(r"^(optimizer|scheduler):", (run.dir / "config.yaml").read_text(), re.MULTILINE)
+    with pytest.raises(mlrun.InputError, match="optimizer is set, but a LightningModule"):
+        train("lightning_project", "optimizer.lr=1e-3")

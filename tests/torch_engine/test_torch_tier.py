@@ -292,3 +292,12 @@ def test_a_fault_in_a_loader_worker_is_explained(fault, message):
     overrides = ["data._target_=rows.faulty", f"data.fault={fault}", "data.num_workers=2", "trainer.shuffle=false"]
     run = start("torch.yaml", overrides)
     assert run.status == "failed" and message in run.error
+
+
+def test_a_last_batch_that_batch_norm_cannot_take_is_refused_before_a_folder_exists(user):
+    (user / "normed.py").write_text(
+        "from torch import nn\ndef net(): return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 10))"
+    )
+    with pytest.raises(mlrun.InputError, match=r"batch of one row. Change trainer.batch_size"):
+        mlrun.train("digits_mlp", ["model._target_=normed.net", "trainer.batch_size=479"])
+    assert not (user / "runs").exists()

@@ -126,6 +126,13 @@ def test_a_diverging_run_names_the_step_and_keeps_finite_weights(project, lr):
     assert all(np.isfinite(array).all() for array in saved(run.dir).values())
 
 
+def test_a_saved_configs_microbatch_follows_a_new_batch_size(blobs):
+    blobs.append("model.batch_norm=true")
+    conf = mlrun.train(None, blobs).dir / "config.yaml"
+    for size in ("trainer.batch_size=8", "trainer.batch_size=32"):
+        assert history(mlrun.train(conf, [size]).dir) == history(mlrun.train(None, [*blobs, size]).dir)
+
+
 def test_a_diverged_run_recovers_at_a_lower_rate(project):
     x = np.random.default_rng(0).normal(size=(640, 3)) * 100
     np.savez("wild.npz", x_train=x, y_train=x.sum(1))

@@ -17,7 +17,8 @@ from mlrun.data.dataset import Dataset, Wanted
 from mlrun.data.source import Batches
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.errors import users_code
-from mlrun.experiment.config.interpolation import escape, fill_in, is_waiting, leaves, map_text
+from mlrun.experiment.config.files import to_yaml
+from mlrun.experiment.config.interpolation import as_written, escape, fill_in, is_waiting, leaves, map_text
 from mlrun.experiment.config.options import option_class
 from mlrun.experiment.config.schema import AutoEngine, Config, Target
 from mlrun.experiment.init_from import compare_data, transplant, weights_file
@@ -50,6 +51,13 @@ class Experiment:
     @functools.cached_property
     def fingerprint(self) -> str:
         return self.data.fingerprint()
+
+    def settings(self) -> dict[str, Any]:
+        """The config as the run records it: what took effect, and no name."""
+        return self.config.tree() | {"run_id": None}
+
+    def config_file(self) -> bytes:
+        return to_yaml(as_written(self.settings())).encode()
 
     def serving(self, rank: int = 0, ranks: int = 1) -> contextlib.AbstractContextManager[None]:
         """Surrounds training: starts any loader workers, and reads only what this rank needs."""

@@ -113,8 +113,8 @@ def _train(
             loop.save(state)
         handle = stack.enter_context(experiment.engine.open(recipe.program, state))
         recorder.listeners.append(stack.enter_context(watcher.watching(loop)))
-        config = experiment.config
-        recorder.listeners.append(stack.enter_context(tracking(config.trackers, writer.folder, config.tree())))
+        trackers = tracking(experiment.config.trackers, writer.folder, experiment.settings())
+        recorder.listeners.append(stack.enter_context(trackers))
         fit_on_all_ranks(experiment, writer.folder, (state, checkpoint), handle, loop, stop)
         if loop.failure:
             raise loop.failure

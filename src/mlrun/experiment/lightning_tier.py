@@ -78,10 +78,14 @@ class _UnseenData(Dataset):
 class _LightningExperiment(Experiment):
     found: Findings
 
+    def settings(self) -> dict[str, Any]:
+        return {key: value for key, value in super().settings().items() if key not in _DECIDED_IN}
+
     def describe(self) -> dict[str, str]:
         config, recipe, found = self.config, self.recipe, self.found
         steps = recipe.timetable.total_steps
-        epochs = f"{steps / found.steps_per_epoch:.4g} epochs, " if found.steps_per_epoch else ""
+        count = steps / found.steps_per_epoch if found.steps_per_epoch else None
+        epochs = f"{count:.4g} epoch{'s' * (count != 1)}, " if count else ""
         own_loaders = recipe.program.opaque.datamodule is None
         data = "the module's own" if own_loaders else getattr(config.data, "name", config.data)
         return {
@@ -173,7 +177,7 @@ def _project(
 
 def _refuse_overridden(config: Config, defaults: Config) -> None:
     for section, method in _DECIDED_IN.items():
-        if getattr(config, section) != getattr(defaults, section):
+        if getattr(config, section) != getattr(defaults, section) or section in config._typed:
             raise SettingError(
                 section,
                 f"is set, but a LightningModule decides that in its {method}. "

@@ -162,8 +162,7 @@ def _take_over(
         history = [*writer.record["changes"], *({"step": step, **change._asdict()} for change in changes)]
         writer.claim(**facts, **(progress_facts(checkpoint.record) if checkpoint else {}), changes=history)
         if changes:
-            config = dataclasses.replace(experiment.config, run_id=None)
-            write_atomically(folder / "config.yaml", config.to_yaml().encode())
+            write_atomically(folder / "config.yaml", experiment.config_file())
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Mend that and resume again.") from error
     return checkpoint

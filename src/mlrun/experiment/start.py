@@ -47,7 +47,7 @@ def _start_run(config: Config, roots: Sequence[Path], watcher: Watcher) -> Run:
 def _create(experiment: Experiment, folder: Path, project: Path, roots: Sequence[Path]) -> RunWriter:
     code = imported_files(roots)
     files = {
-        "config.yaml": dataclasses.replace(experiment.config, run_id=None).to_yaml().encode(),
+        "config.yaml": experiment.config_file(),
         "data.json": to_json(experiment.data.document(), indent=2).encode(),
         **{f"code/{name}": path.read_bytes() for name, path in code.items()},
     }

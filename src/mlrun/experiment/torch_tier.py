@@ -50,6 +50,7 @@ def compile_torch(
         outputs = module.run("train", batch, {})
         if not outputs["objective"].requires_grad:
             raise ValueError("the loss depends on no parameter that requires a gradient")
+        _try_single_row(module, source)
     trained = {name: tensor.requires_grad for name, tensor in module.parameters.items()}
     optimizer, sample_optimizer = _own_optimizer(config, module, known)
     rule = config.optimizer if isinstance(config.optimizer, Rule) else SGD(lr=float(sample_optimizer.defaults["lr"]))
@@ -61,6 +62,16 @@ def compile_torch(
     )
     program, state = opaque_program("torch", config.dtype, update, weights, module)
     return Compiled(program, update, state, batch.arrays | {name: snapshot(each) for name, each in outputs.items()})
+
+
+def _try_single_row(module: UserModule, source: Batches) -> None:
+    """This tier runs a short batch as it is, and one row is too few for BatchNorm."""
+    last = source.picks(source.steps_per_epoch - 1)[-1]
+    if last.real == 1:
+        with users_code(
+            "An epoch ends with a batch of one row. Change trainer.batch_size, as the model cannot take that"
+        ):
+            module.run("train", source.read(last), {})
 
 
 def _own_optimizer(config: Config, module: UserModule, known: Mapping[str, Any]) -> tuple[Any, torch.optim.Optimizer]:

@@ -42,6 +42,7 @@ def make_plan(conf: str | None, arguments: Sequence[str]) -> tuple[Plan, Config]
     sampler, points = _sampling(settings, searched, repeated)
     tuning = ("seed", "startup_trials", "warmup_validations", "reduction_factor")
     pruner = None if settings.pruner == "none" else settings.pruner
+    _refuse_unused(settings, sampler, pruner)
     if (pruner or sampler == "tpe") and not importlib.util.find_spec("optuna"):
         raise InputError(
             "TPE and pruning need Optuna. Run pip install '.[search]' in mlrun's folder, or use sweep.sampler=random "
@@ -60,6 +61,18 @@ def make_plan(conf: str | None, arguments: Sequence[str]) -> tuple[Plan, Config]
     )
     with preflight(roots_for(search.own)) as checks:
         return _validated(plan, conf, fixed, checks)
+
+
+def _refuse_unused(settings: SweepSettings, sampler: str, pruner: str | None) -> None:
+    needs = {
+        "seed": (sampler != "grid", "a random or TPE sampler"),
+        "startup_trials": (sampler == "tpe" or pruner == "median", "TPE or the median pruner"),
+        "warmup_validations": (pruner is not None, "a pruner"),
+        "reduction_factor": (pruner == "halving", "the halving pruner"),
+    }
+    for key, (used, what) in needs.items():
+        if not used and getattr(settings, key) != getattr(SweepSettings(), key):
+            raise SettingError(f"sweep.{key}", f"does nothing without {what}. Remove it.")
 
 
 def _read_arguments(arguments: Sequence[str], search: Search) -> tuple[list[Axis], list[Override]]:

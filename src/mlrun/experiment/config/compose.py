@@ -59,6 +59,11 @@ class Composition:
 
     def override(self, overrides: Sequence[Override]) -> None:
         """As in Hydra, options are picked before their keys are set, in whatever order they were typed."""
+        trainer = self.tree.get("trainer")
+        # A saved config spells out its one whole-batch microbatch, which must follow the batch to a new size.
+        unsplit = isinstance(trainer, dict) and trainer.get("microbatch_size", 0) == trainer.get("batch_size")
+        if unsplit and any(each.key == "trainer.batch_size" for each in overrides):
+            del self.tree["trainer"]["microbatch_size"]
         for each in sorted(overrides, key=lambda each: _precedence(each.key)):
             *sections, name = parts = each.key.split(".")
             if len(parts) > MAX_DEPTH:

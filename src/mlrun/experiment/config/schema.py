@@ -82,6 +82,8 @@ class Config:
     trackers: tuple[Tracker, ...] = ()
     launcher: Local | Slurm = field(default_factory=Local)
     sweep: SweepSettings = field(default_factory=SweepSettings)
+    # The sections that the command line touched. A value typed there is meant, even if it equals the default.
+    _typed: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         name = self.run_id
@@ -125,7 +127,8 @@ def check_config(composition: Composition) -> Config:
     if config.trainer.init_from:
         found = _existing_path(config.trainer.init_from, "trainer.init_from", origins)
         config = dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, init_from=found))
-    return config
+    typed = frozenset(key.partition(".")[0] for key, origin in origins.items() if not origin.place)
+    return dataclasses.replace(config, _typed=typed)
 
 
 def _section(group: str, keys: dict[str, Any], origins: Origins) -> Any:
@@ -216,6 +219,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Target | AutoEngine):
         return value.keys if isinstance(value, Target) else {"name": "auto", **value.keys}
     if dataclasses.is_dataclass(value):
-        fields = {each.name: _plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
+        fields = {name: _plain(getattr(value, name)) for name in field_types(type(value))}
         return {"name": value.name, **fields} if hasattr(value, "name") else fields
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
