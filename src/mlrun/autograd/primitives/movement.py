@@ -34,7 +34,17 @@ def _scatter_add(grad: Array, x: Array, index: Array, axis: int) -> Array:
     return whole.reshape(x.shape)
 
 
+def _gather(x: Array, index: Array, axis: int) -> Array:
+    if x.ndim == 2 and axis == 1:  # a class for each row, which every cross-entropy asks for
+        return x[np.arange(len(x))[:, None], _checked(index)]
+    return np.take_along_axis(x, _checked(index), axis)
+
+
 def _gather_derivative(grad: Array, out: Array, x: Array, index: Array, axis: int) -> Array:
+    if x.ndim == 2 and axis == 1 and index.shape[1] == 1:  # no element is picked twice, so nothing is added
+        whole = np.zeros(x.shape, x.dtype)
+        whole[np.arange(len(x)), index[:, 0]] = grad[:, 0]
+        return whole
     folded = (math.prod(x.shape[:axis]), index.shape[axis], math.prod(x.shape[axis + 1 :]))
     return _scatter_add(grad, x, index.reshape(folded), axis)
 
@@ -59,4 +69,4 @@ define(
     lambda g, out, x, index, axis: _scatter_add(g, x, index.reshape(1, -1, 1), axis),
     None,
 )
-define("gather", lambda x, index, axis: np.take_along_axis(x, _checked(index), axis), _gather_derivative, None)
+define("gather", _gather, _gather_derivative, None)

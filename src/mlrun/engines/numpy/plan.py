@@ -34,17 +34,18 @@ class Plan:
         values: list[Any] = self._start.copy()
         for name, index in self._graph.inputs.items():
             values[index] = inputs[name]
-        saved = {}
+        saved, value = {}, values.__getitem__
         for index, primitive, sources, attrs, overwrites, frees in self._calls:
-            arrays = [values[source] for source in sources]
             if overwrites is not None:
-                values[index] = primitive.forward(*arrays, out=values[overwrites])
+                values[index] = primitive.forward(*map(value, sources), out=values[overwrites])
             elif primitive.saves:
-                values[index], kept = primitive.forward(*arrays, **attrs)
+                values[index], kept = primitive.forward(*map(value, sources), **attrs)
                 if self._reverse:
                     saved[index] = kept
+            elif attrs:
+                values[index] = primitive.forward(*map(value, sources), **attrs)
             else:
-                values[index] = primitive.forward(*arrays, **attrs)
+                values[index] = primitive.forward(*map(value, sources))
             for source in frees:
                 values[source] = None
         outputs = {name: values[index] for name, index in self._graph.outputs}
