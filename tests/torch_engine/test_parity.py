@@ -44,6 +44,7 @@ SCHEDULES = {
 EVERY = [(model, optimizer, schedule) for model in MODELS for optimizer in OPTIMIZERS for schedule in SCHEDULES]
 # Each model, optimizer and schedule at least once.
 SOME = list(zip([*MODELS, *["mlp"] * len(SCHEDULES)], [*OPTIMIZERS] * 2, SCHEDULES, strict=False))
+SOME.append(("cnn", "rmsprop", "onecycle"))  # the most sensitive to the last bit of a square root
 CASES = [each if each in SOME else pytest.param(*each, marks=pytest.mark.long) for each in EVERY]
 
 

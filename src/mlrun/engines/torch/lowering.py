@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from mlrun.engines.torch.devices import HALVES, to_tensor
 from mlrun.errors import InputError
-from mlrun.graph import Graph
+from mlrun.graph import Graph, Node
 
 Tensors = dict[str, Tensor]
 _ARITHMETIC = ("add", "sub", "mul", "div", "sqrt")
@@ -120,6 +121,18 @@ def _into(kernel: Callable[..., Tensor], place: int, *operands: Tensor) -> Tenso
     return kernel(*operands, out=operands[place])
 
 
+def _exact(node: Node, device: torch.device) -> Callable[..., Tensor] | None:
+    """On a CPU torch's square root is often one bit off, which RMSprop's momentum magnifies. NumPy's is no slower."""
+    if node.op != "sqrt" or device.type != "cpu":
+        return None
+
+    def root(x: Tensor) -> Tensor:
+        with np.errstate(invalid="ignore"):
+            return torch.from_numpy(np.asarray(np.sqrt(x.detach().numpy())))
+
+    return root
+
+
 class Lowered:
     """A Graph as a function from named tensors to named tensors. One that will `reuse` memory has no gradient."""
 
@@ -142,7 +155,7 @@ class Lowered:
         ]
         if reuse:
             self._calls = [
-                (index, _in_place(graph, index, frees) or kernel, sources, frees)
+                (index, _exact(graph.nodes[index], device) or _in_place(graph, index, frees) or kernel, sources, frees)
                 for index, kernel, sources, frees in self._calls
             ]
 
