@@ -36,13 +36,13 @@ def kill_repeatedly(project, schedule, kills):
         *NOISY,
         f"scheduler={SCHEDULES[schedule]}",
         "trainer.log_every_steps=1",
-        f"trainer.epochs={2 * kills + 4}",
+        f"trainer.epochs={2 * kills + 10}",
     ]
     unbroken = mlrun.train("digits_mlp", settings)
     folder, rng = project / "runs/killed", random.Random(schedule)
     # Saving so often puts many of the kills inside a save.
     arguments = ["train", "conf=digits_mlp", *settings, "trainer.checkpoint_every_steps=4", "run_id=killed"]
-    for target in sorted(rng.sample(range(unbroken.step - 150), kills)):
+    for target in sorted(rng.sample(range(unbroken.step - 400), kills)):
         process = launch(*arguments)
         wait_until(lambda: (folder / "run.json").exists() and read_run(folder)._record["pid"] == process.pid)  # noqa: B023
         wait_until(lambda: logged_step(folder) >= target)  # noqa: B023
