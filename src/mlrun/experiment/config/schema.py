@@ -219,6 +219,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Target | AutoEngine):
         return value.keys if isinstance(value, Target) else {"name": "auto", **value.keys}
     if dataclasses.is_dataclass(value):
-        fields = {name: _plain(getattr(value, name)) for name in field_types(type(value))}
+        kind: Any = type(value)
+        fields = {name: _plain(getattr(value, name)) for name in field_types(kind)}
         return {"name": value.name, **fields} if hasattr(value, "name") else fields
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
