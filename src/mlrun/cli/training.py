@@ -1,7 +1,6 @@
 """`mlrun train`, `resume` and `config`."""
 
 import dataclasses
-import os
 import shlex
 import signal
 from pathlib import Path
@@ -172,10 +171,7 @@ def config(settings: Settings = None, as_json: Json = False) -> None:
 
 
 def _conclude(run: Run, as_json: bool) -> None:
-    from mlrun.engines.torch.launchers import launched_place
-
-    place = launched_place()
-    if not (place and place.rank and run._record.get("pid") != os.getpid()):  # of a run's ranks, only its writer speaks
+    if not run._record.get("followed"):  # of a launcher's ranks, only the first speaks
         _report(run, as_json)
     if run.error or run.status in ("failed", "lost"):
         raise typer.Exit(1)

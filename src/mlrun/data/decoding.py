@@ -52,7 +52,7 @@ class TextFile:
     def __init__(
         self, path: Path, encoding: str | None = None, legacy: str | None = None, size: int | None = None
     ) -> None:
-        self.path, self._legacy, self._size = path, legacy, size or BLOCK_BYTES
+        self.path, self._legacy, self._size = path, legacy, min(size or BLOCK_BYTES, BLOCK_BYTES)
         self.encoding = encoding  # None for as long as all that was read is ASCII
 
     def blocks(self) -> Iterator[bytes]:

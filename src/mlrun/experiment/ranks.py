@@ -1,6 +1,7 @@
 """Data-parallel runs. Rank 0 owns the folder and decides; the other ranks train beside it and write nothing."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import subprocess
@@ -43,7 +44,8 @@ def on_every_rank(config: Callable[[], Config], lead: Callable[[], Run]) -> Run:
 
     meeting = Meeting.through_network(place)
     if place.rank:
-        return follow(meeting)
+        run = follow(meeting)
+        return dataclasses.replace(run, _record={**run._record, "followed": True})
     token = _LAUNCHED.set(meeting)
     ending: Run | MlrunError = RunError("Rank 0 has stopped.")
     try:
