@@ -1,8 +1,6 @@
 """Failures that are explained to the user in a sentence or two, without a traceback."""
 
 import contextlib
-import difflib
-import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -28,6 +26,8 @@ class RunError(MlrunError):
 
 def suggest(word: object, known: Iterable[str], noun: str = "choices") -> str:
     """Names the nearest known word, or all of them when none is near."""
+    import difflib
+
     words = sorted(known)
     lowered = {each.lower(): each for each in words}
     nearest = difflib.get_close_matches(str(word).lower()[:100], lowered, n=1)
@@ -46,6 +46,8 @@ def explain(error: BaseException) -> str:
 
 
 def is_users_file(path: str) -> bool:
+    import sysconfig
+
     libraries = (_PACKAGE, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "scripts")))
     return path.endswith(".py") and not path.startswith(libraries) and "site-packages" not in path
 

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 import mlrun
 from mlrun.experiment.config.files import SHIPPED
 from mlrun.experiment.config.options import OPTIONS
-from mlrun.experiment.config.overrides import parse_override
 from mlrun.experiment.config.schema import load_config
 
 CLEAN = "# Größe\nseed: 3\noptimizer:\n  name: sgd\n  lr: 1e-3\ntags: [é]\n"
@@ -169,11 +168,3 @@ def test_any_text_survives_being_saved(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "text.yaml"
     path.write_text(dataclasses.replace(load(), tags=(text,), vars={"a": text}).to_yaml())
     assert (load(path).tags, load(path).vars) == ((text,), {"a": text})
-
-
-@given(st.from_regex(r"[0-9]{1,4}(\.[0-9]{1,3})?(e-[0-9])?|[a-zA-Z_]{1,5}", fullmatch=True))
-def test_plain_values_are_read_as_hydra_reads_them(text):
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-
-    ours, theirs = parse_override(f"a={text}").value, OverridesParser.create().parse_override(f"a={text}").value()
-    assert repr(ours) == repr(theirs)

@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-import platformdirs
 
 from mlrun.data.dataset import ArraySplit, Dataset, Wanted
 from mlrun.data.holdout import DataSettings
-from mlrun.data.idx import read_idx
 from mlrun.data.keys import Key
 from mlrun.errors import InputError
 from mlrun.graph import Arrays
@@ -77,6 +75,8 @@ class _IdxImages(_GreyImages):
     mirror: str | None = None  # where to download from, instead of the data set's home
 
     def read(self) -> Pairs:
+        from mlrun.data.idx import read_idx
+
         pairs = {}
         for split, prefix in (("train", "train"), ("test", "t10k")):
             files = [self._locate(f"{prefix}-{kind}-ubyte") for kind in ("images-idx3", "labels-idx1")]
@@ -90,6 +90,8 @@ class _IdxImages(_GreyImages):
         return pairs
 
     def _locate(self, stem: str) -> Path:
+        import platformdirs
+
         cache = platformdirs.user_cache_path("mlrun") / self.name
         if self.root:
             # torchvision keeps the files in <root>/FashionMNIST/raw.

@@ -1,7 +1,11 @@
 """Config files as people save them, read into plain values that remember their lines, and written back."""
 
 import codecs
+import contextlib
+import copy
+import functools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,16 +47,16 @@ class Layer:
 
 
 def read_layer(path: Path) -> Layer:
-    text = _decode(path)
-    try:
-        root = yaml.compose(text, yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise _syntax_error(path, text, error) from error
-    except RecursionError:
-        raise InputError(f"{path} is nested more than {MAX_DEPTH} deep. Flatten it.") from None
-    reader = _Reader(path)
+    folder = Path() if path.is_relative_to(SHIPPED) else path.absolute().parent
+    layer = _parse(_decode(path), path, folder)
+    return Layer(copy.deepcopy(layer.tree), dict(layer.origins), layer.package)
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(text: str, path: Path, folder: Path) -> Layer:
     if not text.strip():
         raise InputError(f"{path} is empty. Save the config again, or leave `conf` out to use the defaults.")
+    root, reader = _compose(text, path), _Reader(path, folder)
     tree = {} if root is None else reader.value(root, "", 0)
     if not isinstance(tree, dict | None):
         raise InputError(f"{path} must hold keys and values, such as `seed: 0`, with a space after each colon.")
@@ -60,8 +64,38 @@ def read_layer(path: Path) -> Layer:
     return Layer(tree or {}, reader.origins, header[1] if header else None)
 
 
+def _compose(text: str, path: Path) -> yaml.Node | None:
+    def with_loader(loader: Any) -> yaml.Node | None:
+        _require_small(yaml.parse(text, loader), path)
+        return yaml.compose(text, loader)
+
+    # libyaml is ten times as fast, but PyYAML's own parser reads a little more, and explains itself better.
+    if yaml.__with_libyaml__:
+        with contextlib.suppress(yaml.YAMLError, ValueError):
+            return with_loader(yaml.CBaseLoader)
+    try:
+        return with_loader(yaml.BaseLoader)
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise _syntax_error(path, text, error) from error
+
+
+def _require_small(events: Iterable[yaml.Event], path: Path) -> None:
+    """Before any nodes are built, since libyaml builds them by recursion and would overflow the stack."""
+    depth = 0
+    for count, event in enumerate(events):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH + 1:
+            raise InputError(f"{path} is nested more than {MAX_DEPTH} deep. Flatten it.")
+        if count > 4 * MAX_VALUES:  # a value has a key, and may have a start and an end
+            raise InputError(f"{path} has more than the {MAX_VALUES:,} values that a config may have. Simplify it.")
+
+
 def to_yaml(tree: dict[str, Any]) -> str:
-    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10_000)
+    node = _Representer(sort_keys=False).represent_data(tree)
+    if yaml.__with_libyaml__:
+        with contextlib.suppress(UnicodeEncodeError):  # a file name that is not UTF-8
+            return yaml.serialize(node, Dumper=yaml.CSafeDumper, allow_unicode=True, width=10_000)
+    return yaml.serialize(node, Dumper=yaml.SafeDumper, allow_unicode=True, width=10_000)
 
 
 def _decode(path: Path) -> str:
@@ -81,7 +115,7 @@ def _decode(path: Path) -> str:
     raise InputError(f"{path} is not text in an encoding that mlrun knows. Save it as UTF-8.")
 
 
-def _syntax_error(path: Path, text: str, error: yaml.YAMLError) -> InputError:
+def _syntax_error(path: Path, text: str, error: Exception) -> InputError:
     mark = getattr(error, "problem_mark", None)
     if mark is None:
         return InputError(f"{path} holds control characters, so it is no YAML file. Save it as UTF-8 text.")
@@ -107,9 +141,8 @@ def _plain(text: str) -> Any:
 
 
 class _Reader:
-    def __init__(self, path: Path) -> None:
-        self._path, self._count = path, 0
-        self._folder = Path() if path.is_relative_to(SHIPPED) else path.absolute().parent
+    def __init__(self, path: Path, folder: Path) -> None:
+        self._path, self._folder, self._count = path, folder, 0
         self.origins: dict[str, Origin] = {}
 
     def value(self, node: yaml.Node, key: str, depth: int, named_at: yaml.Node | None = None) -> Any:
@@ -151,7 +184,7 @@ class _Reader:
         return InputError(f"{self._place(node)}: {problem}")
 
 
-class _Dumper(yaml.SafeDumper):
+class _Representer(yaml.representer.SafeRepresenter):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -163,5 +196,5 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=flat)
 
 
-_Dumper.add_representer(str, _Dumper.text)
-_Dumper.add_representer(list, _Dumper.items)
+_Representer.add_representer(str, _Representer.text)
+_Representer.add_representer(list, _Representer.items)

@@ -1,5 +1,6 @@
 """`key=value` arguments, in Hydra's grammar where that can read them and otherwise taken literally."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,17 @@ from mlrun.errors import InputError
 from mlrun.settings import Origin
 
 MAX_LENGTH = 20_000
-_WORD = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_NUMBER = re.compile(r"(0|[1-9][0-9]{0,17})|(0|[1-9][0-9]*)(\.[0-9]+)?([eE]-[0-9]+)?")
+
+# The part of Hydra's grammar that has no quotes, escapes, functions or nesting.
+_PLAIN = r"[A-Za-z0-9_/.:+*@%?|-]{1,300}"
+_ONE_PLAIN = re.compile(_PLAIN)
+_PLAIN_LIST = re.compile(rf"\[({_PLAIN}(, ?{_PLAIN})*)?\]")
+_PLAIN_SWEEP = re.compile(rf"({_PLAIN}|{_PLAIN_LIST.pattern})(,({_PLAIN}|{_PLAIN_LIST.pattern}))+")
+_WHOLE, _DIGITS = r"(0|[1-9](_?[0-9])*)", r"[0-9](_?[0-9])*"
+_POINTED = rf"({_WHOLE}\.|{_WHOLE}?\.{_DIGITS})"
+_INTEGER = re.compile(rf"[+-]?{_WHOLE}")
+_FLOAT = re.compile(rf"[+-]?({_POINTED}|({_WHOLE}|{_POINTED})e[+-]?{_DIGITS}|inf|nan)", re.IGNORECASE)
+_WORDS = {"true": True, "false": False, "null": None}
 
 
 @dataclass(frozen=True)
@@ -37,10 +47,29 @@ def parse_override(argument: str) -> Override:
 def _read(text: str) -> tuple[Any, bool]:
     """The value, and whether it was written as a sweep."""
     # Loading Hydra's parser takes longer than a small run trains, and most values are plain.
-    if number := _NUMBER.fullmatch(text):
-        return int(text) if number[1] else float(text), False
-    if _WORD.fullmatch(text) and text.lower() not in ("true", "false", "null", "inf", "nan"):
-        return text, False
+    if _ONE_PLAIN.fullmatch(text):
+        return _plain(text), False
+    if _PLAIN_LIST.fullmatch(text):
+        return [_plain(item) for item in re.findall(_PLAIN, text)], False
+    if _PLAIN_SWEEP.fullmatch(text):
+        return text, True
+    return _read_with_hydra(text)
+
+
+def _plain(text: str) -> Any:
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _FLOAT.fullmatch(text):
+        return _unless_overflowed(float(text), text)
+    return _WORDS.get(text.lower(), text)
+
+
+def _unless_overflowed(value: Any, text: str) -> Any:
+    """A name such as 12e345 is no number that a float can hold."""
+    return text if value in (math.inf, -math.inf) and "inf" not in text.lower() else value
+
+
+def _read_with_hydra(text: str) -> tuple[Any, bool]:
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
@@ -51,8 +80,4 @@ def _read(text: str) -> tuple[Any, bool]:
         if text.startswith("[") and text.endswith("]") and not re.search(r"[\[\]{}'\"]", text[1:-1]):
             return [_read(item.strip())[0] for item in text[1:-1].split(",")], False  # such as [größe,*.bias]
         return text[1:-1] if quoted else text, False
-    if parsed.is_sweep_override():
-        return text, True
-    value = parsed.value()
-    # A name such as 12e345 is no number that a float can hold.
-    return text if value == float("inf") and "inf" not in text.lower() else value, False
+    return (text, True) if parsed.is_sweep_override() else (_unless_overflowed(parsed.value(), text), False)

@@ -96,6 +96,9 @@ class Config:
     def uses_own_code(self) -> bool:
         return any(key.endswith("._target_") and not key.startswith(_NOT_RUN) for key, _ in leaves(self.tree()))
 
+    def with_trainer(self, **changes: Any) -> "Config":
+        return dataclasses.replace(self, trainer=dataclasses.replace(self.trainer, **changes))
+
     def tree(self) -> dict[str, Any]:
         return _plain(self)
 
@@ -126,7 +129,7 @@ def check_config(composition: Composition) -> Config:
     config = build(Config, {key: value for key, value in values.items() if value is not None}, origins=origins)
     if config.trainer.init_from:
         found = _existing_path(config.trainer.init_from, "trainer.init_from", origins)
-        config = dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, init_from=found))
+        config = config.with_trainer(init_from=found)
     typed = frozenset(key.partition(".")[0] for key, origin in origins.items() if not origin.place)
     return dataclasses.replace(config, _typed=typed)
 
