@@ -1,0 +1,200 @@
+"""mlrun's command beside a tight torch loop, stock Lightning and Hydra's multirun."""
+
+import argparse
+import platform
+import re
+import shlex
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import psutil
+from contenders import SCRIPTS, TRIALS, Measurement, Work
+from measure import run_python
+from scripts.tasks import TASKS
+
+NUMPY, TORCH, UNSTACKED = "mlrun, NumPy", "mlrun, torch", "mlrun, NumPy, sweep.stack=false"
+LOOP, LIGHTNING, MULTIRUN = "Tight torch loop", "Stock Lightning", "Lightning under Hydra multirun"
+FLOOR = "Matrix products alone"
+USUAL, LONG = "20 epochs", "200 epochs"
+USUAL_SWEEP, LONG_SWEEP = f"{TRIALS} trials of 20 epochs", f"{TRIALS} trials of 200 epochs"
+
+
+class Ratio(NamedTuple):
+    """A line of the summary: one contender's figure over another's."""
+
+    of: str
+    to: str
+    figure: Literal["seconds", "megabytes"] = "seconds"
+
+
+class Row(NamedTuple):
+    title: str
+    seconds: Callable[[Measurement], float]
+    contenders: Mapping[str, Callable[[], Measurement]]
+    ratios: Sequence[Ratio]
+    repeats: int
+    # Contenders draw their own weights and batches, so their accuracies differ as two seeds' do.
+    accuracy_within: float | None = 0.03
+
+
+def whole(measurement: Measurement) -> float:
+    return measurement.whole
+
+
+def epoch(measurement: Measurement) -> float:
+    return statistics.median(measurement.epochs)
+
+
+def last_epochs(measurement: Measurement) -> float:
+    """As many as a usual run has. A mean, since the log keeps only milliseconds."""
+    return statistics.fmean(measurement.epochs[-19:])
+
+
+def define_rows(threads: int, data: str, device: str) -> dict[str, Row]:
+    digits, long, mlp, cnn = (
+        Work(task, epochs, threads, data) for task, epochs in (("digits", 20), ("digits", 200), ("mlp", 6), ("cnn", 3))
+    )
+    on_torch = ("engine=torch", f"engine.accelerator={device}")
+
+    def single(work: Work) -> dict[str, Callable[[], Measurement]]:
+        torch = {
+            TORCH: partial(work.train, *on_torch),
+            LOOP: partial(work.torch_loop, device),
+            LIGHTNING: partial(work.lightning, device),
+        }
+        return {NUMPY: work.train, **torch, FLOOR: work.floor} if device == "cpu" else torch
+
+    stacked = {NUMPY: digits.sweep, UNSTACKED: partial(digits.sweep, "sweep.stack=false")}
+    sweeps = {
+        **(stacked if device == "cpu" else {TORCH: partial(digits.sweep, *on_torch)}),
+        MULTIRUN: partial(digits.multirun, device),
+        **({FLOOR: partial(digits.floor, TRIALS)} if device == "cpu" else {}),
+    }
+    engine = () if device == "cpu" else on_torch
+    lengths = {
+        USUAL: partial(digits.train, *engine),
+        LONG: partial(long.train, *engine),
+        USUAL_SWEEP: partial(digits.sweep, *engine),
+        LONG_SWEEP: partial(long.sweep, *engine),
+    }
+    ours = NUMPY if device == "cpu" else TORCH
+    epochs = [Ratio(ours, LOOP), Ratio(TORCH, LIGHTNING)]
+    growth = [
+        Ratio(*pair, figure)
+        for pair in ((LONG, USUAL), (LONG_SWEEP, USUAL_SWEEP))
+        for figure in ("seconds", "megabytes")
+    ]
+    return {
+        "digits": Row("Whole process: digits", whole, single(digits), [Ratio(ours, LIGHTNING)], 5),
+        "sweep": Row(f"Whole process: {TRIALS} digits trials", whole, sweeps, [Ratio(ours, MULTIRUN)], 2, 0.01),
+        "mlp": Row("Epoch: Fashion-MNIST MLP", epoch, single(mlp), [*epochs, Ratio(ours, LIGHTNING, "megabytes")], 3),
+        "cnn": Row("Epoch: Fashion-MNIST CNN", epoch, single(cnn), epochs, 3),
+        "flat": Row("Late epoch: digits", last_epochs, lengths, growth, 2, None),
+    }
+
+
+class Result(NamedTuple):
+    times: list[float]
+    megabytes: float
+    accuracy: float | None
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.times)
+
+
+def measure(row: Row, repeats: int, pattern: str) -> dict[str, Result]:
+    """Contenders take turns, so that a machine whose speed drifts treats them alike."""
+    taken = {name: list[Measurement]() for name in row.contenders if re.search(pattern, name, re.IGNORECASE)}
+    for repeat in range(repeats):
+        for name, measurements in taken.items():
+            measurements.append(row.contenders[name]())
+            print(
+                f"{row.title}, {repeat + 1}/{repeats}: {name}, {row.seconds(measurements[-1]):.3g} s", file=sys.stderr
+            )
+    return {
+        name: Result([*map(row.seconds, each)], max(one.megabytes for one in each), each[-1].accuracy)
+        for name, each in taken.items()
+    }
+
+
+def summary(rows: Sequence[tuple[Row, Mapping[str, Result]]]) -> Iterator[str]:
+    yield "| Work | This | Against | Ratio |\n| --- | --- | --- | --- |"
+    for row, results in rows:
+        for of, to, figure in row.ratios:
+            if of in results and to in results:
+                ours, theirs = getattr(results[of], figure), getattr(results[to], figure)
+                shown, noun = ("{:.3g} s", "time") if figure == "seconds" else ("{:.0f} MB", "memory")
+                ratio = f"{ours / theirs:.2f}x its {noun}"
+                if row.seconds is whole and ours < theirs:
+                    ratio = f"{theirs / ours:.1f}x as fast"
+                yield f"| {row.title} | {of}: {shown.format(ours)} | {to}: {shown.format(theirs)} | {ratio} |"
+
+
+def details(rows: Sequence[tuple[Row, Mapping[str, Result]]]) -> Iterator[str]:
+    yield "| Work | Contender | Seconds (range) | Repeats | Peak MB | Accuracy |\n" + "| --- " * 6 + "|"
+    for row, results in rows:
+        for index, (name, result) in enumerate(results.items()):
+            spread = f"{result.seconds:.3g} ({min(result.times):.3g}-{max(result.times):.3g})"
+            accuracy = "" if result.accuracy is None else f"{result.accuracy:.3f}"
+            cells = ("" if index else row.title, name, spread, len(result.times), f"{result.megabytes:.0f}", accuracy)
+            yield f"| {' | '.join(map(str, cells))} |"
+
+
+def disagreements(rows: Sequence[tuple[Row, Mapping[str, Result]]]) -> Iterator[str]:
+    for row, results in rows:
+        found = [result.accuracy for result in results.values() if result.accuracy is not None]
+        if found and row.accuracy_within and not max(found) - min(found) <= row.accuracy_within:
+            yield f"{row.title}: accuracies run from {min(found):.3f} to {max(found):.3f}, so the work is not the same."
+
+
+def machine(threads: int, device: str) -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    hardware = [f"{named[1] if named else platform.processor()}, {threads} threads on {usable_cores()} cores"]
+    hardware.append(f"{psutil.virtual_memory().total / 2**30:.0f} GiB")
+    if device == "cuda":
+        hardware.append(run_python("-c", "import torch; print(torch.cuda.get_device_name())").printed.strip())
+    blas = "import numpy, threadpoolctl as t; print(*(f\"{p['internal_api']} {p['version']} \" "
+    blas += "f\"({p.get('architecture')} kernels)\" for p in t.threadpool_info()))"
+    packages = [f"{name} {version(name)}" for name in ("torch", "pytorch-lightning", "hydra-core", "numpy")]
+    software = [platform.system(), f"Python {platform.python_version()}", *packages]
+    return f"{', '.join(hardware)}. {', '.join(software)}, {run_python('-c', blas).printed.strip() or 'system BLAS'}."
+
+
+def usable_cores() -> int:
+    return psutil.cpu_count() if sys.platform == "darwin" else len(psutil.Process().cpu_affinity())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--row", choices=list(define_rows(1, "", "cpu")), action="append", help="default: all")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the contenders to run, such as 'numpy|loop'")
+    parser.add_argument("--repeats", type=int, help="default: from 2 to 5, by the row's cost")
+    parser.add_argument("--threads", type=int, default=usable_cores(), help="mlrun's sweeps choose their own")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    options, start = parser.parse_args(), time.monotonic()
+    described = machine(options.threads, options.device)
+    with tempfile.TemporaryDirectory() as data:
+        rows = define_rows(options.threads, data, options.device)
+        names = options.row or list(rows)
+        run_python(str(SCRIPTS / "export.py"), data, *(TASKS.get(name, TASKS["digits"]).data for name in names))
+        measured = [
+            (rows[name], measure(rows[name], options.repeats or rows[name].repeats, options.only)) for name in names
+        ]
+    command = shlex.join(["python", "benchmarks/peers.py", *sys.argv[1:]])
+    print(f"`{command}`, in {(time.monotonic() - start) / 60:.0f} min. {described}")
+    print("", *summary(measured), "", *details(measured), sep="\n")
+    if problems := list(disagreements(measured)):
+        raise SystemExit("\n".join(problems))
+
+
+if __name__ == "__main__":
+    main()
