@@ -252,7 +252,7 @@ def test_a_writer_whose_run_was_taken_over_writes_no_more(unbroken):
         writer.claim()
         (unbroken / "run.json").write_text(json.dumps(writer.record | {"owner": "another"}))
         with pytest.raises(mlrun.RunError, match="taken over"):
-            writer.update(step=1)
+            writer.require_ownership()
 
 
 def test_only_the_asked_number_of_earlier_checkpoints_is_kept(project):

@@ -1,7 +1,6 @@
 """Data-parallel runs. Rank 0 owns the folder and decides; the other ranks train beside it and write nothing."""
 
 import contextlib
-import dataclasses
 import os
 import signal
 import subprocess
@@ -22,6 +21,7 @@ from mlrun.experiment.own_code import ROOTS
 from mlrun.experiment.signals import StopRequest
 from mlrun.graph import State
 from mlrun.runs.checkpoint import Checkpoint
+from mlrun.runs.details import amended
 from mlrun.runs.run import Run
 from mlrun.settings import SettingError
 from mlrun.training.engine import Handle
@@ -44,8 +44,7 @@ def on_every_rank(config: Callable[[], Config], lead: Callable[[], Run]) -> Run:
 
     meeting = Meeting.through_network(place)
     if place.rank:
-        run = follow(meeting)
-        return dataclasses.replace(run, _record={**run._record, "followed": True})
+        return amended(follow(meeting), followed=True)
     token = _LAUNCHED.set(meeting)
     ending: Run | MlrunError = RunError("Rank 0 has stopped.")
     try:

@@ -17,12 +17,17 @@ class Checkpoints:
         self.folder = run_folder / "checkpoints"
         self.last, self.best = self.folder / "last.safetensors", self.folder / "best.safetensors"
 
-    def save(self, checkpoint: Checkpoint, keep: int) -> None:
-        """At every instant, each kept checkpoint and the best that it names are whole on disk."""
+    def save(self, checkpoint: Checkpoint, keep: int, best: Checkpoint | None = None) -> None:
+        """At every instant, each kept checkpoint and the best that it names are whole on disk.
+
+        `best` is the one that `checkpoint` names, if that is of an earlier step and has not been saved yet.
+        """
         content = checkpoint.encode()
-        for path in [self.best, self.last] if checkpoint.best_step == checkpoint.step else [self.last]:
-            self._retire(path)
-            write_atomically(path, content)
+        if checkpoint.best_step == checkpoint.step:
+            self._replace(self.best, content)
+        elif best:
+            self._replace(self.best, best.encode())
+        self._replace(self.last, content)
         self._prune(checkpoint, keep)
 
     def newest(self) -> Checkpoint | None:
@@ -66,6 +71,10 @@ class Checkpoints:
 
     def _earlier(self) -> list[Path]:
         return sorted(self.folder.glob("step-*.safetensors"), reverse=True)
+
+    def _replace(self, path: Path, content: bytes) -> None:
+        self._retire(path)
+        write_atomically(path, content)
 
     def _retire(self, path: Path) -> None:
         step = _step_in(path)

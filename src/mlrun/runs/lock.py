@@ -4,8 +4,10 @@ On one host the kernel's lock decides, and it goes with its process however that
 across a network file system, so another host goes by the heartbeat in run.json.
 """
 
+import contextlib
 import fcntl
 import os
+import resource
 import time
 import weakref
 from pathlib import Path
@@ -16,6 +18,7 @@ NAME = ".lock"
 class Lock:
     def __init__(self, folder: Path) -> None:
         """Raises BlockingIOError if another process holds the folder."""
+        _make_room(len(_HELD) + 1)
         self._file = (folder / NAME).open("ab")
         _HELD.add(self)
         # `is_locked` holds the lock for an instant, which must not turn a writer away.
@@ -32,6 +35,7 @@ class Lock:
                 return
 
     def release(self) -> None:
+        _HELD.discard(self)
         self._file.close()
 
 
@@ -47,6 +51,14 @@ def is_locked(folder: Path) -> bool | None:
     except OSError:
         return None
     return False
+
+
+def _make_room(runs: int) -> None:
+    """Each open run holds a few files, and a process may start with a limit as low as 256."""
+    wanted, (soft, hard) = 128 + 4 * runs, resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _drop_inherited() -> None:

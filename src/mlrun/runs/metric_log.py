@@ -1,5 +1,6 @@
 """metrics.jsonl: a line of JSON for each record."""
 
+import contextlib
 import json
 import logging
 import os
@@ -36,25 +37,45 @@ class MetricLog:
         kept = [record for record in read_records(folder) if record["step"] <= step and record.get("split") != "test"]
         if len(kept) < count:
             log.warning("%s has lost %d of its earlier records.", folder / NAME, count - len(kept))
-        write_atomically(folder / NAME, b"".join(map(_line, kept[:count])))
-        # Unbuffered, so that a record reaches the file in one write and nothing is left to fail on closing.
-        self._file = (folder / NAME).open("ab", buffering=0)
-        self._zero = time.monotonic() - ((kept[-1].get("time") or 0) if kept else 0)
+        self._path = folder / NAME
+        # A new file, so that a process which once held the run cannot append to it.
+        if self._path.exists():
+            write_atomically(self._path, b"".join(map(_line, kept[:count])))
+        self._open()
+        seconds = kept[-1].get("time") if kept else 0
+        self._zero = time.monotonic() - (seconds if isinstance(seconds, float | int) and 0 < seconds < 1e12 else 0)
 
     def append(self, record: Record) -> Record:
         """Writes the record, and returns it with the seconds of training so far."""
         position = {key: record[key] for key in ("step", "epoch", "split")}
         timed = {**position, "time": round(time.monotonic() - self._zero, 3), **record}
-        line = _line(timed)
+        line, self._synced = _line(timed), False
         while line:  # a full disk first cuts a write short, and fails only the next
             line = line[self._file.write(line) :]
         return timed
 
     def sync(self) -> None:
-        os.fsync(self._file.fileno())
+        """Makes every record outlast a power cut."""
+        if self._synced:
+            return
+        if self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._file.fileno())):
+            os.fsync(self._file.fileno())
+            self._synced = True
+            return
+        # It was deleted, or saved from an editor, and the records since then have gone to a file with no name.
+        self._file.seek(0)
+        write_atomically(self._path, self._file.readall())
+        self._file.close()
+        self._open()
 
     def close(self) -> None:
-        self._file.close()
+        with self._file, contextlib.suppress(OSError):  # whatever a checkpoint counts is safe already
+            if not self._synced:
+                os.fsync(self._file.fileno())
+
+    def _open(self) -> None:
+        # Unbuffered, so that a record reaches the file in one write and nothing is left to fail on closing.
+        self._file, self._synced = self._path.open("a+b", buffering=0), True
 
 
 def _line(record: Record) -> bytes:

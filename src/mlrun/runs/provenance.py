@@ -1,5 +1,6 @@
 """Where a run came from: versions and the git commit. The environment is never recorded, since it holds secrets."""
 
+import os
 import platform
 import subprocess
 import sys
@@ -18,6 +19,9 @@ def versions() -> dict[str, str]:
 
 
 def git_state(folder: Path) -> dict[str, Any] | None:
+    real = folder.resolve()
+    if "GIT_DIR" not in os.environ and not any(os.path.exists(each / ".git") for each in (real, *real.parents)):
+        return None
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
         status = subprocess.run(command, cwd=folder, capture_output=True, timeout=5, check=True)

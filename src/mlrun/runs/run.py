@@ -50,9 +50,13 @@ def _are_texts(values: Any, kind: type) -> bool:
 # What readers take for granted of each key that is there, so that one damaged folder cannot break a listing.
 _SOUND: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("created", "heartbeat"), lambda value: 0 <= value < 1e11),
-    **dict.fromkeys(("model", "data", "tier", "mode"), lambda value: isinstance(value, str)),
+    **dict.fromkeys(
+        ("kind", "model", "data", "tier", "mode", "fingerprint", "owner", "command"),
+        lambda value: isinstance(value, str),
+    ),
     **dict.fromkeys(("error", "monitor", "winner"), lambda value: isinstance(value, str | None)),
-    "total_steps": lambda value: isinstance(value, int),
+    **dict.fromkeys(("total_steps", "pid"), lambda value: isinstance(value, int)),
+    "signal": lambda value: value is None or (isinstance(value, int) and 0 < value < 128),
     "metrics": _are_scores,
     "best": lambda value: value is None or (_has(value, step=int) and _are_scores(value.get("metrics"))),
     "tags": lambda value: _are_texts(value, list),
@@ -94,6 +98,18 @@ class Run:
     @property
     def error(self) -> str | None:
         return self._record.get("error")
+
+    @property
+    def engine(self) -> str:
+        return self._record["engine"]
+
+    @property
+    def simulated(self) -> bool:
+        return self._record["simulated"]
+
+    @property
+    def tags(self) -> list[str]:
+        return self._record.get("tags", [])
 
     @property
     def _is_sweep(self) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import secrets
 import shutil
@@ -9,18 +10,19 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
 from mlrun.errors import InputError, RunError
 from mlrun.files import PARTIAL, to_json, write_atomically, write_json
+from mlrun.runs.details import details
 from mlrun.runs.lock import Lock, is_locked
+from mlrun.runs.pulse import PULSE
 from mlrun.runs.run import FORMAT, HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, Run, has_pulse, pending_path, read_record
 
 _STOP = ".stop"
-_LISTEN_SECONDS = 0.5
 
 
 def new_id(letter: str = "r") -> str:
@@ -31,14 +33,16 @@ def new_id(letter: str = "r") -> str:
 
 def ask_to_stop(run: Run) -> None:
     """Through the folder, which reaches a process on any host and can never reach the wrong one."""
-    write_atomically(run.dir / _STOP, run._record["owner"].encode())
+    write_atomically(run.dir / _STOP, details(run).owner.encode())
 
 
 class RunWriter:
     def __init__(self, folder: Path, lock: Lock, record: dict[str, Any]) -> None:
         self.folder, self.record, self._lock = folder, record, lock
-        self._writing, self._closed = threading.RLock(), threading.Event()
-        self._pulse = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        self.on_cancel: Callable[[], None] = _terminate  # called from another thread, by `mlrun cancel`
+        self._writing = threading.RLock()
+        self._stamped = self._closed = False
+        self._write_at = math.inf  # when run.json is next due, by the monotonic clock
 
     @classmethod
     def create(cls, folder: Path, named: bool, facts: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
@@ -86,24 +90,24 @@ class RunWriter:
 
     def claim(self, **facts: Any) -> None:
         """Marks the run as running in this process, and keeps saying so until `close`."""
-        self.record.update(facts, status="running", error=None, signal=None)
-        self._stamp()
+        if facts or not self._stamped:
+            self._stamp(**facts)
         for path in self.folder.glob(f".*{PARTIAL}"):
             path.unlink()
         (self.folder / "traceback.txt").unlink(missing_ok=True)
         pending_path(self.folder).unlink(missing_ok=True)
-        self._pulse.start()
+        PULSE.add(self._beat)
 
     def update(self, **facts: Any) -> None:
+        """For those who watch: run.json follows with the next pulse, since a resume goes by the checkpoints."""
         with self._writing:
-            self.require_ownership()
-            self.record.update(facts, heartbeat=time.time())
-            write_json(self.folder / "run.json", self.record)
+            self.record.update(facts)
+            self._write_at = -math.inf
 
     def finish(self, **facts: Any) -> Run:
         """Records how the run ended. If even that cannot be written, the folder shows as lost."""
         try:
-            self.update(**facts)
+            self._write(**facts)
         except (OSError, RunError) as error:
             if facts["status"] == "completed":
                 self.record.update(status="failed", error=f"Cannot finish {self.folder}: {error}. Resume it.")
@@ -121,28 +125,40 @@ class RunWriter:
             raise RunError(f"Another process has taken over {self.folder.name}, so this one has stopped.")
 
     def close(self) -> None:
-        self._closed.set()
-        if self._pulse.is_alive():
-            self._pulse.join()
+        PULSE.remove(self._beat)
+        with self._writing:
+            self._write_if_due()
+            self._closed = True
         self._lock.release()
 
-    def _stamp(self) -> None:
-        self.record.update(
-            host=socket.gethostname(), pid=os.getpid(), owner=secrets.token_hex(8), heartbeat=time.time()
-        )
+    def _stamp(self, **facts: Any) -> None:
+        self.record.update(facts, status="running", error=None, signal=None, heartbeat=time.time())
+        self.record.update(host=socket.gethostname(), pid=os.getpid(), owner=secrets.token_hex(8))
         write_json(self.folder / "run.json", self.record)
+        self._stamped, self._write_at = True, time.monotonic() + HEARTBEAT_SECONDS
+
+    def _write(self, **facts: Any) -> None:
+        with self._writing:
+            self._write_at = time.monotonic() + HEARTBEAT_SECONDS
+            self.require_ownership()
+            self.record.update(facts, heartbeat=time.time())
+            write_json(self.folder / "run.json", self.record)
+
+    def _write_if_due(self) -> None:
+        if time.monotonic() >= self._write_at and not self._closed:
+            with contextlib.suppress(OSError, RunError):  # the next save meets the same trouble and reports it
+                self._write()
 
     def _beat(self) -> None:
-        due = time.monotonic() + HEARTBEAT_SECONDS
-        while not self._closed.wait(min(_LISTEN_SECONDS, HEARTBEAT_SECONDS)):
-            with contextlib.suppress(OSError):
-                if (self.folder / _STOP).read_text(errors="replace") == self.record["owner"]:
-                    os.kill(os.getpid(), signal.SIGTERM)
-                    (self.folder / _STOP).unlink()
-            if time.monotonic() >= due:
-                due = time.monotonic() + HEARTBEAT_SECONDS
-                with contextlib.suppress(OSError, RunError):  # the next save meets the same trouble and reports it
-                    self.update()
+        with self._writing, contextlib.suppress(OSError):
+            self._write_if_due()
+            if not self._closed and (self.folder / _STOP).read_text(errors="replace") == self.record["owner"]:
+                self.on_cancel()
+                (self.folder / _STOP).unlink()
+
+
+def _terminate() -> None:
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _publish(staging: Path, folder: Path, named: bool) -> Path:

@@ -1,0 +1,58 @@
+"""The rest of a run's record, by name. It is kept off `Run`, whose attributes are public."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlrun.runs.run import Run
+
+
+@dataclass(frozen=True)
+class Details:
+    """A default stands for what a sweep, or a run that has not begun, has not recorded."""
+
+    created: float
+    host: str
+    kind: str = "run"
+    model: str = ""
+    data: str = ""
+    tier: str = ""
+    total_steps: int | None = None
+    monitor: str | None = None
+    mode: str | None = None
+    fingerprint: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    git: dict[str, Any] | None = None  # commit and dirty
+    code: dict[str, Any] = field(default_factory=lambda: {"roots": [], "files": {}})
+    changes: list[dict[str, Any]] = field(default_factory=list)  # step, key, old and new
+    pid: int | None = None
+    owner: str = ""  # differs for each process that has held the run
+    signal: int | None = None  # the one that interrupted it
+    followed: bool = False  # whether this process was a rank other than 0
+    command: str = ""  # of a sweep
+    winner: str | None = None  # of a sweep
+
+    @property
+    def is_sweep(self) -> bool:
+        return self.kind == "sweep"
+
+    @property
+    def has_begun(self) -> bool:
+        return self.total_steps is not None
+
+
+_NAMES = [each.name for each in dataclasses.fields(Details)]
+
+
+def details(run: Run) -> Details:
+    return Details(**{name: run._record[name] for name in _NAMES if name in run._record})
+
+
+def document(run: Run) -> dict[str, Any]:
+    """All of run.json that is of use to a reader."""
+    return {key: value for key, value in run._record.items() if key != "owner"}
+
+
+def amended(run: Run, status: str | None = None, **facts: Any) -> Run:
+    """The run with what is known besides its record. Nothing is written."""
+    return Run(run.dir, status or run.status, {**run._record, **facts})

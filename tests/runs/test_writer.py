@@ -1,0 +1,94 @@
+"""What holding and saving a run costs, counted and not timed, since a sweep holds hundreds at once."""
+
+import contextlib
+import os
+import resource
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mlrun
+from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
+from mlrun.runs.checkpoints import Checkpoints
+from mlrun.runs.metric_log import MetricLog
+from mlrun.runs.run import read_run
+from mlrun.runs.writer import RunWriter, ask_to_stop
+from support import wait_until
+
+
+@pytest.fixture
+def hold(project, monkeypatch):
+    monkeypatch.setattr("mlrun.runs.pulse.SECONDS", 0.01)
+    with contextlib.ExitStack() as stack:
+
+        def holding(name):
+            writer = RunWriter.create(Path("runs", name), True, {"engine": "numpy", "simulated": False}, {})
+            stack.callback(writer.close)
+            writer.claim()
+            stack.callback(MetricLog(writer.folder, 0, 0).close)
+            return writer
+
+        yield holding
+
+
+def test_many_runs_share_one_thread_and_outgrow_a_low_limit_on_files(hold, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    threads, limits = threading.active_count(), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        writers = [hold(f"t{number}") for number in range(256)]
+        assert threading.active_count() <= threads + 1
+        assert {read_run(writer.folder).status for writer in writers} == {"running"}
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_progress_reaches_the_record_while_the_run_goes_on(hold):
+    writer = hold("a")
+    writer.update(step=7)
+    wait_until(lambda: read_run(writer.folder).step == 7)
+
+
+def test_a_cancel_reaches_only_its_own_run(hold):
+    writers, cancelled = [hold("a"), hold("b")], []
+    for writer in writers:
+        writer.on_cancel = lambda name=writer.folder.name: cancelled.append(name)
+    ask_to_stop(read_run(writers[1].folder))
+    wait_until(lambda: cancelled)
+    assert cancelled == ["b"]
+
+
+def test_each_file_is_on_disk_before_it_takes_its_name_and_the_log_before_what_counts_it(project, monkeypatch):
+    fsync, replace, synced = os.fsync, os.replace, {}
+
+    def syncing(descriptor):
+        fsync(descriptor)
+        synced[os.fstat(descriptor).st_ino] = os.fstat(descriptor).st_size
+
+    def replacing(source, target):
+        log, content = Path("runs/a/metrics.jsonl"), Path(source).read_bytes()
+        assert synced.pop(os.stat(source).st_ino) == len(content)
+        if Path(target).suffix == ".safetensors" or b'"status": "completed"' in content:
+            assert synced.get(log.stat().st_ino, 0) == log.stat().st_size
+        replace(source, target)
+
+    monkeypatch.setattr(os, "fsync", syncing)
+    monkeypatch.setattr(os, "replace", replacing)
+    x = np.arange(8.0).reshape(8, 1)
+    np.savez("d.npz", x_train=x, y_train=x, x_test=x, y_test=x)
+    assert "test/loss" in mlrun.train(None, ["data=arrays", "data.path=d.npz", "trainer.epochs=2", "run_id=a"]).metrics
+
+
+def test_a_best_that_is_saved_late_gives_way_to_the_one_before_on_going_back(tmp_path):
+    def at(step, best):
+        return Checkpoint({"w": np.array(step)}, {"step": step, "best": {"step": best}})
+
+    checkpoints = Checkpoints(tmp_path)
+    checkpoints.folder.mkdir()
+    checkpoints.save(at(4, best=2), keep=1, best=at(2, best=2))
+    checkpoints.save(at(8, best=6), keep=1, best=at(6, best=6))
+    assert read_checkpoint(checkpoints.best).step == 6
+    assert checkpoints.rewind(at(4, best=2))
+    assert read_checkpoint(checkpoints.best).step == 2
