@@ -7,7 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.base
 	$(BIN)/mlrun train conf=digits_mlp
 
+# Compiled first, or where PYTHONDONTWRITEBYTECODE is set each command that a test starts would compile it again.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist worksteal --durations=15
 
 # Full accuracy runs, and many more kills than `make test` has time for.
@@ -21,7 +23,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	for name in epoch lightning_epoch gradcheck sweep data stochastic popxl_counts results; do \
+	for name in peers gradcheck sweep data stochastic popxl_counts results; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; \
 	done
 
