@@ -1,10 +1,12 @@
 """Writing files so that a reader, or a crash, sees the old content or the new and nothing between."""
 
 import contextlib
+import errno
 import json
 import math
 import os
 import secrets
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -25,6 +27,22 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def open_regular(path: Path, mode: str = "rb") -> IO[bytes]:
+    """For a file in a folder that may be someone else's, where a pipe or a device would hang whoever opens it."""
+    # A link is never written through, since it may lead out of the folder.
+    flags = os.O_NONBLOCK | (0 if mode == "rb" else os.O_NOFOLLOW)
+    file = open(path, mode, opener=lambda name, usual: os.open(name, usual | flags, 0o666))  # noqa: SIM115
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))
+    return file
+
+
+def read_regular(path: Path) -> bytes:
+    with open_regular(path) as file:
+        return file.read()
 
 
 def write_atomically(path: Path, content: bytes) -> None:

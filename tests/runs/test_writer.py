@@ -4,13 +4,16 @@ import contextlib
 import os
 import resource
 import threading
+import unittest.mock
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import mlrun
-from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
+from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.metric_log import MetricLog
 from mlrun.runs.run import read_run
@@ -54,7 +57,7 @@ def test_progress_reaches_the_record_while_the_run_goes_on(hold):
 def test_a_cancel_reaches_only_its_own_run(hold):
     writers, cancelled = [hold("a"), hold("b")], []
     for writer in writers:
-        writer.on_cancel = lambda name=writer.folder.name: cancelled.append(name)
+        writer.on_stop = lambda name=writer.folder.name: cancelled.append(name)
     ask_to_stop(read_run(writers[1].folder))
     wait_until(lambda: cancelled)
     assert cancelled == ["b"]
@@ -81,14 +84,19 @@ def test_each_file_is_on_disk_before_it_takes_its_name_and_the_log_before_what_c
     assert "test/loss" in mlrun.train(None, ["data=arrays", "data.path=d.npz", "trainer.epochs=2", "run_id=a"]).metrics
 
 
-def test_a_best_that_is_saved_late_gives_way_to_the_one_before_on_going_back(tmp_path):
-    def at(step, best):
-        return Checkpoint({"w": np.array(step)}, {"step": step, "best": {"step": best}})
-
-    checkpoints = Checkpoints(tmp_path)
-    checkpoints.folder.mkdir()
-    checkpoints.save(at(4, best=2), keep=1, best=at(2, best=2))
-    checkpoints.save(at(8, best=6), keep=1, best=at(6, best=6))
-    assert read_checkpoint(checkpoints.best).step == 6
-    assert checkpoints.rewind(at(4, best=2))
-    assert read_checkpoint(checkpoints.best).step == 2
+@given(st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=8), st.integers(1, 3))
+def test_saving_several_at_once_leaves_what_saving_each_does(tmp_path_factory, turns, keep):
+    each, together = (Checkpoints(tmp_path_factory.mktemp("run")) for _ in range(2))
+    each.folder.mkdir()
+    together.folder.mkdir()
+    best, waiting = None, []
+    with unittest.mock.patch("os.fsync"):
+        for step, (improves, flush) in enumerate([*turns, (False, True)]):
+            best = {"step": step} if improves else best
+            waiting.append(Checkpoint({"w": np.array(step)}, {"step": step, "best": best}))
+            each.save(waiting[-1], keep)
+            if flush:
+                together.save_all(waiting, keep)
+                waiting = []
+    ours, theirs = ({path.name: path.read_bytes() for path in one.folder.iterdir()} for one in (together, each))
+    assert ours == theirs

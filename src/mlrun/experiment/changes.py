@@ -18,7 +18,7 @@ _FIXED = (
     "trainer.batch_size", "trainer.shuffle", "trainer.monitor", "trainer.mode", "trainer.init_*",
 )  # fmt: skip
 # These say where and how a run is carried out, so they may change even when it has no steps left.
-_INERT = ("tags", "vars*", "engine*", "data.*path", "data.root", "trackers", "launcher*")
+_INERT = ("tags", "vars*", "engine*", "data.*path", "data.root", "trackers", "launcher*", "environment*")
 
 
 class Change(NamedTuple):

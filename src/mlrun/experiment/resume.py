@@ -45,7 +45,7 @@ def continue_run(folder: Path, config: Config | None, watcher: Watcher, current_
 
 def _continue_run(folder: Path, config: Config | None, watcher: Watcher, current_code: bool) -> Run:
     with contextlib.closing(RunWriter.reopen(folder)) as writer:
-        saved, checkpoint = load_config(str(folder / "config.yaml"))[0], _newest_checkpoint(folder)
+        saved, checkpoint = load_config(str(folder / "config.yaml"))[0], newest_checkpoint(folder)
         completed = writer.record["status"] == "completed" and checkpoint and checkpoint.step == writer.record["step"]
         if completed and checkpoint and config is None:
             return _leave_completed(folder, checkpoint)
@@ -53,12 +53,12 @@ def _continue_run(folder: Path, config: Config | None, watcher: Watcher, current
         with importing_from(roots):
             experiment = assemble(_inherit(config or saved, saved), folder, fresh=checkpoint is None)
             changes = allowed_changes(saved, experiment.config, folder)
-            _require_continuable(experiment, writer, checkpoint, changes)
+            require_continuable(experiment, writer, checkpoint, changes)
             if completed and checkpoint and not changes:
                 return _leave_completed(folder, checkpoint)
             require_launcher(experiment)
             with catching_signals() as stop:
-                checkpoint = _take_over(experiment, writer, checkpoint, changes, roots if current_code else [])
+                checkpoint = take_over(experiment, writer, checkpoint, changes, roots if current_code else [])
                 step = checkpoint.step if checkpoint else 0
                 watcher.announce({"run": f"{folder}, from step {step:,}", **experiment.describe()})
                 return execute(experiment, writer, checkpoint, watcher, stop)
@@ -81,7 +81,7 @@ def launch_facts(experiment: Experiment) -> dict[str, Any]:
     }
 
 
-def _newest_checkpoint(folder: Path) -> Checkpoint | None:
+def newest_checkpoint(folder: Path) -> Checkpoint | None:
     checkpoint = Checkpoints(folder).newest()
     if checkpoint is None:
         if next(read_records(folder), None):
@@ -119,7 +119,7 @@ def _names_the_same(reference: str, file: str) -> bool:
     return reference in ("latest", file, str(run)) or run.name.startswith(reference)
 
 
-def _require_continuable(
+def require_continuable(
     experiment: Experiment, writer: RunWriter, checkpoint: Checkpoint | None, changes: Sequence[Change]
 ) -> None:
     folder, trainer = writer.folder, experiment.config.trainer
@@ -139,7 +139,7 @@ def _require_continuable(
         raise InputError(f"{idle} would do nothing: the run has no steps left. Raise trainer.epochs or max_steps too.")
 
 
-def _take_over(
+def take_over(
     experiment: Experiment,
     writer: RunWriter,
     checkpoint: Checkpoint | None,

@@ -11,6 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from mlrun.errors import InputError
+from mlrun.files import open_regular
 from mlrun.graph import Arrays
 from mlrun.graph.digest import digest_arrays
 from mlrun.runs.run import FORMAT
@@ -68,6 +69,7 @@ def read_weights(path: Path) -> Arrays:
 
 def read_safetensors(path: Path, header_only: bool = False) -> tuple[Arrays, dict[str, str]]:
     try:
+        open_regular(path).close()  # safetensors would wait on a pipe, and calls every other fault a missing file
         with safetensors.safe_open(path, "np") as file:
             names = [] if header_only else file.keys()
             return {name: file.get_tensor(name) for name in names}, file.metadata() or {}

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from mlrun.errors import InputError
@@ -17,18 +18,28 @@ class Checkpoints:
         self.folder = run_folder / "checkpoints"
         self.last, self.best = self.folder / "last.safetensors", self.folder / "best.safetensors"
 
-    def save(self, checkpoint: Checkpoint, keep: int, best: Checkpoint | None = None) -> None:
-        """At every instant, each kept checkpoint and the best that it names are whole on disk.
+    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+        self.save_all([checkpoint], keep)
 
-        `best` is the one that `checkpoint` names, if that is of an earlier step and has not been saved yet.
+    def save_all(self, checkpoints: Sequence[Checkpoint], keep: int) -> None:
+        """Leaves the folder as saving each in turn would. They come in order of step.
+
+        At every instant, each kept checkpoint and the best that it names are whole on disk.
         """
-        content = checkpoint.encode()
-        if checkpoint.best_step == checkpoint.step:
-            self._replace(self.best, content)
-        elif best:
-            self._replace(self.best, best.encode())
-        self._replace(self.last, content)
-        self._prune(checkpoint, keep)
+        newest, fallbacks = checkpoints[-1], checkpoints[-1 - keep : -1]
+        numbered = {each.step for each in fallbacks} | {each.best_step for each in fallbacks} - {newest.best_step}
+        for checkpoint in checkpoints:
+            is_best = checkpoint.step == newest.best_step
+            if not (is_best or checkpoint is newest or checkpoint.step in numbered):
+                continue
+            content = checkpoint.encode()
+            if is_best:
+                self._replace(self.best, content)
+            if checkpoint is newest:
+                self._replace(self.last, content)
+            elif checkpoint.step in numbered:
+                write_atomically(self._numbered(checkpoint.step), content)
+        self._prune(newest, keep)
 
     def newest(self) -> Checkpoint | None:
         """The newest whole checkpoint, or None if none was ever saved. Changes nothing."""

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlrun.runs.run import Run
+from mlrun.runs.run import Run, engine_label
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,8 @@ class Details:
 
     created: float
     host: str
+    engine: str
+    simulated: bool
     kind: str = "run"
     model: str = ""
     data: str = ""
@@ -35,6 +37,10 @@ class Details:
     @property
     def is_sweep(self) -> bool:
         return self.kind == "sweep"
+
+    @property
+    def engine_label(self) -> str:
+        return engine_label(self.engine, self.simulated)
 
     @property
     def has_begun(self) -> bool:

@@ -12,6 +12,8 @@ import time
 import weakref
 from pathlib import Path
 
+from mlrun.files import open_regular
+
 NAME = ".lock"
 
 
@@ -19,7 +21,7 @@ class Lock:
     def __init__(self, folder: Path) -> None:
         """Raises BlockingIOError if another process holds the folder."""
         _make_room(len(_HELD) + 1)
-        self._file = (folder / NAME).open("ab")
+        self._file = open_regular(folder / NAME, "ab")
         _HELD.add(self)
         # `is_locked` holds the lock for an instant, which must not turn a writer away.
         for attempts_left in reversed(range(10)):
@@ -42,7 +44,7 @@ class Lock:
 def is_locked(folder: Path) -> bool | None:
     """None where the file system cannot say."""
     try:
-        with (folder / NAME).open("rb") as file:
+        with open_regular(folder / NAME) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True

@@ -19,7 +19,7 @@ Record = Mapping[str, Any]
 
 def read_records(folder: Path) -> Iterator[dict[str, Any]]:
     """Every whole record. A line torn by a kill is passed over."""
-    if not (folder / NAME).exists():
+    if not (folder / NAME).is_file():
         return
     with (folder / NAME).open("rb") as file:
         for line in file:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mlrun.errors import InputError, suggest
+from mlrun.files import read_regular
 from mlrun.runs.lock import is_locked
 
 FORMAT = 1
@@ -54,7 +55,8 @@ _SOUND: dict[str, Callable[[Any], bool]] = {
         ("kind", "model", "data", "tier", "mode", "fingerprint", "owner", "command"),
         lambda value: isinstance(value, str),
     ),
-    **dict.fromkeys(("error", "monitor", "winner"), lambda value: isinstance(value, str | None)),
+    **dict.fromkeys(("error", "monitor"), lambda value: isinstance(value, str | None)),
+    "winner": lambda value: value is None or (isinstance(value, str) and value.isalnum()),
     **dict.fromkeys(("total_steps", "pid"), lambda value: isinstance(value, int)),
     "signal": lambda value: value is None or (isinstance(value, int) and 0 < value < 128),
     "metrics": _are_scores,
@@ -157,10 +159,10 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 def _record_bytes(folder: Path) -> bytes:
     with contextlib.suppress(FileNotFoundError):
-        return (folder / "run.json").read_bytes()
+        return read_regular(folder / "run.json")
     with contextlib.suppress(FileNotFoundError):
-        return pending_path(folder).read_bytes()
-    return (folder / "run.json").read_bytes()  # it may have come between the two looks
+        return read_regular(pending_path(folder))
+    return read_regular(folder / "run.json")  # it may have come between the two looks
 
 
 def is_alive(folder: Path, record: dict[str, Any]) -> bool:
@@ -171,6 +173,10 @@ def is_alive(folder: Path, record: dict[str, Any]) -> bool:
 
 def has_pulse(record: dict[str, Any]) -> bool:
     return time.time() - record["heartbeat"] < LOST_AFTER_SECONDS
+
+
+def engine_label(name: str, simulated: bool) -> str:
+    return name + " (simulated)" * simulated
 
 
 def summary(run: Run) -> dict[str, Any]:

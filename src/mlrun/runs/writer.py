@@ -39,7 +39,7 @@ def ask_to_stop(run: Run) -> None:
 class RunWriter:
     def __init__(self, folder: Path, lock: Lock, record: dict[str, Any]) -> None:
         self.folder, self.record, self._lock = folder, record, lock
-        self.on_cancel: Callable[[], None] = _terminate  # called from another thread, by `mlrun cancel`
+        self.on_stop: Callable[[], None] = _terminate  # called from another thread, by `mlrun cancel`
         self._writing = threading.RLock()
         self._stamped = self._closed = False
         self._write_at = math.inf  # when run.json is next due, by the monotonic clock
@@ -127,9 +127,11 @@ class RunWriter:
     def close(self) -> None:
         PULSE.remove(self._beat)
         with self._writing:
-            self._write_if_due()
-            self._closed = True
-        self._lock.release()
+            try:
+                self._write_if_due()
+            finally:
+                self._closed = True
+                self._lock.release()
 
     def _stamp(self, **facts: Any) -> None:
         self.record.update(facts, status="running", error=None, signal=None, heartbeat=time.time())
@@ -153,7 +155,7 @@ class RunWriter:
         with self._writing, contextlib.suppress(OSError):
             self._write_if_due()
             if not self._closed and (self.folder / _STOP).read_text(errors="replace") == self.record["owner"]:
-                self.on_cancel()
+                self.on_stop()
                 (self.folder / _STOP).unlink()
 
 
