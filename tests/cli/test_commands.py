@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -22,8 +23,9 @@ def imported(*arguments):
 
 
 def test_a_command_loads_only_what_it_needs(project):
-    heavy = {"torch", "optuna", "pyarrow", "submitit"}
+    heavy = {"torch", "optuna", "pyarrow", "submitit", "pydantic"}
     assert imported("train", "conf=digits_mlp", "trainer.epochs=1") & {"numpy", *heavy} == {"numpy"}
+    heavy.remove("pydantic")  # Typer's parser uses it
     for arguments in (["--help"], ["ls"], ["show", "latest"]):
         assert not imported(*arguments) & {"numpy", "hydra", "omegaconf", *heavy}
 
@@ -43,10 +45,10 @@ def test_json_is_alone_on_stdout_and_piped_progress_is_plain(project):
     assert json.loads(command("resume", run["id"][:-3], "--json").stdout) == run
 
 
-def test_a_terminal_gets_a_live_bar(project):
+def on_a_terminal(*arguments):
     reader, terminal = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "80"}
-    process = subprocess.Popen([*COMMAND, "train", "conf=digits_mlp"], stderr=terminal, env=environment)
+    process = subprocess.Popen([*COMMAND, *arguments], stderr=terminal, env=environment)
     os.close(terminal)
     shown = b""
     try:
@@ -55,7 +57,18 @@ def test_a_terminal_gets_a_live_bar(project):
     except OSError:  # how Linux says that the other end has closed
         pass
     assert process.wait() == 0
-    assert all(part in shown.decode() for part in ("━", "100%", "left", "step 900", "lr ", "The results are in runs/"))
+    return shown.decode()
+
+
+def test_a_terminal_gets_a_live_bar_and_rows_that_fit(project):
+    metrics = ["metrics=[accuracy,f1,auroc,perplexity]", "trainer.monitor=val/perplexity"]
+    shown = on_a_terminal("train", "conf=digits_mlp", "trainer.validate_every_steps=100", *metrics)
+    lines = [line.rpartition("\r")[2] for line in re.sub(r"\x1b\[[\d;?]*\w", "", shown).split("\r\n")]
+    heading, *rows = (line for line in lines if re.match(r"epoch| ?\d+/20", line))
+    assert heading.split() == ["epoch", "step", "train/loss", "val/loss", "val/accuracy", "val/f1", "val/perplexity"]
+    assert [row.split()[1] for row in rows] == [str(step) for step in range(100, 901, 100)]
+    assert max(map(len, [heading, *rows])) <= 80
+    assert all(part in shown for part in ("━", "100%", "left", "step 900", "lr ", "The results are in runs/"))
 
 
 def test_a_dry_run_takes_a_step_and_writes_nothing(project):
@@ -76,6 +89,7 @@ def test_config_prints_what_train_takes(project):
     [
         (["train", "conf=digits_mlp", "optimizer.lrr=1"], "Did you mean 'lr'"),
         (["train", "digits_mlp"], "Did you mean conf=digits_mlp"),
+        (["train", "my data.csv"], "Did you mean data=table 'data.path=my data.csv' data.target=COLUMN"),
         (["train", "conf=none.yaml"], "no file none.yaml"),
         (["resume", "latest"], "no run 'latest'"),
     ],
@@ -85,6 +99,19 @@ def test_bad_input_gets_a_short_message_and_status_2(project, arguments, message
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert message in result.stderr
     assert list(project.iterdir()) == []
+
+
+def test_a_setting_typed_as_an_option_is_explained(project):
+    result = command("train", "conf=digits_mlp", "--lr", "0.1", env={**os.environ, "COLUMNS": "200"})
+    assert (result.returncode, "as in optimizer.lr=1e-3" in result.stderr) == (2, True)
+
+
+def test_show_does_not_promise_to_repeat_a_run_that_was_changed(project):
+    run = mlrun.train("digits_mlp", ["trainer.epochs=1"])
+    assert "\nrepeat " in command("show", "latest").stdout
+    mlrun.resume(run, ["trainer.epochs=2"])
+    shown = command("show", "latest").stdout
+    assert ("\nrepeat " in shown, "its numbers may differ" in shown) == (False, True)
 
 
 def test_a_failed_run_has_status_1_and_still_prints_its_json(project):

@@ -1,14 +1,70 @@
-"""The list of commands."""
+"""The list of commands. Only the one that runs is imported."""
 
-from collections.abc import Callable, Sequence
-from typing import Annotated
+import difflib
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import mlrun
-from mlrun.cli import checking, comparing, completion, listing, removing, showing, starting, sweeping, training, using
+from mlrun.cli import completion
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+_PANELS = {
+    "Training": ["training.train", "sweeping.sweep", "training.resume", "sweeping.cancel", "training.config"],
+    "Checks": ["checking.gradcheck", "checking.verify"],
+    "Results": ["listing.ls", "showing.show", "comparing.compare", "comparing.report", "removing.rm"],
+    "Trained models": ["using.evaluate", "using.predict", "using.export"],
+    "Setting up": ["starting.init", "starting.doctor"],
+}
+_COMMANDS = {
+    place.partition(".")[2].replace("evaluate", "eval"): (place, panel)
+    for panel, places in _PANELS.items()
+    for place in places
+}
+
+
+# Contexts and commands are typed Any below, since they are Click's in some versions of Typer and its own in others.
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing and any(each.name == "settings" for each in self.params):
+            self._refuse_settings_as_options(ctx, args)
+        return super().parse_args(ctx, args)
+
+    def _refuse_settings_as_options(self, ctx: Any, args: list[str]) -> None:
+        known = [name for each in self.get_params(ctx) for name in each.opts if name.startswith("--")]
+        for name in (each.partition("=")[0] for each in args):
+            if name.startswith("--") and name != "--" and not difflib.get_close_matches(name, known, cutoff=0.75):
+                example = "conf=my.yaml" if name.startswith("--conf") else "optimizer.lr=1e-3"
+                ctx.fail(f"No such option: {name}. Settings take no dashes, as in {example}.")
+
+
+class _Commands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: Any, name: str) -> Any:
+        if name not in _COMMANDS:
+            self.commands = {each: _load(each) for each in _COMMANDS}  # Typer suggests the nearest of these
+            return None
+        return _load(name)
+
+
+def _function(name: str) -> Callable[..., None]:
+    module, _, function = _COMMANDS[name][0].partition(".")
+    return getattr(importlib.import_module(f"mlrun.cli.{module}"), function)
+
+
+def _load(name: str) -> Any:
+    alone = typer.Typer(add_completion=False, rich_markup_mode="markdown")
+    alone.command(name, cls=_Command, rich_help_panel=_COMMANDS[name][1])(_function(name))
+    return typer.main.get_command(alone)
+
+
+app = typer.Typer(cls=_Commands, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
 
 
 def _print_version(asked: bool) -> None:
@@ -19,26 +75,37 @@ def _print_version(asked: bool) -> None:
 
 @app.callback(context_settings={"help_option_names": ["-h", "--help"]})
 def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.", metavar="")
+    ] = False,
 ) -> None:
     """Train models from a config. A killed run resumes to the same bytes.
 
-    Try `mlrun train conf=digits_mlp`.
+    Try `mlrun train conf=digits_mlp`, or for a table of your own:
+
+    `mlrun train data=table data.path=FILE data.target=COLUMN`
     """
 
 
-_PANELS: dict[str, Sequence[Callable[..., object]]] = {
-    "Training": [training.train, sweeping.sweep, training.resume, sweeping.cancel, training.config],
-    "Checks": [checking.gradcheck, checking.verify],
-    "Results": [listing.ls, showing.show, comparing.compare, comparing.report, removing.rm],
-    "Trained models": [using.evaluate, using.predict, using.export],
-    "Setting up": [starting.init, starting.doctor],
-}
-for panel, commands in _PANELS.items():
-    for command in commands:
-        app.command("eval" if command is using.evaluate else None, rich_help_panel=panel)(command)
-
-
 def main() -> None:
+    name, *words = sys.argv[1:] or [""]
+    settings = [word for word in words if word != "--json"]
+    if name in ("train", "sweep") and not any(word.startswith("-") for word in settings):
+        _run_unparsed(name, settings, as_json="--json" in words)
     completion.part_words()
     app(prog_name="mlrun")
+
+
+def _run_unparsed(name: str, settings: list[str], as_json: bool) -> NoReturn:
+    """Ends as Typer would. Its parser imports pydantic, which would add a tenth to a small run."""
+    try:
+        _function(name)(settings, as_json=as_json)
+        sys.stdout.flush()
+    except typer.Exit as ending:
+        sys.exit(ending.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain of it again on its way out
+        sys.exit(1)
+    sys.exit(0)

@@ -6,7 +6,18 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.table import Table
 
-from mlrun.cli.terminal import Json, Settings, plain, print_json, reporting, results, split_conf, stdout_to_stderr
+from mlrun.cli.terminal import (
+    Json,
+    Settings,
+    flag,
+    labelled,
+    plain,
+    print_json,
+    reporting,
+    results,
+    split_conf,
+    stdout_to_stderr,
+)
 from mlrun.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,7 +28,7 @@ _COLOURS = {"passed": "green", "failed": "red", "skipped": "dim"}
 
 def gradcheck(
     settings: Settings = None,
-    full: Annotated[bool, typer.Option("--full", help="Check each element, not random directions.")] = False,
+    full: Annotated[bool, flag("--full", help="Check each element, not random directions.")] = False,
     as_json: Json = False,
 ) -> None:
     """Check your model's gradients on a real batch, and name the op at fault.
@@ -64,7 +75,7 @@ def _print(report: "Report") -> None:
         table.add_row(plain(check.name), plain(check.status, _COLOURS.get(check.status, "yellow")), *shown)
     results.print(table)
     # Below the table and unbroken, so that a file and line can be clicked or copied.
-    lines = [plain(f"{each.name}: ", "bold") + plain(each.detail) for each in report.checks if each.detail]
+    lines = [labelled(f"{each.name}: ", each.detail) for each in report.checks if each.detail]
     counts = ", ".join(f"{count} {status}" for status, count in Counter(each.status for each in report.checks).items())
     for line in ("", *lines, *map(plain, report.notes), plain(f"{counts}.", "green" if report.passed else "red")):
         results.print(line, soft_wrap=True)

@@ -8,7 +8,7 @@ import typer
 
 from mlrun.cli.choosing import Runs, Sort, Status, Tag, Where
 from mlrun.cli.columns import natural_width, print_columns
-from mlrun.cli.terminal import Json, RunsDir, plain, print_json, reporting, results, say
+from mlrun.cli.terminal import Json, RunsDir, flag, plain, print_json, reporting, results, say
 from mlrun.errors import InputError
 from mlrun.results.output import format_of, writing
 
@@ -29,8 +29,10 @@ def compare(
     tag: Tag = None,
     where: Where = None,
     sort: Sort = None,
-    metric: Annotated[list[str] | None, typer.Option(help="Show only this metric; may be repeated.")] = None,
-    group: Annotated[bool, typer.Option(help="Average over seeds and folds.")] = True,
+    metric: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Show only this metric; may be repeated.")
+    ] = None,
+    group: Annotated[bool, flag(help="Average over seeds and folds.")] = True,
     form: Annotated[Form | None, typer.Option("--format", help="Print this instead of a table.")] = None,
     out: Annotated[Path | None, typer.Option(help="Write a .csv or .md file.")] = None,
     runs_dir: RunsDir = Path("runs"),

@@ -9,11 +9,12 @@ import typer
 from mlrun.cli.choosing import Sort, Status, Tag, Where
 from mlrun.cli.columns import print_columns
 from mlrun.cli.completion import run_names
-from mlrun.cli.terminal import Json, RunsDir, number, reporting, say
+from mlrun.cli.terminal import Json, RunsDir, flag, number, reporting, say
 from mlrun.errors import InputError
 from mlrun.files import to_json
 from mlrun.results.viewing.entries import Entry, as_text
 from mlrun.results.viewing.query import Query, require_known
+from mlrun.runs.details import details
 from mlrun.runs.run import Run, find_run_or_sweep, list_runs, summary
 from mlrun.sweep.leaderboard import document, ranked, winner
 from mlrun.sweep.ledger import Ledger
@@ -37,9 +38,11 @@ def ls(
     tag: Tag = None,
     where: Where = None,
     sort: Sort = None,
-    limit: Annotated[int | None, typer.Option("--limit", "-n", min=1, help="The newest N, or the top N.")] = None,
-    column: Annotated[list[str] | None, typer.Option(help="Also show this key or metric.")] = None,
-    trials: Annotated[bool, typer.Option("--trials", help="List every sweep's trials in its place.")] = False,
+    limit: Annotated[
+        int | None, typer.Option("--limit", "-n", min=1, metavar="N", help="The newest N, or the top N.")
+    ] = None,
+    column: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Also show this key or metric.")] = None,
+    trials: Annotated[bool, flag("--trials", help="List every sweep's trials in its place.")] = False,
     runs_dir: RunsDir = Path("runs"),
     as_json: Json = False,
 ) -> None:
@@ -67,13 +70,13 @@ def _entries(sweep: str | None, runs_dir: Path, unfold: bool) -> list[_Listed]:
     queue, entries = Queue(), []
     if sweep is not None:
         found = find_run_or_sweep(sweep, runs_dir)
-        if not found._is_sweep:
+        if not details(found).is_sweep:
             raise InputError(f"{found.id} is one run, and has no trials. Use `mlrun show {found.id}`.")
         return _trials(found, queue, prefix="")
     runs, problems = list_runs(runs_dir)
     for run in runs:
         try:
-            if not run._is_sweep:
+            if not details(run).is_sweep:
                 seen = queue.observed(run)
                 entries.append(_Listed(seen.id, seen, seen))
             else:
@@ -105,13 +108,14 @@ def _print(entries: list[_Listed], asked: list[str], of_sweep: bool) -> None:
     def cell(value: Any, key: str) -> str:
         return number(value) if value is None or "/" in key else as_text(value)
 
-    records = [entry.source._record for entry in entries]
+    runs = [entry.source for entry in entries]
+    known = list(map(details, runs))
     columns = {
         "id": [entry.name for entry in entries],
         "status": [entry.run.status for entry in entries],
-        "engine": [record["engine"] + " (simulated)" * record["simulated"] for record in records],
-        "model": [record.get("model", "") for record in records],
-        "data": [record.get("data", "") for record in records],
+        "engine": [each.engine_label for each in known],
+        "model": [each.model for each in known],
+        "data": [each.data for each in known],
         "step": [entry.progress or f"{entry.run.step:,}" for entry in entries],
     }
     scores = [entry.value(entry.monitor) if entry.mean is None else entry.mean for entry in entries]
@@ -129,7 +133,7 @@ def _print(entries: list[_Listed], asked: list[str], of_sweep: bool) -> None:
     elif any(entry.tags for entry in entries):
         columns["tags"] = [",".join(entry.tags) for entry in entries]
     # A simulated device is never left unsaid.
-    optional = ["engine"] * (not any(record["simulated"] for record in records)) + ["data", "step", "model"]
+    optional = ["engine"] * (not any(run.simulated for run in runs)) + ["data", "step", "model"]
     print_columns(
         [list(columns), *zip(*columns.values(), strict=True)], [name for name in optional if name not in asked]
     )

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from rich.text import Text
 
-from mlrun.cli.terminal import number, plain
+from mlrun.cli.terminal import labelled, number, plain
 from mlrun.results.viewing.curves import Curve, thinned
 
 _DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))
@@ -36,7 +36,7 @@ def plot(
             cells[row][column] = chr(0x2800 + dots) if unicode else ".", style
         for x, y in points if split == "val" and len(points) < width / 2 else ():
             cells[y // 4][x // 2] = "o", style
-    text = plain(title, "bold") + plain(" (log scale)" * logarithmic)
+    text = labelled(title, " (log scale)" * logarithmic)
     for split, curve in curves.items():
         mark = "o" if split == "val" and len(curve.steps) < width / 2 else "⠒" if unicode else "."
         text += plain(f"   {mark} {split} {number(curve.values[-1])}", _STYLES.get(split, ""))

@@ -1,14 +1,16 @@
-"""A run as it goes: a line for each validation and, on a terminal, a live bar."""
+"""A run as it goes: a line for each validation, which on a terminal is a table's row above a live bar."""
 
 import contextlib
 import math
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 from rich.console import RenderableType
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from mlrun.cli.terminal import messages, number, say, say_facts
+from mlrun.cli.terminal import messages, number, say, say_facts, short_path
 from mlrun.experiment.execute import Listener, Watcher
 from mlrun.runs.metric_log import Record
 from mlrun.training.loop import Loop
@@ -38,13 +40,13 @@ class _Bar(Progress):
 
 class Display(Watcher):
     def announce(self, facts: dict[str, str]) -> None:
-        say_facts(facts)
+        say_facts({name: short_path(Path(fact)) if name == "run" else fact for name, fact in facts.items()})
 
     @contextlib.contextmanager
     def watching(self, loop: Loop) -> Iterator[Listener]:
         period = loop.recipe.trainer.validation_period(loop.steps_per_epoch)
         validates = "val" in loop.recipe.source.scored_splits
-        spoke = time.monotonic()
+        spoke, table = time.monotonic(), _Table(loop)
 
         def listen(record: Record) -> None:
             nonlocal spoke
@@ -52,8 +54,12 @@ class Display(Watcher):
                 overdue = not messages.is_terminal and time.monotonic() - spoke > _QUIET_SECONDS
                 if not overdue and (validates or record["step"] % period):
                     return
-            if record["split"] != "test":
-                spoke = time.monotonic()
+            if record["split"] == "test":
+                return
+            spoke = time.monotonic()
+            if messages.is_terminal:
+                table.add(record)
+            else:
                 say(_line(loop, record))
 
         bar = _Bar(loop) if messages.is_terminal else None
@@ -67,13 +73,44 @@ class Display(Watcher):
                     bar.stop()
 
 
+class _Table:
+    """Rows under a heading, which is said again if the columns change. What would wrap is left to `mlrun show`."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._heading = loop, ""
+
+    def add(self, record: Record) -> None:
+        loop = self._loop
+        cells = {"epoch": _epoch(loop, record), "step": f"{record['step']:>{len(f'{loop.total_steps:,}')},}"}
+        cells |= {name: f"{number(value):<9}" for name, value in _values(loop, record).items()}
+        if not loop.recipe.trainer.validation_period(loop.steps_per_epoch) % loop.steps_per_epoch:
+            del cells["step"]
+        widths = {name: max(len(name), len(cell)) + 2 for name, cell in cells.items()}
+        for name in reversed(list(widths)[2:]):
+            if sum(widths.values()) - 2 > messages.width and name != loop.recipe.monitor:
+                del widths[name]
+        heading = "".join(name.ljust(width) for name, width in widths.items()).rstrip()
+        if heading != self._heading:
+            self._heading = heading
+            say(heading, "bold")
+        say("".join(cells[name].ljust(width) for name, width in widths.items()).rstrip())
+
+
 def _line(loop: Loop, record: Record) -> str:
+    """For a log, in which each line should speak for itself."""
+    step = f"  step {record['step']:,}" * bool(record["step"] % loop.steps_per_epoch)
+    values = (f"{name} {number(value):<8}" for name, value in _values(loop, record).items())
+    return "  ".join([f"epoch {_epoch(loop, record)}{step}", *values]).rstrip()
+
+
+def _epoch(loop: Loop, record: Record) -> str:
     epochs = math.ceil(loop.total_steps / loop.steps_per_epoch)
-    place = f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}"
-    if record["step"] % loop.steps_per_epoch:
-        place += f"  step {record['step']:,}"
+    return f"{record['epoch']:>{len(str(epochs))}}/{epochs}"
+
+
+def _values(loop: Loop, record: Record) -> dict[str, Any]:
     values = {"train/loss": loop.progress.metrics.get("train/loss")}
     for name, value in record.items():
         if name not in ("step", "epoch", "split", "time", "lr") and not name.startswith("grad_norm"):
             values[f"{record['split']}/{name}"] = value
-    return "  ".join([place, *(f"{name} {number(value):<8}" for name, value in values.items())]).rstrip()
+    return values

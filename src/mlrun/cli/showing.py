@@ -8,13 +8,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
 from rich.text import Text
 
+from mlrun.cli.scores import scores
 from mlrun.cli.terminal import (
     Json,
     RunName,
     RunsDir,
+    flag,
     messages,
     number,
     plain,
@@ -25,6 +26,7 @@ from mlrun.cli.terminal import (
     short_path,
 )
 from mlrun.results.viewing.entries import Entry, as_text
+from mlrun.runs.details import details, document
 from mlrun.runs.run import Run, find_run_or_sweep, read_run, summary
 from mlrun.sweep.slurm.tickets import Queue, read_ticket
 
@@ -35,7 +37,7 @@ _MOST_PLOTS = 3
 
 def show(
     run: RunName,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Watch a live run until it ends.")] = False,
+    follow: Annotated[bool, flag("--follow", "-f", help="Watch a live run until it ends.")] = False,
     runs_dir: RunsDir = Path("runs"),
     as_json: Json = False,
 ) -> None:
@@ -43,57 +45,40 @@ def show(
     with reporting(as_json):
         found = Queue().observed(find_run_or_sweep(run, runs_dir))
         if follow:
-            found = _follow_sweep(found) if found._is_sweep else _follow(found)
-        if found._is_sweep:
+            found = _follow_sweep(found) if details(found).is_sweep else _follow(found)
+        if details(found).is_sweep:
             from mlrun.cli.sweep_views import show_sweep
 
             show_sweep(found, as_json)
         elif as_json:
             ticket = read_ticket(found.dir)
-            record = {key: value for key, value in found._record.items() if key != "owner"}
             job = {"job": ticket.job, "log": ticket.log} if ticket else {}
-            print_json(record | summary(found) | job | {"config": Entry.of(found).config})
+            print_json(document(found) | summary(found) | job | {"config": Entry.of(found).config})
         else:
             blocks = [_aligned(_facts(found)), *_plots(found), _aligned(_config(found)), _aligned(_next(found), False)]
             results.print(Text("\n\n").join(filter(None, blocks)), soft_wrap=True)
 
 
-def scores(run: Run) -> dict[str, str]:
-    """The last, best and test results, a line each."""
-
-    def listed(metrics: Mapping[str, Any], *splits: str) -> str:
-        shown = [name for name in metrics if name.startswith(splits) and not name.endswith(("/lr", "/grad_norm"))]
-        return "  ".join(f"{name} {number(metrics[name])}" for name in sorted(shown, key=lambda n: "loss" not in n))
-
-    split = "val/" if any(name.startswith("val/") for name in run.metrics) else "train/"
-    lines = {"last": listed(run.metrics, split)}
-    if run.best and run._record.get("monitor"):
-        lines["best"] = f"{listed(run.best['metrics'], split)}  (step {run.best['step']:,})"
-    lines["test"] = listed(run.metrics, "test/")
-    return {name: line for name, line in lines.items() if line}
-
-
 def _facts(run: Run) -> dict[str, Any]:
-    record, ticket = run._record, read_ticket(run.dir)
+    known, ticket = details(run), read_ticket(run.dir)
     job = ticket and f"{ticket.job} on {ticket.cluster}, logging to {short_path(Path(ticket.log))}"
-    if "total_steps" not in record:
+    if not known.has_begun:
         return {"run": short_path(run.dir), "status": f"{run.status}, before step 1", "error": run.error, "job": job}
-    git, trace = record.get("git"), run.dir / "traceback.txt"
-    changes = (f"{each['key']}={each['new']} after step {each['step']}" for each in record.get("changes", ()))
+    trace = run.dir / "traceback.txt"
     return {
         "run": short_path(run.dir),
-        "status": f"{run.status} at step {run.step:,} of {record['total_steps']:,}",
+        "status": f"{run.status} at step {run.step:,} of {known.total_steps:,}",
         "error": run.error,
         "traceback": run.error and trace.is_file() and short_path(trace),
-        "engine": record["engine"] + " (simulated)" * record["simulated"],
-        "model": f"{record.get('model')} ({record.get('tier')} tier) on {record.get('data')}",
-        "tags": ", ".join(record.get("tags", ())),
+        "engine": known.engine_label,
+        "model": f"{known.model} ({known.tier} tier) on {known.data}",
+        "tags": ", ".join(run.tags),
         **scores(run),
-        "started": f"{datetime.fromtimestamp(record['created']):%Y-%m-%d %H:%M:%S} on {record['host']}",
+        "started": f"{datetime.fromtimestamp(known.created):%Y-%m-%d %H:%M:%S} on {known.host}",
         "job": job,
-        "versions": ", ".join(f"{name} {version}" for name, version in record.get("versions", {}).items()),
-        "commit": git and git["commit"][:12] + " with uncommitted changes" * git["dirty"],
-        "changes": "; ".join(changes),
+        "versions": ", ".join(f"{name} {version}" for name, version in known.versions.items()),
+        "commit": known.git and known.git["commit"][:12] + " with uncommitted changes" * known.git["dirty"],
+        "changes": "; ".join(f"{each['key']}={each['new']} after step {each['step']}" for each in known.changes),
     }
 
 
@@ -110,9 +95,11 @@ def _config(run: Run) -> dict[str, str]:
 
 
 def _next(run: Run) -> dict[str, Any]:
-    folder = short_path(run.dir)
+    folder, known = short_path(run.dir), details(run)
+    train = known.has_begun and f"mlrun train {shlex.quote(f'conf={folder}/config.yaml')}"
     return {
-        "repeat": "total_steps" in run._record and f"mlrun train {shlex.quote(f'conf={folder}/config.yaml')}",
+        "repeat": not known.changes and train,
+        "restart": known.changes and f"{train}\nwith the changes from step 1 on, so its numbers may differ",
         "resume": run.status in ("interrupted", "failed", "lost") and f"mlrun resume {shlex.quote(folder)}",
     }
 
@@ -172,7 +159,7 @@ def _follow(run: Run) -> Run:
         while run.status in _LIVE:
             record = newest_record(run.dir)
             values = [f"{record.get('split')}/{name} {number(record[name])}" for name in list(record)[4:8]]
-            total = run._record.get("total_steps", 0)
+            total = details(run).total_steps or 0
             line = "  ".join([run.status, *[f"step {record.get('step', 0):,} of {total:,}"] * bool(total), *values])
             if line != last and time.monotonic() >= due:
                 last, began = line, time.monotonic()

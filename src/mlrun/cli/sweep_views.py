@@ -19,6 +19,7 @@ from mlrun.cli.terminal import (
     short_path,
     status_text,
 )
+from mlrun.runs.details import details
 from mlrun.runs.run import Run
 from mlrun.sweep.leaderboard import document, ranked, winner
 from mlrun.sweep.ledger import LIVE, Ledger
@@ -128,7 +129,7 @@ def show_sweep(sweep: Run, as_json: bool) -> None:
         "sweep": short_path(sweep.dir),
         "status": f"{status}: {tally(ledger)}",
         "trials": describe(ledger.plan),
-        "command": sweep._record.get("command", ""),
+        "command": details(sweep).command,
     }
     say_facts(facts | next_steps(ledger, status), results)
     results.line()

@@ -14,16 +14,19 @@ from mlrun.cli.terminal import (
     RunName,
     RunsDir,
     Settings,
+    flag,
     messages,
     print_json,
     reporting,
     say,
     say_facts,
+    say_left_running,
     short_path,
     split_conf,
     stdout_to_stderr,
 )
 from mlrun.errors import InputError
+from mlrun.runs.details import details
 from mlrun.runs.run import find_run_or_sweep, read_run, summary
 from mlrun.sweep.leaderboard import document
 from mlrun.sweep.ledger import LIVE, Ledger
@@ -35,7 +38,7 @@ if TYPE_CHECKING:
 
 def sweep(
     settings: Settings = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list the trials; write nothing.")] = False,
+    dry_run: Annotated[bool, flag("--dry-run", help="Check and list the trials; write nothing.")] = False,
     detach: Detach = False,
     as_json: Json = False,
 ) -> None:
@@ -82,7 +85,7 @@ def cancel(
         found = find_run_or_sweep(run, runs_dir)
         stopped = cancelling.cancel(found, wait)
         found, queue = read_run(found.dir), Queue()
-        if found._is_sweep:
+        if details(found).is_sweep:
             ledger = Ledger(found.dir).refresh(queue=queue)
             shown = document(ledger, ledger.status(found), queue)
         else:
@@ -93,12 +96,6 @@ def cancel(
         say(f"There is nothing to stop: {found.id} is {shown['status']}.")
     if as_json:
         print_json(shown)
-
-
-def say_left_running(folder: str) -> None:
-    say("Slurm goes on with it.")
-    commands = {"look": "show", "wait": "resume", "stop": "cancel"}
-    say_facts({name: f"mlrun {command} {shlex.quote(folder)}" for name, command in commands.items()})
 
 
 def _conclude(ending: "Ending", as_json: bool) -> None:

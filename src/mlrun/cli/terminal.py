@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,8 +19,20 @@ from mlrun.cli import completion
 from mlrun.errors import InputError, MlrunError
 from mlrun.files import to_json
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
-Detach = Annotated[bool, typer.Option("--detach", help="With launcher=slurm, return once the jobs are queued.")]
+TABLE_SETTINGS = "data=table data.path=FILE data.target=COLUMN"
+_DATA_KINDS = {
+    **dict.fromkeys((".csv", ".tsv", ".parquet", ".jsonl", ".xlsx"), "table"),
+    **dict.fromkeys((".npz", ".npy"), "arrays"),
+}
+
+
+def flag(*names: str, help: str) -> Any:
+    """Typer would show `<bool>` beside it, as if it took a value."""
+    return typer.Option(*names, help=help, metavar="")
+
+
+Json = Annotated[bool, flag("--json", help="Print one JSON document on stdout.")]
+Detach = Annotated[bool, flag("--detach", help="With launcher=slurm, return once the jobs are queued.")]
 RunsDir = Annotated[Path, typer.Option("--runs-dir", help="The folder that holds the runs.")]
 RunName = Annotated[
     str,
@@ -57,6 +70,10 @@ def plain(value: object, style: str = "") -> Text:
     return Text(_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(value)), style)
 
 
+def labelled(label: object, value: object) -> Text:
+    return Text.assemble(plain(label, "bold"), plain(value))
+
+
 def say(text: object, style: str = "") -> None:
     with contextlib.suppress(OSError):  # such as a terminal that has hung up
         messages.print(plain(text, style))
@@ -66,7 +83,13 @@ def say_facts(facts: Mapping[str, str], console: Console = messages) -> None:
     width = max(map(len, facts), default=0)
     with contextlib.suppress(OSError):
         for name, fact in facts.items():
-            console.print(plain(f"{name:<{width}}  ", "bold") + plain(fact), soft_wrap=True)
+            console.print(labelled(f"{name:<{width}}  ", fact), soft_wrap=True)
+
+
+def say_left_running(folder: str) -> None:
+    say("Slurm goes on with it.")
+    commands = {"look": "show", "wait": "resume", "stop": "cancel"}
+    say_facts({name: f"mlrun {command} {shlex.quote(folder)}" for name, command in commands.items()})
 
 
 def new_table(*headings: str) -> Table:
@@ -125,8 +148,16 @@ def split_conf(arguments: Sequence[str] | None) -> tuple[str | None, list[str]]:
     if len(confs) > 1:
         raise InputError("conf is given twice. Give one; a file can build on another through its defaults list.")
     if not confs and rest and "=" not in rest[0] and not rest[0].startswith("~"):
-        raise InputError(f"'{rest[0]}' is not a setting. Did you mean conf={rest[0]}?")
+        raise InputError(f"'{rest[0]}' is not a setting. Did you mean {shlex.join(_settings_for(rest[0]))}?")
     return confs[0] if confs else None, rest
+
+
+def _settings_for(word: str) -> list[str]:
+    """What a bare name or file on the command line most likely stands for."""
+    kind = "images" if os.path.isdir(word) else _DATA_KINDS.get(Path(word.lower().removesuffix(".gz")).suffix)
+    if kind is None:
+        return [f"conf={word}"]
+    return [f"data={kind}", f"data.path={word}", *["data.target=COLUMN"] * (kind == "table")]
 
 
 class _Notices(logging.Handler):

@@ -18,6 +18,7 @@ from mlrun.cli.terminal import (
     Json,
     RunName,
     RunsDir,
+    labelled,
     new_table,
     number,
     plain,
@@ -52,7 +53,9 @@ _PREVIEW_ROWS, _PREVIEW_COLUMNS = 20, 7
 def evaluate(
     run: RunName,
     arguments: FileAndSettings = None,
-    split: Annotated[list[str] | None, typer.Option(help="train, val or test. By default, val and test.")] = None,
+    split: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="train, val or test. By default, val and test.")
+    ] = None,
     checkpoint: Checkpoint = Which.best,
     runs_dir: RunsDir = Path("runs"),
     as_json: Json = False,
@@ -95,7 +98,9 @@ def predict(
     run: RunName,
     arguments: FileAndSettings = None,
     out: Annotated[Path | None, typer.Option(help="A .csv, .parquet or .json file. By default, CSV on stdout.")] = None,
-    keep: Annotated[list[str] | None, typer.Option(help="Input columns to copy, such as `id,name`.")] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMNS", help="Input columns to copy, such as `id,name`.")
+    ] = None,
     prompt: Annotated[str | None, typer.Option(help="For a text model: the text to continue.")] = None,
     length: Annotated[int | None, typer.Option(help="How many tokens to add.", show_default="200")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 takes the likeliest.", show_default="0.8")] = None,
@@ -168,7 +173,6 @@ def _weights(saved: "Saved") -> str:
 
 def _file_and_settings(arguments: list[str] | None) -> tuple[Path | None, list[str]]:
     """What exists is a file, whatever is in its name."""
-
     from mlrun.results.using.inputs import existing
 
     files = [each for each in arguments or () if os.path.lexists(each) or "=" not in each.partition("/")[0]]
@@ -199,7 +203,7 @@ def _continue(
     if as_json:
         print_json({"id": saved.run.id, "step": saved.checkpoint.step, "prompt": prompt, "prediction": continuation})
     elif not out:
-        results.print(plain(prompt, "bold") + plain(continuation), soft_wrap=True)
+        results.print(labelled(prompt, continuation), soft_wrap=True)
 
 
 def _print_rows(spool: IO[bytes], rows: int, as_json: bool) -> None:

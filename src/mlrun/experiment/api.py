@@ -11,6 +11,7 @@ from mlrun.experiment.execute import Watcher
 from mlrun.experiment.own_code import roots_for
 from mlrun.experiment.resume import resume_run
 from mlrun.experiment.start import start_run
+from mlrun.runs.details import details
 from mlrun.runs.run import Run, find_run
 
 
@@ -40,6 +41,6 @@ def _listed(overrides: Sequence[str]) -> list[str]:
 def _finished(run: Run) -> Run:
     if run.status == "failed":
         raise RunError(f"{run.dir} failed. {run.error}")
-    if run.status == "interrupted":
-        signal.raise_signal(run._record["signal"])  # the checkpoint is saved; now it does what it would have done
+    if run.status == "interrupted" and (received := details(run).signal):
+        signal.raise_signal(received)  # the checkpoint is saved; now it does what it would have done
     return run

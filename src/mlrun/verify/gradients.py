@@ -82,7 +82,7 @@ def _check(config: Config, scratch: Path, full: bool, rows: int | None) -> Repor
 def _assemble_small(config: Config, scratch: Path, rows: int | None) -> Experiment:
     trainer = config.trainer
     if rows and (trainer.microbatch_size or trainer.batch_size or rows + 1) > rows:
-        smaller = dataclasses.replace(config, trainer=dataclasses.replace(trainer, microbatch_size=rows))
+        smaller = config.with_trainer(microbatch_size=rows)
         with contextlib.suppress(InputError):  # some models depend on their batch size, or choose it themselves
             return assemble(smaller, scratch)
     return assemble(config, scratch)

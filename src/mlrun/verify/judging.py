@@ -3,6 +3,7 @@
 import numpy as np
 
 from mlrun.graph import Arrays
+from mlrun.runs.run import engine_label
 from mlrun.training.engine import Engine
 from mlrun.verify.differences import Finding
 from mlrun.verify.report import Check
@@ -12,7 +13,7 @@ PARITY = {"float32": 1e-5, "float64": 1e-10}
 
 
 def named(engine: Engine) -> str:
-    return engine.name + " (simulated)" * engine.simulated
+    return engine_label(engine.name, engine.simulated)
 
 
 def compared_note(engine: Engine) -> str:

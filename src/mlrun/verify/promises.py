@@ -64,10 +64,10 @@ class _Trial:
         self._engine = experiment.config.engine  # as a config holds it, not yet tied to a folder
         self._steps = min(STEPS, experiment.recipe.timetable.total_steps)
         every_step = {"log_every_steps": 1, "checkpoint_every_steps": 1, "keep_checkpoints": STEPS + 1}
-        self._config = _with_trainer(experiment.config, **every_step, early_stop_patience=None)
+        self._config = experiment.config.with_trainer(**every_step, early_stop_patience=None)
         if "val" in experiment.recipe.source.scored_splits:
             briefly = {"validate_every_epochs": None, "validate_every_steps": 3, "max_val_batches": 2}
-            self._config = _with_trainer(self._config, **briefly)
+            self._config = self._config.with_trainer(**briefly)
         self._finished: dict[str, Path] = {}
         self._source = experiment.recipe.source
 
@@ -160,10 +160,10 @@ class _Trial:
         if reason := _depends_on_microbatches(program, self._source):
             raise _Inapplicable(reason)
         engine = single(self._engine) if program.tier != "portable" or program.opaque else _NUMPY
-        smaller = _with_trainer(self._on(engine, "float64"), microbatch_size=math.ceil(size / 3))
+        smaller = self._on(engine, "float64").with_trainer(microbatch_size=math.ceil(size / 3))
         found = first_difference(self._wide(engine), self._runs.run("parts", smaller, self._steps), TOLERANCE)
         detail = f"Parts of {size} and of {smaller.trainer.microbatch_size} within {TOLERANCE:g} in float64."
-        return _verdict(name, found, detail, "One row's loss depends on the other rows of its microbatch.")
+        return _verdict(name, found, detail, "One row's loss or gradient depends on the other rows of its microbatch.")
 
     def _others(self) -> list[Engine]:
         """The engines to set beside NumPy. popxl is among them only where the config asks for it."""
@@ -231,7 +231,3 @@ def _depends_on_microbatches(program: Program, source: Source) -> str | None:
 
 def _loss_at(folder: Path, step: int) -> float:
     return next(record["loss"] for record in read_records(folder) if record["step"] == step)
-
-
-def _with_trainer(config: Config, **changes: Any) -> Config:
-    return dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, **changes))

@@ -18,6 +18,7 @@ from mlrun.experiment.config.schema import Config, load_config
 from mlrun.experiment.execute import Listener, Watcher
 from mlrun.experiment.start import start_run
 from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
+from mlrun.runs.details import details
 from mlrun.runs.metric_log import Record, read_records
 from mlrun.training.loop import Loop, state_of
 
@@ -63,8 +64,8 @@ class ShortRuns:
             run = start_run(self._placed(name, config), self.roots, _Until(until))
         if run.status == "failed":
             raise RunError(str(run.error))
-        if run._record.get("signal"):
-            signal.raise_signal(run._record["signal"])
+        if received := details(run).signal:
+            signal.raise_signal(received)
         return run.dir
 
     def kill(self, name: str, config: Config, step: int) -> None:

@@ -18,6 +18,7 @@ from mlrun.results.exporting.free_batch import SIZES, generalise
 from mlrun.results.output import format_of, writing
 from mlrun.results.using.network import Network
 from mlrun.results.using.saved import Saved
+from mlrun.runs.details import details
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +89,7 @@ def _in_float32(saved: Saved) -> Saved:
 
 def _onnx(saved: Saved) -> tuple[bytes, float]:
     saved.require_inputs("feed an ONNX model")
-    needed = ("onnx", "onnxruntime", *["onnxscript"] * (saved.run._record.get("tier") != "portable"))
+    needed = ("onnx", "onnxruntime", *["onnxscript"] * (details(saved.run).tier != "portable"))
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         raise InputError(f"ONNX export needs {', '.join(missing)}. In mlrun's clone, run: pip install '.[onnx]'")
     if saved.config.dtype == "float64":

@@ -22,6 +22,7 @@ from mlrun.results.using.labelled import read_labelled
 from mlrun.results.using.network import require_fit
 from mlrun.results.using.outcomes import Outcomes
 from mlrun.results.using.saved import Saved
+from mlrun.runs.details import details
 from mlrun.training.loop import state_of
 from mlrun.training.noise import with_noise
 
@@ -45,7 +46,7 @@ def evaluate_splits(saved: Saved, splits: Sequence[str] = ()) -> Evaluation:
     saved.require_inputs("score")
     with saved.own_code(prefer_originals=isinstance(saved.config.data, Target)):
         experiment = _assemble(saved, saved.config)
-        if experiment.fingerprint != saved.run._record.get("fingerprint"):
+        if experiment.fingerprint != details(saved.run).fingerprint:
             raise InputError(
                 f"The data is not what {saved.run.id} was trained on, so its splits are gone. Give the old data as "
                 "data.path=..., or score the new as `mlrun eval RUN FILE`."
@@ -114,7 +115,7 @@ def _with_training_weights(saved: Saved) -> Config:
     loss: Any = config.loss
     try:
         data = load_data(config, {"run:dir": str(saved.run.dir)})
-        weights = tuple(loss.weights(data)) if data.fingerprint() == saved.run._record.get("fingerprint") else None
+        weights = tuple(loss.weights(data)) if data.fingerprint() == details(saved.run).fingerprint else None
     except InputError:
         pass
     if weights is None:

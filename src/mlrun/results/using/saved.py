@@ -19,6 +19,7 @@ from mlrun.experiment.own_code import importing_from
 from mlrun.graph import Arrays
 from mlrun.runs.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
 from mlrun.runs.checkpoints import Checkpoints
+from mlrun.runs.details import details
 from mlrun.runs.run import Run, find_run, find_run_or_sweep
 
 log = logging.getLogger(__name__)
@@ -76,8 +77,8 @@ class Saved:
         if not self.config.uses_own_code:
             yield
             return
-        copy, code = self.run.dir / "code", self.run._record.get("code") or {}
-        files, originals = code.get("files", {}), [Path(root) for root in code.get("roots", ())]
+        copy, code = self.run.dir / "code", details(self.run).code
+        files, originals = code["files"], [Path(root) for root in code["roots"]]
         unchanged = prefer_originals and all(_same(copy / name, Path(path)) for name, path in files.items())
         packages = {Path(name).parts[0].removesuffix(".py") for name in files} - {"__main__"}
         hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in packages}
@@ -91,7 +92,7 @@ class Saved:
 def find_trained(reference: str, runs_dir: Path) -> Run:
     """A run, or the best trial of a sweep."""
     found = find_run_or_sweep(reference, runs_dir)
-    if found._is_sweep and (winner := found._record.get("winner")):
+    if winner := details(found).winner:
         log.info("%s is a sweep, so this is its best trial, %s.", found.id, winner)
         return find_run(str(found.dir / winner), runs_dir)
     return find_run(str(found.dir), runs_dir)

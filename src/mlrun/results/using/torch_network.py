@@ -13,6 +13,7 @@ from mlrun.errors import users_code
 from mlrun.experiment.losses import FromModel
 from mlrun.graph import Arrays, State
 from mlrun.results.using.saved import Saved
+from mlrun.runs.details import details
 from mlrun.training.forward import split_own_loss
 
 
@@ -24,7 +25,7 @@ class TorchNetwork(torch.nn.Module):
         kept = unpack(saved.checkpoint.arrays)
         tensors = {name.removeprefix("model/"): torch.tensor(array) for name, array in weights.items()}
         with users_code(f"The weights of {saved.run.id} do not fit its model"):
-            if saved.run._record.get("tier") == "lightning" and not module.state_dict():
+            if details(saved.run).tier == "lightning" and not module.state_dict():
                 module.setup("predict")  # type: ignore[operator]
             # Not strictly, since a tied weight is stored under one of its names. `shapes` shows what is missing.
             module.load_state_dict(kept.get("checkpoint", {}).get("state_dict", {}) | tensors, strict=False)
