@@ -5,6 +5,8 @@ import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from mlrun.secrecy import conceal
+
 _PACKAGE = f"{Path(__file__).parent}/"
 
 
@@ -41,8 +43,13 @@ def explain(error: BaseException) -> str:
     text = str(error) if isinstance(error, MlrunError) else f"{type(error).__name__}: {error}"
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if is_users_file(frame.filename):
-            return f"{text}\n  at {frame.filename}, line {frame.lineno}: {frame.line}"
-    return text
+            return conceal(f"{text}\n  at {frame.filename}, line {frame.lineno}: {frame.line}")
+    return conceal(text)
+
+
+def trace() -> str:
+    """The traceback of the error that is being handled, fit to be recorded."""
+    return conceal(traceback.format_exc())
 
 
 def is_users_file(path: str) -> bool:

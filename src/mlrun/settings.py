@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from mlrun.errors import InputError, suggest
+from mlrun.secrecy import conceal
 
 T = TypeVar("T")
 
@@ -119,7 +120,7 @@ def check(kind: Any, value: Any, key: str, origins: Origins) -> Any:
         converted = _convert(member, value, key, origins)
         if converted is not _MISMATCH:
             return converted
-    shown = "null" if value is None else repr(value)[:80]
+    shown = "null" if value is None else conceal(repr(value))[:80]
     words = [str(word) for member in members if typing.get_origin(member) is Literal for word in member.__args__]
     hint = suggest(value, words) if words and isinstance(value, str) else ""
     hint = f" {ONE_VALUE}" if origin_of(key, origins).several else f" {hint}" if hint.startswith("Did") else ""

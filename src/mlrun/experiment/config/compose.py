@@ -1,12 +1,14 @@
 """Lays the defaults, a config file and the overrides over one another."""
 
 import copy
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mlrun.errors import suggest
+from mlrun.experiment.config.environment import check_values
 from mlrun.experiment.config.files import MAX_DEPTH, SHIPPED, Layer, read_layer
 from mlrun.experiment.config.overrides import Override, parse_override
 from mlrun.experiment.config.search import GROUPS, Search, find_config
@@ -25,12 +27,15 @@ class Composition:
     def frozen(self) -> dict[str, Any]:
         """As JSON can hold it, and independent of the working directory."""
         origins = {key: [o.place, str(o.folder.absolute()), o.text, o.several] for key, o in self.origins.items()}
-        return {"tree": self.tree, "origins": origins, "picked": self._picked}
+        # A sweep's later trials read the environment again, and so can notice that it has changed.
+        checks = check_values(re.findall(r"\$\{\s*oc\.env\s*:\s*(\w+)", str(self.tree)))
+        return {"tree": self.tree, "origins": origins, "picked": self._picked, "environment": checks}
 
     @classmethod
     def thawed(cls, frozen: dict[str, Any]) -> "Composition":
         origins = {key: Origin(place, Path(folder), *rest) for key, (place, folder, *rest) in frozen["origins"].items()}
-        return cls(Search(), copy.deepcopy(frozen["tree"]), origins, dict(frozen["picked"]))
+        tree = {"environment": frozen.get("environment", {})} | frozen["tree"]
+        return cls(Search(), copy.deepcopy(tree), origins, dict(frozen["picked"]))
 
     def include(self, path: Path, group: str = "", hydra_overrides: Sequence[str] = ()) -> None:
         layer = read_layer(path)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlrun.errors import InputError
+from mlrun.secrecy import conceal_secrets
 from mlrun.settings import Origin
 
 MAX_LENGTH = 20_000
@@ -33,6 +34,8 @@ class Override:
 
 def parse_override(argument: str) -> Override:
     key, equals, text = argument.partition("=")
+    text = conceal_secrets(text)  # which a shell has put in place of $TOKEN
+    argument = key + equals + text
     name = key.lstrip("+~")
     if key.startswith("~") and not equals:
         return Override(name, None, Origin(), remove=True, typed=argument)

@@ -11,10 +11,18 @@ from typing import Any, ClassVar, Literal
 from mlrun.data.holdout import DataSettings
 from mlrun.errors import suggest
 from mlrun.experiment.config.compose import Composition, compose
+from mlrun.experiment.config.environment import (
+    References,
+    check_values,
+    find_references,
+    left_to_the_shell,
+    notice_changes,
+)
 from mlrun.experiment.config.files import to_yaml
-from mlrun.experiment.config.interpolation import as_written, is_waiting, leaves, resolve
+from mlrun.experiment.config.interpolation import as_written, is_waiting, leaves
 from mlrun.experiment.config.launching import Local, Slurm, SweepSettings
 from mlrun.experiment.config.options import OPTIONS, option_class
+from mlrun.experiment.config.resolving import resolve
 from mlrun.experiment.config.search import GROUPS
 from mlrun.experiment.losses import LossSettings
 from mlrun.models.shipped import ModelSettings
@@ -82,6 +90,8 @@ class Config:
     trackers: tuple[Tracker, ...] = ()
     launcher: Local | Slurm = field(default_factory=Local)
     sweep: SweepSettings = field(default_factory=SweepSettings)
+    environment: dict[str, Any] = field(default_factory=dict)  # a check value for each variable that is referred to
+    _references: References = field(default=References(), compare=False, repr=False)
     # The sections that the command line touched. A value typed there is meant, even if it equals the default.
     _typed: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
@@ -94,13 +104,15 @@ class Config:
 
     @property
     def uses_own_code(self) -> bool:
-        return any(key.endswith("._target_") and not key.startswith(_NOT_RUN) for key, _ in leaves(self.tree()))
+        return any(key.endswith("._target_") and not key.startswith(_NOT_RUN) for key, _ in leaves(_plain(self)))
 
     def with_trainer(self, **changes: Any) -> "Config":
         return dataclasses.replace(self, trainer=dataclasses.replace(self.trainer, **changes))
 
     def tree(self) -> dict[str, Any]:
-        return _plain(self)
+        """As it may be recorded: text from the environment is there as its `${oc.env:NAME}`."""
+        tree = self._references.restored(_plain(self))
+        return {key: value for key, value in tree.items() if value or key != "environment"}
 
     def to_yaml(self) -> str:
         return to_yaml(as_written(self.tree()))
@@ -119,7 +131,8 @@ def check_config(composition: Composition) -> Config:
         key: dataclasses.replace(origin, text=None) if "${" in str(written.get(key)) else origin
         for key, origin in composition.origins.items()
     }
-    values = dict(resolve(composition.tree, origins))
+    resolved = left_to_the_shell(resolve(composition.tree, origins))
+    values = dict(resolved.tree)
     _refuse_waiting(values, origins)
     for group in GROUPS:
         values[group] = _section(group, values.get(group) or {}, origins)
@@ -131,7 +144,10 @@ def check_config(composition: Composition) -> Config:
         found = _existing_path(config.trainer.init_from, "trainer.init_from", origins)
         config = config.with_trainer(init_from=found)
     typed = frozenset(key.partition(".")[0] for key, origin in origins.items() if not origin.place)
-    return dataclasses.replace(config, _typed=typed)
+    notice_changes(config.environment, resolved)
+    references = find_references(resolved, _plain(config), origins) if resolved.variables else References()
+    environment = check_values(references.variables)
+    return dataclasses.replace(config, environment=environment, _references=references, _typed=typed)
 
 
 def _section(group: str, keys: dict[str, Any], origins: Origins) -> Any:
