@@ -5,13 +5,12 @@ import logging
 import os
 import shutil
 import sys
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from mlrun.data.workers import die_with
-from mlrun.errors import InputError, MlrunError, RunError, explain
+from mlrun.errors import InputError, MlrunError, RunError, explain, trace
 from mlrun.experiment.assemble import Experiment, assemble
 from mlrun.experiment.config.schema import Config
 from mlrun.experiment.own_code import importing_from
@@ -78,7 +77,7 @@ def _take_part(meeting: "Meeting", stop: StopRequest) -> str | None:
         return str(error)
     except (Exception, SystemExit) as error:
         with contextlib.suppress(RunError):
-            meeting.post(f"error/{meeting.place.rank}", (explain(error), traceback.format_exc()))
+            meeting.post(f"error/{meeting.place.rank}", (explain(error), trace()))
         return explain(error)
     finally:
         notices.setLevel(level)
