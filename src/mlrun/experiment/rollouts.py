@@ -71,7 +71,7 @@ class RolloutSettings(DataSettings):
 
         with setting(FLOAT, np.dtype(config.dtype)), users_code("model"):
             runner = Runner(self.concurrency, self.timeout)
-            episodes = Episodes(_build_program(config, known), runner, self.baseline, RESERVED)
+            episodes = Episodes(build_program(config, known), runner, self.baseline, RESERVED)
             surrogate = Surrogate([], episodes.ops)
             forward = _SurrogateForward(surrogate, lambda output, y: output, config.dtype)
             config, weights = starting_weights(config, forward.weights(), fresh)
@@ -135,7 +135,7 @@ def _refuse_what_does_not_apply(config: Config) -> None:
         raise SettingError("trainer.batch_size", f"is over the limit of {MAX_BATCH_SIZE:,} rollouts a step. Lower it.")
 
 
-def _build_program(config: Config, known: Mapping[str, Any]) -> Program:
+def build_program(config: Config, known: Mapping[str, Any]) -> Program:
     reseed_globals(config.seed, "model")
     nn.manual_seed(config.seed)
     if isinstance(config.model, ProgramSettings):

@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,10 +22,12 @@ from mlrun.stochastic.replay import Held, NotEnumerable, all_paths, replay
 from mlrun.stochastic.runner import RolloutError
 from mlrun.stochastic.source import Rollouts
 from mlrun.stochastic.surrogate import Row
+from mlrun.verify.pace import paced
 from mlrun.verify.report import Check, Status
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 ALPHA = 0.001  # the chance of a false alarm, over all the directions together
 MARGIN = 0.1  # the share of the gradient by which a bias may go unseen
 UNIT = 4  # rollouts in a batch. A baseline couples them, so the batch is the unit that is sampled.
@@ -33,6 +35,7 @@ PILOT_BATCHES, MIN_BATCHES = 512, 2048  # scores are skewed, and fewer batches r
 MAX_COORDINATES = 8
 MAX_CALLS = 5_000_000  # of ops, unless data.gradcheck_batches asks for more
 _EXACT_STEP, _SAMPLED_STEP = 1e-5, 0.01
+_STAGES = {"pilot": "Choosing the sample size", "test": "Testing for bias"}
 _CHUNK = 64  # batches played at once
 
 
@@ -80,7 +83,7 @@ class _Subject:
         }
         self._surrogate.load(self._state | moved)
 
-    def around(self, direction: _Direction, step: float, measure: Callable[[], np.ndarray]) -> list[np.ndarray]:
+    def around(self, direction: _Direction, step: float, measure: Callable[[], T]) -> list[T]:
         """What `measure` gives a step ahead, and a step behind."""
         values = []
         for sign in (1, -1):
@@ -136,7 +139,7 @@ def _enumerate(subject: _Subject) -> list[Check]:
     weights = [episodes.weights([each.values["loss"], *[middle] * (UNIT - 1)])[0] for each in played]
     estimate = subject.gradient(episodes.rows(played, (np.array(weights) * chances).tolist(), chances))
     checks = []
-    for direction in subject.directions(lambda: estimate):
+    for direction in paced(subject.directions(lambda: estimate), "Going through the outcomes"):
         ahead, behind = map(float, subject.around(direction, _EXACT_STEP, expected_loss))
         exact, mean = (ahead - behind) / (2 * _EXACT_STEP), float(estimate @ direction.vector)
         tolerance = 1e-5 * abs(exact) + 1e-8 * (1 + abs(middle))
@@ -154,7 +157,7 @@ def _sample(subject: _Subject, asked: int | None) -> list[Check]:
     directions = subject.directions(lambda: np.sum([*subject.batch_gradients(subject.play(["aim"], UNIT * _CHUNK))], 0))
     exact = None
     if subject.expected_loss() is not None:
-        sides = np.array([subject.around(each, _EXACT_STEP, subject.expected_loss) for each in directions])  # type: ignore[arg-type]
+        sides = np.array([subject.around(each, _EXACT_STEP, subject.expected_loss) for each in directions])
         exact = (sides[:, 0] - sides[:, 1]) / (2 * _EXACT_STEP)
     z = NormalDist().inv_cdf(1 - ALPHA / (2 * len(directions)))
 
@@ -182,7 +185,7 @@ def _measure(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each batch and direction, the estimate and the truth."""
     vectors, estimates, truths = np.array([each.vector for each in directions]), [], []
-    for start in range(0, count, _CHUNK):
+    for start in paced(range(0, count, _CHUNK), _STAGES[stage]):
         names, size = ("bias", stage, start), UNIT * min(_CHUNK, count - start)
         noted = [Held() for _ in range(size if exact is None else 0)]
         played = subject.play(names, size, noted)

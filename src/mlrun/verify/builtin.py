@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from mlrun.verify.diagnosis import first_fault
 from mlrun.verify.differences import Finding, compare
 from mlrun.verify.graphs import GraphSubject
 from mlrun.verify.judging import PARITY, compared_note, distance, judge
+from mlrun.verify.pace import paced
 from mlrun.verify.report import Check, Report
 
 CASES = PRIMITIVE_CASES | LAYER_CASES
@@ -71,9 +72,9 @@ def _program(cases: Sequence[tuple[str, int]], seed: int, dtype: str) -> tuple[P
     return program, state, with_noise(batch, program.train)
 
 
-def check_builtin(engine: Engine, seed: int, full: bool = False, names: Iterable[str] = CASES) -> Report:
+def check_builtin(engine: Engine, seed: int, full: bool = False, names: Collection[str] = CASES) -> Report:
     differenced = engine if engine.has_float64 and engine.name != "numpy" else None
-    checks = [_check_by_differences(name, differenced, seed, full) for name in names]
+    checks = [_check_by_differences(name, differenced, seed, full) for name in paced(names, "Primitives and layers")]
     if engine.name == "numpy":
         return Report(checks)
     # Differences say nothing of an engine's forward pass, nor of which way it breaks a tie.

@@ -142,7 +142,7 @@ def _as_op(node: Node, arrays: list[np.ndarray], needs: list[bool]) -> Op:
 
     return Op(
         node.options["name"] if node.custom else node.op,
-        custom_place(primitive.backward, node.line) + f", in {node.module}" * bool(node.module),
+        custom_place(primitive.backward, node.line) + f", in the layer '{node.module}'" * bool(node.module),
         {name: array for name, array, need in zip(names, arrays, needs, strict=True) if need},
         lambda point: np.asarray(primitive.run(given(point), node.options)[0]),
         backward,

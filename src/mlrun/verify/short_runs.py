@@ -21,6 +21,7 @@ from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
 from mlrun.runs.details import details
 from mlrun.runs.metric_log import Record, read_records
 from mlrun.training.loop import Loop, state_of
+from mlrun.verify import pace
 
 
 @dataclass
@@ -43,14 +44,16 @@ class _Until(Watcher):
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """For the second run of a config on, whose notices have been given once."""
+    """For the second run of a config on, whose notices have been given once. Its pace is still told."""
     logger = logging.getLogger("mlrun")
     level = logger.level
+    pace.log.setLevel(logger.getEffectiveLevel())
     logger.setLevel(logging.ERROR)
     try:
         yield
     finally:
         logger.setLevel(level)
+        pace.log.setLevel(logging.NOTSET)
 
 
 @dataclass(frozen=True)

@@ -199,7 +199,7 @@ def _recording_modules(root: torch.nn.Module) -> Iterator[list[Op]]:
             return torch.func.functional_call(module, state, *given)
 
         arguments = {**numbered, **keywords, **{f"self.{key}": each for key, each in weights.items()}}
-        place = (defined_at(type(module).forward) or _calling_line()) + f", in {path}" * bool(path)
+        place = (defined_at(type(module).forward) or _calling_line()) + f", in the layer '{path}'" * bool(path)
         begun.append(_as_op(type(module).__name__, place, arguments, call))
 
     with contextlib.ExitStack() as hooks:

@@ -1,12 +1,13 @@
 """`mlrun.load`."""
 
 import contextlib
+import functools
 import os
 import random
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from mlrun.results.using.inputs import read_inputs
 from mlrun.results.using.network import Network
 from mlrun.results.using.saved import Saved, find_trained, read_saved
 from mlrun.runs.run import Run
+
+if TYPE_CHECKING:
+    from mlrun.stochastic import Program
 
 
 def load(run: Run | str | os.PathLike[str], checkpoint: Literal["best", "last"] = "best") -> "TrainedModel":
@@ -33,7 +37,17 @@ class TrainedModel:
     def __init__(self, saved: Saved) -> None:
         self._saved = saved
         with self._running():
-            self._network = Network(saved)
+            self._built = None if saved.is_program else Network(saved)
+
+    @functools.cached_property
+    def program(self) -> "Program":
+        """Of a stochastic run: the Program, whose ops hold the trained weights."""
+        from mlrun.results.using.programs import trained_program
+
+        if not self._saved.is_program:
+            raise InputError(f"{self._saved.run.id} is not a stochastic program. Use predict.")
+        with self._running():
+            return trained_program(self._saved)
 
     @property
     def classes(self) -> tuple[Any, ...]:
@@ -72,6 +86,12 @@ class TrainedModel:
 
     def __repr__(self) -> str:
         return f"<TrainedModel of {self._saved.run.id} at step {self._saved.checkpoint.step}>"
+
+    @property
+    def _network(self) -> Network:
+        self._saved.require_inputs("predict from")
+        assert self._built
+        return self._built
 
     def _answers(self, inputs: Any) -> Answers:
         return interpret(self._saved, self.outputs(inputs))

@@ -42,6 +42,10 @@ class Saved:
         return self.preprocessing.get("kind", "arrays")
 
     @property
+    def is_program(self) -> bool:
+        return self.described["task"] == "rollouts"
+
+    @property
     def classes(self) -> tuple[Any, ...]:
         return tuple(self.described["classes"])
 
@@ -62,10 +66,10 @@ class Saved:
         return Preprocessor(self.preprocessing).decode(outputs)
 
     def require_inputs(self, doing: str) -> None:
-        if hasattr(self.config.data, "assemble"):
+        if self.is_program:
             raise InputError(
                 f"{self.run.id} trained a stochastic program, which has no inputs to {doing}. `mlrun show` has what "
-                "it learnt, and `mlrun export --out weights.safetensors` its weights."
+                "it learnt, `mlrun export --out weights.safetensors` its weights, and mlrun.load(RUN).program runs it."
             )
 
     @contextlib.contextmanager

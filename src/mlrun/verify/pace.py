@@ -1,0 +1,24 @@
+"""Tells whoever waits for a long check how far it has got."""
+
+import logging
+import time
+from collections.abc import Collection, Iterator
+from typing import TypeVar
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+FIRST_SECONDS, LONGEST_SECONDS = 2.0, 30.0  # of silence; each is twice the one before
+
+
+def paced(items: Collection[T], doing: str) -> Iterator[T]:
+    """The items, which should each take about as long."""
+    began = spoke = time.monotonic()
+    silence = FIRST_SECONDS
+    for done, item in enumerate(items):
+        if done and (now := time.monotonic()) - spoke >= silence:
+            left = (now - began) / done * (len(items) - done)
+            shown = f"{left / 60:.0f} minutes" if left > 100 else f"{max(left, 1):.0f} s"
+            log.info("%s: %d%%, about %s left.", doing, 100 * done // len(items), shown)
+            spoke, silence = now, min(2 * silence, LONGEST_SECONDS)
+        yield item
