@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 from mlrun.data.source import Microbatch
 from mlrun.graph import Arrays, Program, State
@@ -17,8 +17,9 @@ class Step(NamedTuple):
     """One update: sum the microbatches' gradients, average the buffers they write, and run the update Graph."""
 
     microbatches: list[Microbatch]
-    hyper: Mapping[str, float]
+    hyper: Mapping[str, Any]  # floats; for a stack, a vector of each, and `active`
     metrics: Mapping[str, float]
+    number: int = 0  # of finished updates
 
 
 class Outcome(NamedTuple):

@@ -71,7 +71,8 @@ define("tanh", np.tanh, lambda g, out, x: g * (1 - out * out))
 define("sigmoid", _sigmoid, lambda g, out, x: g * out * (1 - out))
 define("softplus", lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))), lambda g, out, x: g * _sigmoid(x))
 define("abs", np.abs, lambda g, out, x: g * np.sign(x))  # 0 at 0
-define("relu", lambda x: np.maximum(x, 0), lambda g, out, x: masked(g, out > 0))  # 0 at 0
+# np.maximum(x, 0) is four times slower, since it has no vector loop for a scalar.
+define("relu", lambda x: x.clip(0, np.inf), lambda g, out, x: masked(g, out > 0))  # 0 at 0
 register("gelu", _gelu, _gelu_backward, saves=True)
 define(
     "pow",

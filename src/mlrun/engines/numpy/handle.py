@@ -1,10 +1,11 @@
-"""A Program and its State, open on NumPy. State arrays are replaced, never written to, so handing them out is safe."""
+"""A Program and its State, open on NumPy."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from mlrun.data.source import Microbatch
+from mlrun.engines.numpy.in_place import InPlaceUpdate
 from mlrun.engines.numpy.plan import Plan
 from mlrun.graph import Arrays, Program, State
 from mlrun.optim.update import scored_weights
@@ -16,9 +17,9 @@ class NumpyHandle(Handle):
     steps_per_call = 1
 
     def __init__(self, program: Program, state: State) -> None:
-        self._program, self._state = program, dict(state)
+        self._program, self._update = program, InPlaceUpdate(program, state)
         self._float = np.dtype(program.dtype).type
-        self._update = Plan(program.update)
+        self._written = [name.removeprefix("written/") for name in program.update.inputs if name.startswith("written/")]
         self._plans = {
             (mode, rows): Plan(graph, program.trainable if mode == "train" else ())
             for mode in ("train", "eval", "predict")
@@ -36,35 +37,29 @@ class NumpyHandle(Handle):
             outputs.append(output)
             grads = {name: grads[name] + grad for name, grad in each.items()} if grads else each
         inputs = {
-            **self._state,
             **{f"grad/{name}": grad for name, grad in grads.items()},
-            **{f"written/{name}": _mean(outputs, name) for name in outputs[0] if name.startswith("model/")},
+            **{f"written/{name}": _mean(outputs, name) for name in self._written},
             **{name: self._float(value) for name, value in step.hyper.items()},
-            "objective": sum(output["objective"] for output in outputs),
-            "active": np.True_,
+            "objective": sum((output["objective"] for output in outputs[1:]), outputs[0]["objective"]),
+            "active": step.hyper.get("active", np.True_),
         }
-        reports: Arrays = {}
-        for name, value in self._update.run(inputs)[0].items():
-            # In the order that a checkpoint restores, since the order of a sum follows memory.
-            (self._state if name in self._state else reports)[name] = np.asarray(value, order="C")
-        return [Outcome(outputs, reports)]
+        return [Outcome(outputs, self._update.apply(inputs, step.number))]
 
     def gradients(self, batch: Microbatch) -> tuple[Arrays, Arrays]:
-        if self._program.opaque:
-            return self._program.opaque.run("train", self._state, batch, self._program.trainable)
-        return self._plans["train", batch.rows].run(self._state | batch.arrays)
+        if self._program.opaque:  # gets a copy, since plain Python may keep any array that it sees
+            return self._program.opaque.run("train", self.state(), batch, self._program.trainable)
+        return self._plans["train", batch.rows].run(self._update.state | batch.arrays)
 
     def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
-        weights = scored_weights(self._state)
         if self._program.opaque:
-            return self._program.opaque.run(mode, weights, batch)[0]
-        return self._plans[mode, batch.rows].run(weights | batch.arrays)[0]
+            return self._program.opaque.run(mode, scored_weights(self.state()), batch)[0]
+        return self._plans[mode, batch.rows].run(scored_weights(self._update.state) | batch.arrays)[0]
 
     def state(self) -> State:
-        return dict(self._state)
+        return self._update.snapshot()
 
     def load(self, state: State) -> None:
-        self._state = dict(state)
+        self._update.load(state)
 
 
 def _mean(outputs: Sequence[Arrays], name: str) -> np.ndarray:

@@ -1,0 +1,213 @@
+"""The update Graph, run in place on flat arrays.
+
+Most of an update is the same elementwise arithmetic for every parameter. Parameters whose arithmetic is equal are
+laid side by side, so each operation is one call for all of them, on blocks that stay in the cache. Whatever else the
+Graph computes (norms, the finite guard, buffers) runs first, as an ordinary Plan. The results are the Graph's own.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlrun.autograd.primitives import PRIMITIVES
+from mlrun.engines.numpy.plan import Plan
+from mlrun.graph import Arrays, Graph, Program, State
+
+_BLOCK_BYTES = 2**17  # a weight, its gradient, two slots and two temporaries then fit in 1 MiB of cache
+_FLUSH_EVERY = 64
+_GRADIENT = "grad/model/"
+
+# The role of one of a parameter's arrays (its name without the path), the position of a scalar node, or a Formula.
+Operand = Any
+
+
+class Formula(NamedTuple):
+    ufunc: np.ufunc
+    operands: tuple[Operand, ...]
+
+
+class _NotElementwise(Exception):
+    pass
+
+
+class InPlaceUpdate:
+    """Owns the State. A stacked Program's arrays have a row for each trial, and any other's have one row."""
+
+    def __init__(self, program: Program, state: State) -> None:
+        graph, rest = program.update, dict(program.update.outputs)
+        rows = graph.nodes[rest["finite"]].size
+        alike: dict[Any, list[str]] = {}
+        for path in (name.removeprefix("model/") for name in program.trainable):
+            try:
+                alike.setdefault(_Reader(graph, path, rows).read(), []).append(path)
+            except _NotElementwise:
+                continue
+        self._bundles = [_Bundle(commit, formulas, paths, state, rows) for (commit, formulas), paths in alike.items()]
+        self._held = {name: view for bundle in self._bundles for name, view in bundle.views.items()}
+        scalars = {str(index): index for bundle in self._bundles for index in (bundle.commit, *bundle.scalars)}
+        self._rest = [name for name in rest if name not in self._held]
+        self._plan = Plan(Graph.of(graph.nodes, {name: rest[name] for name in self._rest} | scalars))
+        self.state: State = {}
+        self.load(state)
+
+    def load(self, state: State) -> None:
+        for name, view in self._held.items():
+            view[...] = state[name]
+        self.state = state | self._held
+
+    def snapshot(self) -> State:
+        return self.state | {name: view.copy() for name, view in self._held.items()}
+
+    def apply(self, inputs: Mapping[str, Any], number: int) -> Arrays:
+        """Takes the update that follows `number` finished ones, and returns the Graph's reports."""
+        results, reports = self._plan.run({**self.state, **inputs})[0], dict[str, np.ndarray]()
+        for bundle in self._bundles:
+            bundle.apply(inputs, results, flush=(number + 1) % _FLUSH_EVERY == 0)
+        for name in self._rest:
+            # In the order that a checkpoint restores, since the order of a sum follows memory.
+            (self.state if name in self.state else reports)[name] = np.asarray(results[name], order="C")
+        return reports
+
+
+class _Reader:
+    """Finds the Formula of each array that the update writes for one parameter."""
+
+    def __init__(self, graph: Graph, path: str, rows: int) -> None:
+        self._graph, self._path, self._rows = graph, path, rows
+        self._weight = graph.nodes[graph.inputs[f"model/{path}"]]
+
+    def read(self) -> tuple[int, tuple[tuple[str, Formula], ...]]:
+        """The node that says whether to commit, and the Formulas by role."""
+        nodes = self._graph.nodes
+        choices = {role: nodes[index] for name, index in self._graph.outputs if (role := self._role(name))}
+        if self._weight.size <= self._rows:  # its arrays could not be told from the scalars
+            raise _NotElementwise
+        formulas = tuple((role, self._operand(choice.inputs[1])) for role, choice in choices.items())
+        return self._operand(choices["model/"].inputs[0]), formulas
+
+    def _role(self, name: str) -> str | None:
+        role = name.removesuffix(self._path)
+        is_slot = role.startswith("optimizer/") and role.endswith("/") and role.count("/") == 2
+        return role if is_slot or role in ("model/", _GRADIENT) else None
+
+    def _operand(self, index: int) -> Operand:
+        node = self._graph.nodes[index]
+        if node.size <= self._rows:
+            return self._operand(node.inputs[0]) if node.op == "reshape" else index
+        if node.op == "input":
+            return self._role(node.options["name"])
+        forward = PRIMITIVES[node.op].forward
+        if not isinstance(forward, np.ufunc) or (node.shape, node.dtype) != (self._weight.shape, self._weight.dtype):
+            raise _NotElementwise
+        return Formula(forward, tuple(map(self._operand, node.inputs)))
+
+
+class _Bundle:
+    """Parameters that share their Formulas: one flat array for each role, and the calls bound to its blocks."""
+
+    def __init__(
+        self, commit: int, formulas: Sequence[tuple[str, Formula]], paths: Sequence[str], state: State, rows: int
+    ) -> None:
+        self.commit = commit
+        weights = {path: state[f"model/{path}"] for path in paths}
+        dtype, ends = weights[paths[0]].dtype, np.cumsum([weight.size // rows for weight in weights.values()])
+        self._flat = {role: np.empty((rows, ends[-1]), dtype) for role, _ in formulas}
+        gradient = np.empty((rows, ends[-1]), dtype)
+        self.views = {name: view for role, flat in self._flat.items() for name, view in _views(role, flat, weights)}
+        self._gradients = list(_views(_GRADIENT, gradient, weights))
+        steps, temporaries = _schedule(formulas)
+        used = (each for _, operands in steps for each in operands if isinstance(each, int))
+        self.scalars = {index: np.empty(rows, dtype) for index in used}
+        self._scalars = [(str(index), column) for index, column in self.scalars.items()]
+        self._calls: list[Callable[[], Any]] = []
+        scratch = np.empty((temporaries, _BLOCK_BYTES // dtype.itemsize), dtype)
+        for block in _blocks(gradient.shape, scratch.shape[1]):
+            like = gradient[block]
+            places: dict[Operand, np.ndarray] = {role: flat[block] for role, flat in self._flat.items()}
+            places[_GRADIENT] = like
+            places |= {(number,): each[: like.size].reshape(like.shape) for number, each in enumerate(scratch)}
+            for index, column in self.scalars.items():
+                places[index] = column[block[0]].reshape((-1, 1) if len(like) > 1 else ())
+            for call, (*operands, out) in steps:
+                self._calls.append(partial(call, *(places[each] for each in operands), out=places[out]))
+
+    def apply(self, inputs: Mapping[str, Any], results: Arrays, flush: bool) -> None:
+        commit = results[str(self.commit)]
+        committed = np.count_nonzero(commit)
+        if not committed:
+            return
+        spared = [(flat, flat[~commit]) for flat in self._flat.values()] if committed < commit.size else []
+        for name, view in self._gradients:
+            view[...] = inputs[name]
+        for name, column in self._scalars:
+            column[...] = results[name]
+        for call in self._calls:
+            call()
+        if flush:
+            for flat in self._flat.values():
+                _flush_to_zero(flat)
+        for flat, before in spared:
+            flat[~commit] = before
+
+
+def _views(role: str, flat: np.ndarray, weights: Arrays) -> Iterator[tuple[str, np.ndarray]]:
+    start = 0
+    for path, weight in weights.items():
+        end = start + weight.size // len(flat)
+        yield role + path, flat[:, start:end].reshape(weight.shape)
+        start = end
+
+
+def _blocks(shape: tuple[int, ...], limit: int) -> list[tuple[slice, slice]]:
+    """Several whole rows, or parts of one, with at most `limit` elements."""
+    rows, columns = shape
+    height, width = max(1, limit // columns), -(-columns // -(-columns // limit))
+    return [
+        (slice(top, top + height), slice(left, left + width))
+        for top in range(0, rows, height)
+        for left in range(0, columns, width)
+    ]
+
+
+def _schedule(formulas: Sequence[tuple[str, Formula]]) -> tuple[list[tuple[Any, list[Operand]]], int]:
+    """Each call with its operands, the destination last, and how many temporaries they name, as 1-tuples."""
+    order: dict[Formula, None] = {}
+
+    def visit(formula: Operand) -> None:
+        if isinstance(formula, Formula) and formula not in order:
+            for operand in formula.operands:
+                visit(operand)
+            order[formula] = None
+
+    for _, formula in formulas:
+        visit(formula)
+    last_reader = {operand: position for position, formula in enumerate(order) for operand in formula.operands}
+    roles = {formula: role for role, formula in formulas}
+    steps, late = [], []
+    places: dict[Formula, Operand] = {}
+    free: list[Operand] = []
+    count = 0
+    for position, formula in enumerate(order):
+        operands = [places.get(each, each) for each in formula.operands]
+        read = (each for each in dict.fromkeys(formula.operands) if each in places and each not in roles)
+        free += [places[each] for each in read if last_reader[each] == position]
+        role = roles.get(formula)
+        if role and last_reader.get(role, -1) <= position:
+            places[formula] = role
+        else:
+            places[formula], count = (free.pop(), count) if free else ((count,), count + 1)
+            late += [(np.positive, [places[formula], role])] if role else []  # the old value is still to be read
+        steps.append((formula.ufunc, [*operands, places[formula]]))
+    return steps + late, count
+
+
+def _flush_to_zero(flat: np.ndarray) -> None:
+    """A dead unit's momentum decays into the subnormal numbers and stays there, where CPUs are many times slower.
+
+    The margin is more than a momentum of 0.9 loses between flushes. In float32 the limit is 8e-34.
+    """
+    limit = np.finfo(flat.dtype).smallest_normal * 2**16
+    for block in _blocks(flat.shape, _BLOCK_BYTES):
+        np.copyto(flat[block], 0, where=np.abs(flat[block]) < limit)

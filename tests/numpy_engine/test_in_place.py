@@ -1,0 +1,80 @@
+"""The update in place against the same Graph run plainly, which the optimizer tests hold against torch."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mlrun.autograd import Tensor
+from mlrun.autograd.tracing import trace
+from mlrun.engines.numpy.in_place import InPlaceUpdate
+from mlrun.engines.numpy.plan import Plan
+from mlrun.optim.rules import LAMB, SGD, Adam, AdamW, Group, RMSprop
+from mlrun.optim.update import Update
+from mlrun.training.program import opaque_program
+
+RULES = [
+    SGD(),
+    SGD(momentum=0.9, nesterov=True, weight_decay=0.1),
+    SGD(momentum=0.9, dampening=0.5),
+    Adam(weight_decay=0.1, amsgrad=True),
+    AdamW(),
+    LAMB(),
+    RMSprop(momentum=0.5, centered=True),
+]
+# One value, none, a path that ends as another does, and more than a block holds.
+SHAPES = {"w": (3, 4), "a/w": (5,), "b.w": (2, 1, 2), "one": (), "empty": (0, 3), "large": (3, 13_001)}
+groups = st.sampled_from([Group(match="*"), Group(match="*", lr_scale=0.5), Group(match="*", weight_decay=0.3)])
+
+
+def updating(update, weights):
+    program, state = opaque_program("portable", weights["model/w"].dtype.name, update, weights, None)
+    return program, state, InPlaceUpdate(program, state)
+
+
+def inputs_for(update, step, grads, dtype, active=True):
+    hyper = {name: dtype(value) for name, value in update.hyperparameters(step, 0.1).items()}
+    named = {f"grad/model/{path}": grad for path, grad in grads.items()}
+    return {**hyper, **named, "objective": dtype(1), "active": np.bool_(active)}
+
+
+@given(
+    st.sampled_from(RULES),
+    st.fixed_dictionaries(dict.fromkeys(SHAPES, groups)),
+    st.fixed_dictionaries(
+        {}, optional={"clip_norm": st.just(1), "clip_value": st.just(0.5), "ema_decay": st.just(0.9)}
+    ),
+    st.sampled_from([np.float32, np.float64]),
+)
+def test_it_gives_the_graphs_own_bytes_and_skips_what_the_graph_skips(rule, trained, options, dtype):
+    rng, update = np.random.default_rng(0), Update(rule, trained, grad_norm=2, **options)
+    weights = {f"model/{path}": rng.normal(size=shape).astype(dtype) for path, shape in SHAPES.items()}
+    program, state, in_place = updating(update, weights)
+    for step, trouble in enumerate([None, "inactive", None, "infinite", None]):
+        grads = {path: rng.normal(size=shape).astype(dtype) for path, shape in SHAPES.items()}
+        grads["w"][0, 0] = np.inf if trouble == "infinite" else 1
+        inputs, earlier = inputs_for(update, step, grads, dtype, trouble != "inactive"), in_place.snapshot()
+        with np.errstate(all="ignore"):
+            expected, reports = Plan(program.update).run(state | inputs)[0], in_place.apply(inputs, step)
+        np.testing.assert_equal(earlier, state)
+        state = {name: expected[name] for name in state}
+        np.testing.assert_equal(in_place.snapshot() | reports, expected)
+
+
+@pytest.mark.parametrize("rule", [Adam(), SGD(momentum=0.9)])
+def test_a_dead_units_momentum_never_becomes_subnormal(rule):
+    update = Update(rule, {"w": Group(match="*")})
+    _, _, in_place = updating(update, {"model/w": np.ones(2, np.float32)})
+    for step in range(1200):
+        in_place.apply(inputs_for(update, step, {"w": np.float32([step == 0, 1])}, np.float32), step)
+        dead, live = in_place.state[f"optimizer/{rule.slots[0]}/w"]
+        assert dead == 0 or dead >= np.finfo(np.float32).smallest_normal
+    assert dead == 0 and live > 0.99
+
+
+def test_no_output_is_a_view_of_a_weight_that_the_update_will_overwrite():
+    graph = trace(lambda tracer: {"prediction": tracer.declare("model/w", Tensor(np.ones(3))).broadcast_to(2, 3)})
+    weight = np.ones(3)
+    prediction = Plan(graph).run({"model/w": weight})[0]["prediction"]
+    weight += 1
+    assert prediction.tolist() == [[1, 1, 1]] * 2
