@@ -22,7 +22,7 @@ class Microbatch(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return len(self.arrays["weight"])
+        return self.arrays["weight"].shape[-1]
 
 
 class Unread(Microbatch):

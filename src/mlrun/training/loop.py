@@ -3,13 +3,13 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
-from mlrun.data.source import Microbatch, Source
+from mlrun.data.source import Draw, Microbatch, Source
 from mlrun.errors import RunError
 from mlrun.graph import Arrays, Program, State
 from mlrun.nn.metrics import Metric
@@ -21,10 +21,16 @@ from mlrun.runs.metric_log import Record
 from mlrun.training.engine import Outcome, Step
 from mlrun.training.noise import with_noise
 from mlrun.training.settings import TrainerSettings
-from mlrun.training.tally import Decode, Means, Tally
+from mlrun.training.tally import Decode, Means, Scores, Tally
 
 # However seldom validation comes, a kill loses no more work than this. Saving changes no number.
 SAVE_EVERY_SECONDS = 300
+
+
+class Divergence(RunError):
+    def __init__(self, message: str, step: int = 0) -> None:
+        super().__init__(message)
+        self.step = step
 
 
 class Journal(Protocol):
@@ -65,11 +71,10 @@ class Recipe:
 
     def score(self, scored: Iterable[tuple[Microbatch, Arrays]]) -> dict[str, float]:
         """The loss terms and metrics over all of a split's microbatches."""
-        terms, tally = Means(), Tally(self.metrics, self.decode)
+        scores = Scores(self.metrics, self.decode)
         for batch, outputs in scored:
-            terms.add_terms(batch, outputs)
-            tally.add(batch, outputs)
-        return terms.values() | tally.values() if terms.values() else {}
+            scores.add(batch, outputs)
+        return scores.values()
 
 
 @dataclass
@@ -90,7 +95,7 @@ class Loop:
         self.total_steps, self.steps_per_epoch = recipe.timetable.total_steps, recipe.source.steps_per_epoch
         self.progress = Progress()
         self.stop_requested = False
-        self.failure: RunError | None = None
+        self.failure: BaseException | None = None
         self.validation_due = False
         self._period = recipe.trainer.validation_period(self.steps_per_epoch)
         self._log_every = recipe.trainer.log_every_steps or min(50, self.steps_per_epoch)
@@ -121,8 +126,8 @@ class Loop:
 
     @property
     def save_due(self) -> bool:
-        step, every = self.progress.step, self.recipe.trainer.checkpoint_every_steps
-        counted = step % self._period == 0 or step % (every or self._period) == 0
+        step = self.progress.step
+        counted = step % self._period == 0 or step % self._save_every == 0
         overdue = time.monotonic() - self._saved_at > SAVE_EVERY_SECONDS
         # The weights just before a divergence are finite but past saving, so the checkpoint before them stays.
         return (
@@ -130,6 +135,18 @@ class Loop:
             and self.failure is None
             and (counted or overdue or self.stop_requested or self.done)
         )
+
+    @property
+    def pace(self) -> Hashable:
+        """Equal for Loops whose hyperparameters are, until the next validation."""
+        recipe, trainer = self.recipe, self.recipe.trainer
+        extras = trainer.clip_norm, trainer.clip_value, trainer.ema_decay
+        return recipe.update.rule, recipe.timetable, extras, self.progress.plateau["reductions"]
+
+    def next_event(self, step: int) -> int:
+        """The first step after this one at which there is something to log, validate or save."""
+        periods = (self._period, self._save_every, self._log_every, self.steps_per_epoch)
+        return min(self.total_steps, *(step + period - step % period for period in periods))
 
     def request_stop(self) -> None:
         """Safe to call from a signal handler."""
@@ -149,33 +166,69 @@ class Loop:
         first = self.progress.step
         if self.recipe.source.needs_state:
             return [self.step_after(first, state())]
-        periods = (self._period, self.recipe.trainer.checkpoint_every_steps or self._period)
+        periods = (self._period, self._save_every)
         count = min(limit, self.total_steps - first, *(period - first % period for period in periods))
         return [self.step_after(step) for step in range(first, first + count)]
 
     def step_after(self, step: int, state: State | None = None) -> Step:
         """The update that follows `step` finished ones. It holds until the next validation."""
-        recipe = self.recipe
-        draw = recipe.source.draw(step, state)
-        lr, momentum = recipe.timetable.at(step, self.progress.plateau["reductions"])
-        microbatches = [with_noise(batch, recipe.program.train) for batch in draw.microbatches]
-        return Step(microbatches, recipe.update.hyperparameters(step, lr, momentum), draw.metrics)
+        draw = self.draw(step, state)
+        return Step(draw.microbatches, self.hyperparameters(step), draw.metrics, step)
+
+    def draw(self, step: int, state: State | None = None) -> Draw:
+        draw = self.recipe.source.draw(step, state)
+        return Draw([with_noise(batch, self.recipe.program.train) for batch in draw.microbatches], draw.metrics)
+
+    def hyperparameters(self, step: int) -> dict[str, float]:
+        lr, momentum = self.recipe.timetable.at(step, self.progress.plateau["reductions"])
+        return self.recipe.update.hyperparameters(step, lr, momentum)
 
     def after_steps(self, steps: Sequence[Step], outcomes: Sequence[Outcome]) -> None:
         for step, outcome in zip(steps, outcomes, strict=False):
             if not outcome.reports["finite"]:
-                self.failure = self._diverged(
-                    f"the loss or its gradient is not finite at step {self.progress.step + 1}"
-                )
+                self.diverge(self.progress.step + 1)
                 return
-            self._count(step, outcome)
+            scored = zip(step.microbatches, outcome.outputs, strict=True)
+            self.count(1, scored, step.hyper["hyper/lr"], outcome.reports, step.metrics)
+
+    def diverge(self, step: int) -> None:
+        self.failure = self._diverged(f"the loss or its gradient is not finite at step {step}", step)
+
+    def count(
+        self,
+        steps: int,
+        scored: Iterable[tuple[Microbatch, Arrays]],
+        lr: float,
+        reports: Arrays,
+        measured: Mapping[str, float] | None = None,
+    ) -> None:
+        """Takes in finished steps, up to the next event at most. `lr` and `reports` are those of the last."""
+        self.progress.step += steps
+        for batch, outputs in scored:
+            self._window.add_terms(batch, outputs)
+            self._epoch.add(batch, outputs)
+        for name, value in (measured or {}).items():
+            self._window.add(name, value)
+        number = self.progress.step
+        epoch_ends = number % self.steps_per_epoch == 0
+        self.validation_due = number % self._period == 0 or number == self.total_steps
+        if epoch_ends or self.validation_due or number % self._log_every == 0:
+            scores = self._epoch.values() if epoch_ends or number == self.total_steps else {}
+            norms = {name: float(value) for name, value in reports.items() if name.startswith("grad_norm")}
+            self.log("train", {**self._window.values(), **scores, "lr": lr, **norms})
+            self._window = Means()
+        if epoch_ends:
+            self._epoch = Tally(self.recipe.metrics, self.recipe.decode)
 
     def scoring(self, split: str) -> Iterator[Microbatch]:
         return self.recipe.scoring(split, self.recipe.trainer.max_val_batches if split == "val" else None)
 
     def after_validation(self, scored: Iterable[tuple[Microbatch, Arrays]]) -> None:
+        self.validated(self.recipe.score(scored))
+
+    def validated(self, scores: Mapping[str, float]) -> None:
         self.validation_due = False
-        if scores := self.recipe.score(scored):
+        if scores:
             self.log("val", scores)
         self.judge()
 
@@ -194,11 +247,13 @@ class Loop:
             )
 
     def save(self, state: State) -> None:
+        step = self.progress.step
         for name, array in state.items():
             if name in self.recipe.program.trainable and not np.isfinite(array).all():
-                raise self._diverged(f"{name.removeprefix('model/')} is not finite after step {self.progress.step}")
+                raise self._diverged(f"{name.removeprefix('model/')} is not finite after step {step}", step)
         epoch, arrays = self._epoch.saved()
-        record = {**dataclasses.asdict(self.progress), "window": self._window.saved(), "epoch": epoch}
+        progress = vars(self.progress) | {"metrics": dict(self.progress.metrics)}  # the one part that changes in place
+        record = {**progress, "window": self._window.saved(), "epoch": epoch}
         self._journal.save(Checkpoint(state | {f"loop/{name}": array for name, array in arrays.items()}, record))
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
 
@@ -207,23 +262,9 @@ class Loop:
         self.progress.records += 1
         self.progress.metrics |= {f"{split}/{name}": value for name, value in values.items() if "/" not in name}
 
-    def _count(self, step: Step, outcome: Outcome) -> None:
-        self.progress.step += 1
-        for batch, outputs in zip(step.microbatches, outcome.outputs, strict=True):
-            self._window.add_terms(batch, outputs)
-            self._epoch.add(batch, outputs)
-        for name, value in step.metrics.items():
-            self._window.add(name, value)
-        number = self.progress.step
-        epoch_ends = number % self.steps_per_epoch == 0
-        self.validation_due = number % self._period == 0 or number == self.total_steps
-        if epoch_ends or self.validation_due or number % self._log_every == 0:
-            scores = self._epoch.values() if epoch_ends or number == self.total_steps else {}
-            norms = {name: float(value) for name, value in outcome.reports.items() if name.startswith("grad_norm")}
-            self.log("train", {**self._window.values(), **scores, "lr": step.hyper["hyper/lr"], **norms})
-            self._window = Means()
-        if epoch_ends:
-            self._epoch = Tally(self.recipe.metrics, self.recipe.decode)
+    @property
+    def _save_every(self) -> int:
+        return self.recipe.trainer.checkpoint_every_steps or self._period
 
     def _is_best(self, monitor: str) -> bool:
         value, best = self.progress.metrics.get(monitor, math.nan), self.progress.best
@@ -231,10 +272,11 @@ class Loop:
             return math.isfinite(value)
         return value < best["metrics"][monitor] if self.recipe.mode == "min" else value > best["metrics"][monitor]
 
-    def _diverged(self, cause: str) -> RunError:
-        return RunError(
+    def _diverged(self, cause: str, step: int) -> Divergence:
+        return Divergence(
             f"Training diverged: {cause}. The checkpoint of step {self._saved_step} has finite weights. Resume from "
-            "it, or start again, with a lower optimizer.lr, trainer.clip_norm or scaled inputs."
+            "it, or start again, with a lower optimizer.lr, trainer.clip_norm or scaled inputs.",
+            step,
         )
 
     def _restore(self, checkpoint: Checkpoint) -> None:

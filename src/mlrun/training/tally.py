@@ -95,6 +95,20 @@ class Tally:
         return whole
 
 
+class Scores:
+    """The loss terms and the metrics over a scored split."""
+
+    def __init__(self, metrics: Sequence[Metric], decode: Decode | None) -> None:
+        self._terms, self._tally = Means(), Tally(metrics, decode)
+
+    def add(self, batch: Microbatch, outputs: Arrays) -> None:
+        self._terms.add_terms(batch, outputs)
+        self._tally.add(batch, outputs)
+
+    def values(self) -> dict[str, float]:
+        return self._terms.values() | self._tally.values() if self._terms.values() else {}
+
+
 def _number(name: str, value: Any) -> float:
     try:
         return float(value)

@@ -1,0 +1,44 @@
+"""Which trials can train as one model, how many of them should, and their Program."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+
+from mlrun.autograd.stacking import can_stack, outline, stack_graphs
+from mlrun.data.source import Batches
+from mlrun.graph import Graph, Program
+from mlrun.training.loop import Recipe
+
+# Settings of the trainer that act on one trial's own numbers, and never on when things happen to all.
+OWN_SETTINGS = ("clip_norm", "clip_value", "ema_decay", "early_stop_patience", "init_from", "init_skip")
+
+
+def kind_of(recipe: Recipe) -> Hashable | None:
+    """Equal for trials that can share a stack, and None for one that can be in no stack."""
+    program, source = recipe.program, recipe.source
+    if program.opaque or not isinstance(source, Batches) or source.workers:
+        return None
+    graphs = (*program.train.values(), *program.eval.values(), program.update)
+    if not all(map(can_stack, graphs)):
+        return None
+    timing = tuple(item for item in vars(recipe.trainer).items() if item[0] not in OWN_SETTINGS)
+    rows = tuple((name, len(split)) for name, split in source.data.splits.items())
+    return tuple(map(outline, graphs)), timing, rows
+
+
+def footprint(program: Program) -> int:
+    """About how many bytes one trial's step works on: its State, its gradients and its activations."""
+    train = program.train[max(program.train)]
+    computed = [node for node in train.nodes if node.op not in ("input", "reshape", "transpose")]
+    nodes = (*computed, *(node for node in (*train.nodes, *program.update.nodes) if node.op == "input"))
+    return sum(node.size * np.dtype(node.dtype).itemsize for node in nodes)
+
+
+def stack_programs(programs: Sequence[Program]) -> Program:
+    def stacked(mode: str) -> Mapping[int, Graph]:
+        graphs = [getattr(program, mode) for program in programs]
+        return {rows: stack_graphs([each[rows] for each in graphs]) for rows in graphs[0]}
+
+    update = stack_graphs([program.update for program in programs])
+    return dataclasses.replace(programs[0], train=stacked("train"), eval=stacked("eval"), predict={}, update=update)
