@@ -45,8 +45,13 @@ KillWait=20
 MessageTimeout=60
 MaxArraySize={limit}
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
+# A job in `urgent` pre-empts those in the other two, which are requeued: at once, or after a warning.
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=4 RealMemory=8000
-PartitionName=main Nodes=localhost Default=YES State=UP
+PartitionName=main Nodes=localhost Default=YES State=UP PriorityTier=1
+PartitionName=graceful Nodes=localhost State=UP PriorityTier=1 GraceTime=30
+PartitionName=urgent Nodes=localhost State=UP PriorityTier=2 PreemptMode=OFF
 """
 
 
@@ -83,8 +88,8 @@ def cluster():
             stack.callback(_stop, daemon)
 
         def drain():
-            ask("scancel", "--signal=KILL", "--partition=main")
-            ask("scancel", "--partition=main")
+            ask("scancel", "--signal=KILL", "--me")
+            ask("scancel", "--me")
             _wait(lambda: not ask("squeue", "--noheader"), home)
 
         subprocess.run([find("mungekey"), "--create", f"--keyfile={home}/munge.key"], check=True)
@@ -93,7 +98,7 @@ def cluster():
         _wait((home / "munge.socket").exists, home)
         start("slurmctld", "-D")
         start("slurmd", "-D", "-N", "localhost")
-        _wait(lambda: ask("sinfo", "--noheader", "--format=%t") == "idle", home)
+        _wait(lambda: ask("sinfo", "--noheader", "--partition=main", "--format=%t") == "idle", home)
         stack.callback(drain)
         yield conf
 

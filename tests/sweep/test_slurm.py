@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import mlrun
+from mlrun.runs.details import details
 from mlrun.runs.run import read_run
 from mlrun.sweep.slurm.tickets import read_ticket
 from support import assert_same_run, command, history, logged_step
@@ -118,6 +119,45 @@ def test_the_time_limit_requeues(lab, background):
     assert_same_run("runs/a", unbroken.dir)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("partition", ["main", "graceful"])
+def test_a_preempted_sweep_says_so_and_ends_in_the_bytes_of_unbroken_runs(lab, background, partition):
+    unbroken = mlrun.train("lab.yaml", [*LONG, "seed=1"])
+    (lab / "hold").touch()
+    placed = [f"launcher.partition={partition}", "launcher.cpus=2", "run_id=s"]
+    waiter = background("sweep", *ON_SLURM, *LONG, "seed=0,1", *placed)
+    trials = ["runs/s/t0000", "runs/s/t0001"]
+    until(lambda: all(logged_step(trial) > 0 for trial in trials))
+    urgent = slurm("sbatch", "--parsable", "-p", "urgent", "-c", "4", "-o", os.devnull, "--wrap", "sleep 600").strip()
+    until(lambda: fields(urgent)["JobState"] == "RUNNING")
+    steps = [logged_step(trial) for trial in trials]
+    said = [f"t000{n} is back in the queue, and will go on from step {step}." for n, step in enumerate(steps)]
+    until(lambda: all(line in (lab / "stderr-0.txt").read_text() for line in said))
+    (lab / "hold").unlink()
+    slurm("scancel", urgent)
+    assert waiter.wait(300) == 0
+    assert_same_run(trials[1], unbroken.dir)
+    for trial, step in zip(trials, steps, strict=True):
+        assert f"from step {step}" in log_of(trial)
+        assert fields(job_of(trial))["Restarts"] == "1"
+
+
+def test_the_shells_slurm_variables_are_only_defaults(lab, background, monkeypatch):
+    variables = {"PARTITION": "urgent", "TIMELIMIT": "3", "NO_REQUEUE": "1", "EXPORT": "NONE"}
+    with monkeypatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(f"SBATCH_{name}", value)
+        patch.setenv("SQUEUE_PARTITION", "urgent")
+        held = ["launcher.partition=main", "launcher.sbatch.hold=true", "launcher.setup=env > seen"]
+        waiter = background("train", *ON_SLURM, *held, "run_id=a")
+    until(lambda: "Slurm's reason: JobHeld" in (lab / "stderr-0.txt").read_text() or waiter.poll() is not None)
+    asked = fields(job_of("runs/a"))
+    assert (asked["Partition"], asked["TimeLimit"], asked["Requeue"]) == ("main", "01:00:00", "1")
+    slurm("scontrol", "release", job_of("runs/a"))
+    assert waiter.wait(300) == 0
+    assert "SLURM_EXPORT_ENV=NONE" in (lab / "seen").read_text()
+
+
 def test_cancel_saves_what_runs_and_resume_finishes_all(lab, ask):
     unbroken = mlrun.train("lab.yaml", LONG)
     (lab / "hold").touch()
@@ -139,7 +179,7 @@ def test_a_killed_job_is_lost_and_one_that_scancel_ends_is_saved(lab, ask, backg
     (lab / "hold").touch()
     killed, cancelled = (background("train", *ON_SLURM, *LONG, f"run_id={name}", "--json") for name in "ab")
     until(lambda: logged_step("runs/a") > 3 and logged_step("runs/b") > 0)
-    os.kill(read_run(Path("runs/a"))._record["pid"], signal.SIGKILL)
+    os.kill(details(read_run(Path("runs/a"))).pid, signal.SIGKILL)
     slurm("scancel", job_of("runs/b"))
     lost = json.loads(killed.stdout.read())
     assert (killed.wait(), lost["status"]) == (1, "lost")

@@ -1,14 +1,29 @@
 """Slurm's own commands. None needs accounting, which many small clusters lack."""
 
 import functools
+import os
 import re
 import subprocess
+from typing import NamedTuple
+
+_ENDED = (
+    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT",
+)  # fmt: skip
+# A user's own defaults, such as SQUEUE_PARTITION, would hide jobs that are alive, or make scancel ask a question.
+_PREFERENCES = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS")
+
+
+class Listed(NamedTuple):
+    state: str
+    requeued: bool
+    reason: str  # why it waits
 
 
 def call(*command: str) -> str | None:
     """What the command prints, or None if it is missing or fails."""
+    plain = {name: value for name, value in os.environ.items() if not name.startswith(_PREFERENCES)}
     try:
-        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60, check=True).stdout
+        return subprocess.run(command, env=plain, capture_output=True, errors="replace", timeout=60, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return None
 
@@ -28,15 +43,15 @@ def array_limit() -> int:
     return max(1, min(map(int, limits), default=1000))
 
 
-def job_states(user: str) -> dict[str, str] | None:
-    """Of the jobs that have not ended. None if Slurm does not answer."""
-    listing = call("squeue", "--noheader", "--array", "--all", f"--user={user}", "--states=all", "--format=%i %T")
+def jobs_of(user: str) -> dict[str, Listed] | None:
+    """Those that have not ended, by id. None if Slurm does not answer."""
+    columns = "--Format=JobArrayID:40,State:40,RestartCnt:20,Reason:200"
+    listing = call("squeue", "--noheader", "--array", "--all", f"--user={user}", "--states=all", columns)
     if listing is None:
         return None
-    states = dict(line.split()[:2] for line in listing.splitlines() if len(line.split()) > 1)
-    return {job: state for job, state in states.items() if state not in _ENDED}
-
-
-_ENDED = (
-    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT",
-)  # fmt: skip
+    rows = [row for line in listing.splitlines() if len(row := line.split(maxsplit=3)) == 4]
+    return {
+        job: Listed(state, restarts != "0", reason.strip())
+        for job, state, restarts, reason in rows
+        if state not in _ENDED
+    }

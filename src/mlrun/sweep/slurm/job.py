@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from mlrun.errors import MlrunError
 from mlrun.experiment.signals import StopRequest, catching_signals
+from mlrun.runs.details import details
 from mlrun.runs.marks import mark, read_or_unstarted
 from mlrun.runs.run import Run
 from mlrun.sweep.slurm import commands
@@ -45,7 +46,7 @@ class Job:
             if os.environ.get("SLURM_PROCID", "0") != "0":
                 return
             if run.status == "interrupted":
-                self._make_way(run._record.get("signal") or stop.number)
+                self._make_way(details(run).signal or stop.number)
             with contextlib.suppress(OSError, MlrunError):  # `mlrun resume` writes the same
                 self.conclude()
         if run.error:
@@ -140,7 +141,6 @@ class RunJob(Job):
         return load_config(str(self.config or self.folder / "config.yaml"), self.overrides)[0]
 
     def train(self, stop: StopRequest) -> Run:
-
         from mlrun.experiment.resume import resume_run
         from mlrun.experiment.start import start_run
         from mlrun.sweep.attempt import Attendant, attempt
@@ -154,9 +154,9 @@ class RunJob(Job):
             begun = (self.folder / "run.json").exists()
             return start_run(config if begun else with_threads(config, self.threads), self.roots, watcher)
 
-        owner = read_or_unstarted(self.folder)._record.get("owner")
+        owner = details(read_or_unstarted(self.folder)).owner
         run = attempt(self.folder, train, stop)
         first = "SLURM_RESTART_COUNT" not in os.environ
-        if self.was_completed and first and run._record.get("owner") == owner:
+        if self.was_completed and first and details(run).owner == owner:
             return mark(self.folder, "completed", run.error)  # a refused change leaves the run as it was
         return run

@@ -10,6 +10,7 @@ from mlrun.experiment.changes import allowed_changes
 from mlrun.experiment.config.launching import Slurm
 from mlrun.experiment.config.schema import Config, load_config
 from mlrun.files import write_atomically
+from mlrun.runs.details import details
 from mlrun.runs.marks import mark, read_or_unstarted
 from mlrun.runs.run import Run, has_record, pending_path, read_run
 from mlrun.runs.writer import new_id
@@ -88,7 +89,7 @@ def require_idle(folder: Path) -> None:
     if not has_record(folder):
         return
     run = Queue().observed(read_run(folder))
-    if run._is_sweep:
+    if details(run).is_sweep:
         raise InputError(f"{folder} is a sweep already. Choose another run_id.")
     if run.status in LIVE:
         raise InputError(f"{run.id} is still {run.status}. Stop it first with `mlrun cancel {folder}`.")
@@ -107,7 +108,7 @@ def follow(folder: Path, say: Callable[[str], None]) -> Run:
     """Passes on the job's log until the run has ended."""
     ticket = read_ticket(folder)
     assert ticket
-    tail = Tail(ticket.log)
+    tail = Tail(folder, ticket)
 
     def look(queue: Queue) -> list[str]:
         status = queue.observed(read_run(folder)).status

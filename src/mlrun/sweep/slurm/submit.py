@@ -22,6 +22,12 @@ from mlrun.sweep.slurm import commands
 from mlrun.sweep.slurm.job import Job
 from mlrun.sweep.slurm.tickets import Ticket, ticket_path, write_ticket
 
+# The options whose SBATCH_ variable is not simply their name in capitals.
+_OPTION_OF = {"TIMELIMIT": "time", "MEM_PER_NODE": "mem", "MEM_PER_CPU": "mem", "MEM_PER_GPU": "mem"}
+_OPTION_OF |= {"ARRAY_INX": "array", "NO_REQUEUE": "requeue"}
+# What submitit adds to the script, and what would break a submission.
+_ALWAYS_OURS = ("array", "output", "error", "open-mode", "signal", "wait", "clusters")
+
 
 class Rejected(InputError):
     """sbatch refused a submission. The first `queued` jobs had been accepted."""
@@ -63,13 +69,14 @@ def submit(
         # -P keeps the working directory, and so the user's later edits, off the import path.
         executor = submitit.SlurmExecutor(logs, max_num_timeout=launcher.max_requeues, python=f"{python} -P")
         after = arrays[-1] if arrays and parallel else None
-        executor.update_parameters(**_parameters(launcher, layout, name, part[0].directory, after))
-        executor.update_parameters(array_parallelism=parallel or len(part))
+        parameters = _parameters(launcher, layout, name, after)
+        executor.update_parameters(**parameters, array_parallelism=parallel or len(part))
         for job in part:
             ticket_path(job.folder).unlink(missing_ok=True)
         before = [_requeued(job.folder) for job in part]
         try:
-            with _outside_any_job(), contextlib.redirect_stderr(io.StringIO()):  # where submitit repeats the reason
+            # submitit repeats sbatch's reason on stderr.
+            with _only_site_defaults(parameters), contextlib.redirect_stderr(io.StringIO()):
                 accepted = executor.submit_array(part)
         except (FailedJobError, FailedSubmissionError) as error:
             for job, (status, cause) in zip(part, before, strict=True):
@@ -87,11 +94,18 @@ def submit(
 
 
 @contextlib.contextmanager
-def _outside_any_job() -> Iterator[None]:
-    """A job submitted from within another would inherit its tasks, memory and ranks. The site's defaults stay."""
+def _only_site_defaults(parameters: Mapping[str, Any]) -> Iterator[None]:
+    """A job submitted from within another would inherit its ranks, and an SBATCH_ variable overrides the script."""
     from submitit.helpers import clean_env
 
-    kept = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
+    given = {**parameters, **parameters["additional_parameters"]}
+    ours = {key.replace("_", "-") for key, value in given.items() if value is not None}.union(_ALWAYS_OURS)
+
+    def is_default(name: str) -> bool:
+        option = name.removeprefix("SBATCH_")
+        return option != name and _OPTION_OF.get(option, option.lower().replace("_", "-")) not in ours
+
+    kept = {name: value for name, value in os.environ.items() if name.startswith("SLURM_CONF") or is_default(name)}
     with clean_env():
         os.environ.update(kept)
         yield
@@ -106,9 +120,7 @@ def _requeued(folder: Path) -> tuple[str | None, str | None]:
     return run.status, run.error
 
 
-def _parameters(
-    launcher: Slurm, layout: Mapping[str, Any], name: str, directory: str, after: str | None
-) -> dict[str, Any]:
+def _parameters(launcher: Slurm, layout: Mapping[str, Any], name: str, after: str | None) -> dict[str, Any]:
     given = {str(key).replace("_", "-"): value for key, value in launcher.sbatch.items()}
     extra = {key: value for key, value in given.items() if value is not None and value is not False}
     if after:
@@ -127,8 +139,8 @@ def _parameters(
         "setup": [*(f"export {name}={launcher.cpus}" for name in THREAD_VARIABLES), *launcher.setup],
         "stderr_to_stdout": True,
         "wckey": None,
-        # Some versions of srun do not inherit the CPU count.
-        "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={launcher.cpus}"],
+        # Some versions of srun do not inherit the CPU count, and after `sbatch --export=NONE` none passes on the setup.
+        "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={launcher.cpus}", "--export=ALL"],
         "additional_parameters": {"requeue": True, **extra},
     }
 

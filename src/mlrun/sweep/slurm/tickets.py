@@ -1,12 +1,15 @@
 """Which job was submitted for a run, and what Slurm's queue adds to what the run's folder says."""
 
-import dataclasses
+import contextlib
 import json
+import os
+import re
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 from mlrun.files import write_json
+from mlrun.runs.details import amended
 from mlrun.runs.marks import read_or_unstarted
 from mlrun.runs.run import Run
 from mlrun.sweep.slurm import commands
@@ -31,10 +34,14 @@ def ticket_path(folder: Path) -> Path:
 
 
 def read_ticket(folder: Path) -> Ticket | None:
+    """None unless it is well formed: the folder may be someone else's, and its words reach Slurm's commands."""
     try:
-        return Ticket(**json.loads(ticket_path(folder).read_bytes()))
+        ticket = Ticket(**json.loads(ticket_path(folder).read_bytes()))
+        named = re.fullmatch(r"\d+(_\d+)?", ticket.job) and re.fullmatch(r"\d+", ticket.user)
     except (OSError, ValueError, TypeError):
         return None
+    typed = isinstance(ticket.log, str) and ticket.log.isprintable() and isinstance(ticket.submitted, int | float)
+    return ticket if named and typed else None
 
 
 def write_ticket(folder: Path, ticket: Ticket) -> None:
@@ -47,35 +54,44 @@ class Queue:
 
     def __init__(self) -> None:
         self.taken = time.time()
-        self._states: dict[str, dict[str, str] | None] = {}
+        self.pending: dict[Path, tuple[Run, commands.Listed]] = {}  # of the runs that have been observed
+        self._jobs: dict[str, dict[str, commands.Listed] | None] = {}
 
     def holds(self, ticket: Ticket) -> bool | None:
         """Whether the job is still waiting or running. None if that cannot be told from here."""
         if ticket.cluster != commands.cluster_name():
             return None
-        if ticket.user not in self._states:
-            self._states[ticket.user] = commands.job_states(ticket.user)
-        states = self._states[ticket.user]
-        return None if states is None else ticket.job in states or ticket.submitted > self.taken
+        if ticket.user not in self._jobs:
+            self._jobs[ticket.user] = commands.jobs_of(ticket.user)
+        jobs = self._jobs[ticket.user]
+        return None if jobs is None else ticket.job in jobs or ticket.submitted > self.taken
 
     def observed(self, run: Run) -> Run:
         if run.status not in ("queued", "interrupted", "lost") or not (ticket := read_ticket(run.dir)):
             return run
         held = self.holds(ticket)
         if held and not ticket.cancelled:  # between two attempts of a requeued job
-            return dataclasses.replace(run, status="queued")
+            job = (self._jobs[ticket.user] or {}).get(ticket.job)
+            if job and job.state == "PENDING":
+                self.pending[run.dir] = run, job
+            return amended(run, "queued")
         if held is False and run.status != "interrupted":
             run = read_or_unstarted(run.dir)  # the job may have ended well since the first look
             if run.status in ("queued", "lost"):
-                return Run(run.dir, "lost", {**run._record, "error": run.error or _cause(ticket)})
+                return amended(run, "lost", error=run.error or _cause(run.dir, ticket))
         return run
 
 
-def _cause(ticket: Ticket) -> str:
-    try:
-        with open(ticket.log, "rb") as file:
+def own_log(folder: Path, ticket: Ticket) -> Path | None:
+    """The job's log, if it is a plain file beside the run. A ticket could name any file of the reader's."""
+    path = Path(os.path.realpath(ticket.log))
+    return path if path.is_relative_to(folder.parent.resolve()) and path.is_file() else None
+
+
+def _cause(folder: Path, ticket: Ticket) -> str:
+    if log := own_log(folder, ticket):
+        with contextlib.suppress(OSError), log.open("rb") as file:
             file.seek(max(0, file.seek(0, 2) - 2000))
             lines = file.read().decode(errors="replace").strip().splitlines()
-    except OSError:
-        return f"Job {ticket.job} left the queue without a log. It was cancelled, or its node cannot see this folder."
-    return f"Job {ticket.job} ended without saving. Its log, {ticket.log}, ends: {''.join(lines[-1:])}"
+            return f"Job {ticket.job} ended without saving. Its log, {ticket.log}, ends: {''.join(lines[-1:])}"
+    return f"Job {ticket.job} left the queue without a log. It was cancelled, or its node cannot see this folder."
