@@ -211,7 +211,7 @@ def _monitor(config: Config, logged: Mapping[str, str]) -> tuple[str | None, Mod
     monitor = names.get(asked or "val/loss") or names.get(f"val/{asked}")
     if monitor is None:
         raise SettingError("trainer.monitor", f"is '{asked}', which the module does not log. {suggest(asked, names)}")
-    name = monitor.partition("/")[2].removesuffix("_epoch")
+    name = monitor.partition("/")[2].partition("/dataloader_idx_")[0].removesuffix("_epoch")
     metric = METRICS.get({"acc": "accuracy"}.get(name, name))
     mode: Mode | None = trainer.mode or ("min" if name.endswith("loss") else metric.mode if metric else None)
     if mode is None:

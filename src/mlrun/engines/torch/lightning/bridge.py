@@ -15,6 +15,7 @@ from mlrun.engines.torch.devices import reseed
 from mlrun.engines.torch.lightning.probe import ends_epoch, ends_update, first_rate, stop_with_validation
 from mlrun.engines.torch.lightning.project import Project
 from mlrun.engines.torch.lightning.records import Records
+from mlrun.engines.torch.lightning.totals import add_logged_sums, logged_sums, metric_states, restore_metrics
 from mlrun.engines.torch.ranks import RANKS
 from mlrun.engines.torch.trainer import Interrupted
 from mlrun.errors import RunError
@@ -31,6 +32,8 @@ class Position:
     steps_per_epoch: int | None = None
     window: list[Any] = field(default_factory=list)  # the losses since the last training record
     metrics: dict[str, float] = field(default_factory=dict)  # which schedulers and callbacks may read
+    torchmetrics: dict[str, Any] = field(default_factory=dict)
+    sums: dict[str, Any] = field(default_factory=dict)  # of what this epoch has logged
 
 
 class Bridge:
@@ -51,6 +54,11 @@ class Bridge:
         self._max_steps = loop.total_steps if shortened else self._settings.max_steps
         self._window, self._step_values = Means(position.window), dict[str, float]()
         self._unsettled = self._validated = self._diverged = False
+        # Each rank adds up its own share, and only one saves.
+        self._keeps_totals = self._ranks.size == 1
+        self._earlier_metrics, self._earlier_sums = (
+            (position.torchmetrics, position.sums) if self._keeps_totals else ({}, {})
+        )
         self._measure(1)
         self.going = self._ranks.decide([not loop.done])[0]
 
@@ -58,25 +66,39 @@ class Bridge:
         reseed(self._device, self._project.seed, self._ranks.rank, self.position.epoch, *names)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        self.reseed("order")
         position, epochs = self.position, trainer.fit_loop.epoch_loop
-        for tracker in (trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_progress.total):
-            set_count(tracker, position.epoch)
+        # The loaders are made next, and must be those of the epoch in which an unbroken run last made them.
+        period = trainer.reload_dataloaders_every_n_epochs
+        made_in = position.epoch - position.epoch % period if period else 0
+        _set_epoch(trainer, made_in)
+        reseed(self._device, self._project.seed, self._ranks.rank, made_in, "order")
         set_count(epochs.batch_progress.total, position.batches)
         epochs._batches_that_stepped = self._loop.progress.step
         epochs.automatic_optimization.optim_progress.optimizer.step.total.completed = position.global_step
         epochs.manual_optimization.optim_step_progress.total.completed = position.global_step
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        _set_epoch(trainer, self.position.epoch)
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in self.position.metrics.items()})
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         if self.position.epoch != trainer.current_epoch:  # the module cut the last epoch short
             self.position.epoch, self.position.batch = trainer.current_epoch, 0
-        if not math.isinf(trainer.num_training_batches):
-            self.position.steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-        self._measure(trainer.accumulate_grad_batches)
+        if self.position.batch == 0:
+            self._earlier_sums = {}
+            self._restore_metrics(module)
+        self._measure_epoch(trainer)
         self.between_steps(trainer)
+
+    def before_batches(self, trainer: Any) -> None:
+        """After every other `on_train_epoch_start`, which may reset metrics or change the accumulation."""
+        self._restore_metrics(trainer.lightning_module)
+        self._measure_epoch(trainer)
+        self.reseed("order")
+
+    def after_batch(self, trainer: Any) -> None:
+        if self._earlier_sums:
+            add_logged_sums(trainer, self._earlier_sums)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         self._step_values = {"lr": first_rate(trainer)}
@@ -145,6 +167,9 @@ class Bridge:
         if self._ranks.decide([judged or loop.save_due])[0]:
             self.position.global_step, self.position.window = trainer.global_step, self._window.saved()
             self.position.metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+            if self._keeps_totals:
+                self.position.torchmetrics = metric_states(trainer.lightning_module)
+                self.position.sums = logged_sums(trainer) | self._earlier_sums if self.position.batch else {}
             self._save(trainer, asdict(self.position))
         self.going = self._ranks.decide([not loop.done])[0]
 
@@ -163,6 +188,16 @@ class Bridge:
             if monitor and monitor.removeprefix(f"{split}/") in values:  # the Loop passes over names with a slash
                 loop.progress.metrics[monitor] = values[monitor.removeprefix(f"{split}/")]
 
+    def _restore_metrics(self, module: Any) -> None:
+        if self._earlier_metrics:
+            restore_metrics(module, self._earlier_metrics)
+            self._earlier_metrics = {}
+
+    def _measure_epoch(self, trainer: Any) -> None:
+        if not math.isinf(trainer.num_training_batches):
+            self.position.steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        self._measure(trainer.accumulate_grad_batches)
+
     def _measure(self, window: int) -> None:
         """The run's length follows the loader that Lightning really has, which may be split or reloaded."""
         loop, position, epochs = self._loop, self.position, self._settings.epochs
@@ -173,19 +208,24 @@ class Bridge:
         loop.resize(position.steps_per_epoch or loop.steps_per_epoch, min(limits, default=loop.total_steps))
 
 
+def _set_epoch(trainer: Any, epoch: int) -> None:
+    for tracker in (trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_progress.total):
+        set_count(tracker, epoch)
+
+
 def set_count(tracker: Any, count: int) -> None:
     tracker.ready = tracker.started = tracker.processed = tracker.completed = count
 
 
 class EpochLoop:
-    """Lightning's own, with the two moments that no hook offers: before a loader starts, and before each fetch."""
+    """Lightning's own, with the moments that no hook offers: before a loader starts, and around each batch."""
 
     bridge: Bridge
     trainer: Any
     batch_progress: Any
 
     def on_run_start(self, fetcher: Any) -> None:
-        self.bridge.reseed("order")
+        self.bridge.before_batches(self.trainer)
         super().on_run_start(fetcher)  # type: ignore[misc]
         done = self.bridge.position.batch
         for index in range(done):  # the only way to advance any loader, and its workers' generators with it
@@ -197,3 +237,4 @@ class EpochLoop:
         self.bridge.between_steps(self.trainer)
         self.bridge.reseed("batch", self.bridge.position.batch)
         super().advance(fetcher)  # type: ignore[misc]
+        self.bridge.after_batch(self.trainer)

@@ -10,6 +10,7 @@ from mlrun.engines.torch.devices import occupying, reseed
 from mlrun.engines.torch.lightning.project import Project
 from mlrun.engines.torch.lightning.records import Records, filed_as
 from mlrun.engines.torch.trainer import lightning_for, make_callbacks, mixed, running
+from mlrun.errors import InputError
 from mlrun.training.settings import TrainerSettings
 
 if TYPE_CHECKING:
@@ -66,6 +67,13 @@ class _Observer:
         self.found = Findings()
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        if any(
+            isinstance(each, lightning_for([module]).callbacks.StochasticWeightAveraging) for each in trainer.callbacks
+        ):
+            raise InputError(
+                "StochasticWeightAveraging puts its weights in place after the last checkpoint, so they would be lost. "
+                "Use Lightning's WeightAveraging."
+            )
         # Those that the module configures for itself would write this copy's weights where the user's belong.
         trainer.callbacks = [each for each in trainer.callbacks if each not in trainer.checkpoint_callbacks]
 

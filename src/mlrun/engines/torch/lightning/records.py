@@ -1,6 +1,5 @@
 """The Lightning logger through which `self.log` reaches mlrun's metric log."""
 
-import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +16,25 @@ def filed_as(name: str, stage: str) -> tuple[str, str]:
     return split, f"{rest}_logged" if rest in _TAKEN else rest
 
 
+class _WriterOnDemand:
+    """Lightning fetches every logger's `experiment` before it trains, and TensorBoard need not be installed."""
+
+    def __init__(self, lightning: Any, folder: Path) -> None:
+        self._lightning, self._folder = lightning, folder
+        self._writer: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if self._writer is None:
+            self._writer = self._lightning.loggers.TensorBoardLogger(self._folder, name="", version="").experiment
+        return getattr(self._writer, name)
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+
 class Records:
     """Holds what is logged until a step is over, so that each split has one record for it."""
 
@@ -24,7 +42,9 @@ class Records:
 
     def __init__(self, lightning: Any, folder: Path) -> None:
         super().__init__()
-        self._lightning, self._folder = lightning, folder
+        self._folder = folder
+        # Modules written for Lightning's default logger call its SummaryWriter, for images and histograms.
+        self.experiment = _WriterOnDemand(lightning, folder)
         self.trainer: Any = None
         self.pending: dict[str, dict[str, float]] = {}
         self.sources: dict[str, str] = {}  # from mlrun's name to the module's
@@ -34,15 +54,6 @@ class Records:
         return str(self._folder)
 
     log_dir = save_dir
-
-    @functools.cached_property
-    def _tensorboard(self) -> Any:
-        return self._lightning.loggers.TensorBoardLogger(self._folder, name="", version="")
-
-    @property
-    def experiment(self) -> Any:
-        """Modules written for Lightning's default logger call its SummaryWriter, for images and histograms."""
-        return self._tensorboard.experiment
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         trainer = self.trainer
@@ -59,5 +70,4 @@ class Records:
         """The run's config.yaml has them."""
 
     def finalize(self, status: str) -> None:
-        if "_tensorboard" in vars(self):
-            self._tensorboard.experiment.close()
+        self.experiment.close()
