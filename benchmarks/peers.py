@@ -1,6 +1,7 @@
 """mlrun's command beside a tight torch loop, stock Lightning and Hydra's multirun."""
 
 import argparse
+import compileall
 import platform
 import re
 import shlex
@@ -11,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -181,6 +183,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=usable_cores(), help="mlrun's sweeps choose their own")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options, start = parser.parse_args(), time.monotonic()
+    # As pip does for the peers. An editable install under PYTHONDONTWRITEBYTECODE would compile itself at every start.
+    compileall.compile_dir(Path(find_spec("mlrun").origin).parent, quiet=1)
     described = machine(options.threads, options.device)
     with tempfile.TemporaryDirectory() as data:
         rows = define_rows(options.threads, data, options.device)

@@ -141,7 +141,8 @@ def test_a_short_last_window_counts_as_a_whole_step(user):
 
 
 def test_groups_spare_biases_and_norms_from_decay():
-    common = ["trainer.max_steps=1", "trainer.epochs=null", "optimizer=adamw"]
+    # Tracking norms keeps both runs off the fused kernel, so that what does not decay is equal to the bit.
+    common = ["trainer.max_steps=1", "trainer.epochs=null", "optimizer=adamw", "trainer.track_grad_norm=2"]
     free = saved(mlrun.train("torch.yaml", [*common, "optimizer.weight_decay=0"]).dir)
     grouped = saved(mlrun.train("torch.yaml", [*common, "optimizer.groups=[{ndim:1,weight_decay:0}]"]).dir)
     assert {name for name in free if (free[name] != grouped[name]).any()} == {"model/0.weight", "model/4.weight"}
@@ -281,7 +282,7 @@ def test_an_error_in_the_model_names_the_line_and_keeps_the_traceback(user):
     (user / "armed").touch()
     run = start("torch.yaml", ["model._target_=nets.Failing", "model.how=raises"])
     assert run.status == "failed" and line_of("nets.py", "planted") in run.error
-    assert "in training_step" in (run.dir / "traceback.txt").read_text()
+    assert 'raise ArithmeticError("planted")' in (run.dir / "traceback.txt").read_text()
 
 
 @pytest.mark.parametrize(

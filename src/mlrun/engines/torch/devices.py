@@ -76,13 +76,21 @@ def reseed(device: torch.device, seed: int, *names: int | str) -> None:
 def to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """May share the array's memory."""
     shareable = isinstance(array, np.ndarray) and array.flags.writeable and array.flags.c_contiguous
-    return torch.from_numpy(array if shareable else np.array(array, order="C")).to(device)
+    tensor = torch.from_numpy(array if shareable else np.array(array, order="C"))
+    # A plain copy would wait for all the work that the GPU has queued.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def to_array(tensor: torch.Tensor) -> np.ndarray:
-    """May share the tensor's memory."""
-    return (tensor.float() if tensor.dtype in HALVES else tensor).numpy(force=True)
+def fetch(tensor: torch.Tensor) -> np.ndarray:
+    """A copy of the tensor as it is now. Its values may be read only after `wait`."""
+    wide = tensor.detach().float() if tensor.dtype in HALVES else tensor.detach()
+    return wide.to("cpu", non_blocking=tensor.is_cuda, copy=True).numpy()
+
+
+def wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def snapshot(tensor: torch.Tensor) -> np.ndarray:
-    return np.array(to_array(tensor), order="C")
+    return np.array((tensor.float() if tensor.dtype in HALVES else tensor).numpy(force=True), order="C")

@@ -71,6 +71,11 @@ class TorchEngine(Engine):
     def processes(self) -> int:
         return self.devices * self.num_nodes
 
+    @property
+    def needs_trainer(self) -> bool:
+        """Without callbacks, Trainer arguments or ranks a Trainer has nothing to do, and takes seconds to import."""
+        return bool(self.callback_sections or self.trainer_args.keys() - {"default_root_dir"}) or self.processes > 1
+
     def in_folder(self, run: Path) -> Self:
         """What callbacks write under the Trainer's `default_root_dir` then stays with the run."""
         root = {"default_root_dir": run.absolute() / "lightning"}
@@ -111,7 +116,8 @@ class TorchEngine(Engine):
             if name not in (*_FOR_EVERY_TIER, "default_root_dir"):
                 hint = f"Use {LIGHTNING_KEYS[name]}." if name in LIGHTNING_KEYS else "Remove it."
                 raise SettingError(f"engine.trainer_args.{name}", f"acts only on a LightningModule. {hint}")
-        check_extras(self, program)
+        if self.needs_trainer or program.tier == "lightning":
+            check_extras(self, program)
 
     @contextlib.contextmanager
     def open(self, program: Program, state: State) -> Iterator[Handle]:

@@ -21,12 +21,11 @@ if TYPE_CHECKING:
     from mlrun.engines.torch.handle import TorchHandle
 
 
-def fit(handle: "TorchHandle", loop: Course) -> None:
+def fit_under_trainer(handle: "TorchHandle", loop: Course) -> None:
     pl = lightning_for(handle.callbacks)
     module = mixed(Driver, pl.LightningModule)(handle, loop)
     if not module.goes_on():
         return
-    handle.wants_predictions = not isinstance(loop, Loop) or bool(loop.recipe.metrics or handle.callbacks)
     arguments = {
         "strategy": mixed(OneRank, pl.strategies.SingleDeviceStrategy)(handle.device),
         "accelerator": handle.device.type,
@@ -117,9 +116,9 @@ class Driver:
         assert step is not None
         if own:
             step = step._replace(hyper={**step.hyper, "hyper/lr": own.rate(step.hyper["hyper/lr"])})
-        outcome = self._handle.train(step, self._before_update if self._handle.callbacks else None)
+        (outcome,) = self._handle.train([step], self._before_update if self._handle.callbacks else None)
         self._course.after_steps([step], [outcome])
-        if own and outcome.reports["finite"]:
+        if own and outcome.reports["finite"].any():
             own.tick("step")
             if self._epoch_ends():
                 own.tick("epoch")

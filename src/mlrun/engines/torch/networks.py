@@ -24,7 +24,8 @@ class Network(Protocol):
 class GraphNetwork:
     def __init__(self, program: Program, state: State, device: torch.device, compiled: bool) -> None:
         self._device = device
-        self._tensors = {name: torch.tensor(state[name], device=device) for name in state if name.startswith("model/")}
+        weights = [name for name in state if name.startswith("model/")]
+        self._tensors = {name: torch.tensor(state[name], device=device).contiguous() for name in weights}
         self._tensors |= {name: torch.nn.Parameter(self._tensors[name]) for name in program.trainable}
         self.module: torch.nn.Module = torch.nn.ParameterDict(
             {name.replace(".", "/"): self._tensors[name] for name in program.trainable}

@@ -13,7 +13,7 @@ from mlrun import autograd
 from mlrun.autograd.tracing import Tracer, trace
 from mlrun.data.dataset import flatten, nest
 from mlrun.data.source import Microbatch
-from mlrun.engines.torch.devices import reseed, snapshot
+from mlrun.engines.torch.devices import reseed, snapshot, to_tensor
 from mlrun.engines.torch.lowering import Lowered, Tensors
 from mlrun.engines.torch.own_optimizer import OwnParts
 from mlrun.graph import State
@@ -57,7 +57,7 @@ class UserModule:
             self._mode = mode
             self.module.train(mode == "train")
         # Copies, since the user's code may write to its inputs.
-        inputs = {name: torch.from_numpy(np.array(array)).to(self._device) for name, array in batch.arrays.items()}
+        inputs = {name: to_tensor(np.array(array), self._device) for name, array in batch.arrays.items()}
         x, y = nest("x", inputs), nest("y", inputs)
         reseed(self._device, *batch.key, "forward")
         with self._surroundings(instead) as written:

@@ -1,0 +1,139 @@
+"""The fused update against the Graph, and queueing several steps as on a GPU."""
+
+import dataclasses
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from mlrun.autograd.stacking import stack_graphs
+from mlrun.engines.torch import handle as handles
+from mlrun.engines.torch.handle import TorchHandle
+from mlrun.engines.torch.pace import MOST_STEPS, steps_to_queue
+from mlrun.experiment.assemble import assemble
+from mlrun.experiment.config.schema import load_config
+from mlrun.training.engine import Outcome
+from mlrun.training.loop import Loop, NoJournal
+from mlrun.training.stack import Stack, stack_states
+
+FUSED = ["adam", "adamw", "{name:adam,amsgrad:true,weight_decay:0.1}", "{name:adamw,amsgrad:true,betas:[0.3,0.9]}"]
+
+
+def prepared(folder, *settings, count=6):
+    model = "model={name:mlp,hidden:[8],dropout:0.2,batch_norm:true}"
+    experiment = assemble(load_config(None, ["engine=torch", model, *settings])[0], folder)
+    loop = Loop(experiment.recipe, NoJournal())
+    return experiment, [loop.step_after(number) for number in range(count)]
+
+
+def opened(experiment, device="cpu"):
+    return TorchHandle(experiment.engine, experiment.recipe.program, experiment.state, torch.device(device))
+
+
+def poisoned(step):
+    (batch,) = step.microbatches
+    return step._replace(microbatches=[batch._replace(arrays=batch.arrays | {"x": batch.arrays["x"] * np.nan})])
+
+
+def assert_same(first, second):
+    assert {name: each.tobytes() for name, each in first.items()} == {name: second[name].tobytes() for name in second}
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float64", 1e-13)])
+@pytest.mark.parametrize("optimizer", FUSED)
+def test_fused_adam_makes_the_graphs_update(project, optimizer, dtype, tolerance):
+    settings = [f"optimizer={optimizer}", "optimizer.lr=0.1", "scheduler=onecycle", f"dtype={dtype}"]
+    experiment, steps = prepared(project, *settings, count=12)
+    fused, graph = opened(experiment), opened(experiment)
+    assert fused._fused
+    graph._fused = None
+    for step in steps:
+        graph.load(fused.state())
+        fused.train([step])
+        graph.train([step])
+        for name, expected in graph.state().items():
+            np.testing.assert_allclose(fused.state()[name], expected, rtol=tolerance, atol=tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "optimizer=lamb",
+        "optimizer.groups=[{ndim:1,lr_scale:2}]",
+        "optimizer={name:adamw,groups:[{ndim:1,weight_decay:0}]}",
+        "trainer.clip_norm=1",
+        "trainer.ema_decay=0.9",
+        "trainer.track_grad_norm=2",
+    ],
+)
+def test_any_other_update_runs_as_its_graph(project, setting):
+    assert not opened(prepared(project, setting, count=0)[0])._fused
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "lamb"])
+def test_a_call_of_several_steps_ends_at_one_that_is_not_finite(project, optimizer):
+    experiment, steps = prepared(project, f"optimizer={optimizer}")
+    together, singly = opened(experiment), opened(experiment)
+    outcomes = together.train([*steps[:3], poisoned(steps[3]), *steps[4:]])
+    assert [bool(each.reports["finite"]) for each in outcomes] == [True, True, True, False]
+    for step, outcome in zip(steps[:3], outcomes, strict=False):
+        assert_same(singly.train([step])[0].outputs[0], outcome.outputs[0])
+    assert_same(together.state(), singly.state())
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "lamb"])
+def test_an_inactive_step_changes_nothing(project, optimizer):
+    experiment, (step,) = prepared(project, f"optimizer={optimizer}", count=1)
+    handle = opened(experiment)
+    handle.train([step._replace(hyper={**step.hyper, "active": False})])
+    assert_same(handle.state(), experiment.state)
+
+
+def test_steps_are_queued_without_reading_from_the_device(project, monkeypatch):
+    """Torch's meta device has no values, so reading one raises. It stands in for a GPU, where that would wait."""
+    waits = []
+    monkeypatch.setattr(handles, "fetch", lambda tensor: np.ones(tensor.shape))
+    monkeypatch.setattr(handles, "wait", waits.append)
+    settings = [
+        "trainer.clip_norm=1",
+        "trainer.ema_decay=0.9",
+        "trainer.track_grad_norm=2",
+        "trainer.microbatch_size=8",
+    ]
+    experiment, steps = prepared(project, *settings, count=3)
+    handle = opened(experiment, "meta")
+    assert len(handle.train(steps)) == 3 and len(waits) == 1
+    handle.steps_per_call = 3
+    assert len(list(handle.forward_all([steps[0].microbatches[0]] * 3))) == 3 and len(waits) == 2
+
+
+def test_slow_or_large_steps_are_not_queued(project):
+    _, (step,) = prepared(project, count=1)
+    small, large = (Outcome([{"prediction": np.empty(size, np.uint8)}], {}) for size in (10, 2**26))
+    assert steps_to_queue(step, small, 1e-4) == MOST_STEPS
+    assert steps_to_queue(step, small, 1.0) == steps_to_queue(step, large, 1e-4) == 1
+
+
+def test_lightning_is_imported_only_when_a_trainer_has_work(user):
+    code = "import mlrun, sys; mlrun.train('portable.yaml'); sys.exit('pytorch_lightning' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_stack_trains_each_trial_as_if_alone_though_one_diverges(project):
+    settings = ["dtype=float64", "trainer.max_steps=5", "trainer.microbatch_size=16"]
+    rates = ["1e-3", "1e200", "1e-2"]
+    trials = [prepared(project, *settings, f"optimizer.lr={lr}", f"seed={n}")[0] for n, lr in enumerate(rates)]
+    programs, loops = [each.recipe.program for each in trials], [Loop(each.recipe, NoJournal()) for each in trials]
+    graphs = {mode: {16: stack_graphs([getattr(each, mode)[16] for each in programs])} for mode in ("train", "eval")}
+    program = dataclasses.replace(programs[0], **graphs, update=stack_graphs([each.update for each in programs]))
+    with trials[0].engine.open(program, stack_states([each.state for each in trials])) as handle:
+        handle.fit(Stack(loops))
+    assert [loop.failure is None for loop in loops] == [True, False, True]
+    for seat in (0, 2):
+        alone, loop = opened(trials[seat]), Loop(trials[seat].recipe, NoJournal())
+        alone.fit(loop)
+        assert loops[seat].progress.metrics == pytest.approx(loop.progress.metrics, abs=1e-8)
+        for name, expected in alone.state().items():
+            np.testing.assert_allclose(handle.state()[name][seat], expected, rtol=0, atol=1e-8)
