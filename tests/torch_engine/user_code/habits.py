@@ -1,4 +1,4 @@
-"""A module in the manner of common Lightning templates. It draws no random numbers, so a stock Trainer is a reference."""
+"""A module in the manner of common Lightning templates. It draws no random numbers, so a stock Trainer agrees."""
 
 import pytorch_lightning as pl
 import torch
