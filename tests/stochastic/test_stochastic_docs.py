@@ -17,10 +17,12 @@ def test_the_first_program_trains(project):
     Path("bet.py").write_text(blocks("python")[0])
     Path("bet.yaml").write_text(blocks("yaml")[0])
     assert history(mlrun.train("bet.yaml").dir)[-1]["bets"] > 0.9
+    exec(blocks("python")[1], names := {})
+    assert names["program"].logit.value > 2
 
 
 def test_the_hand_written_graph_runs():
-    exec(blocks("python")[1], {})
+    exec(blocks("python")[2], {})
 
 
 def test_the_page_names_all_that_is_public():

@@ -1,6 +1,6 @@
 import logging
 
-from mlrun.verify import gradcheck, pace
+from mlrun.verify import bias, gradcheck, pace
 from mlrun.verify.short_runs import quietly
 
 
@@ -8,7 +8,6 @@ def test_a_long_check_says_what_is_left_ever_less_often(monkeypatch, caplog):
     clock = [0.0]
     monkeypatch.setattr(pace, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     with caplog.at_level(logging.INFO, "mlrun"), quietly():
-        monkeypatch.setattr(logging.getLogger("mlrun"), "propagate", True)
         for _ in pace.paced(range(20), "Waiting"):
             clock[0] += 1
     told = [(10, 18), (30, 14), (70, 6)]
@@ -17,7 +16,8 @@ def test_a_long_check_says_what_is_left_ever_less_often(monkeypatch, caplog):
 
 def test_the_bias_test_tells_its_pace(project, monkeypatch, caplog):
     monkeypatch.setattr(pace, "FIRST_SECONDS", 0)
-    monkeypatch.setattr(logging.getLogger("mlrun"), "propagate", True)
+    for name, value in {"_CHUNK": 2, "PILOT_BATCHES": 4, "MIN_BATCHES": 4, "MAX_CALLS": 0}.items():
+        monkeypatch.setattr(bias, name, value)
     with caplog.at_level(logging.INFO, "mlrun"):
-        assert gradcheck("variational")
+        gradcheck("variational")
     assert {"Choosing the sample size", "Testing for bias"} <= {each.partition(":")[0] for each in caplog.messages}

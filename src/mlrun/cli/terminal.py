@@ -170,6 +170,7 @@ class _Notices(logging.Handler):
 def reporting(as_json: bool = False) -> Iterator[None]:
     """Shows notices as they come, and turns an error into its message and exit status."""
     logger, handler = logging.getLogger("mlrun"), _Notices()
+    level, propagates = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
@@ -184,6 +185,8 @@ def reporting(as_json: bool = False) -> Iterator[None]:
         raise typer.Exit(130) from None
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagates
 
 
 @contextlib.contextmanager
