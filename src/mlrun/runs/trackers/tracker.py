@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from mlrun.errors import InputError
 from mlrun.runs.metric_log import Record, read_records
+from mlrun.secrecy import conceal
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,8 @@ def tracking(trackers: Sequence[Tracker], folder: Path, config: Mapping[str, Any
             yield
         except (Exception, SystemExit) as error:
             senders.pop(tracker, None)
-            log.warning("The %s tracker failed (%s: %s). The run goes on.", tracker.name, type(error).__name__, error)
+            cause = conceal(f"{type(error).__name__}: {error}")
+            log.warning("The %s tracker failed (%s). The run goes on.", tracker.name, cause)
 
     def send(record: Record) -> None:
         for tracker, sender in list(senders.items()):

@@ -13,6 +13,14 @@ from mlrun.files import write_json
 from mlrun.runs.metric_log import Record
 from mlrun.runs.trackers.tracker import Send, Tracker, measurements
 
+# W&B would also record the command line and the git remote, either of which may hold a secret.
+_METRICS_ONLY: dict[str, Any] = {
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_save_requirements": False,
+    "disable_git": True,
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class WeightsAndBiases(Tracker):
@@ -45,7 +53,7 @@ class WeightsAndBiases(Tracker):
             tags=config["tags"] or None,
             resume="allow",
             reinit="create_new",
-            settings=wandb.Settings(console="off", quiet=True, x_disable_stats=True, x_save_requirements=False),
+            settings=wandb.Settings(console="off", quiet=True, **_METRICS_ONLY),
         )
 
         def send(record: Record) -> None:

@@ -14,6 +14,7 @@ from mlrun.runs.details import details
 from mlrun.runs.marks import mark, read_or_unstarted
 from mlrun.runs.run import Run, has_record, pending_path, read_run
 from mlrun.runs.writer import new_id
+from mlrun.secrecy import conceal
 from mlrun.sweep.configs import engine_keys, layout_of
 from mlrun.sweep.ledger import LIVE
 from mlrun.sweep.preflight import preflight
@@ -99,6 +100,7 @@ def _submit(folder: Path, config: Config, file: Path | None, roots: list[Path], 
     launcher = config.launcher
     assert isinstance(launcher, Slurm)
     completed = read_or_unstarted(folder).status == "completed"
+    overrides = list(map(conceal, overrides))  # the job is stored beside the run
     job = RunJob(folder, str(Path.cwd()), launcher.cpus, launcher.max_requeues, file, roots, overrides, completed)
     submit([job], launcher, layout_of(config), home_of(folder) / "logs", folder.name)
     return read_run(folder)

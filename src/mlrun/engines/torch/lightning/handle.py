@@ -18,6 +18,7 @@ from mlrun.engines.torch.ranks import RANKS
 from mlrun.engines.torch.trainer import make_callbacks, mixed, running
 from mlrun.errors import InputError
 from mlrun.graph import Arrays, Program, State
+from mlrun.secrecy import conceal_in
 from mlrun.training.engine import ENGINE_STATE, Course, Handle
 from mlrun.training.loop import Loop
 from mlrun.training.settings import TrainerSettings
@@ -133,7 +134,10 @@ class _MemoryIO:
         if path == _IN_MEMORY:
             self.held = checkpoint
         else:
-            super().save_checkpoint(checkpoint, path, storage_options)  # type: ignore[misc]
+            arguments = {
+                name: conceal_in(part) for name, part in checkpoint.items() if name.endswith("hyper_parameters")
+            }
+            super().save_checkpoint(checkpoint | arguments, path, storage_options)  # type: ignore[misc]
 
     def load_checkpoint(self, path: Any, *arguments: Any, **options: Any) -> Any:
         if path != _IN_MEMORY:
