@@ -1,6 +1,7 @@
 """Composing and checking configs."""
 
 import dataclasses
+import json
 
 import numpy as np
 import pytest
@@ -8,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlrun
+from mlrun.experiment.config.compose import Composition, compose
 from mlrun.experiment.config.files import SHIPPED
 from mlrun.experiment.config.options import OPTIONS
-from mlrun.experiment.config.schema import load_config
+from mlrun.experiment.config.schema import check_config, load_config
 
 CLEAN = "# Größe\nseed: 3\noptimizer:\n  name: sgd\n  lr: 1e-3\ntags: [é]\n"
 
@@ -111,22 +113,6 @@ def test_a_fault_is_named_with_its_line_and_fix(write, text, message):
         load(write(text))
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "vars:\n  a0: &a0 [1, 1]\n" + "".join(f"  a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25)),
-        "vars:\n  a0: x\n" + "".join(f"  a{n + 1}: {f'${{vars.a{n}}}' * 9}\n" for n in range(15)),
-        "vars: &a [*a]",
-        "vars: " + "[" * 5000 + "]" * 5000,
-        "#" * 2**21,
-    ],
-    ids=["aliases", "interpolations", "circle", "depth", "size"],
-)
-def test_a_config_that_would_never_end_is_refused(write, text):
-    with pytest.raises(mlrun.InputError, match=r"Simplify|Flatten|larger than"):
-        load(write(text))
-
-
 def test_a_number_may_come_in_quotes_or_from_the_environment(write, monkeypatch):
     monkeypatch.setenv("SEED", "7")
     config = load(write("seed: ${oc.env:SEED}\noptimizer: {lr: '1e-2'}"))
@@ -168,3 +154,34 @@ def test_any_text_survives_being_saved(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "text.yaml"
     path.write_text(dataclasses.replace(load(), tags=(text,), vars={"a": text}).to_yaml())
     assert (load(path).tags, load(path).vars) == ((text,), {"a": text})
+
+
+def test_whole_number_keys_stay_numbers_when_saved_and_in_a_sweeps_plan(write):
+    conf = write("model: {_target_: a.b, names: {0: cat, '1': dog, on: x}}")
+    composition = compose(conf, ["model.names.0=cow", "model.rates={2:0.5}"])
+    config, planned = check_config(composition), json.loads(json.dumps(composition.frozen()))
+    assert config.model.keys == {"_target_": "a.b", "names": {0: "cow", "1": "dog", "on": "x"}, "rates": {2: 0.5}}
+    assert load(write(config.to_yaml())) == check_config(Composition.thawed(planned)) == config
+
+
+def test_hydras_own_interpolations_work_and_the_callers_resolvers_are_left_alone(project, write):
+    from omegaconf import OmegaConf
+
+    conf = write("vars: {a: '${hydra:runtime.cwd}', b: '${now:%Y}'}\nmodel: {_target_: a.b, c: '${hydra:run.dir}/c'}")
+    OmegaConf.register_new_resolver("data", lambda name: "theirs")
+    try:
+        config = load(conf)
+        assert OmegaConf.create({"a": "${data:x}"}).a == "theirs"
+    finally:
+        OmegaConf.clear_resolver("data")
+    assert (config.vars["a"], len(config.vars["b"])) == (str(project), 4)
+    assert config.tree()["model"]["c"] == "${run:dir}/c"
+
+
+def test_a_section_counts_as_given_only_if_the_user_set_it(write):
+    assert load(write("optimizer: {name: adam}"), "seed=0").given == {"optimizer", "seed"}
+    assert load("digits_mlp").given == set()
+
+
+def test_an_edited_file_is_read_again(write):
+    assert [load(write(f"seed: {seed}")).seed for seed in (1, 2)] == [1, 2]

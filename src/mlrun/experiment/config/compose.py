@@ -2,17 +2,18 @@
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlrun.errors import suggest
+from mlrun.errors import InputError, suggest
 from mlrun.experiment.config.environment import check_values
-from mlrun.experiment.config.files import MAX_DEPTH, SHIPPED, Layer, read_layer
+from mlrun.experiment.config.files import MAX_DEPTH, MAX_INCLUSIONS, SHIPPED, Layer, read_layer
+from mlrun.experiment.config.interpolation import place_in
 from mlrun.experiment.config.overrides import Override, parse_override
 from mlrun.experiment.config.search import GROUPS, Search, find_config
-from mlrun.settings import ONE_VALUE, Origin, Origins, SettingError, origin_of
+from mlrun.settings import ONE_VALUE, Origin, Origins, SettingError, join_key, origin_of
 
 
 @dataclass
@@ -23,21 +24,33 @@ class Composition:
     tree: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, Origin] = field(default_factory=dict)
     _picked: dict[str, str] = field(default_factory=dict)  # the option file behind each group
+    _included: int = 0
 
     def frozen(self) -> dict[str, Any]:
         """As JSON can hold it, and independent of the working directory."""
         origins = {key: [o.place, str(o.folder.absolute()), o.text, o.several] for key, o in self.origins.items()}
         # A sweep's later trials read the environment again, and so can notice that it has changed.
         checks = check_values(re.findall(r"\$\{\s*oc\.env\s*:\s*(\w+)", str(self.tree)))
-        return {"tree": self.tree, "origins": origins, "picked": self._picked, "environment": checks}
+        return {
+            "tree": self.tree,
+            "origins": origins,
+            "picked": self._picked,
+            "environment": checks,
+            "numbered": list(_numbered_keys(self.tree)),
+        }
 
     @classmethod
     def thawed(cls, frozen: dict[str, Any]) -> "Composition":
         origins = {key: Origin(place, Path(folder), *rest) for key, (place, folder, *rest) in frozen["origins"].items()}
         tree = {"environment": frozen.get("environment", {})} | frozen["tree"]
-        return cls(Search(), copy.deepcopy(tree), origins, dict(frozen["picked"]))
+        return cls(
+            Search(), _with_numbered_keys(tree, set(frozen.get("numbered", ()))), origins, dict(frozen["picked"])
+        )
 
     def include(self, path: Path, group: str = "", hydra_overrides: Sequence[str] = ()) -> None:
+        self._included += 1
+        if self._included > MAX_INCLUSIONS:
+            raise InputError(f"{path} leads back to itself, or through over {MAX_INCLUSIONS} files. Simplify it.")
         layer = read_layer(path)
         if "defaults" in layer.tree or hydra_overrides:
             from mlrun.experiment.config.defaults_list import expand
@@ -86,8 +99,8 @@ class Composition:
         holder: Any = self.tree
         try:
             for section in sections:
-                holder = holder[int(section) if isinstance(holder, list) else section]
-            place = int(name) if isinstance(holder, list) else name
+                holder = holder[place_in(holder, section)]
+            place = place_in(holder, name)
             if override.remove:
                 del holder[place]
             else:
@@ -177,3 +190,21 @@ def _merge(tree: dict[str, Any], keys: dict[str, Any]) -> None:
             _merge(old, value)
         else:
             tree[name] = copy.deepcopy(value)
+
+
+def _numbered_keys(value: Any, key: str = "") -> Iterator[str]:
+    """The keys that are whole numbers, which JSON turns into text."""
+    for name, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        if isinstance(value, dict) and type(name) is int:
+            yield join_key(key, name)
+        yield from _numbered_keys(item, join_key(key, name))
+
+
+def _with_numbered_keys(value: Any, numbered: set[str], key: str = "") -> Any:
+    """A copy."""
+    if isinstance(value, list):
+        return [_with_numbered_keys(item, numbered, join_key(key, index)) for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    items = ((name, join_key(key, name), item) for name, item in value.items())
+    return {int(name) if at in numbered else name: _with_numbered_keys(item, numbered, at) for name, at, item in items}

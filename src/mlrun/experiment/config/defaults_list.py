@@ -22,11 +22,23 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from mlrun.errors import InputError
-from mlrun.experiment.config.files import Layer, read_layer
+from mlrun.experiment.config.files import MAX_INCLUSIONS, Layer, read_layer
 from mlrun.experiment.config.search import GROUPS, Search
 
 _HYDRA = threading.Lock()  # its state is global
 _PRIMARY = "_mlrun_primary_"
+
+
+class _Header(dict[str, Any]):
+    """Hydra reads a file once, but its header each time that it includes it, so this is where those can be counted."""
+
+    reads: ClassVar[int] = 0
+
+    def __getitem__(self, name: str) -> Any:
+        _Header.reads += 1
+        if _Header.reads > MAX_INCLUSIONS:
+            raise RecursionError
+        return super().__getitem__(name)
 
 
 class _Source(ConfigSource):
@@ -55,7 +67,7 @@ class _Source(ConfigSource):
         layer = read_layer(path)
         is_experiment = path.parent.name == "experiment"
         entries, self.layers[config_path] = _split_defaults(path, layer, is_experiment or "/" not in config_path)
-        header = {"package": layer.package or ("_global_" if is_experiment else None)}
+        header = _Header(package=layer.package or ("_global_" if is_experiment else None))
         return ConfigResult(self.provider, str(path), OmegaConf.create({"defaults": entries}), header)
 
     def _find(self, config_path: str) -> Path | None:
@@ -99,7 +111,7 @@ def expand(path: Path, group: str, search: Search, overrides: Sequence[str]) -> 
     name = f"{group}/{_PRIMARY}" if group else _PRIMARY
     with _HYDRA, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        _Source.search, _Source.primary, _Source.layers = search, (name, path), {}
+        _Source.search, _Source.primary, _Source.layers, _Header.reads = search, (name, path), {}, 0
         Plugins.instance().register(_Source)
         try:
             listed = _compute(name, overrides)
@@ -107,7 +119,9 @@ def expand(path: Path, group: str, search: Search, overrides: Sequence[str]) -> 
             cause = str(error).partition("Config search path")[0].replace(_PRIMARY, path.stem)
             raise InputError(f"{path}: its defaults list cannot be followed. {' '.join(cause.split())}") from error
         except RecursionError:
-            raise InputError(f"{path}: its defaults list leads back to itself. Break the circle.") from None
+            raise InputError(
+                f"{path}: its defaults list leads back to itself, or through over {MAX_INCLUSIONS} files. Simplify it."
+            ) from None
         own = [entry for entry in listed if entry.config_path in _Source.layers]
         return [layer.under(entry.package) for entry in own for layer in _Source.layers[entry.config_path]]
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlrun.experiment.config.interpolation import WAITING, Written, is_waiting, leaves, map_leaves, written
+from mlrun.experiment.config.interpolation import WAITING, Written, is_waiting, leaves, map_leaves, place_in, written
 from mlrun.experiment.config.resolving import Resolved, variable_of, with_variables
 from mlrun.secrecy import is_secret, keep_private, named_like_a_secret
 from mlrun.settings import Origins, SettingError, join_key, origin_of
@@ -103,7 +103,7 @@ def _value_at(tree: dict[str, Any], key: str, flat: dict[str, Any]) -> Any:
     value: Any = tree
     try:
         for name in key.split("."):
-            value = value[int(name) if isinstance(value, list) else name]
+            value = value[place_in(value, name)]
     except (LookupError, TypeError, ValueError):  # an option's name, which has become a section
         return None
     return value

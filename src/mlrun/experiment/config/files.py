@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import copy
 import functools
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -18,17 +19,24 @@ from mlrun.settings import Origin, join_key
 MAX_BYTES = 2**20
 MAX_VALUES = 20_000  # with every alias expanded
 MAX_DEPTH = 32
+MAX_INCLUSIONS = 200
 
 _PACKAGE = Path(__file__).parents[2]
 # An editable install reads the checkout's conf/, and so sees edits to it.
 SHIPPED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 
-_WORDS: dict[str, Any] = {"": None, "~": None, "null": None, ".inf": float("inf"), "-.inf": float("-inf")}
+_WORDS: dict[str, Any] = {"": None, "~": None, "null": None, ".inf": math.inf, "-.inf": -math.inf, ".nan": math.nan}
 _WORDS |= dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 # Unlike YAML 1.1: 1e-3 is a number, and 010 and 1:30 are text.
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,99})")
 _FLOAT = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)")
-_BYTE_ORDER_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_NUMBERED = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 @dataclass
@@ -41,6 +49,8 @@ class Layer:
 
     def under(self, package: str) -> "Layer":
         tree = self.tree
+        if package.count(".") >= MAX_DEPTH:
+            raise InputError(f"{package[:40]}... is nested more than {MAX_DEPTH} deep. Flatten it.")
         for name in reversed(package.split(".")) if package else ():
             tree = {name: tree}
         return Layer(tree, {join_key(package, key): origin for key, origin in self.origins.items()})
@@ -48,11 +58,15 @@ class Layer:
 
 def read_layer(path: Path) -> Layer:
     folder = Path() if path.is_relative_to(SHIPPED) else path.absolute().parent
-    layer = _parse(_decode(path), path, folder)
+    layer = _parse_once(_decode(path), path, folder)
     return Layer(copy.deepcopy(layer.tree), dict(layer.origins), layer.package)
 
 
-@functools.lru_cache(maxsize=64)
+def read_tree(path: Path) -> dict[str, Any]:
+    """The values alone, of a file that is read once."""
+    return _parse(_decode(path), path, Path()).tree
+
+
 def _parse(text: str, path: Path, folder: Path) -> Layer:
     if not text.strip():
         raise InputError(f"{path} is empty. Save the config again, or leave `conf` out to use the defaults.")
@@ -62,6 +76,9 @@ def _parse(text: str, path: Path, folder: Path) -> Layer:
         raise InputError(f"{path} must hold keys and values, such as `seed: 0`, with a space after each colon.")
     header = re.match(r"(?:\s*#[^\n]*\n)*?\s*#\s*@package[ \t]+(\S+)", text[:1000])
     return Layer(tree or {}, reader.origins, header[1] if header else None)
+
+
+_parse_once = functools.lru_cache(maxsize=64)(_parse)
 
 
 def _compose(text: str, path: Path) -> yaml.Node | None:
@@ -142,7 +159,7 @@ def _plain(text: str) -> Any:
 
 class _Reader:
     def __init__(self, path: Path, folder: Path) -> None:
-        self._path, self._folder, self._count = path, folder, 0
+        self._path, self._folder, self._count, self._size = path, folder, 0, 0
         self.origins: dict[str, Origin] = {}
 
     def value(self, node: yaml.Node, key: str, depth: int, named_at: yaml.Node | None = None) -> Any:
@@ -152,6 +169,9 @@ class _Reader:
         if not re.fullmatch(r"tag:yaml.org,2002:(str|seq|map|int|float|bool|null)", node.tag):
             raise self._error(node, f"the tag {node.tag} is not supported. Write a plain value, or use _target_.")
         text = node.value if isinstance(node, yaml.ScalarNode) else None
+        self._size += len(text or "")
+        if self._size > MAX_BYTES:
+            raise self._error(node, f"with its aliases, the config passes {MAX_BYTES:,} characters. Simplify it.")
         if key:
             self.origins[key] = Origin(self._place(named_at or node), self._folder, text)
         if isinstance(node, yaml.ScalarNode):
@@ -160,16 +180,18 @@ class _Reader:
             return [self.value(item, f"{key}.{index}", depth + 1) for index, item in enumerate(node.value)]
         return self._mapping(node, key, depth)
 
-    def _mapping(self, node: yaml.Node, key: str, depth: int) -> dict[str, Any]:
-        inherited: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+    def _mapping(self, node: yaml.Node, key: str, depth: int) -> dict[Any, Any]:
+        inherited: dict[Any, Any] = {}
+        own: dict[Any, Any] = {}
         for name, item in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
             if not isinstance(name, yaml.ScalarNode):
                 raise self._error(name, "a key must be a word. Within {braces}, put an interpolation in quotes.")
-            if name.value in own:
+            # As in Hydra, {0: cat} is keyed by a number. Any other key is text, `on` and `no` too.
+            word = int(name.value) if depth and not name.style and _NUMBERED.fullmatch(name.value) else name.value
+            if word in own:
                 raise self._error(name, f"'{join_key(key, name.value)}' is set twice. Keep one.")
             if name.value != "<<":
-                own[name.value] = self.value(item, join_key(key, name.value), depth + 1, name)
+                own[word] = self.value(item, join_key(key, name.value), depth + 1, name)
                 continue
             for part in reversed(item.value) if isinstance(item, yaml.SequenceNode) else [item]:
                 if not isinstance(part, yaml.MappingNode):

@@ -25,6 +25,11 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
+def place_in(holder: Any, name: str) -> int | str:
+    """What one part of a dotted key means in a list or a section."""
+    return int(name) if isinstance(holder, list) or (name.isdecimal() and int(name) in holder) else name
+
+
 def map_leaves(value: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
     if isinstance(value, dict):
         return {name: map_leaves(item, change, join_key(key, name)) for name, item in value.items()}

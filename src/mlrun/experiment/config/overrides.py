@@ -1,11 +1,13 @@
 """`key=value` arguments, in Hydra's grammar where that can read them and otherwise taken literally."""
 
+import itertools
 import math
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from mlrun.errors import InputError
+from mlrun.experiment.config.files import MAX_DEPTH
 from mlrun.secrecy import conceal_secrets
 from mlrun.settings import Origin
 
@@ -43,8 +45,15 @@ def parse_override(argument: str) -> Override:
         raise InputError(f"'{argument[:80]}' is not a setting. Write key=value with no spaces, as in seed=1.")
     if len(text) > MAX_LENGTH:
         raise InputError(f"{name} is longer than {MAX_LENGTH:,} characters. Put it in a config file.")
+    if _depth(text) > MAX_DEPTH:
+        raise InputError(f"{name} is nested more than {MAX_DEPTH} deep. Flatten it.")
     value, several = _read(text)
     return Override(name, value, Origin(text=text, several=several), typed=argument)
+
+
+def _depth(text: str) -> int:
+    steps = (1 if bracket in "([{" else -1 for bracket in re.findall(r"[()\[\]{}]", text))
+    return max(itertools.accumulate(steps), default=0)
 
 
 def _read(text: str) -> tuple[Any, bool]:

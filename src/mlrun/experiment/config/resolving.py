@@ -1,11 +1,12 @@
 """Resolving a config's interpolations with OmegaConf, and noting which values came from the environment."""
 
 import contextlib
+import functools
 import os
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,19 +65,25 @@ class _Resolver:
 
     @contextlib.contextmanager
     def registered(self) -> Iterator[None]:
+        """Puts back what was there, since the caller may be a Hydra application with resolvers of its own."""
         from omegaconf import OmegaConf
-        from omegaconf.resolvers import oc
+        from omegaconf.basecontainer import BaseContainer
 
+        ours: dict[str, Callable[..., Any]] = {
+            "data": lambda name: _late(f"data:{name}"),
+            "run": lambda name: _late(f"run:{name}"),
+            "hydra": _hydras,
+            "now": functools.cache(lambda form: time.strftime(form)),
+            "oc.env": self._variable,
+        }
         with _RESOLVERS:
-            OmegaConf.register_new_resolver("data", lambda name: _late(f"data:{name}"), replace=True)
-            OmegaConf.register_new_resolver("run", lambda name: _late(f"run:{name}"), replace=True)
-            if not OmegaConf.has_resolver("now"):  # as Hydra has it, once a defaults list has loaded that
-                OmegaConf.register_new_resolver("now", lambda form: time.strftime(form), use_cache=True)
-            OmegaConf.register_new_resolver("oc.env", self._variable, replace=True)
+            theirs = dict(BaseContainer._resolvers)  # OmegaConf has no public way to read one
             try:
+                for name, resolver in ours.items():
+                    OmegaConf.register_new_resolver(name, resolver, replace=True)
                 yield
             finally:
-                OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
+                BaseContainer._resolvers = theirs
 
     def section(self, written: Any, node: Any, key: str) -> Any:
         """`node` is OmegaConf's copy of the section or list `written`."""
@@ -134,3 +141,11 @@ def _late(name: str) -> str:
     if name not in LATE:
         raise ValueError(f"there is no ${{{name}}}. {suggest(name, LATE)}")
     return waiting(name)
+
+
+def _hydras(name: str) -> str:
+    if name in ("runtime.output_dir", "run.dir"):
+        return _late("run:dir")
+    if name != "runtime.cwd":
+        raise ValueError("of Hydra's own values, there are only ${hydra:runtime.output_dir} and ${hydra:runtime.cwd}")
+    return os.getcwd()

@@ -32,7 +32,10 @@ class _Walk:
             for section in _holders(key):
                 self._below[section].append(key)
 
-    def visit(self, key: str, trail: tuple[str, ...]) -> None:
+    def visit(self, key: str, trail: tuple[str, ...], sure: bool = True) -> None:
+        """Unless it is `sure` that the trail leads here, a circle may be none, and is left for OmegaConf to find."""
+        if key in trail and not sure:
+            return
         first, value = (*trail, key)[0], self._flat[key]
         if key in trail or len(trail) > MAX_CHAIN:
             raise self._error(first, f"refers to itself, or through more than {MAX_CHAIN} others. Break the chain.")
@@ -45,10 +48,9 @@ class _Walk:
                 raise self._error(first, f"expands to too many {name}. Simplify it.")
         trail = (*trail, key)
         for name in self._references(key) if count else ():
-            # A key that is computed, or lies within another reference, may be any of several, but is none in the trail.
             exact = [name] if name in self._flat else self._below.get(name)
-            for other in exact or (each for each in self._candidates(name) if each not in trail):
-                self.visit(other, trail)
+            for other in exact or self._candidates(name):
+                self.visit(other, trail, sure and bool(exact))
 
     def _references(self, key: str) -> Iterator[str]:
         """The keys that a text names, innermost first."""
@@ -70,6 +72,7 @@ class _Walk:
                 raise self._error(key, f"has interpolations nested more than {MAX_DEPTH} deep. Simplify it.")
 
     def _candidates(self, name: str) -> list[str]:
+        """What a key may stand for if it is computed, or lies within another reference."""
         known, unknown, _ = name.partition(_UNKNOWN)
         if outer := [holder for holder in _holders(known) if holder in self._flat]:
             return outer

@@ -18,7 +18,7 @@ from mlrun.experiment.config.environment import (
     left_to_the_shell,
     notice_changes,
 )
-from mlrun.experiment.config.files import to_yaml
+from mlrun.experiment.config.files import SHIPPED, to_yaml
 from mlrun.experiment.config.interpolation import as_written, is_waiting, leaves
 from mlrun.experiment.config.launching import Local, Slurm, SweepSettings
 from mlrun.experiment.config.options import OPTIONS, option_class
@@ -33,6 +33,7 @@ from mlrun.runs.trackers import TRACKERS, Tracker
 from mlrun.settings import (
     ONE_VALUE,
     FilePath,
+    Origin,
     Origins,
     Seed,
     SettingError,
@@ -70,6 +71,11 @@ class Config:
     hints: ClassVar = {
         **{key: f"Did you mean 'trainer.{key}'?" for key in ("epochs", "max_steps", "batch_size")},
         "lr": "Did you mean 'optimizer.lr'?",
+        "paths": "Free-form values go under vars: write paths@vars in the defaults list, and ${vars.NAME}.",
+        "callbacks": "Use engine.callbacks, or callbacks@engine.callbacks in the defaults list.",
+        "logger": "Use trackers.",
+        "ckpt_path": "Use `mlrun resume`, or trainer.init_from.",
+        "datamodule": "Did you mean 'data'?",
         "hydra": "mlrun chooses the run's folder itself; set runs_dir or run_id.",
     }
 
@@ -94,6 +100,7 @@ class Config:
     _references: References = field(default=References(), compare=False, repr=False)
     # The sections that the command line touched. A value typed there is meant, even if it equals the default.
     _typed: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    _in_files: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         name = self.run_id
@@ -101,6 +108,11 @@ class Config:
             raise SettingError("run_id", "must be a folder's name: no slash, no dot or dash first, and not 'latest'.")
         if name is not None and len(os.fsencode(name)) > 200:
             raise SettingError("run_id", "is longer than 200 bytes. Shorten it.")
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The sections that the user set, on the command line or in a file. A value there is meant, even a default."""
+        return self._typed | self._in_files
 
     @property
     def uses_own_code(self) -> bool:
@@ -144,10 +156,17 @@ def check_config(composition: Composition) -> Config:
         found = _existing_path(config.trainer.init_from, "trainer.init_from", origins)
         config = config.with_trainer(init_from=found)
     typed = frozenset(key.partition(".")[0] for key, origin in origins.items() if not origin.place)
+    in_files = frozenset(key.partition(".")[0] for key, origin in origins.items() if _is_users(origin))
     notice_changes(config.environment, resolved)
     references = find_references(resolved, _plain(config), origins) if resolved.variables else References()
     environment = check_values(references.variables)
-    return dataclasses.replace(config, environment=environment, _references=references, _typed=typed)
+    return dataclasses.replace(
+        config, environment=environment, _references=references, _typed=typed, _in_files=in_files
+    )
+
+
+def _is_users(origin: Origin) -> bool:
+    return not origin.place.startswith(f"{SHIPPED}/")
 
 
 def _section(group: str, keys: dict[str, Any], origins: Origins) -> Any:
@@ -228,7 +247,7 @@ def _refuse_waiting(tree: dict[str, Any], origins: Origins) -> None:
     flat = dict(leaves(tree))
     owners = (*_NOT_RUN, *(key.removesuffix("_target_") for key in flat if key.endswith("._target_")))
     for key, value in flat.items():
-        if is_waiting(value) and not key.startswith(owners):
+        if is_waiting(value) and not key.startswith(owners) and key.partition(".")[0] in field_types(Config):
             raise SettingError(
                 key, "cannot use ${data:...} or ${run:...}: only the arguments of a _target_ can.", origins
             )

@@ -83,6 +83,7 @@ def _run(entry: Entry, name: str, keys: Sequence[str], runs: int) -> dict[str, A
     return {
         "name": name,
         "status": entry.run.status,
+        "simulated": entry.run.simulated,
         "error": entry.run.error,
         "tags": entry.tags,
         "step": entry.run.step,
@@ -95,12 +96,12 @@ def _run(entry: Entry, name: str, keys: Sequence[str], runs: int) -> dict[str, A
 
 
 def _facts(entry: Entry) -> dict[str, str]:
-    record, git = entry.run._record, entry.run._record.get("git")
+    known, git = entry.details, entry.details.git
     facts = {
-        "model": record.get("model") and f"{record['model']} on {record.get('data')}",
-        "engine": record["engine"] + " (simulated)" * record["simulated"],
-        "started": f"{datetime.fromtimestamp(record['created']):%Y-%m-%d %H:%M}",
-        "versions": ", ".join(f"{name} {version}" for name, version in record.get("versions", {}).items()),
+        "model": known.model and f"{known.model} on {known.data}",
+        "engine": known.engine_label,
+        "started": f"{datetime.fromtimestamp(known.created):%Y-%m-%d %H:%M}",
+        "versions": ", ".join(f"{name} {version}" for name, version in known.versions.items()),
         "commit": git and git["commit"][:12] + " with uncommitted changes" * git["dirty"],
         "tags": ", ".join(entry.tags),
     }

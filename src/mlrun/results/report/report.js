@@ -124,7 +124,7 @@ function runsTable() {
     box.onchange = () => showRuns([index], box.checked);
     return [
       { text: run.name, value: run.name, before: box },
-      { text: run.status, value: run.status, className: run.status, title: run.error ?? "" },
+      { text: run.status + (run.simulated ? " (simulated)" : ""), value: run.status, className: run.status, title: run.error ?? "" },
       ...(tagged ? [{ text: run.tags.join(", "), value: run.tags.join(", ") }] : []),
       ...report.keys.map((key) => ({ text: run.settings[key]?.[1] ?? "-", value: run.settings[key]?.[0] })),
       ...report.metrics.map((name) => ({ text: figure(run.scores[name]), value: run.scores[name] })),
@@ -236,7 +236,8 @@ function parameters() {
   const tick = { showarrow: false, xanchor: "left", xshift: 5, bgcolor: "rgba(255,255,255,0.8)" };
   const parent = section(`Settings against ${metric}`, "grid");
   chart(parent, "Parallel coordinates: darker is better", lines, {
-    height: 330,
+    height: 350,
+    margin: { l: 50, r: 16, t: 52, b: 24 }, // room for the toolbar above the axes' names
     xaxis: { side: "top", tickvals: [...axes.keys()], ticktext: axes.map(({ name }) => literal(brief(name, 30))), gridcolor: "#9aa4b2", range: [-0.1, axes.length - 0.8] },
     yaxis: { visible: false, range: [-0.06, 1.06] },
     annotations: axes.flatMap(({ ticks }, x) => ticks.slice(0, 20).map(([y, text]) => ({ x, y, text: literal(brief(text)), ...tick }))),

@@ -16,6 +16,7 @@ from mlrun.results.viewing.query import ordered
 REPEATS = ("seed", "data.fold")
 BOOKKEEPING = ("runs_dir", "run_id", "tags", "launcher", "sweep", "trackers")
 ABSENT = "-"
+_FILLED_IN = re.compile(r"\$\{(data|run):\w+\}")  # by mlrun, so that the user chose nothing
 
 
 class Score(NamedTuple):
@@ -59,11 +60,18 @@ class Comparison:
     def grouped(self) -> bool:
         return any(group.entries[1:] for group in self.groups)
 
+    @property
+    def _engines(self) -> dict[str, list[str]]:
+        """A column for when a device was simulated, which is never left unsaid."""
+        known = [group.first.details for group in self.groups]
+        return {"engine": [each.engine_label for each in known]} if any(each.simulated for each in known) else {}
+
     def document(self) -> dict[str, Any]:
         rows = [
             {
                 "runs": [entry.name for entry in group.entries],
                 "status": group.first.run.status,
+                "simulated": group.first.details.simulated,
                 "tags": group.tags,
                 "config": {key: group.first.config[key] for key in self.keys if key in group.first.config},
                 "metrics": {
@@ -83,6 +91,7 @@ class Comparison:
                 for name, g in zip(names, self.groups, strict=True)
             ],
             "status": [group.first.run.status for group in self.groups],
+            **self._engines,
             "tags": [", ".join(group.tags) for group in self.groups],
         }
         if set(columns["status"]) == {"completed"}:
@@ -109,6 +118,8 @@ class Comparison:
             settings = [each if is_number(each) else as_text(each) for each in settings]
             scores = [value for name in self.metrics for value in group.score(name)[: len(parts)]]
             rows.append([names, group.first.run.status, ", ".join(group.tags), *settings, len(group.entries), *scores])
+        for name, cells in self._engines.items():
+            rows = [[*row, cell] for row, cell in zip(rows, [name, *cells], strict=True)]
         text = io.StringIO()
         csv.writer(text).writerows([spreadsheet_text(c) if isinstance(c, str) else c for c in row] for row in rows)
         return text.getvalue()
@@ -135,7 +146,7 @@ def compare(
 
 def goal(entries: Sequence[Entry]) -> tuple[str, str] | None:
     """What all the runs monitor, and whether min or max is better."""
-    goals = {(entry.monitor, entry.source._record["mode"]) for entry in entries if "mode" in entry.source._record}
+    goals = {(entry.monitor, entry.details.mode) for entry in entries if entry.details.mode}
     return goals.pop() if len(goals) == 1 else None
 
 
@@ -159,13 +170,17 @@ def differing_keys(entries: Sequence[Entry]) -> list[str]:
 
     def follows_name(key: str) -> bool:
         """Another optimizer has other keys, which says no more than its name does."""
-        name = f"{key.partition('.')[0]}.name"
+        section = key.partition(".")[0]
+        name, target = f"{section}.name", f"{section}._target_"
         alike = len({json.dumps(config[key]) for config in configs if key in config}) == 1
-        having = {str(config.get(name)) for config in configs if key in config}
-        lacking = {str(config.get(name)) for config in configs if key not in config}
+        having = {str(config.get(target, config.get(name))) for config in configs if key in config}
+        lacking = {str(config.get(target, config.get(name))) for config in configs if key not in config}
         return key != name and not key.endswith("_target_") and alike and having.isdisjoint(lacking)
 
-    kept = [key for key in differing if not follows_name(key)]
+    def follows_data(key: str) -> bool:
+        return all(_FILLED_IN.fullmatch(str(config[key])) for config in configs if key in config)
+
+    kept = [key for key in differing if not follows_name(key) and not follows_data(key)]
     return sorted(kept, key=lambda key: sections.index(key.partition(".")[0]))
 
 

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mlrun.files import open_regular
 from mlrun.results.viewing.entries import is_number
 from mlrun.runs.metric_log import NAME, read_records
 
@@ -72,7 +73,7 @@ def thinned(curve: Curve, most: int) -> Curve:
 
 def newest_record(folder: Path) -> dict[str, Any]:
     """The last whole one, found without reading the log. Empty if there is none."""
-    with contextlib.suppress(OSError), (folder / NAME).open("rb") as file:
+    with contextlib.suppress(OSError), open_regular(folder / NAME) as file:
         file.seek(max(0, file.seek(0, 2) - _LARGE))
         for line in reversed(file.read().split(b"\n")):
             with contextlib.suppress(ValueError, RecursionError):

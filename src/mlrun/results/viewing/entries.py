@@ -1,5 +1,6 @@
 """A run as a row of a table: its config and its scores, each by one flat key."""
 
+import contextlib
 import functools
 import json
 import logging
@@ -11,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from mlrun.errors import InputError
+from mlrun.runs.details import Details, details
 from mlrun.runs.run import Run, find_run_or_sweep, list_runs
 
 log = logging.getLogger(__name__)
-
-_MAX_CONFIG_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,12 @@ class Entry:
         return cls(f"{run.dir.parent.name}/{run.id}" if in_sweep else run.id, run, run)
 
     @functools.cached_property
+    def details(self) -> Details:
+        return details(self.source)
+
+    @functools.cached_property
     def config(self) -> dict[str, Any]:
-        return read_config(self.source.dir) if "total_steps" in self.source._record else {}
+        return read_config(self.source.dir) if self.details.has_begun else {}
 
     @functools.cached_property
     def scores(self) -> dict[str, float | None]:
@@ -42,16 +46,26 @@ class Entry:
 
     @property
     def tags(self) -> list[str]:
-        return self.source._record.get("tags") or self.run._record.get("tags") or []
+        return self.source.tags or self.run.tags
 
     @property
     def monitor(self) -> str:
-        return self.source._record.get("monitor") or "train/loss"
+        return self.details.monitor or "train/loss"
 
-    @property
+    @functools.cached_property
     def facts(self) -> dict[str, Any]:
-        known = {key: self.source._record.get(key) for key in ("engine", "model", "data", "tier", "step", "host")}
-        return {"id": self.name, "status": self.run.status, "created": self.run._record["created"], **known}
+        known = self.details
+        return {
+            "id": self.name,
+            "status": self.run.status,
+            "created": details(self.run).created,
+            "engine": known.engine,
+            "model": known.model or None,
+            "data": known.data or None,
+            "tier": known.tier or None,
+            "step": self.source.step,
+            "host": known.host,
+        }
 
     def value(self, key: str) -> Any:
         """A fact such as `status`, a score such as `val/loss` or `last/val/loss`, or a config key. Else None."""
@@ -67,21 +81,15 @@ class Entry:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """As plain YAML, so that nothing in it is resolved or imported. Empty, with a notice, if it is damaged."""
-    import yaml
+    """As plain values, so that nothing in it is resolved or imported. Empty, with a notice, if it is damaged."""
+    from mlrun.experiment.config.files import read_tree
 
-    path, loader = folder / "config.yaml", getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    try:
-        if not path.is_file() or path.stat().st_size > _MAX_CONFIG_BYTES:
-            raise ValueError
-        text = path.read_bytes()
-        # mlrun writes no alias, and a few can stand for more values than memory holds.
-        if b"*" in text and any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, loader)):
-            raise ValueError
-        return dict(_flat("", dict(yaml.load(text, loader))))
-    except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError):
-        log.warning("%s is missing or damaged, so its keys are left blank.", path)
-        return {}
+    path = folder / "config.yaml"
+    with contextlib.suppress(InputError):
+        if os.path.isfile(path):
+            return dict(_flat("", read_tree(path)))
+    log.warning("%s is missing or damaged, so its keys are left blank.", path)
+    return {}
 
 
 def _flat(prefix: str, tree: dict[Any, Any]) -> Iterable[tuple[str, Any]]:
@@ -89,7 +97,7 @@ def _flat(prefix: str, tree: dict[Any, Any]) -> Iterable[tuple[str, Any]]:
         if isinstance(value, dict):
             yield from _flat(f"{prefix}{key}.", value)
         else:
-            yield f"{prefix}{key}", json.loads(json.dumps(value, default=str))
+            yield f"{prefix}{key}", value
 
 
 def as_text(value: Any) -> str:
@@ -119,7 +127,7 @@ def gather(references: Sequence[str], runs_dir: Path) -> list[Entry]:
     )
     for problem in problems:
         log.warning("%s", problem)
-    entries = [each for run in runs for each in (trials_of(run) if run._is_sweep else [Entry.of(run)])]
+    entries = [each for run in runs for each in (trials_of(run) if details(run).is_sweep else [Entry.of(run)])]
     if not entries:
         raise InputError(f"No run has begun in {', '.join(references) or runs_dir}. Try `mlrun train conf=digits_mlp`.")
     return list({each.run.dir: each for each in entries}.values())

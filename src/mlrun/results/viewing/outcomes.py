@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import Any
 
-from mlrun.files import to_json, write_atomically
+from mlrun.files import read_regular, to_json, write_atomically
 from mlrun.runs.run import Run
 
 NAME = "evaluation.json"
@@ -20,7 +20,7 @@ def keep_outcomes(run: Run, step: int, outcomes: dict[str, Any]) -> None:
 def kept_outcomes(run: Run) -> dict[str, Any]:
     """By split. Empty unless they are of the checkpoint that is the best now."""
     try:
-        document = json.loads((run.dir / NAME).read_bytes())
+        document = json.loads(read_regular(run.dir / NAME))
         if run.best and document["step"] == run.best["step"]:
             return {split: each for split, each in document["splits"].items() if _is_whole(each)}
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):

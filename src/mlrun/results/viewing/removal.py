@@ -9,7 +9,7 @@ from pathlib import Path
 from mlrun.errors import InputError
 from mlrun.files import PARTIAL
 from mlrun.runs.lock import Lock
-from mlrun.runs.run import pending_path
+from mlrun.runs.run import PENDING, pending_path
 
 
 def size_of(folder: Path) -> int:
@@ -23,6 +23,8 @@ def size_of(folder: Path) -> int:
 
 def remove(folder: Path) -> None:
     """The folder leaves the listing at once and under its lock, so no resume or half-deleted run is left there."""
+    if _is_behind_a_link(folder):
+        return
     try:
         if folder.is_symlink():
             folder.unlink()
@@ -34,8 +36,14 @@ def remove(folder: Path) -> None:
             finally:
                 lock.release()
             shutil.rmtree(hidden)
-        pending_path(folder).unlink(missing_ok=True)
+        if not _is_behind_a_link(pending_path(folder)):
+            pending_path(folder).unlink(missing_ok=True)
     except BlockingIOError:
         raise InputError(f"{folder.name} is running. Stop it first, with `mlrun cancel`.") from None
     except OSError as error:
         raise InputError(f"Cannot remove {error.filename or folder}: {error.strerror}.") from error
+
+
+def _is_behind_a_link(path: Path) -> bool:
+    """Whether one of the folders that mlrun keeps beside the runs has been made to lead elsewhere."""
+    return path.parent.name in (PENDING, ".slurm") and path.parent.is_symlink()
