@@ -2,7 +2,6 @@
 
 import difflib
 import importlib
-import os
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any, NoReturn
@@ -11,7 +10,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 import mlrun
-from mlrun.cli import completion
+from mlrun.cli import completion, streams
 
 _PANELS = {
     "Training": ["training.train", "sweeping.sweep", "training.resume", "sweeping.cancel", "training.config"],
@@ -87,6 +86,7 @@ def _root(
     """
 
 
+@streams.guarded()
 def main() -> None:
     name, *words = sys.argv[1:] or [""]
     settings = [word for word in words if word != "--json"]
@@ -100,12 +100,8 @@ def _run_unparsed(name: str, settings: list[str], as_json: bool) -> NoReturn:
     """Ends as Typer would. Its parser imports pydantic, which would add a tenth to a small run."""
     try:
         _function(name)(settings, as_json=as_json)
-        sys.stdout.flush()
     except typer.Exit as ending:
         sys.exit(ending.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain of it again on its way out
-        sys.exit(1)
     sys.exit(0)

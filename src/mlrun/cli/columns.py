@@ -1,6 +1,5 @@
 """Aligned columns of plain text. Rich's Table takes most of a second to lay out a thousand rows."""
 
-import contextlib
 import sys
 from collections.abc import Sequence
 
@@ -41,11 +40,10 @@ def print_columns(rows: Rows, optional: Sequence[str] = ()) -> None:
             segments.append(Segment(cell + " " * (width + _GAP - cell_len(cell)), style))
         segments[-1] = Segment(segments[-1].text.rstrip(), segments[-1].style)
         segments.append(Segment.line())
-    with contextlib.suppress(OSError):
-        if results.is_terminal:
-            results.print(Segments(segments), crop=False)
-        else:
-            sys.stdout.write("".join(segment.text for segment in segments))
+    if results.is_terminal:
+        results.print(Segments(segments), crop=False)
+    else:
+        sys.stdout.write("".join(segment.text for segment in segments))
 
 
 def _widths(rows: Rows) -> list[int]:

@@ -51,14 +51,7 @@ Settings = Annotated[
 ]
 
 
-class _Messages(Console):
-    def on_broken_pipe(self) -> None:
-        """A reader that goes away, as `head` does, must not end a run."""
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-
-
-messages = _Messages(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+messages = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 results = Console(highlight=False, markup=False, emoji=False)
 
 _COLOURS = {"completed": "green", "running": "cyan", "failed": "red", "lost": "red", "interrupted": "yellow"}
@@ -75,15 +68,13 @@ def labelled(label: object, value: object) -> Text:
 
 
 def say(text: object, style: str = "") -> None:
-    with contextlib.suppress(OSError):  # such as a terminal that has hung up
-        messages.print(plain(text, style))
+    messages.print(plain(text, style))
 
 
 def say_facts(facts: Mapping[str, str], console: Console = messages) -> None:
     width = max(map(len, facts), default=0)
-    with contextlib.suppress(OSError):
-        for name, fact in facts.items():
-            console.print(labelled(f"{name:<{width}}  ", fact), soft_wrap=True)
+    for name, fact in facts.items():
+        console.print(labelled(f"{name:<{width}}  ", fact), soft_wrap=True)
 
 
 def say_left_running(folder: str) -> None:
@@ -102,9 +93,8 @@ def new_table(*headings: str) -> Table:
 def print_table(table: Table, console: Console = results) -> None:
     """In a pipe or a file, no cell is folded."""
     width = console.width
-    with contextlib.suppress(OSError):
-        console.width = width if console.is_terminal else 10_000
-        console.print(table, crop=False)
+    console.width = width if console.is_terminal else 10_000
+    console.print(table, crop=False)
     console.width = width
 
 
