@@ -69,8 +69,7 @@ class Display(Watcher):
             yield listen
         finally:
             if bar:
-                with contextlib.suppress(OSError):  # the terminal may have hung up
-                    bar.stop()
+                bar.stop()
 
 
 class _Table:

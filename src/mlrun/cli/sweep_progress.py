@@ -33,13 +33,11 @@ class SweepDisplay(Audience):
             if messages.is_terminal:
                 order = sorted(awaited, key=lambda each: ledger.trials[each].status != "running")
                 table = trials_table(ledger, order[: max(1, min(12, messages.height - 4))])
-                with contextlib.suppress(OSError):
-                    live.update(Group(table, plain(tally(ledger), "bold")), refresh=True)
+                live.update(Group(table, plain(tally(ledger), "bold")), refresh=True)
 
         if messages.is_terminal:
             live.start()
         try:
             yield show
         finally:
-            with contextlib.suppress(OSError):  # the terminal may have hung up
-                live.stop()
+            live.stop()

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -37,6 +37,9 @@ from mlrun.training.engine import Engine
 from mlrun.training.forward import Forward
 from mlrun.training.loop import Recipe
 
+if TYPE_CHECKING:
+    from mlrun.stochastic.source import Rollouts
+
 log = logging.getLogger(__name__)
 
 
@@ -44,7 +47,7 @@ log = logging.getLogger(__name__)
 class Experiment:
     config: Config  # with all that followed from the data or the machine filled in
     engine: Engine
-    data: Dataset
+    data: "Dataset | Rollouts"
     recipe: Recipe
     state: State  # before the first step
 
@@ -91,8 +94,10 @@ def assemble(config: Config, folder: Path, fresh: bool = True) -> Experiment:
     for tracker in config.trackers:
         tracker.check()
     known: dict[str, Any] = {"run:dir": str(folder)}
-    if hasattr(config.data, "assemble"):  # a stochastic program makes its own data
-        experiment = config.data.assemble(config, known, fresh)
+    if not isinstance(config.data, Target) and config.data.name == "rollouts":  # a program makes its own data
+        from mlrun.experiment.rollouts import assemble_rollouts
+
+        experiment = assemble_rollouts(config, known, fresh)
         return dataclasses.replace(experiment, engine=equip(experiment.engine, known))
     own = call_data(config.data, known) if isinstance(config.data, Target) else None
     if _is_lightning(config, own, known):

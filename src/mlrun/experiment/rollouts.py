@@ -57,49 +57,52 @@ class RolloutSettings(DataSettings):
             if getattr(self, field.name) != field.default:
                 raise SettingError(field.name, "does not apply to rollouts, which have no rows to split. Remove it.")
 
-    def assemble(self, config: Config, known: Mapping[str, Any], fresh: bool) -> Experiment:
-        _refuse_what_does_not_apply(config)
-        engine = choose_engine(config, "numpy")
-        trainer = config.trainer
-        batch_size = trainer.batch_size or max(DEFAULT_BATCH_SIZE, trainer.microbatch_size or 1)
-        if batch_size < 2 and self.baseline == "leave_one_out":
-            raise SettingError("trainer.batch_size", "leaves no other rollout for a baseline. Set data.baseline=none.")
-        microbatch_size = engine.microbatch_size(batch_size, trainer.microbatch_size)
-        epochs = trainer.epochs or (None if trainer.max_steps else DEFAULT_EPOCHS)
-        trainer = dataclasses.replace(trainer, batch_size=batch_size, microbatch_size=microbatch_size, epochs=epochs)
-        config = dataclasses.replace(config, engine=engine, trainer=trainer)
 
-        with setting(FLOAT, np.dtype(config.dtype)), users_code("model"):
-            runner = Runner(self.concurrency, self.timeout)
-            episodes = Episodes(build_program(config, known), runner, self.baseline, RESERVED)
-            surrogate = Surrogate([], episodes.ops)
-            forward = _SurrogateForward(surrogate, lambda output, y: output, config.dtype)
-            config, weights = starting_weights(config, forward.weights(), fresh)
-            surrogate.load(weights)
-            surrogate.sites = _probe(episodes, config.seed)
-        source = Rollouts(
-            episodes=episodes,
-            surrogate=surrogate,
-            seed=config.seed,
-            dtype=config.dtype,
-            batch_size=batch_size,
-            microbatch_size=microbatch_size,
-            steps_per_epoch=self.steps_per_epoch,
-        )
+def assemble_rollouts(config: Config, known: Mapping[str, Any], fresh: bool) -> Experiment:
+    settings = config.data
+    assert isinstance(settings, RolloutSettings)
+    _refuse_what_does_not_apply(config)
+    engine = choose_engine(config, "numpy")
+    trainer = config.trainer
+    batch_size = trainer.batch_size or max(DEFAULT_BATCH_SIZE, trainer.microbatch_size or 1)
+    if batch_size < 2 and settings.baseline == "leave_one_out":
+        raise SettingError("trainer.batch_size", "leaves no other rollout for a baseline. Set data.baseline=none.")
+    microbatch_size = engine.microbatch_size(batch_size, trainer.microbatch_size)
+    epochs = trainer.epochs or (None if trainer.max_steps else DEFAULT_EPOCHS)
+    trainer = dataclasses.replace(trainer, batch_size=batch_size, microbatch_size=microbatch_size, epochs=epochs)
+    config = dataclasses.replace(config, engine=engine, trainer=trainer)
 
-        rule = with_cycled_momentum(config).optimizer
-        assert isinstance(rule, Rule)
-        with users_code("The program's modules cannot run on a batch"):
-            pair = _two_microbatches(source)
-            if engine.traces:
-                program, update, state = traced_program(forward, lambda mode: [pair], rule, trainer)
-            else:
-                program, update, state = untraced_program(forward, rule, trainer)
-        engine.check(program)
-        timetable = lay_out_schedule(config, update.rule.lr, self.steps_per_epoch)
-        monitor, mode = choose_monitor(config, list(episodes.logged), [], has_validation=False)
-        recipe = Recipe(config.trainer, program, source, update, timetable, [], monitor, mode)
-        return Experiment(config, engine, source, recipe, state)  # type: ignore[arg-type]
+    with setting(FLOAT, np.dtype(config.dtype)), users_code("model"):
+        runner = Runner(settings.concurrency, settings.timeout)
+        episodes = Episodes(build_program(config, known), runner, settings.baseline, RESERVED)
+        surrogate = Surrogate([], episodes.ops)
+        forward = _SurrogateForward(surrogate, lambda output, y: output, config.dtype)
+        config, weights = starting_weights(config, forward.weights(), fresh)
+        surrogate.load(weights)
+        surrogate.sites = _probe(episodes, config.seed)
+    source = Rollouts(
+        episodes=episodes,
+        surrogate=surrogate,
+        seed=config.seed,
+        dtype=config.dtype,
+        batch_size=batch_size,
+        microbatch_size=microbatch_size,
+        steps_per_epoch=settings.steps_per_epoch,
+    )
+
+    rule = with_cycled_momentum(config).optimizer
+    assert isinstance(rule, Rule)
+    with users_code("The program's modules cannot run on a batch"):
+        pair = _two_microbatches(source)
+        if engine.traces:
+            program, update, state = traced_program(forward, lambda mode: [pair], rule, trainer)
+        else:
+            program, update, state = untraced_program(forward, rule, trainer)
+    engine.check(program)
+    timetable = lay_out_schedule(config, update.rule.lr, settings.steps_per_epoch)
+    monitor, mode = choose_monitor(config, list(episodes.logged), [], has_validation=False)
+    recipe = Recipe(config.trainer, program, source, update, timetable, [], monitor, mode)
+    return Experiment(config, engine, source, recipe, state)
 
 
 class _SurrogateForward(Forward):

@@ -23,6 +23,7 @@ from mlrun.results.using.network import require_fit
 from mlrun.results.using.outcomes import Outcomes
 from mlrun.results.using.saved import Saved
 from mlrun.runs.details import details
+from mlrun.training.engine import Handle
 from mlrun.training.loop import state_of
 from mlrun.training.noise import with_noise
 
@@ -59,10 +60,10 @@ def evaluate_splits(saved: Saved, splits: Sequence[str] = ()) -> Evaluation:
         splits = list(dict.fromkeys(splits or held_out or ["train"]))
         found = _score(saved, experiment, {split: split for split in splits if split != "train"})
         if "train" in splits:
-            if not experiment.data.splits:
+            data = experiment.data
+            if not isinstance(data, Dataset) or not data.splits:
                 raise InputError("A LightningModule's training loader cannot be scored. Use --split val or test.")
-            train = experiment.data.splits["train"]
-            again = _score_rows(saved, saved.config, experiment.data, train, "train")
+            again = _score_rows(saved, saved.config, data, data.splits["train"], "train")
             found = Evaluation(found.engine, again.metrics | found.metrics, again.outcomes | found.outcomes)
         return found
 
@@ -160,12 +161,11 @@ def _state(saved: Saved, experiment: Experiment) -> State:
     return stored
 
 
-def _forwards(handle: Any, experiment: Experiment, split: str) -> Iterator[tuple[Microbatch, Arrays]]:
-    recipe = experiment.recipe
+def _forwards(handle: Handle, experiment: Experiment, split: str) -> Iterator[tuple[Microbatch, Arrays]]:
+    recipe, data = experiment.recipe, experiment.data
+    assert isinstance(data, Dataset)
     limit = recipe.trainer.max_val_batches if split == "val" else None
-    if limit and limit * (recipe.trainer.batch_size or 0) < len(experiment.data.splits[split]):
+    if limit and limit * (recipe.trainer.batch_size or 0) < len(data.splits[split]):
         log.warning("As in training, val is %d batches. trainer.max_val_batches=null scores all of it.", limit)
     batches = (with_noise(batch, recipe.program.eval) for batch in recipe.source.scoring(split, limit))
-    if hasattr(handle, "forward_all"):  # an IPU takes many batches a call
-        return handle.forward_all(batches)
-    return ((batch, handle.forward(batch)) for batch in batches)
+    return handle.forward_all(batches)
