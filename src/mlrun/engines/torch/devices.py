@@ -10,6 +10,7 @@ import torch
 from mlrun.data.keys import reseed_globals
 from mlrun.engines.torch.ranks import RANKS
 from mlrun.settings import SettingError
+from mlrun.training.allocator import keep_freed_memory
 
 if TYPE_CHECKING:
     from mlrun.engines.torch.engine import TorchEngine
@@ -50,8 +51,7 @@ def occupying(engine: "TorchEngine") -> Iterator[torch.device]:
     torch.set_num_threads(engine.threads or threads)
     # Exact resume needs repeatable convolutions, and parity needs float32 ones.
     cudnn.deterministic, cudnn.allow_tf32 = True, False
-    # glibc returns large blocks to the system and faults them in again, every step, until it has freed a larger one.
-    np.empty(30 * 2**20, np.uint8)
+    keep_freed_memory()
     if kind == "cuda":
         torch.cuda.set_device(device)
     try:

@@ -207,7 +207,8 @@ class TorchHandle(Handle):
             objective = outputs["objective"]
             if objective.requires_grad:
                 # A stack has an objective for each trial, and no weight affects another trial's.
-                objective.backward(torch.full_like(objective, scale or 1))
+                total = objective.sum() if objective.ndim else objective
+                (total * scale if scale else total).backward()
         return outputs
 
     def _evaluate(self, batch: Microbatch, mode: str) -> Tensors:

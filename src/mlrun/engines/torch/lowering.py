@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from mlrun.engines.torch.devices import HALVES, to_tensor
 from mlrun.errors import InputError
-from mlrun.graph import Graph, Node
+from mlrun.graph import Graph
 
 Tensors = dict[str, Tensor]
 _ARITHMETIC = ("add", "sub", "mul", "div", "sqrt")
@@ -25,13 +25,6 @@ def _wide(x: Tensor) -> Tensor:
 def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """To torch, no axes means all of them; in a Graph it means none."""
     return lambda x, axes: reduce(_wide(x), axes, keepdim=True) if axes else reduce(x.unsqueeze(0), 0)
-
-
-def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    # The update picks whole tensors by one flag, which on the host needs no copy.
-    if condition.ndim == 0 and condition.is_cpu and x.shape == y.shape and not torch.is_grad_enabled():
-        return x if condition else y
-    return torch.where(condition, x, y)
 
 
 def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, **layout: Any) -> Tensor:
@@ -68,7 +61,7 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
     "pow": torch.pow,
     "cast": lambda x, dtype: x.to(getattr(torch, dtype)),
     "detach": torch.detach,
-    "where": _where,
+    "where": torch.where,
     "equal": torch.eq,
     "less": torch.lt,
     "less_equal": torch.le,
@@ -121,16 +114,23 @@ def _into(kernel: Callable[..., Tensor], place: int, *operands: Tensor) -> Tenso
     return kernel(*operands, out=operands[place])
 
 
-def _exact(node: Node, device: torch.device) -> Callable[..., Tensor] | None:
-    """On a CPU torch's square root is often one bit off, which RMSprop's momentum magnifies. NumPy's is no slower."""
-    if node.op != "sqrt" or device.type != "cpu":
-        return None
+def _on_host(graph: Graph, index: int) -> Callable[..., Tensor] | None:
+    """A better kernel for a CPU, where reading a value costs nothing."""
+    node = graph.nodes[index]
+    if node.op == "where" and graph.nodes[node.inputs[1]].shape == node.shape:
+        return _usually_first
+    return _exact_root if node.op == "sqrt" else None
 
-    def root(x: Tensor) -> Tensor:
-        with np.errstate(invalid="ignore"):
-            return torch.from_numpy(np.asarray(np.sqrt(x.detach().numpy())))
 
-    return root
+def _usually_first(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """The update commits whole tensors by a flag for each trial, which mostly needs no copy."""
+    return x if condition.all() else torch.where(condition, x, y)
+
+
+def _exact_root(x: Tensor) -> Tensor:
+    """Torch's square root is often one bit off, which RMSprop's momentum magnifies. NumPy's is no slower."""
+    with np.errstate(invalid="ignore"):
+        return torch.from_numpy(np.asarray(np.sqrt(x.detach().numpy())))
 
 
 class Lowered:
@@ -154,10 +154,9 @@ class Lowered:
             if node.op not in ("input", "constant")
         ]
         if reuse:
-            self._calls = [
-                (index, _exact(graph.nodes[index], device) or _in_place(graph, index, frees) or kernel, sources, frees)
-                for index, kernel, sources, frees in self._calls
-            ]
+            for place, (index, kernel, sources, frees) in enumerate(self._calls):
+                better = _on_host(graph, index) if device.type == "cpu" else None
+                self._calls[place] = index, better or _in_place(graph, index, frees) or kernel, sources, frees
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensors:
         values: list[Any] = list(self._start)
