@@ -36,7 +36,13 @@ class Swept(NamedTuple):
 
 def sweep(*settings: str, workers: int = 1) -> Swept:
     with tempfile.TemporaryDirectory() as runs:
-        fixed = ("conf=digits_mlp", "engine.threads=1", f"launcher.workers={workers}", f"runs_dir={runs}")
+        fixed = (
+            "conf=digits_mlp",
+            "engine.threads=1",
+            "sweep.stack=false",
+            f"launcher.workers={workers}",
+            f"runs_dir={runs}",
+        )
         start = time.perf_counter()
         (result, megabytes), _ = run_process("-c", DRIVER, "sweep", *fixed, *settings, "--json")
         seconds = time.perf_counter() - start
