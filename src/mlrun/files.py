@@ -29,6 +29,12 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def remove_partial_files(folder: Path) -> None:
+    """Those of a writer that was killed."""
+    for path in folder.glob(f".*{PARTIAL}"):
+        path.unlink(missing_ok=True)
+
+
 def open_regular(path: Path, mode: str = "rb") -> IO[bytes]:
     """For a file in a folder that may be someone else's, where a pipe or a device would hang whoever opens it."""
     # A link is never written through, since it may lead out of the folder.

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import json
 import os
-import shutil
 import time
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 
 import mlrun
+from mlrun.runs.details import details
 from mlrun.runs.run import read_run
 from mlrun.runs.writer import RunWriter
 from mlrun.training.loop import Loop
@@ -90,32 +90,6 @@ def test_a_torn_log_line_and_steps_past_the_checkpoint_are_dropped(unbroken):
     assert_same_run(FOLDER, unbroken)
 
 
-def test_a_crash_before_any_one_file_operation_loses_nothing(project, monkeypatch):
-    settings = [*SMALL, "trainer.epochs=3"]
-    unbroken, left = mlrun.train("digits_mlp", settings).dir, [0]
-
-    def counted(operation):
-        def perhaps(*arguments, **options):
-            left[0] -= 1
-            if left[0] < 0:  # and so for every later one, as for a dead process
-                raise Crash
-            return operation(*arguments, **options)
-
-        return perhaps
-
-    for allowed in range(1000):
-        left[0] = allowed
-        with monkeypatch.context() as patch, contextlib.suppress(Crash):
-            for name in ("replace", "rename", "link", "unlink"):
-                patch.setattr(os, name, counted(getattr(os, name)))
-            mlrun.train("digits_mlp", [*settings, "run_id=a"])
-        assert_same_run(mlrun.train("digits_mlp", [*settings, "run_id=a"]).dir, unbroken)
-        shutil.rmtree(FOLDER)
-        if left[0] >= 0:
-            break
-    assert 20 < allowed < 999
-
-
 def flip(path, place):
     content = bytearray(path.read_bytes())
     content[place] ^= 1
@@ -176,7 +150,7 @@ def test_a_new_rate_is_applied_and_recorded(project):
     crash_after(9, *SMALL, "scheduler=constant")
     run = mlrun.resume("a", ["optimizer.lr=0.5"])
     assert [each["lr"] for each in history(FOLDER, "train")] == [0.01] * 8 + [0.5] * 16
-    assert run._record["changes"] == [{"step": 8, "key": "optimizer.lr", "old": 0.01, "new": 0.5}]
+    assert details(run).changes == [{"step": 8, "key": "optimizer.lr", "old": 0.01, "new": 0.5}]
     assert "lr: 0.5" in (FOLDER / "config.yaml").read_text()
 
 
@@ -209,7 +183,7 @@ def test_a_change_to_a_run_with_no_steps_left_is_refused(unbroken):
 
 def test_the_recorded_thread_count_is_restored(project):
     crash_after(9, *SMALL, "engine.threads=2")
-    assert mlrun.train("digits_mlp", [*SMALL, "run_id=a"])._record["changes"] == []
+    assert details(mlrun.train("digits_mlp", [*SMALL, "run_id=a"])).changes == []
     assert "threads: 2" in (FOLDER / "config.yaml").read_text()
 
 

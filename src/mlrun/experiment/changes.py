@@ -1,5 +1,7 @@
 """Which settings a resumed run may change. Each is applied and recorded, or refused with the way to fork the run."""
 
+import contextlib
+import json
 import shlex
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -9,6 +11,7 @@ from typing import Any, NamedTuple
 from mlrun.errors import InputError
 from mlrun.experiment.config.schema import Config, Target
 from mlrun.graph import State
+from mlrun.runs.run import read_record
 from mlrun.settings import join_key
 from mlrun.training.engine import ENGINE_STATE
 
@@ -34,8 +37,21 @@ class Change(NamedTuple):
         return not self.matches(_INERT)
 
 
+def settings_text(config: Config) -> str:
+    """What run.json keeps of the settings, by which an edit of config.yaml is known for a change."""
+    return json.dumps(config.tree(), default=str, separators=(",", ":"))
+
+
+def find_changes(old: Config, new: Config, folder: Path) -> list[Change]:
+    """`old` is what the run's config.yaml holds. Where run.json says otherwise, that is what the run went by."""
+    before, after = (json.loads(settings_text(config)) for config in (old, new))
+    with contextlib.suppress(KeyError, ValueError, RecursionError):  # the earliest runs have no such text
+        before = _overlaid(before, json.loads(read_record(folder)["settings"]))
+    return [each for each in _differences(before, after, "") if each.key not in ("runs_dir", "run_id")]
+
+
 def allowed_changes(old: Config, new: Config, folder: Path) -> list[Change]:
-    changes = [each for each in _differences(old.tree(), new.tree(), "") if each.key not in ("runs_dir", "run_id")]
+    changes = find_changes(old, new, folder)
     # A torch optimizer or scheduler restores its settings from its own state.
     own_scheduler = isinstance(old.scheduler, Target) or isinstance(new.scheduler, Target)
     restored = ("optimizer*", "scheduler*") if own_scheduler else ("optimizer*",) * isinstance(old.optimizer, Target)
@@ -62,6 +78,13 @@ def refusal(folder: Path, cause: str) -> InputError:
         f"{cause} Fork the run instead, leaving out init_from to start from new weights:\n"
         f"  mlrun train {conf} {weights} KEY=VALUE"
     )
+
+
+def _overlaid(tree: Any, recorded: Any) -> Any:
+    """A key that the schema has gained since the run began is no change."""
+    if not isinstance(tree, dict) or not isinstance(recorded, dict) or "_target_" in recorded:
+        return recorded
+    return tree | {key: _overlaid(tree.get(key), value) for key, value in recorded.items()}
 
 
 def _differences(old: Any, new: Any, key: str) -> Iterator[Change]:

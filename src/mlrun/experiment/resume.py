@@ -9,7 +9,7 @@ from typing import Any
 
 from mlrun.errors import InputError
 from mlrun.experiment.assemble import Experiment, assemble
-from mlrun.experiment.changes import Change, allowed_changes, refusal, require_same_state
+from mlrun.experiment.changes import Change, allowed_changes, find_changes, refusal, require_same_state, settings_text
 from mlrun.experiment.config.schema import AutoEngine, Config, load_config
 from mlrun.experiment.execute import Watcher, execute, progress_facts
 from mlrun.experiment.own_code import imported_files, importing_from, roots_on_resume
@@ -18,6 +18,7 @@ from mlrun.experiment.signals import catching_signals
 from mlrun.files import write_atomically
 from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.checkpoints import Checkpoints
+from mlrun.runs.description import checksum, restore_description
 from mlrun.runs.metric_log import read_records
 from mlrun.runs.provenance import versions
 from mlrun.runs.run import Run, read_run
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def resume_run(folder: Path, overrides: Sequence[str], watcher: Watcher, current_code: bool = False) -> Run:
-    config = load_config(str(folder / "config.yaml"), overrides)[0] if overrides else None
+    config = saved_config(folder, overrides) if overrides else None
     if config and config.run_id not in (None, folder.name):
         raise InputError("run_id cannot change on resume. To rename a run, rename its folder while it is stopped.")
     return continue_run(folder, config, watcher, current_code)
@@ -38,16 +39,17 @@ def resume_run(folder: Path, overrides: Sequence[str], watcher: Watcher, current
 def continue_run(folder: Path, config: Config | None, watcher: Watcher, current_code: bool = False) -> Run:
     """Continues under `config`, or under the run's own."""
     return on_every_rank(
-        lambda: config or load_config(str(folder / "config.yaml"))[0],
+        lambda: config or saved_config(folder),
         lambda: _continue_run(folder, config, watcher, current_code),
     )
 
 
 def _continue_run(folder: Path, config: Config | None, watcher: Watcher, current_code: bool) -> Run:
     with contextlib.closing(RunWriter.reopen(folder)) as writer:
-        saved, checkpoint = load_config(str(folder / "config.yaml"))[0], newest_checkpoint(folder)
+        _require_whole_record(writer)
+        saved, checkpoint = saved_config(folder), newest_checkpoint(folder)
         completed = writer.record["status"] == "completed" and checkpoint and checkpoint.step == writer.record["step"]
-        if completed and checkpoint and config is None:
+        if completed and checkpoint and config is None and not find_changes(saved, saved, folder):
             return _leave_completed(folder, checkpoint)
         roots = roots_on_resume(folder, writer.record["code"], current_code) if saved.uses_own_code else []
         with importing_from(roots):
@@ -64,6 +66,13 @@ def _continue_run(folder: Path, config: Config | None, watcher: Watcher, current
                 return execute(experiment, writer, checkpoint, watcher, stop)
 
 
+def saved_config(folder: Path, overrides: Sequence[str] = ()) -> Config:
+    path = folder / "config.yaml"
+    if not path.is_file():
+        raise InputError(f"{folder} has lost its config.yaml. Restore it from a copy.")
+    return load_config(str(path), overrides)[0]
+
+
 def launch_facts(experiment: Experiment) -> dict[str, Any]:
     """What run.json says of how the run is being carried out."""
     recipe, described = experiment.recipe, experiment.config.tree()
@@ -78,6 +87,8 @@ def launch_facts(experiment: Experiment) -> dict[str, Any]:
         "mode": recipe.mode,
         "versions": versions(),
         "fingerprint": experiment.fingerprint,
+        "description": checksum(experiment.data.document()),
+        "settings": settings_text(experiment.config),
     }
 
 
@@ -93,6 +104,14 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
     return checkpoint
 
 
+def _require_whole_record(writer: RunWriter) -> None:
+    for key in ("code", "changes", "fingerprint", "total_steps", "versions"):
+        if key not in writer.record:
+            raise InputError(
+                f"{writer.folder / 'run.json'} is damaged: its '{key}' is missing. Restore it from a copy."
+            )
+
+
 def _leave_completed(folder: Path, checkpoint: Checkpoint) -> Run:
     with contextlib.suppress(OSError):
         _rewind(folder, checkpoint)
@@ -102,7 +121,8 @@ def _leave_completed(folder: Path, checkpoint: Checkpoint) -> Run:
 
 def _inherit(config: Config, saved: Config) -> Config:
     """What the first launch found out for itself is not found out again: the engine, its threads, and `latest`."""
-    assert not isinstance(saved.engine, AutoEngine)
+    if isinstance(saved.engine, AutoEngine):
+        raise InputError("The run's config.yaml no longer names its engine. Restore it from a copy.")
     engine = config.engine
     if isinstance(engine, AutoEngine):
         engine = build(type(saved.engine), engine.keys, "engine")
@@ -154,15 +174,17 @@ def take_over(
     if facts["total_steps"] != writer.record["total_steps"] and experiment.recipe.timetable.follows_length:
         log.warning("The schedule now spans the new length, so the rate jumps at step %d.", step + 1)
     try:
+        Checkpoints(folder).tidy()
         checkpoint = checkpoint and _rewind(folder, checkpoint)
+        restore_description(folder, experiment.data.document())
         if new_code:
             changes = [*changes, *_replace_code(writer, new_code)]
         for change in changes:
             log.info("From step %d on, %s is %s (it was %s).", step + 1, change.key, change.new, change.old)
         history = [*writer.record["changes"], *({"step": step, **change._asdict()} for change in changes)]
-        writer.claim(**facts, **(progress_facts(checkpoint.record) if checkpoint else {}), changes=history)
-        if changes:
+        if changes:  # first, so that after a kill the next resume finds them there and records them
             write_atomically(folder / "config.yaml", experiment.config_file())
+        writer.claim(**facts, **(progress_facts(checkpoint.record) if checkpoint else {}), changes=history)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Mend that and resume again.") from error
     return checkpoint

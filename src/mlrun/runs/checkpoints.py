@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlrun.errors import InputError
-from mlrun.files import PARTIAL, write_atomically
+from mlrun.files import remove_partial_files, write_atomically
 from mlrun.runs.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
 
 log = logging.getLogger(__name__)
@@ -59,10 +59,12 @@ class Checkpoints:
                 f"`mlrun train conf={self.folder.with_name('config.yaml')}`."
             ) from damage
 
+    def tidy(self) -> None:
+        self.folder.mkdir(exist_ok=True)  # a copy of a run may have left out an empty folder
+        remove_partial_files(self.folder)
+
     def rewind(self, checkpoint: Checkpoint) -> bool:
         """Makes the folder as it was when `checkpoint` was saved. False if the best that it names is lost."""
-        for path in self.folder.glob(f".*{PARTIAL}"):
-            path.unlink()
         if not _holds(self.last, checkpoint.step):
             write_atomically(self.last, checkpoint.encode())
         for path in self._earlier():

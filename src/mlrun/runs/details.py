@@ -23,6 +23,7 @@ class Details:
     monitor: str | None = None
     mode: str | None = None
     fingerprint: str | None = None
+    description: str | None = None  # the checksum of data.json
     versions: dict[str, str] = field(default_factory=dict)
     git: dict[str, Any] | None = None  # commit and dirty
     code: dict[str, Any] = field(default_factory=lambda: {"roots": [], "files": {}})
@@ -56,7 +57,7 @@ def details(run: Run) -> Details:
 
 def document(run: Run) -> dict[str, Any]:
     """All of run.json that is of use to a reader."""
-    return {key: value for key, value in run._record.items() if key != "owner"}
+    return {key: value for key, value in run._record.items() if key not in ("owner", "settings")}
 
 
 def amended(run: Run, status: str | None = None, **facts: Any) -> Run:

@@ -27,14 +27,14 @@ def read_records(folder: Path) -> Iterator[dict[str, Any]]:
                 record = json.loads(line)
             except (ValueError, RecursionError):
                 continue
-            if isinstance(record, dict) and isinstance(record.get("step"), int):
+            if isinstance(record, dict) and isinstance(record.get("step"), int) and "split" in record:
                 yield record
 
 
 class MetricLog:
     def __init__(self, folder: Path, step: int, count: int) -> None:
         """Opens the log as it was at the checkpoint of `step`, which had seen `count` records."""
-        kept = [record for record in read_records(folder) if record["step"] <= step and record.get("split") != "test"]
+        kept = [record for record in read_records(folder) if record["step"] <= step and record["split"] != "test"]
         if len(kept) < count:
             log.warning("%s has lost %d of its earlier records.", folder / NAME, count - len(kept))
         self._path = folder / NAME

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import socket
 import time
@@ -13,6 +14,8 @@ from typing import Any
 from mlrun.errors import InputError, suggest
 from mlrun.files import read_regular
 from mlrun.runs.lock import is_locked
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 HEARTBEAT_SECONDS = 10
@@ -52,7 +55,7 @@ def _are_texts(values: Any, kind: type) -> bool:
 _SOUND: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("created", "heartbeat"), lambda value: 0 <= value < 1e11),
     **dict.fromkeys(
-        ("kind", "model", "data", "tier", "mode", "fingerprint", "owner", "command"),
+        ("kind", "model", "data", "tier", "mode", "fingerprint", "owner", "command", "settings"),
         lambda value: isinstance(value, str),
     ),
     **dict.fromkeys(("error", "monitor"), lambda value: isinstance(value, str | None)),
@@ -172,7 +175,8 @@ def is_alive(folder: Path, record: dict[str, Any]) -> bool:
 
 
 def has_pulse(record: dict[str, Any]) -> bool:
-    return time.time() - record["heartbeat"] < LOST_AFTER_SECONDS
+    # One from the future proves no more than an old one, and would keep a dead run running until the clock got there.
+    return abs(time.time() - record["heartbeat"]) < LOST_AFTER_SECONDS
 
 
 def engine_label(name: str, simulated: bool) -> str:
@@ -217,6 +221,8 @@ def find_run_or_sweep(reference: str, runs_dir: Path) -> Run:
     if reference in names or (reference and has_record(runs_dir / reference)):
         return read_run(runs_dir / reference)
     if reference == "latest" and (runs := list_runs(runs_dir)[0]):
+        if runs[-1]._record["created"] > time.time() + LOST_AFTER_SECONDS:
+            log.warning("%s is the latest only by a clock that was ahead of this one. Check `mlrun ls`.", runs[-1].id)
         return runs[-1]
     sweep, _, trial = reference.partition("/")
     if sweep and trial and (sweep == "latest" or any(name.startswith(sweep) for name in names)):

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from mlrun.errors import InputError, RunError
-from mlrun.files import PARTIAL, to_json, write_atomically, write_json
+from mlrun.files import PARTIAL, remove_partial_files, to_json, write_atomically, write_json
 from mlrun.runs.details import details
 from mlrun.runs.lock import Lock, is_locked
 from mlrun.runs.pulse import PULSE
@@ -92,8 +92,7 @@ class RunWriter:
         """Marks the run as running in this process, and keeps saying so until `close`."""
         if facts or not self._stamped:
             self._stamp(**facts)
-        for path in self.folder.glob(f".*{PARTIAL}"):
-            path.unlink()
+        remove_partial_files(self.folder)
         (self.folder / "traceback.txt").unlink(missing_ok=True)
         pending_path(self.folder).unlink(missing_ok=True)
         PULSE.add(self._beat)

@@ -1,0 +1,32 @@
+"""Plants a fault in each Python process that has this folder on its path and FAULT in its environment.
+
+FAULT is "WHO WHAT NUMBER". A process whose command line holds WHO counts its changes to files under runs/, and just
+before change NUMBER it is killed, or from that change on its disk is full.
+"""
+
+import errno
+import os
+import signal
+import sys
+
+
+def plant(what, left):
+    def watch(event, arguments):
+        nonlocal left
+        creates = event == "os.mkdir" or (event == "open" and arguments[2] & os.O_CREAT)
+        if (creates or event in ("os.rename", "os.link", "os.remove")) and "runs/" in str(arguments[0]):
+            left -= 1
+            if left == -1:
+                os.close(os.open(os.environ["FAULT_MET"], os.O_CREAT))
+            if left < 0 and what == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if left < 0 and (event == "os.link" or (creates and not os.path.exists(arguments[0]))):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(arguments[0]))
+
+    sys.addaudithook(watch)
+
+
+if "FAULT" in os.environ:
+    who, what, number = os.environ["FAULT"].split()
+    if who in sys.orig_argv:
+        plant(what, int(number))
