@@ -24,8 +24,11 @@ from scripts.tasks import TASKS
 NUMPY, TORCH, UNSTACKED = "mlrun, NumPy", "mlrun, torch", "mlrun, NumPy, sweep.stack=false"
 LOOP, LIGHTNING, MULTIRUN = "Tight torch loop", "Stock Lightning", "Lightning under Hydra multirun"
 FLOOR = "Matrix products alone"
+CPU_ONLY = (NUMPY, UNSTACKED, FLOOR)
 USUAL, LONG = "20 epochs", "200 epochs"
 USUAL_SWEEP, LONG_SWEEP = f"{TRIALS} trials of 20 epochs", f"{TRIALS} trials of 200 epochs"
+
+Contenders = Mapping[str, Callable[[], Measurement]]
 
 
 class Ratio(NamedTuple):
@@ -39,7 +42,7 @@ class Ratio(NamedTuple):
 class Row(NamedTuple):
     title: str
     seconds: Callable[[Measurement], float]
-    contenders: Mapping[str, Callable[[], Measurement]]
+    contenders: Contenders
     ratios: Sequence[Ratio]
     repeats: int
     # Contenders draw their own weights and batches, so their accuracies differ as two seeds' do.
@@ -64,29 +67,29 @@ def define_rows(threads: int, data: str, device: str) -> dict[str, Row]:
         Work(task, epochs, threads, data) for task, epochs in (("digits", 20), ("digits", 200), ("mlp", 6), ("cnn", 3))
     )
     on_torch = ("engine=torch", f"engine.accelerator={device}")
+    ours, engine = (NUMPY, ()) if device == "cpu" else (TORCH, on_torch)
 
-    def single(work: Work) -> dict[str, Callable[[], Measurement]]:
-        torch = {
-            TORCH: partial(work.train, *on_torch),
-            LOOP: partial(work.torch_loop, device),
-            LIGHTNING: partial(work.lightning, device),
+    def on_device(contenders: Contenders) -> Contenders:
+        return {name: each for name, each in contenders.items() if device == "cpu" or name not in CPU_ONLY}
+
+    def single(work: Work) -> Contenders:
+        torch = {TORCH: partial(work.train, *on_torch), LOOP: partial(work.torch_loop, device)}
+        return on_device({NUMPY: work.train, **torch, LIGHTNING: partial(work.lightning, device), FLOOR: work.floor})
+
+    sweeps = on_device(
+        {
+            ours: partial(digits.sweep, *engine),
+            UNSTACKED: partial(digits.sweep, "sweep.stack=false"),
+            MULTIRUN: partial(digits.multirun, device),
+            FLOOR: partial(digits.floor, TRIALS),
         }
-        return {NUMPY: work.train, **torch, FLOOR: work.floor} if device == "cpu" else torch
-
-    stacked = {NUMPY: digits.sweep, UNSTACKED: partial(digits.sweep, "sweep.stack=false")}
-    sweeps = {
-        **(stacked if device == "cpu" else {TORCH: partial(digits.sweep, *on_torch)}),
-        MULTIRUN: partial(digits.multirun, device),
-        **({FLOOR: partial(digits.floor, TRIALS)} if device == "cpu" else {}),
-    }
-    engine = () if device == "cpu" else on_torch
+    )
     lengths = {
         USUAL: partial(digits.train, *engine),
         LONG: partial(long.train, *engine),
         USUAL_SWEEP: partial(digits.sweep, *engine),
         LONG_SWEEP: partial(long.sweep, *engine),
     }
-    ours = NUMPY if device == "cpu" else TORCH
     epochs = [Ratio(ours, LOOP), Ratio(TORCH, LIGHTNING)]
     growth = [
         Ratio(*pair, figure)

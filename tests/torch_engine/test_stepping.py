@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+import mlrun
 from mlrun.autograd.stacking import stack_graphs
 from mlrun.engines.torch import handle as handles
 from mlrun.engines.torch.handle import TorchHandle
@@ -17,6 +18,7 @@ from mlrun.experiment.config.schema import load_config
 from mlrun.training.engine import Outcome
 from mlrun.training.loop import Loop, NoJournal
 from mlrun.training.stack import Stack, stack_states
+from support import saved
 
 FUSED = ["adam", "adamw", "{name:adam,amsgrad:true,weight_decay:0.1}", "{name:adamw,amsgrad:true,betas:[0.3,0.9]}"]
 
@@ -137,3 +139,25 @@ def test_a_stack_trains_each_trial_as_if_alone_though_one_diverges(project):
         assert loops[seat].progress.metrics == pytest.approx(loop.progress.metrics, abs=1e-8)
         for name, expected in alone.state().items():
             np.testing.assert_allclose(handle.state()[name][seat], expected, rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_a_buffer_set_to_a_weight_keeps_its_value_from_before_the_update(project, optimizer):
+    (project / "own.py").write_text("""
+import numpy as np
+from mlrun import nn
+
+class Remembering(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 10)
+        self.register_buffer("before", np.zeros(10, "float32"))
+
+    def forward(self, x):
+        if self.training:
+            self.before = self.bias.detach()
+        return super().forward(x.flatten(1))
+""")
+    settings = ["engine=torch", "model={_target_:own.Remembering}", f"optimizer={optimizer}", "trainer.max_steps=1"]
+    state = saved(mlrun.train(None, settings).dir)
+    initial = saved(mlrun.train(None, [*settings, "optimizer.lr=0"]).dir)["model/bias"]
+    assert (state["model/bias"] != initial).all() and (state["model/before"] == initial).all()

@@ -20,7 +20,7 @@ from mlrun.engines.torch.packing import pack, unpack
 from mlrun.engines.torch.precision import LossScale
 from mlrun.engines.torch.ranks import RANKS, Ranks
 from mlrun.engines.torch.trainer import make_callbacks
-from mlrun.engines.torch.updating import FusedAdam, GraphUpdate
+from mlrun.engines.torch.updating import FusedAdam, GraphUpdate, mean_buffers
 from mlrun.graph import Arrays, Program, State
 from mlrun.optim.update import EMA
 from mlrun.training.driver import drive
@@ -159,7 +159,8 @@ class TorchHandle(Handle):
         reported, written, objectives = [], [], []
         for batch in batches[ranks.rank :: ranks.size]:
             outputs = self._backward(batch, scale)
-            written.append({name: outputs.pop(name).detach() for name in self._written})
+            # Copies, since one may be a view of a weight that the update overwrites.
+            written.append({name: outputs.pop(name).detach().clone() for name in self._written})
             reported.append(self._reported(batch, outputs))
             objectives.append(outputs["objective"].detach())
         if ranks.size == 1:
@@ -171,24 +172,9 @@ class TorchHandle(Handle):
             objective = to_tensor(np.asarray(sum(each["objective"] for each in reported)), self.device)
         for parameter, grad in zip(self._trained.values(), ranks.add_up(self._gradients()), strict=True):
             parameter.grad = grad / scale if scale else grad
-        return reported, {"objective": objective, **self._mean_buffers(written, len(batches), ranks)}
-
-    def _mean_buffers(self, written: list[Tensors], count: int, ranks: Ranks) -> Tensors:
-        if not self._written or (count == 1 and ranks.size == 1):
-            return {f"written/{name}": written[0][name] for name in self._written}
         before = self.network.tensors()
-        floats = [name for name in self._written if before[name].is_floating_point()]
-        # The mean of the changes, so that a buffer that nothing wrote keeps its every bit.
-        changes = [torch.zeros_like(before[name]) for name in floats]
-        for each in written:
-            for name, change in zip(floats, changes, strict=True):
-                change += torch.where(each[name] == before[name], 0, each[name] - before[name])
-        totals = ranks.add_up(changes) if floats else []
-        means = {name: before[name] + total / count for name, total in zip(floats, totals, strict=True)}
-        if counters := [name for name in self._written if name not in means]:  # they have no mean
-            first = [written[0][name].long() if ranks.rank == 0 else before[name].long() * 0 for name in counters]
-            means |= {name: each.to(before[name]) for name, each in zip(counters, ranks.add_up(first), strict=True)}
-        return {f"written/{name}": value for name, value in means.items()}
+        means = mean_buffers({name: before[name] for name in self._written}, written, len(batches), ranks)
+        return reported, {"objective": objective, **{f"written/{name}": mean for name, mean in means.items()}}
 
     def _apply(self, step: Step, inputs: Tensors) -> Tensors:
         weights = self.network.tensors()

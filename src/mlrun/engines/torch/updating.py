@@ -8,10 +8,29 @@ import torch
 
 from mlrun.engines.torch.devices import to_tensor
 from mlrun.engines.torch.lowering import Lowered, Tensors
+from mlrun.engines.torch.ranks import Ranks
 from mlrun.graph import Program, State
 from mlrun.optim.rules import Adam, AdamW, Group
 from mlrun.optim.update import Update
 from mlrun.training.engine import Step
+
+
+def mean_buffers(before: Tensors, written: Sequence[Tensors], count: int, ranks: Ranks) -> Tensors:
+    """The buffers' mean over all `count` microbatches, given what this rank's have written."""
+    if not before or (count == 1 and ranks.size == 1):
+        return {name: written[0][name] for name in before}
+    floats = [name for name, buffer in before.items() if buffer.is_floating_point()]
+    # The mean of the changes, so that a buffer that nothing wrote keeps its every bit.
+    changes = [torch.zeros_like(before[name]) for name in floats]
+    for each in written:
+        for name, change in zip(floats, changes, strict=True):
+            change += torch.where(each[name] == before[name], 0, each[name] - before[name])
+    totals = ranks.add_up(changes) if floats else []
+    means = {name: before[name] + total / count for name, total in zip(floats, totals, strict=True)}
+    if counters := [name for name in before if name not in means]:  # they have no mean
+        first = [written[0][name].long() if ranks.rank == 0 else before[name].long() * 0 for name in counters]
+        means |= {name: each.to(before[name]) for name, each in zip(counters, ranks.add_up(first), strict=True)}
+    return means
 
 
 class GraphUpdate:
