@@ -30,9 +30,10 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Those of a writer that was killed."""
+    """Those of a writer that was killed. A folder stays: it may be a trial that another process is creating."""
     for path in folder.glob(f".*{PARTIAL}"):
-        path.unlink(missing_ok=True)
+        if not path.is_dir():
+            path.unlink(missing_ok=True)
 
 
 def open_regular(path: Path, mode: str = "rb") -> IO[bytes]:

@@ -1,0 +1,45 @@
+"""A sweep whose driver or worker is killed, or finds the disk full, at any one of its changes to the folder."""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from faults.harness import faulted
+from support import assert_same_run, command
+
+SWEEP = ["sweep", "conf=small.yaml", "trainer.epochs=2", "optimizer.lr=0.3,0.1", "launcher.workers=1", "run_id=s"]
+PROCESSES = {"driver": "sweep", "worker": "mlrun.sweep.local.worker"}
+
+
+def finish(*arguments):
+    done = command(*arguments, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def break_and_finish(who, what, numbers, *settings):
+    """Returns how many of the faults came about."""
+    unbroken, met = finish(*SWEEP, *settings, "runs_dir=whole"), 0
+    for number in numbers:
+        shutil.rmtree("runs", ignore_errors=True)
+        if not faulted(f"{PROCESSES[who]} {what} {number}", *SWEEP, *settings):
+            break
+        met += 1
+        assert finish(*SWEEP, *settings)["leaderboard"] == unbroken["leaderboard"]
+        for trial in unbroken["trials"]:
+            assert_same_run(Path("runs/s", trial["id"]), trial["dir"])
+        assert Path("runs/s/leaderboard.csv").read_text() == Path("whole/s/leaderboard.csv").read_text()
+    return met
+
+
+def test_a_worker_that_is_killed_while_it_creates_a_trial():
+    assert break_and_finish("worker", "kill", [8]) == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("who", "what"), [("driver", "kill"), ("driver", "full"), ("worker", "kill")])
+def test_at_every_change(who, what):
+    assert break_and_finish(who, what, itertools.count()) > 10
