@@ -6,6 +6,7 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import Token
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import numpy as np
@@ -184,7 +185,7 @@ class Op(Generic[T]):
         elif run.closed:
             raise asyncio.CancelledError
         call: OpResult[T] = OpResult(self, run, args, kwargs, sources)
-        token = CALL.set(call)
+        token: Token | None = CALL.set(call)
         try:
             value = await self.forward(*values, **named)
             if isinstance(value, OpResult):
@@ -195,7 +196,7 @@ class Op(Generic[T]):
             if run.raised is None or run.raised[0] is not error:
                 run.raised = error, call
             if isinstance(error, GeneratorExit):  # abandoned, and being collected in some other context
-                token = run_token = None  # type: ignore[assignment]
+                token = run_token = None
             raise
         finally:
             if token:

@@ -12,6 +12,7 @@ import numpy as np
 
 from mlrun.autograd.tracing import UnrepeatableError
 from mlrun.engines.numpy.engine import NumpyEngine
+from mlrun.engines.torch.engine import TorchEngine
 from mlrun.errors import InputError, users_code
 from mlrun.experiment.assemble import Experiment, assemble, choose_engine
 from mlrun.experiment.config.schema import AutoEngine, Config, load_config
@@ -55,10 +56,10 @@ def check_model(config: Config, roots: Sequence[Path], full: bool = False, rows:
 
 def single(engine: Any) -> Any:
     """The engine in one process and at full precision."""
-    plain = {"devices": 1, "num_nodes": 1, "precision": None, "compile": False}
+    plain: dict[str, Any] = {"devices": 1, "num_nodes": 1, "precision": None, "compile": False}
     if isinstance(engine, AutoEngine):
         return AutoEngine({key: value for key, value in engine.keys.items() if key not in plain})
-    return dataclasses.replace(engine, **{key: value for key, value in plain.items() if hasattr(engine, key)})
+    return dataclasses.replace(engine, **plain) if isinstance(engine, TorchEngine) else engine
 
 
 def _check(config: Config, scratch: Path, full: bool, rows: int | None) -> Report:
@@ -115,7 +116,7 @@ def _examine(subject: Any, experiment: Experiment, full: bool) -> Report:
         cause = f"It gave {first!r}, then {again[0]!r}: it reads a random source, or a state, that mlrun does not seed."
         return Report([Check(REPEATABLE, "failed", cause)])
     checks, seed = [Check(REPEATABLE, "passed")], experiment.config.seed
-    unreached = {*experiment.recipe.program.unused, *getattr(subject, "unreached", ())}
+    unreached = {*experiment.recipe.program.unused, *subject.unreached}
     for name, finding in compare(subject, seed, full).items():
         check = judge(name.removeprefix("model/"), [finding])
         if name not in unreached or check.status == "failed":

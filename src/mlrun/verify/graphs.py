@@ -38,6 +38,8 @@ _ON_KINK: dict[str, Callable[..., np.ndarray]] = {
 class GraphSubject:
     """What is detached is held at its value at the point, so that a stopped gradient is no false alarm."""
 
+    unreached: frozenset[str] = frozenset()  # a Program lists its own
+
     def __init__(
         self, graph: Graph, state: State, batch: Microbatch, names: Sequence[str], handle: Handle | None = None
     ) -> None:

@@ -118,10 +118,10 @@ def _onnx(saved: Saved) -> tuple[bytes, float]:
 def _sample(network: Network, rows: int) -> Arrays:
     generator, like = np.random.default_rng(rows), network.saved.zeros("x", rows)
     if not like:
-        example = getattr(network.module, "example_input_array", None)
+        example: Any = getattr(network.module, "example_input_array", None)
         if not hasattr(example, "shape"):
             raise InputError("ONNX needs the input's shape. Set self.example_input_array to a tensor in the module.")
-        like = {"x": np.repeat(example[:1].cpu().numpy(), rows, 0)}  # type: ignore[index]
+        like = {"x": np.repeat(example[:1].cpu().numpy(), rows, 0)}
     tokens = len(network.saved.classes) if network.saved.kind == "text" else 2
     return {
         name: (

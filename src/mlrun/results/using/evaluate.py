@@ -23,7 +23,7 @@ from mlrun.results.using.network import require_fit
 from mlrun.results.using.outcomes import Outcomes
 from mlrun.results.using.saved import Saved
 from mlrun.runs.details import details
-from mlrun.training.engine import Handle
+from mlrun.training.engine import Handle, ScoresItself
 from mlrun.training.loop import state_of
 from mlrun.training.noise import with_noise
 
@@ -145,8 +145,8 @@ def _score(saved: Saved, experiment: Experiment, names: dict[str, str]) -> Evalu
         return found
     with users_code("Scoring failed"), experiment.engine.open(recipe.program, _state(saved, experiment)) as handle:
         for split, name in names.items():
-            if recipe.program.tier == "lightning":
-                scores = handle.score(split)  # type: ignore[attr-defined]
+            if isinstance(handle, ScoresItself):
+                scores = handle.score(split)
             else:
                 outcomes = Outcomes(saved)
                 scores = recipe.score(outcomes.watch(_forwards(handle, experiment, split)))
