@@ -16,7 +16,7 @@ from mlrun.runs.details import details
 from mlrun.runs.run import read_run
 from support import assert_same_run, history
 
-FILES = ["run.json", "config.yaml", "metrics.jsonl", ".lock"]
+FILES = ["data.json", "run.json", "config.yaml", "metrics.jsonl", ".lock"]
 FILES += [f"checkpoints/{name}.safetensors" for name in ("last", "best")]
 READING = ["ls", "show a", "compare a whole/a", "eval a", "predict a rows.npz --out out.csv"]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -19,6 +18,7 @@ from mlrun.experiment.own_code import importing_from
 from mlrun.graph import Arrays
 from mlrun.runs.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
 from mlrun.runs.checkpoints import Checkpoints
+from mlrun.runs.description import read_description
 from mlrun.runs.details import details
 from mlrun.runs.run import Run, find_run, find_run_or_sweep
 
@@ -119,18 +119,18 @@ def read_saved(run: Run, which: str = "best", overrides: Sequence[str] = ()) -> 
         raise InputError(f"{damage} Restore it from a copy, or try --checkpoint {other}.") from damage
     if run.status != "completed":
         log.warning("%s is %s; these are its weights at step %d.", run.id, run.status, checkpoint.step)
-    return Saved(run, config, _read_description(run.dir / "data.json"), checkpoint, which)
+    return Saved(run, config, _described(run), checkpoint, which)
 
 
-def _read_description(path: Path) -> dict[str, Any]:
+def _described(run: Run) -> dict[str, Any]:
     blank: dict[str, Any] = {"arrays": {}, "task": None, "classes": [], "preprocessing": {}}
     try:
-        described = blank | json.loads(path.read_bytes())
+        described = blank | read_description(run)
         for spec in described["arrays"].values():
             np.empty((0, *spec["shape"]), spec["dtype"])
         return described | {"classes": list(described["classes"]), "preprocessing": dict(described["preprocessing"])}
-    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{run.dir / 'data.json'} is damaged. Restore it from a copy.") from error
 
 
 def _same(one: Path, other: Path) -> bool:
