@@ -157,7 +157,8 @@ def _lower(b: Builder, node: Node, inputs: list[str], weights: State) -> str:
         return b.constant(options["value"].array)
     if node.op not in LOWERINGS:
         reasons = {"input": "needs targets or random numbers to predict", "custom": "calls a custom Function"}
-        reason = reasons.get(node.op, "normalises by the statistics of its batch")
+        reasons |= dict.fromkeys(TRAINING_ONLY, "normalises by the statistics of its batch")
+        reason = reasons.get(node.op, f"calls {node.op}")
         place = f" (at {node.line})" * bool(node.line and node.op != "input")
         raise InputError(f"The model {reason}{place}, which ONNX cannot hold. Export its weights as .safetensors.")
     return LOWERINGS[node.op](b, *inputs, **options)
