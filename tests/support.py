@@ -1,14 +1,46 @@
 """What tests of whole runs share."""
 
+import contextlib
 import json
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import pytest
 from safetensors.numpy import load_file
 
+from mlrun.training.loop import Loop
+
 COMMAND = [sys.executable, "-m", "mlrun"]
+ENGINES = {
+    "numpy": [],
+    "torch": ["engine=torch", "engine.accelerator=cpu", "engine.threads=1"],
+    "popxl": ["engine=popxl", "engine.device=sim", "engine.threads=1", "engine.steps_per_call=2"],
+}
+
+
+def on_engines(*quick):
+    """Runs a test on each engine, with its settings as `engine`. Only the `quick` ones are in the default suite."""
+    cases = [
+        pytest.param(each, id=name, marks=[pytest.mark.long] * (name not in quick)) for name, each in ENGINES.items()
+    ]
+    return pytest.mark.parametrize("engine", cases)
+
+
+@contextlib.contextmanager
+def after_step(step, action):
+    """Calls `action` once, in a run of this process that has just taken the step."""
+    after_steps, waiting = Loop.after_steps, [action]
+
+    def watched(loop, *arguments):
+        after_steps(loop, *arguments)
+        if loop.progress.step >= step and waiting:
+            waiting.pop()()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Loop, "after_steps", watched)
+        yield
 
 
 def command(*arguments, **options):

@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 import mlrun
-from mlrun.training.loop import Loop
-from support import command, wait_until
+from support import after_step, command, wait_until
 
 CONFIG = """
 data: {name: arrays, path: rows.npz}
@@ -22,11 +21,6 @@ optimizer: {name: adam, lr: 0.3}
 engine: {name: numpy, threads: 1}
 trainer: {epochs: 3, batch_size: 8, log_every_steps: 1, checkpoint_every_steps: 3}
 """  # 6 steps
-ENGINES = {
-    "numpy": [],
-    "torch": ["engine=torch", "engine.accelerator=cpu", "engine.threads=1"],
-    "popxl": ["engine=popxl", "engine.device=sim", "engine.threads=1", "engine.steps_per_call=2"],
-}
 FOLDER = Path("runs/a")
 
 
@@ -40,29 +34,6 @@ def write_project():
 
 def train(*settings):
     return mlrun.train("small.yaml", settings)
-
-
-def on_engines(*quick):
-    """Runs a test on each engine, with its settings as `engine`. Only the `quick` ones are in the default suite."""
-    cases = [
-        pytest.param(each, id=name, marks=[pytest.mark.long] * (name not in quick)) for name, each in ENGINES.items()
-    ]
-    return pytest.mark.parametrize("engine", cases)
-
-
-@contextlib.contextmanager
-def after_step(step, action):
-    """Calls `action` once, in a run of this process that has just taken the step."""
-    after_steps, waiting = Loop.after_steps, [action]
-
-    def watched(loop, *arguments):
-        after_steps(loop, *arguments)
-        if loop.progress.step >= step and waiting:
-            waiting.pop()()
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Loop, "after_steps", watched)
-        yield
 
 
 def press_ctrl_c():

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from faults.harness import ENGINES, FOLDER, after_step, press_ctrl_c, train
-from support import assert_same_run
+from faults.harness import FOLDER, press_ctrl_c, train
+from support import ENGINES, after_step, assert_same_run
 
 
 class Killed(BaseException):

@@ -6,9 +6,9 @@ import time
 import pytest
 
 import mlrun
-from faults.harness import FOLDER, after_step, interrupt, train
+from faults.harness import FOLDER, interrupt, train
 from mlrun.runs.run import find_run, read_run
-from support import assert_same_run
+from support import after_step, assert_same_run
 
 JUMPS = [-86_400, 86_400]
 

@@ -10,11 +10,11 @@ import pytest
 from typer.testing import CliRunner
 
 import mlrun
-from faults.harness import FOLDER, after_step, contents, interrupt, on_engines, train
+from faults.harness import FOLDER, contents, interrupt, train
 from mlrun.cli.app import app
 from mlrun.runs.details import details
 from mlrun.runs.run import read_run
-from support import assert_same_run, history
+from support import after_step, assert_same_run, history, on_engines
 
 FILES = ["data.json", "run.json", "config.yaml", "metrics.jsonl", ".lock"]
 FILES += [f"checkpoints/{name}.safetensors" for name in ("last", "best")]

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 import mlrun
-from faults.harness import FOLDER, contents, descendants, interrupt, on_engines, train
-from support import assert_same_run, command
+from faults.harness import FOLDER, contents, descendants, interrupt, train
+from support import assert_same_run, command, on_engines
 
 
 @contextlib.contextmanager

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import mlrun
-from faults.harness import FOLDER, each_stage, faulted, interrupt, on_engines, train
+from faults.harness import FOLDER, each_stage, faulted, interrupt, train
 from mlrun.runs.run import list_runs
-from support import assert_same_run, command
+from support import assert_same_run, command, on_engines
 
 
 def assert_tidy(folder):

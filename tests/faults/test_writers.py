@@ -5,8 +5,8 @@ import json
 import pytest
 
 import mlrun
-from faults.harness import FOLDER, after_step, contents, interrupt, on_engines, train
-from support import assert_same_run, launch
+from faults.harness import FOLDER, contents, interrupt, train
+from support import after_step, assert_same_run, launch, on_engines
 
 
 @on_engines("numpy")

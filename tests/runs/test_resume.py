@@ -1,7 +1,6 @@
 """Resuming after a crash at a chosen point, on damaged folders, and with changed settings."""
 
 import contextlib
-import errno
 import json
 import os
 import time
@@ -14,8 +13,7 @@ import mlrun
 from mlrun.runs.details import details
 from mlrun.runs.run import read_run
 from mlrun.runs.writer import RunWriter
-from mlrun.training.loop import Loop
-from support import assert_same_run, history
+from support import after_step, assert_same_run, history, on_engines
 
 SMALL = [
     "model.hidden=[8]",
@@ -31,25 +29,28 @@ class Crash(BaseException):
     """Passes every handler, as a kill does."""
 
 
-def crash_after(step, *settings, conf="digits_mlp"):
-    after_steps = Loop.after_steps
+def crash():
+    raise Crash
 
-    def crashing(loop, *arguments):
-        after_steps(loop, *arguments)
-        if loop.progress.step == step:
-            raise Crash
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(Loop, "after_steps", crashing)
-        mlrun.train(conf, [*settings, "run_id=a"])
+def crash_after(step, *settings):
+    with after_step(step, crash), pytest.raises(Crash):
+        mlrun.train("digits_mlp", [*settings, "run_id=a"])
 
 
 @pytest.fixture
-def unbroken(project):
-    return mlrun.train("digits_mlp", SMALL).dir
+def engine():
+    return []
 
 
-def test_eight_augmented_rows_go_on_from_the_fourth(project):
+@pytest.fixture
+def unbroken(project, engine):
+    return mlrun.train("digits_mlp", [*SMALL, *engine]).dir
+
+
+@on_engines("numpy", "popxl")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_eight_augmented_rows_go_on_from_the_fourth(project, engine, workers):
     (project / "own.py").write_text(
         "import random, numpy as np\n"
         "class Rows:\n"
@@ -58,11 +59,12 @@ def test_eight_augmented_rows_go_on_from_the_fourth(project):
         "def data(): return {'train': Rows()}\n"
     )
     settings = [*SMALL, "data._target_=own.data", "trainer.batch_size=1", "trainer.checkpoint_every_steps=1"]
-    crash_after(4, *settings)
+    crash_after(4, *settings, *engine, f"data.num_workers={workers}")
     assert read_run(FOLDER).step == 3
-    assert_same_run(mlrun.resume("a").dir, mlrun.train("digits_mlp", settings).dir)
+    assert_same_run(mlrun.resume("a").dir, mlrun.train("digits_mlp", [*settings, *engine]).dir)
 
 
+@on_engines("numpy")
 @pytest.mark.parametrize(
     "schedule",
     [
@@ -75,14 +77,15 @@ def test_eight_augmented_rows_go_on_from_the_fourth(project):
         "{name:plateau,patience:0,threshold:0.9}",
     ],
 )
-def test_every_schedule_goes_on_between_validations(project, schedule):
+def test_every_schedule_goes_on_between_validations(project, engine, schedule):
     settings = [*SMALL, f"scheduler={schedule}", "trainer.validate_every_epochs=2", "trainer.checkpoint_every_steps=3"]
-    crash_after(13, *settings)
-    assert_same_run(mlrun.resume("a").dir, mlrun.train("digits_mlp", settings).dir)
+    crash_after(13, *settings, *engine)
+    assert_same_run(mlrun.resume("a").dir, mlrun.train("digits_mlp", [*settings, *engine]).dir)
 
 
-def test_a_torn_log_line_and_steps_past_the_checkpoint_are_dropped(unbroken):
-    crash_after(14, *SMALL, "trainer.checkpoint_every_steps=10", "trainer.validate_every_steps=4")
+@on_engines("numpy")
+def test_a_torn_log_line_and_steps_past_the_checkpoint_are_dropped(unbroken, engine):
+    crash_after(14, *SMALL, *engine, "trainer.checkpoint_every_steps=10", "trainer.validate_every_steps=4")
     with (FOLDER / "metrics.jsonl").open("a") as log:
         log.write('{"step": 15, "epo')
     mlrun.resume("a")
@@ -96,6 +99,7 @@ def flip(path, place):
     path.write_bytes(content)
 
 
+@on_engines("numpy")
 @pytest.mark.parametrize(
     "damage",
     [
@@ -106,8 +110,8 @@ def flip(path, place):
         os.unlink,
     ],
 )
-def test_a_damaged_checkpoint_falls_back_with_a_notice(unbroken, damage, caplog):
-    crash_after(15, *SMALL, "trainer.checkpoint_every_steps=7")
+def test_a_damaged_checkpoint_falls_back_with_a_notice(unbroken, engine, damage, caplog):
+    crash_after(15, *SMALL, *engine, "trainer.checkpoint_every_steps=7")
     damage(FOLDER / "checkpoints/last.safetensors")
     mlrun.resume("a")
     assert "Going back to the checkpoint of step 12" in caplog.text
@@ -130,32 +134,18 @@ def test_a_run_without_a_whole_checkpoint_never_starts_afresh(project, damage):
     assert len(history(FOLDER, "train")) == 10
 
 
-def test_a_full_disk_fails_the_run_and_leaves_it_resumable(unbroken, monkeypatch):
-    crash_after(10, *SMALL)
-    fsync = os.fsync
-
-    def full(descriptor):
-        if os.fstat(descriptor).st_size > 8000:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        fsync(descriptor)
-
-    with monkeypatch.context() as patch, pytest.raises(mlrun.RunError, match="No space left"):
-        patch.setattr(os, "fsync", full)
-        mlrun.resume("a")
-    assert not list(FOLDER.rglob("*.partial"))
-    assert_same_run(mlrun.resume("a").dir, unbroken)
-
-
-def test_a_new_rate_is_applied_and_recorded(project):
-    crash_after(9, *SMALL, "scheduler=constant")
+@on_engines("numpy", "torch")
+def test_a_new_rate_is_applied_and_recorded(project, engine):
+    crash_after(9, *SMALL, *engine, "scheduler=constant")
     run = mlrun.resume("a", ["optimizer.lr=0.5"])
     assert [each["lr"] for each in history(FOLDER, "train")] == [0.01] * 8 + [0.5] * 16
     assert details(run).changes == [{"step": 8, "key": "optimizer.lr", "old": 0.01, "new": 0.5}]
     assert "lr: 0.5" in (FOLDER / "config.yaml").read_text()
 
 
-def test_more_epochs_extend_a_completed_run(project):
-    settings = [*SMALL, "scheduler=constant"]
+@on_engines("numpy", "torch")
+def test_more_epochs_extend_a_completed_run(project, engine):
+    settings = [*SMALL, *engine, "scheduler=constant"]
     mlrun.train("digits_mlp", [*settings, "trainer.epochs=2", "run_id=a"])
     assert_same_run(mlrun.resume("a", ["trainer.epochs=6"]).dir, mlrun.train("digits_mlp", settings).dir)
 
