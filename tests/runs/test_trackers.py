@@ -61,6 +61,7 @@ print(json.dumps([run.name, run["config"]["trainer"]["epochs"], pairs]))
 """
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="Aim cannot be installed")
 @pytest.mark.parametrize("expected", ["aim"], indirect=True)
 def test_aim(expected):
     # In a process of its own, since Aim leaves threads and exit hooks behind.
@@ -89,6 +90,11 @@ def test_wandb(expected, project):
     rows = [row for path in files for row in wandb_history(path)]
     for split, pairs in expected.items():
         assert [[row["step"], row[f"{split}/loss"]] for row in rows if f"{split}/loss" in row] == pairs
+
+
+def test_an_aim_server_is_refused_and_not_made_a_folder(project):
+    with pytest.raises(mlrun.InputError, match="names an Aim server"):
+        mlrun.train("digits_mlp", ["trackers=[{name:aim,repo:'aim://127.0.0.1:53800'}]"])
 
 
 def test_a_failing_tracker_warns_once_and_the_run_completes(project, monkeypatch, caplog):

@@ -117,7 +117,7 @@ def test_manual_optimization_over_an_endless_loader(user):
 
 def test_sigterm_saves_and_is_not_success(user):
     (user / "armed").touch()
-    run = start("lightning.yaml", ["model.fault=term"])
+    run = start("lightning.yaml", ["model.fault=term", "data.num_workers=2"])
     assert (run.status, run.step, run._record["signal"]) == ("interrupted", 8, signal.SIGTERM)
 
 
@@ -175,3 +175,12 @@ def test_settings_that_the_module_would_override_are_refused(user, override, mes
 )
 def test_logged_names_are_filed_by_split(name, stage, filed):
     assert "/".join(filed_as(name, stage)) == filed
+
+
+def test_a_file_cannot_set_an_optimizer_either_unless_it_is_a_printed_config(user):
+    text = (user / "lightning.yaml").read_text()
+    (user / "c.yaml").write_text(text + "optimizer: {name: adam, lr: 1e-3}")
+    with pytest.raises(mlrun.InputError, match="optimizer is set, but a LightningModule"):
+        mlrun.train("c.yaml")
+    (user / "c.yaml").write_text(load_config("lightning.yaml", ["trainer.max_steps=1"])[0].to_yaml())
+    assert mlrun.train("c.yaml").status == "completed"

@@ -176,8 +176,9 @@ def _project(
 
 
 def _refuse_overridden(config: Config, defaults: Config) -> None:
+    printed = config.given >= _DECIDED_IN.keys()  # by `mlrun config`, or for a job, with every default spelt out
     for section, method in _DECIDED_IN.items():
-        if getattr(config, section) != getattr(defaults, section) or section in config._typed:
+        if getattr(config, section) != getattr(defaults, section) or (section in config.given and not printed):
             raise SettingError(
                 section,
                 f"is set, but a LightningModule decides that in its {method}. "

@@ -74,10 +74,11 @@ def _try_single_row(module: UserModule, source: Batches) -> None:
             module.run("train", source.read(last), {})
 
 
-def _own_optimizer(config: Config, module: UserModule, known: Mapping[str, Any]) -> tuple[Any, torch.optim.Optimizer]:
-    """The function that makes the user's optimizer, if there is one, and an optimizer to try a scheduler on."""
+def _own_optimizer(config: Config, module: UserModule, known: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The function that makes the user's optimizer, if there is one, and an optimizer to try their scheduler on."""
     if not isinstance(config.optimizer, Target):
-        return None, rate_holder(config.optimizer.lr)
+        # Only where it is needed, since a first torch optimizer takes a second to import the compiler.
+        return None, rate_holder(config.optimizer.lr) if isinstance(config.scheduler, Target) else None
     if isinstance(config.scheduler, OneCycle) and config.scheduler.cycle_momentum:
         raise SettingError("scheduler.cycle_momentum", "acts only on mlrun's optimizers. Set it to false.")
     make = instantiate(Target({**config.optimizer.keys, "_partial_": True}), "optimizer", known)

@@ -1,4 +1,6 @@
+import multiprocessing
 import os
+import subprocess
 
 import pytorch_lightning as pl
 import torch
@@ -43,7 +45,9 @@ class Classifier(pl.LightningModule):
             if self.hparams.fault == "diverges":
                 return loss * torch.nan
             if self.hparams.fault == "term":
-                os.kill(os.getpid(), 15)
+                # As Slurm does it: from outside, and to every process.
+                everyone = [os.getpid(), *(worker.pid for worker in multiprocessing.active_children())]
+                subprocess.run(["sh", "-c", 'kill "$@"; sleep 0.5', "kill", *map(str, everyone)], check=True)
             else:
                 raise ArithmeticError("planted")
         return loss

@@ -11,7 +11,7 @@ from typing import Any
 from mlrun.files import write_json
 from mlrun.runs.metric_log import Record
 from mlrun.runs.trackers.tracker import Send, Tracker, measurements
-from mlrun.settings import FilePath
+from mlrun.settings import FilePath, SettingError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,10 @@ class Aim(Tracker):
     package = "aim"
     repo: FilePath | None = None  # the folder that holds .aim; by default, the one that holds the run
     experiment: str | None = None
+
+    def __post_init__(self) -> None:
+        if "aim:" in Path(self.repo or "").parts:
+            raise SettingError("repo", "names an Aim server, and only a folder can be tracked to. Give a folder.")
 
     @contextlib.contextmanager
     def open(self, folder: Path, config: Mapping[str, Any], history: Sequence[Record]) -> Iterator[Send]:
@@ -42,7 +46,7 @@ class Aim(Tracker):
                 run.track(value, name, record["step"], record["epoch"], context={"split": record["split"]})
 
         try:
-            for record in () if known else history:
+            for record in history:  # all, since an earlier stretch may have had no tracker, or lost it
                 send(record)
             write_json(note, {"hash": identity})
             yield send

@@ -72,5 +72,10 @@ class WeightsAndBiases(Tracker):
                 send(record)
             yield send
         finally:
-            run.finish()
+            try:
+                run.finish()
+            except ConnectionError:  # its service dies of the TERM that Slurm sends to every process
+                with contextlib.suppress(ConnectionError):
+                    wandb.teardown()  # or that fails at exit, with a traceback
+                raise
             write_json(path, note | {"unfinished": None})

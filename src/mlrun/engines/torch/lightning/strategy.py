@@ -1,9 +1,10 @@
-"""Lightning's own DDP, over the ranks and the process group that mlrun has set up."""
+"""Lightning's own strategies, over the ranks and the process group that mlrun has set up."""
 
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from mlrun.engines.torch.lightning.workers import KeepingWorkers
 from mlrun.engines.torch.ranks import RANKS
 from mlrun.engines.torch.trainer import mixed, plain_environment
 
@@ -14,11 +15,11 @@ if TYPE_CHECKING:
 def strategy_for(pl: Any, engine: "TorchEngine", device: torch.device, seed: int) -> dict[str, Any]:
     """Trainer arguments."""
     if RANKS.get().size == 1:
-        return {"strategy": pl.strategies.SingleDeviceStrategy(device)}
+        return {"strategy": mixed(KeepingWorkers, pl.strategies.SingleDeviceStrategy)(device)}
     environment = mixed(_Launched, plain_environment(pl))()
     environment.devices = engine.devices
     # Stock DDP fails on a parameter that a step leaves unused, as each half of a GAN does.
-    strategy = mixed(_WholeValidation, pl.strategies.DDPStrategy)(
+    strategy = mixed(_WholeValidation, mixed(KeepingWorkers, pl.strategies.DDPStrategy))(
         cluster_environment=environment, find_unused_parameters=True
     )
     strategy.seed = seed
