@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long lint bench
+.PHONY: demo test test-long test-install surface lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/mlrun train conf=digits_mlp
@@ -14,7 +14,15 @@ test: $(VENV)/.dev
 
 # Full accuracy runs, and many more kills than `make test` has time for.
 test-long: $(VENV)/.dev
-	$(BIN)/pytest -m long
+	$(BIN)/pytest -m long --ignore tests/release
+
+# Fresh environments: each way of installing, the lowest versions, and the interpreters in MLRUN_TEST_PYTHONS.
+test-install: $(VENV)/.dev
+	$(BIN)/pytest -m long tests/release
+
+# After adding a public name, a flag or a config key.
+surface: $(VENV)/.dev
+	$(BIN)/python tests/release/surface.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

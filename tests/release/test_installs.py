@@ -1,0 +1,143 @@
+"""Installing into fresh environments, from the package index. `make test-install` runs these.
+
+MLRUN_TEST_PYTHONS lists further interpreters to try, separated by colons. Under root, a user's steps are taken as
+`nobody`, with the system's Python if that user cannot read this one.
+"""
+
+import json
+import os
+import pwd
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from release.building import ROOT, build, copy_project
+
+pytestmark = pytest.mark.long
+
+PYTHONS = [each for each in os.environ.get("MLRUN_TEST_PYTHONS", "").split(os.pathsep) if each]
+TEST_TOOLS = ["pytest", "pytest-asyncio", "hypothesis", "openpyxl", "scikit-learn"]
+# Between them, these use each library of the base install and of the search extra.
+WITHOUT_TORCH = """
+    cli config formats graph numpy_engine autograd/test_backward.py autograd/test_tracing.py data/test_arrays.py
+    data/test_table_columns.py data/test_table_files.py data/test_text.py results/test_predict.py
+    results/test_viewing.py runs/test_resume.py stochastic/test_bias.py sweep/test_plans.py sweep/test_local.py
+    training/test_loop.py
+""".split()  # noqa: SIM905
+WITH_EXTRAS = """
+    autograd/test_primitives.py data/test_images.py results/test_eval.py results/test_export.py results/test_starting.py
+    runs/test_trackers.py sweep/test_slurm.py::test_an_array_of_eight_gives_what_train_gives
+    torch_engine/test_lightning_stock.py torch_engine/test_lightning_tier.py
+""".split()  # noqa: SIM905
+
+
+class User:
+    """Someone who is not root, with a home of their own and none of this environment's packages."""
+
+    def __init__(self, home):
+        self.home = home
+        account = pwd.getpwnam("nobody") if os.geteuid() == 0 else None
+        self._identity = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []} if account else {}
+        inherited = {name: text for name, text in os.environ.items() if not name.startswith(("PYTHON", "XDG_"))}
+        self._environment = inherited | {"HOME": str(home), "PATH": os.defpath}
+        self.take(home)
+
+    def take(self, folder):
+        for path in (folder, *folder.rglob("*")) if self._identity else ():
+            os.lchown(path, self._identity["user"], self._identity["group"])
+        return folder
+
+    def run(self, *command, cwd=None):
+        options = {"cwd": cwd or self.home, "env": self._environment, **self._identity}
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+        return done.stdout
+
+    def install(self, python, *requirements):
+        """Into a new environment, whose bin folder is returned."""
+        self.run(python, "-m", "venv", "venv")
+        self.run(self.home / "venv/bin/pip", "install", "--quiet", "--no-cache-dir", *requirements)
+        return self.home / "venv/bin"
+
+    def own_python(self):
+        try:
+            self.run(sys.executable, "-c", "")
+        except PermissionError:
+            return shutil.which("python3", path=os.defpath)
+        return sys.executable
+
+
+@pytest.fixture
+def user():
+    with tempfile.TemporaryDirectory() as home:
+        yield User(Path(home))
+
+
+@pytest.fixture
+def source(user):
+    return user.take(copy_project(user.home / "source"))
+
+
+def requirement(way, user, source):
+    if way == "git":
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for command in (["init"], ["add", "."], ["commit", "--message=all"]):
+            user.run("git", *author, *command, cwd=source)
+        return f"git+{source.as_uri()}"
+    sdist, wheel = build(source, user.home / "dist")
+    return wheel if way == "wheel" else sdist
+
+
+def train_in_an_empty_folder(user, programs, *overrides):
+    folder = user.take(Path(tempfile.mkdtemp(dir=user.home)))
+    run = json.loads(user.run(programs / "mlrun", "train", *overrides, "--json", cwd=folder))
+    assert (run["status"], Path(run["dir"]).parent) == ("completed", folder / "runs")
+    return run
+
+
+@pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
+def test_a_base_install_trains(user, source, way):
+    programs = user.install(user.own_python(), requirement(way, user, source))
+    shutil.rmtree(source)
+    assert train_in_an_empty_folder(user, programs, "conf=digits_mlp")["metrics"]["val/accuracy"] > 0.95
+    (folder,) = user.home.glob("tmp*")
+    user.run(programs / "mlrun", "report", "latest", cwd=folder)
+    assert "train" in user.run(programs / "mlrun", "--help")
+
+
+@pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
+def test_the_torch_extra_alone_trains_each_tier(user, source, way):
+    location = requirement(way, user, source)
+    wanted = f"mlrun-engines[torch] @ {location if way == 'git' else location.as_uri()}"
+    programs = user.install(user.own_python(), "--constraint", source / "constraints.txt", wanted)
+    run = train_in_an_empty_folder(user, programs, "conf=digits_mlp", "engine=torch")
+    assert run["engine"] == "torch" and run["metrics"]["val/accuracy"] > 0.95
+    for example in ("torch_autoencoder", "lightning_project"):
+        train_in_an_empty_folder(user, programs, f"conf={source}/examples/{example}/config.yaml", "trainer.epochs=1")
+
+
+def run_tests(user, programs, source, tests, *options):
+    user.run(programs / "pytest", "--quiet", "--tb=short", *options, *(f"tests/{each}" for each in tests), cwd=source)
+
+
+@pytest.mark.parametrize("python", PYTHONS)
+def test_another_python(user, source, python):
+    programs = user.install(python, f"{source}[search]", *TEST_TOOLS)
+    assert train_in_an_empty_folder(user, programs, "conf=digits_mlp")["metrics"]["val/accuracy"] > 0.95
+    run_tests(user, programs, source, WITHOUT_TORCH, "-k", "not torch")
+
+
+def test_the_lowest_declared_versions(user, source):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = [*project["dependencies"], *(each for listed in extras.values() for each in listed)]
+    lowest = ["==".join(bound) for each in declared for bound in re.findall(r"([\w-]+)>=([\d.]+)", each)]
+    wanted = f"{source}[{','.join(extras.keys() - {'dev'})}]"
+    programs = user.install(user.own_python(), wanted, *lowest, *TEST_TOOLS, "tensorboard")
+    run_tests(user, programs, source, [*WITHOUT_TORCH, *WITH_EXTRAS])
