@@ -8,7 +8,7 @@ from mlrun.cli.completion import run_names
 
 Runs = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[RUN]...", help="Runs or sweeps. By default, all.", autocompletion=run_names),
+    typer.Argument(metavar="RUN", help="Runs or sweeps. By default, all.", autocompletion=run_names),
 ]
 Status = Annotated[
     list[str] | None, typer.Option("--status", metavar="STATUS", help="Only these, such as `failed,lost`.")

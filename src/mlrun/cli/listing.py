@@ -32,7 +32,7 @@ class _Listed(Entry):
 
 def ls(
     sweep: Annotated[
-        str | None, typer.Argument(metavar="[SWEEP]", help="List this sweep's trials.", autocompletion=run_names)
+        str | None, typer.Argument(metavar="SWEEP", help="List this sweep's trials.", autocompletion=run_names)
     ] = None,
     status: Status = None,
     tag: Tag = None,

@@ -15,7 +15,7 @@ from mlrun.sweep.slurm.tickets import home_of, ticket_path
 
 
 def rm(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs or sweeps.", autocompletion=run_names)],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN", help="Runs or sweeps.", autocompletion=run_names)],
     yes: Annotated[bool, flag("--yes", "-y", help="Do not ask.")] = False,
     runs_dir: RunsDir = Path("runs"),
     as_json: Json = False,

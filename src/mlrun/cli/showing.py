@@ -36,7 +36,7 @@ _MOST_PLOTS = 3
 
 
 def show(
-    run: RunName,
+    run: RunName = "latest",
     follow: Annotated[bool, flag("--follow", "-f", help="Watch a live run until it ends.")] = False,
     runs_dir: RunsDir = Path("runs"),
     as_json: Json = False,

@@ -12,7 +12,7 @@ _COLOURS = {"ok": "green", "missing": "yellow", "broken": "red"}
 
 
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to start it.")] = Path("."),
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to start it.")] = Path("."),
     as_json: Json = False,
 ) -> None:
     """Start a project of your own: a config and a model that train at once."""

@@ -18,6 +18,7 @@ from rich.text import Text
 from mlrun.cli import completion
 from mlrun.errors import InputError, MlrunError
 from mlrun.files import to_json
+from mlrun.results.output import score_text
 
 TABLE_SETTINGS = "data=table data.path=FILE data.target=COLUMN"
 _DATA_KINDS = {
@@ -43,7 +44,7 @@ RunName = Annotated[
 Settings = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="conf=NAME_OR_FILE [key=value]...",
+        metavar="conf=NAME_OR_FILE key=value",
         help="A config, and keys to override.",
         show_default=False,
         autocompletion=completion.settings,
@@ -103,7 +104,7 @@ def status_text(status: str) -> Text:
 
 
 def number(value: object) -> str:
-    return f"{value:.4g}" if isinstance(value, int | float) else "-" if value is None else str(value)
+    return score_text(value) if isinstance(value, int | float) else "-" if value is None else str(value)
 
 
 def short_path(path: Path) -> str:

@@ -77,7 +77,7 @@ def train(
 
 def resume(
     run: RunName,
-    settings: Annotated[list[str] | None, typer.Argument(metavar="[key=value]...", help="Keys to change.")] = None,
+    settings: Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Keys to change.")] = None,
     current_code: Annotated[
         bool, flag("--current-code", help="Use your modules as they are now, not the run's copy.")
     ] = False,

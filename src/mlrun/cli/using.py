@@ -35,6 +35,7 @@ from mlrun.results.output import format_of, writing
 
 if TYPE_CHECKING:
     from mlrun.results.using.saved import Saved
+    from mlrun.runs.run import Run
 
 
 class Which(enum.StrEnum):
@@ -45,7 +46,7 @@ class Which(enum.StrEnum):
 Checkpoint = Annotated[Which, typer.Option("--checkpoint", help="Which weights to use.")]
 FileAndSettings = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[FILE] [key=value]...", help="New data, and keys to override.", show_default=False),
+    typer.Argument(metavar="FILE key=value", help="New data, and keys to override.", show_default=False),
 ]
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 20, 7
 
@@ -65,7 +66,7 @@ def evaluate(
     For example: `mlrun eval latest new.csv engine=torch`
     """
     from mlrun.results.using.evaluate import check_overrides, evaluate_file, evaluate_splits
-    from mlrun.results.using.saved import find_trained, read_saved
+    from mlrun.results.using.saved import read_saved
     from mlrun.results.viewing.outcomes import keep_outcomes
     from mlrun.runs.run import summary
 
@@ -75,7 +76,7 @@ def evaluate(
             raise InputError("--split names a part of the run's own data, and a FILE is scored whole. Give one.")
         check_overrides(settings)
         reading = [each for each in settings if file and each.startswith("data")]
-        saved = read_saved(find_trained(run, runs_dir), checkpoint, [each for each in settings if each not in reading])
+        saved = read_saved(_trained(run, runs_dir), checkpoint, [each for each in settings if each not in reading])
         found = evaluate_file(saved, file, reading) if file else evaluate_splits(saved, split or ())
         if not file and checkpoint is Which.best:
             keep_outcomes(saved.run, saved.checkpoint.step, found.outcomes)
@@ -114,14 +115,14 @@ def predict(
     For example: `mlrun predict latest new.csv --keep id --out predictions.csv`
     """
     from mlrun.results.using.predict import FORMATS, write_predictions
-    from mlrun.results.using.saved import find_trained, read_saved
+    from mlrun.results.using.saved import read_saved
 
     sampling = {"length": length, "temperature": temperature, "seed": seed}
     sampling = {name: value for name, value in sampling.items() if value is not None}
     with reporting(as_json), tempfile.TemporaryFile() as spool:
         with stdout_to_stderr():
             file, settings = _file_and_settings(arguments)
-            saved = read_saved(find_trained(run, runs_dir), checkpoint)
+            saved = read_saved(_trained(run, runs_dir), checkpoint)
             saved.require_inputs("predict from")
         if saved.kind == "text":
             if keep or settings or (file is None) == (prompt is None):
@@ -155,16 +156,27 @@ def export(
     A JSON file beside it describes the preprocessing.
     """
     from mlrun.results.exporting.export import export
-    from mlrun.results.using.saved import find_trained, read_saved
+    from mlrun.results.using.saved import read_saved
 
     with reporting(as_json), stdout_to_stderr():
-        saved = read_saved(find_trained(run, runs_dir), checkpoint)
+        saved = read_saved(_trained(run, runs_dir), checkpoint)
         written = export(saved, out)
     if written["difference"] is not None:
         say(f"onnxruntime agrees with mlrun to {written['difference']:.1g} of the largest output.")
     say(f"Wrote {out} and {out}.json, from {_weights(saved)}.", "green")
     if as_json:
         print_json(written)
+
+
+def _trained(reference: str, runs_dir: Path) -> "Run":
+    from mlrun.results.using.saved import find_trained
+
+    try:
+        return find_trained(reference, runs_dir)
+    except InputError:
+        if os.path.isfile(reference):
+            raise InputError(f"{reference} is a file. Name the run before it, such as `latest`.") from None
+        raise
 
 
 def _weights(saved: "Saved") -> str:

@@ -1,4 +1,4 @@
-"""Files that a command writes for the user."""
+"""Files that a command writes for the user, and the text in them."""
 
 import contextlib
 import os
@@ -13,6 +13,11 @@ from mlrun.files import replacing
 # A spreadsheet runs text that starts like this, unless it is a plain number. Python and RE2 read both alike.
 FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 NUMBER = r"^\s*[+\-]?[0-9.,]+([eE][+\-]?[0-9]+)?%?\s*$"
+
+
+def score_text(value: float) -> str:
+    """Four figures, but a price is not put in powers of ten."""
+    return f"{value:,.0f}" if 9999.5 <= abs(value) < 9_999_999.5 else f"{value:.4g}"
 
 
 def spreadsheet_text(text: str) -> str:

@@ -71,15 +71,13 @@ class _Gaps:
 
     def warn(self) -> None:
         for name, count in self._counts.most_common(_MOST_NOTES):
-            unseen = name in self._categories
-            what = "a category that training did not use" if unseen else "no value"
-            rows, taken = (
-                f"{count:,} row{'s' * (count > 1)}",
-                "none of the known ones" if unseen else "the training mean",
-            )
-            log.warning(
-                "%s has %s in %s, such as %s. That counts as %s.", shown(name), what, rows, self._first[name], taken
-            )
+            rows, first = f"{count:,} row{'s' * (count > 1)}", self._first[name]
+            if name in self._categories:
+                what, taken = "a category that training did not use", "none of the known ones"
+            else:
+                what, taken = "no value", "the training mean"
+            example = f", such as {first}" * (first != shown(""))
+            log.warning("%s has %s in %s%s. That counts as %s.", shown(name), what, rows, example, taken)
         if len(self._counts) > _MOST_NOTES:
             log.warning("%d more columns have such cells.", len(self._counts) - _MOST_NOTES)
 
