@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import signal
 import subprocess
 import time
@@ -58,6 +59,13 @@ def fields(job):
 
 def log_of(folder):
     return Path(read_ticket(Path(folder)).log).read_text()
+
+
+def preempt():
+    """Takes the whole node with a job of a higher tier, whose id is returned."""
+    urgent = slurm("sbatch", "--parsable", "-p", "urgent", "-c", "4", "-o", os.devnull, "--wrap", "sleep 600").strip()
+    until(lambda: fields(urgent)["JobState"] == "RUNNING")
+    return urgent
 
 
 def test_an_array_of_eight_gives_what_train_gives(lab, ask):
@@ -128,8 +136,7 @@ def test_a_preempted_sweep_says_so_and_ends_in_the_bytes_of_unbroken_runs(lab, b
     waiter = background("sweep", *ON_SLURM, *LONG, "seed=0,1", *placed)
     trials = ["runs/s/t0000", "runs/s/t0001"]
     until(lambda: all(logged_step(trial) > 0 for trial in trials))
-    urgent = slurm("sbatch", "--parsable", "-p", "urgent", "-c", "4", "-o", os.devnull, "--wrap", "sleep 600").strip()
-    until(lambda: fields(urgent)["JobState"] == "RUNNING")
+    urgent = preempt()
     steps = [logged_step(trial) for trial in trials]
     said = [f"t000{n} is back in the queue, and will go on from step {step}." for n, step in enumerate(steps)]
     until(lambda: all(line in (lab / "stderr-0.txt").read_text() for line in said))
@@ -140,6 +147,37 @@ def test_a_preempted_sweep_says_so_and_ends_in_the_bytes_of_unbroken_runs(lab, b
     for trial, step in zip(trials, steps, strict=True):
         assert f"from step {step}" in log_of(trial)
         assert fields(job_of(trial))["Restarts"] == "1"
+
+
+CRAWLING = """
+import os, time
+from habits import Module, DataLoader, rows
+
+class Crawling(Module):
+    def train_dataloader(self):
+        return DataLoader(rows(200, 0), 8, shuffle=True, num_workers=2)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        time.sleep(0.5 * os.path.exists("hold"))
+"""
+
+
+@pytest.mark.long
+def test_a_preempted_lightning_module_with_loader_workers_saves_and_resumes_exactly(lab, background):
+    shutil.copy(Path(__file__).parents[1] / "torch_engine/user_code/habits.py", lab)
+    (lab / "crawling.py").write_text(CRAWLING)
+    (lab / "c.yaml").write_text("model: {_target_: crawling.Crawling}\ntrainer: {epochs: 20, log_every_steps: 1}")
+    unbroken = mlrun.train("c.yaml", ["engine.threads=1"])
+    (lab / "hold").touch()
+    waiter = background("train", "conf=c.yaml", "launcher=slurm", "run_id=a")
+    until(lambda: logged_step("runs/a") > 2)
+    urgent = preempt()
+    (lab / "hold").unlink()
+    slurm("scancel", urgent)
+    assert waiter.wait(300) == 0
+    log = log_of("runs/a")
+    assert "DUE TO PREEMPTION" in log and "Saved at step" in log and "Error" not in log, log
+    assert_same_run("runs/a", unbroken.dir)
 
 
 def test_the_shells_slurm_variables_are_only_defaults(lab, background, monkeypatch):

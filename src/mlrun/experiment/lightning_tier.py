@@ -86,8 +86,8 @@ class _LightningExperiment(Experiment):
         steps = recipe.timetable.total_steps
         count = steps / found.steps_per_epoch if found.steps_per_epoch else None
         epochs = f"{count:.4g} epoch{'s' * (count != 1)}, " if count else ""
-        own_loaders = recipe.program.opaque.datamodule is None
-        data = "the module's own" if own_loaders else getattr(config.data, "name", config.data)
+        named = config.data if isinstance(config.data, Target) else config.data.name
+        data = "the module's own" if recipe.program.opaque.datamodule is None else named
         return {
             "engine": f"{self.engine}, {config.dtype}",
             "model": f"{config.model} (lightning tier), {found.size:,} trained values",
@@ -164,7 +164,8 @@ def _project(
 ) -> Project:
     datamodule = own.returned if own and data is None else None
     if data:
-        trainer, processes = config.trainer, getattr(config.engine, "processes", 1)
+        assert isinstance(config.engine, TorchEngine)
+        trainer, processes = config.trainer, config.engine.processes
         assert trainer.batch_size
         if trainer.batch_size % processes:
             raise SettingError("trainer.batch_size", f"must divide evenly among {processes} devices. Change it.")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from mlrun.engines.torch.devices import reseed
+from mlrun.engines.torch.lightning.loops import set_epoch, set_totals
 from mlrun.engines.torch.lightning.probe import ends_epoch, ends_update, first_rate, stop_with_validation
 from mlrun.engines.torch.lightning.project import Project
 from mlrun.engines.torch.lightning.records import Records
@@ -66,19 +67,16 @@ class Bridge:
         reseed(self._device, self._project.seed, self._ranks.rank, self.position.epoch, *names)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        position, epochs = self.position, trainer.fit_loop.epoch_loop
+        position = self.position
         # The loaders are made next, and must be those of the epoch in which an unbroken run last made them.
         period = trainer.reload_dataloaders_every_n_epochs
         made_in = position.epoch - position.epoch % period if period else 0
-        _set_epoch(trainer, made_in)
+        set_epoch(trainer, made_in)
         reseed(self._device, self._project.seed, self._ranks.rank, made_in, "order")
-        set_count(epochs.batch_progress.total, position.batches)
-        epochs._batches_that_stepped = self._loop.progress.step
-        epochs.automatic_optimization.optim_progress.optimizer.step.total.completed = position.global_step
-        epochs.manual_optimization.optim_step_progress.total.completed = position.global_step
+        set_totals(trainer, position.batches, self._loop.progress.step, position.global_step)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        _set_epoch(trainer, self.position.epoch)
+        set_epoch(trainer, self.position.epoch)
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in self.position.metrics.items()})
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
@@ -206,35 +204,3 @@ class Bridge:
             left = (epochs - position.epoch) * position.steps_per_epoch - position.batch // window
             limits.append(loop.progress.step + max(left, position.epoch < epochs))
         loop.resize(position.steps_per_epoch or loop.steps_per_epoch, min(limits, default=loop.total_steps))
-
-
-def _set_epoch(trainer: Any, epoch: int) -> None:
-    for tracker in (trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_progress.total):
-        set_count(tracker, epoch)
-
-
-def set_count(tracker: Any, count: int) -> None:
-    tracker.ready = tracker.started = tracker.processed = tracker.completed = count
-
-
-class EpochLoop:
-    """Lightning's own, with the moments that no hook offers: before a loader starts, and around each batch."""
-
-    bridge: Bridge
-    trainer: Any
-    batch_progress: Any
-
-    def on_run_start(self, fetcher: Any) -> None:
-        self.bridge.before_batches(self.trainer)
-        super().on_run_start(fetcher)  # type: ignore[misc]
-        done = self.bridge.position.batch
-        for index in range(done):  # the only way to advance any loader, and its workers' generators with it
-            self.bridge.reseed("batch", index)
-            next(fetcher, None)
-        set_count(self.batch_progress.current, done)
-
-    def advance(self, fetcher: Any) -> None:
-        self.bridge.between_steps(self.trainer)
-        self.bridge.reseed("batch", self.bridge.position.batch)
-        super().advance(fetcher)  # type: ignore[misc]
-        self.bridge.after_batch(self.trainer)

@@ -9,7 +9,8 @@ import torch
 from mlrun.data.dataset import flatten, nest
 from mlrun.data.source import Microbatch
 from mlrun.engines.torch.devices import reseed, snapshot, to_tensor
-from mlrun.engines.torch.lightning.bridge import Bridge, EpochLoop, Position
+from mlrun.engines.torch.lightning.bridge import Bridge, Position
+from mlrun.engines.torch.lightning.loops import attach
 from mlrun.engines.torch.lightning.project import Project, weights_of
 from mlrun.engines.torch.lightning.records import Records
 from mlrun.engines.torch.lightning.strategy import strategy_for
@@ -55,9 +56,7 @@ class LightningHandle(Handle):
         if not bridge.going:
             return
         with self._trainer(loop.recipe.trainer, records, bridge) as trainer:
-            stock = trainer.fit_loop.epoch_loop
-            trainer.fit_loop.epoch_loop = mixed(EpochLoop, type(stock))(trainer, stock.min_steps, stock.max_steps)
-            trainer.fit_loop.epoch_loop.bridge = bridge
+            attach(bridge, trainer)
             if self._engine.compile:
                 _compile_parts(project.module)
             reseed(self._device, project.seed, "setup")
@@ -109,9 +108,8 @@ class LightningHandle(Handle):
         arguments |= {"logger": records, "callbacks": callbacks, "plugins": [self._io]}
         # The switch allows the user's ModelCheckpoint, but without one it adds Lightning's own.
         arguments["enable_checkpointing"] = any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks)
-        if any(
-            name.startswith(ENGINE_STATE) for name in self._state
-        ):  # on a resume, the sanity check would disturb what callbacks have restored
+        # On a resume, the sanity check would disturb what callbacks have restored.
+        if any(name.startswith(ENGINE_STATE) for name in self._state):
             arguments["num_sanity_val_steps"] = 0
         with running(pl, engine, **arguments) as trainer:
             records.trainer = trainer

@@ -1,6 +1,7 @@
 """One step and one validation of a throwaway copy, to learn before a run begins what only Lightning can tell."""
 
 import math
+from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -67,9 +68,8 @@ class _Observer:
         self.found = Findings()
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        if any(
-            isinstance(each, lightning_for([module]).callbacks.StochasticWeightAveraging) for each in trainer.callbacks
-        ):
+        averaging = lightning_for([module]).callbacks.StochasticWeightAveraging
+        if any(isinstance(each, averaging) for each in trainer.callbacks):
             raise InputError(
                 "StochasticWeightAveraging puts its weights in place after the last checkpoint, so they would be lost. "
                 "Use Lightning's WeightAveraging."
@@ -82,7 +82,7 @@ class _Observer:
         if found.batch is None:
             found.batch = module.transfer_batch_to_device(batch, torch.device("cpu"), 0)
             dataset = getattr(trainer.train_dataloader, "dataset", None)
-            found.rows = len(dataset) if hasattr(dataset, "__len__") else None  # type: ignore[arg-type]
+            found.rows = len(dataset) if isinstance(dataset, Sized) else None
             found.optimizers = [type(each).__name__ for each in trainer.optimizers]
             found.lr = first_rate(trainer)
             found.size = sum(each.numel() for each in module.parameters() if each.requires_grad)
