@@ -60,6 +60,7 @@ class Origin:
 
 Origins = Mapping[str, Origin]
 ONE_VALUE = "A run takes one value. Write a list as [a,b] and text with a comma in 'quotes', or use `mlrun sweep`."
+_ENDLESS_WORD = re.compile(r"(\S{60})\S{340,}")
 
 
 class SettingError(InputError, ValueError):
@@ -68,7 +69,8 @@ class SettingError(InputError, ValueError):
     def __init__(self, key: str, problem: str, origins: Origins | None = None) -> None:
         self.key, self.problem = key, problem
         place = origin_of(key, origins or {}).place
-        super().__init__(f"{place}: {key} {problem}" if place else f"{key} {problem}")
+        text = _ENDLESS_WORD.sub(r"\1...", conceal(f"{key} {problem}"))
+        super().__init__(f"{place}: {text}" if place else text)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return InputError, (str(self),)
@@ -93,19 +95,21 @@ def field_types(cls: Any) -> dict[str, Any]:
 
 
 def build(cls: type[T], values: Mapping[str, Any], section: str = "", origins: Origins | None = None) -> T:
-    """Makes `cls` from `values`, refusing unknown keys, wrong types and values out of range."""
-    origins = origins or {}
+    """Makes `cls` from `values`, refusing unknown keys, wrong types and values out of range.
+
+    The class may have a `name`, and `hints`: what to say of a key that it does not have, or needs and was not given.
+    """
+    origins, option, hints = origins or {}, getattr(cls, "name", None), getattr(cls, "hints", {})
     kinds = field_types(typing.cast(Any, cls))
     for name in values:
         if name not in kinds:
-            owner = f" of {cls.name}" if hasattr(cls, "name") else ""  # type: ignore[attr-defined]
-            hint = getattr(cls, "hints", {}).get(name) or suggest(name, kinds, "settings")
+            owner, hint = f" of {option}" if option else "", hints.get(name) or suggest(name, kinds, "settings")
             raise SettingError(join_key(section, name), f"is not a setting{owner}. {hint}", origins)
     for field in dataclasses.fields(typing.cast(Any, cls)):
         required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
         if required and field.name not in values:
-            key = join_key(section, field.name)
-            raise SettingError(key, f"is missing. Set it to {describe(kinds[field.name])}.", origins)
+            hint = hints.get(field.name) or f"Set it to {describe(kinds[field.name])}."
+            raise SettingError(join_key(section, field.name), f"is missing. {hint}", origins)
     checked = {name: check(kinds[name], value, join_key(section, name), origins) for name, value in values.items()}
     try:
         return cls(**checked)
@@ -125,6 +129,26 @@ def check(kind: Any, value: Any, key: str, origins: Origins) -> Any:
     hint = suggest(value, words) if words and isinstance(value, str) else ""
     hint = f" {ONE_VALUE}" if origin_of(key, origins).several else f" {hint}" if hint.startswith("Did") else ""
     raise SettingError(key, f"must be {describe(kind)}, not {shown}.{hint}", origins)
+
+
+def conforms(value: Any, kind: Any) -> bool:
+    """Whether a stored JSON value already is of the type `kind`, which may be a TypedDict. Nothing is converted."""
+    shape, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if shape in (typing.Union, types.UnionType, typing.NotRequired):
+        return any(conforms(value, member) for member in arguments)
+    if shape is Annotated:
+        return conforms(value, arguments[0]) and value in arguments[1]
+    if shape is Literal:
+        return value in arguments
+    if shape in (list, dict):
+        items = value.values() if isinstance(value, dict) else value
+        return isinstance(value, shape) and all(conforms(item, arguments[-1]) for item in items)
+    if typing.is_typeddict(kind):
+        whole = isinstance(value, dict) and kind.__required_keys__ <= value.keys()
+        return whole and all(conforms(value[key], each) for key, each in kind.__annotations__.items() if key in value)
+    if kind is float:
+        return type(value) in (int, float) and abs(value) < 1e308
+    return kind is Any or type(value) is kind
 
 
 def describe(kind: Any) -> str:

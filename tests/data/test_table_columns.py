@@ -160,7 +160,7 @@ def test_ids_and_copies_of_the_target_are_pointed_out(caplog):
     y = noise(40)
     content = table(row=range(40), name=[f"n{n}" for n in range(40)], cents=[100 * v for v in y], x=noise(40, 1), y=y)
     assert [column["name"] for column in load(content, "y").preprocessing["columns"]] == ["cents", "row", "x"]
-    for finding in ("'row' looks like an id", "'name' looks like an id", "'cents' looks like a copy of the target"):
+    for finding in ("'row' looks like an id", "an id or free text: 'name'", "'cents' looks like a copy of the target"):
         assert finding in caplog.text
     load(table(code=[7, 2, 5] * 20, word=list("pqr") * 20, y=list("abc") * 20), "y")
     assert "'code' looks like a copy" in caplog.text
@@ -225,3 +225,10 @@ def test_dates_are_pythons(moment, minutes, form):
     moment = moment.replace(microsecond=0, tzinfo=datetime.timezone(datetime.timedelta(minutes=minutes)))
     chunk = read_table(write(table(x=[moment.strftime(form)], y=["a"])), Reading())
     assert read_dates(chunk, "x", day_first=True).tolist() == [moment.timestamp()]
+
+
+def test_numbers_that_look_like_codes_are_pointed_out(project, caplog):
+    rows = [[("02139", "10001", "94110")[n % 3], n % 7, "ab"[n % 2]] for n in range(30)]
+    data = load(as_csv(rows, ["ZIP", "size", "species"]))
+    assert caplog.text.count("is read as numbers. If '02139' is a code") == 1
+    assert_same_data(data, load(as_csv([[int(code), *rest] for code, *rest in rows], ["ZIP", "size", "species"])))

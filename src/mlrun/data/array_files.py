@@ -80,4 +80,4 @@ def _reading(path: Path) -> Iterator[None]:
     except Exception as error:  # zipfile and NumPy raise many kinds for a damaged file
         if "allow_pickle" in str(error) or "Python objects" in str(error):
             raise InputError(f"{path} holds Python objects. Save each array with .astype(float) or (str).") from error
-        raise InputError(f"{path} is damaged ({error}). Save or copy it again.") from error
+        raise InputError(f"{path} is damaged ({str(error)[:200]}). Save or copy it again.") from error

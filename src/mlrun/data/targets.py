@@ -51,6 +51,8 @@ def _number(targets: dict[str, np.ndarray], whole: np.ndarray, source: str, renu
     labels = np.unique(whole)
     if labels.dtype.kind == "f" and (labels != np.floor(labels)).any():
         raise InputError(f"{source}: the targets have fractions, so they cannot be classes. Use loss=mse.")
+    if labels.dtype.kind == "f" and np.abs(labels).max() >= np.float64(2**63):
+        raise InputError(f"{source}: the targets are too large to be classes. Use loss=mse.")
     if len(labels) < 2:
         raise InputError(f"{source}: every target is {labels[0].item()!r}, so there are no classes to tell apart.")
     keep = labels.dtype.kind in "iuf" and labels[0] >= 0 and not (renumber and targets["train"].ndim == 1)

@@ -3,11 +3,10 @@
 import contextlib
 import logging
 import signal
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mlrun.errors import RunError, explain
+from mlrun.errors import RunError, explain, trace
 from mlrun.experiment.assemble import Experiment
 from mlrun.experiment.ranks import fit_on_all_ranks
 from mlrun.experiment.signals import StopRequest
@@ -91,7 +90,7 @@ def execute(
     except (Exception, SystemExit) as error:
         ending = {"status": "failed", "error": explain(error)}
         with contextlib.suppress(OSError):
-            write_atomically(writer.folder / "traceback.txt", traceback.format_exc().encode(errors="replace"))
+            write_atomically(writer.folder / "traceback.txt", trace().encode(errors="replace"))
     return writer.finish(**ending)
 
 

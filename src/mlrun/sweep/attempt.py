@@ -2,12 +2,12 @@
 
 import contextlib
 import logging
+import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from mlrun.errors import MlrunError, explain
+from mlrun.errors import MlrunError, explain, trace
 from mlrun.experiment.execute import Listener, Watcher
 from mlrun.experiment.signals import StopRequest
 from mlrun.runs.marks import mark, read_or_unstarted, unstarted
@@ -50,7 +50,7 @@ def attempt(folder: Path, train: Callable[[], Run], stop: StopRequest) -> Run:
         return train()
     except (Exception, SystemExit) as error:
         if not isinstance(error, MlrunError):
-            traceback.print_exc()
+            print(trace(), end="", file=sys.stderr)
         try:
             return mark(folder, "failed", explain(error))
         except (OSError, MlrunError):

@@ -22,6 +22,7 @@ from mlrun.runs.marks import mark
 from mlrun.runs.provenance import git_state, versions
 from mlrun.runs.run import has_record, read_run
 from mlrun.runs.writer import RunWriter, new_id
+from mlrun.secrecy import conceal
 from mlrun.settings import SettingError, build
 from mlrun.sweep.configs import engine_keys
 from mlrun.sweep.leaderboard import publish
@@ -85,7 +86,7 @@ def start_sweep(plan: Plan, first: Config, command: str, audience: Audience, det
         "simulated": plan.layout["simulated"],
         **{key: tree[key].get("_target_") or tree[key]["name"] for key in ("model", "data")},
         "tags": list(first.tags),
-        "command": command,
+        "command": conceal(command),
         "versions": versions(),
         "git": git_state(Path(plan.code["roots"][0])),
     }

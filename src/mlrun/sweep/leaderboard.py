@@ -5,7 +5,7 @@ import io
 import statistics
 from typing import Any, NamedTuple
 
-from mlrun.files import write_atomically
+from mlrun.files import read_regular, write_atomically
 from mlrun.runs.run import summary
 from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.plan import as_text, trial_name
@@ -54,7 +54,9 @@ def publish(ledger: Ledger) -> dict[str, Any]:
     best = winner(rows)
     if best:
         config = ledger.trial_folder(best.trials[0]) / "config.yaml"
-        write_atomically(ledger.folder / "best.yaml", config.read_bytes())
+        # In someone else's sweep, a link could have one of this user's files copied in.
+        if not config.is_symlink() and not config.parent.is_symlink():
+            write_atomically(ledger.folder / "best.yaml", read_regular(config))
     return {"winner": best and trial_name(best.trials[0]), "step": sum(trial.step for trial in ledger.trials)}
 
 

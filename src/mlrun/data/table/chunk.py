@@ -80,7 +80,7 @@ class Chunk:
     def require(self, name: str, key: str | None = None) -> str:
         found = self.find(name)
         if found is None:
-            near = suggest(folded(name), self._by_folded_name)
+            near = suggest(name, self.columns)
             hint = f"{near} " if near.startswith("Did") and near.isprintable() else ""
             hint = "Write several names as [a,b]. " if key and "," in name else hint
             raise InputError(

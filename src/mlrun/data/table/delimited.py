@@ -53,7 +53,8 @@ class Delimited:
         """The columns that pyarrow can convert as it parses, which is several times faster than doing so after."""
         verbatim = set(map(folded, self.reading.verbatim))
         fraction = rf"(?:{re.escape(self.decimal)}[0-9]*)?" if self.decimal else ""
-        number, nulls = re.compile(rf"[-+]?[0-9]+{fraction}(?:[eE][-+]?[0-9]+)?"), set(_NULLS)
+        # Not 02139, which may be a code, and whose zero would be lost.
+        number, nulls = re.compile(rf"(?!0[0-9]{{2}})[-+]?[0-9]+{fraction}(?:[eE][-+]?[0-9]+)?"), set(_NULLS)
         columns = (set(map(str.strip, cells)) - nulls for cells in itertools.zip_longest(*sample, fillvalue=""))
         return {
             name

@@ -18,6 +18,7 @@ from mlrun.errors import InputError
 
 log = logging.getLogger(__name__)
 
+IDS = "left out as ids"
 MAX_CATEGORIES = 50_000
 _FEW_CATEGORIES = 100  # with more, one that occurs once is not worth an input
 _SAMPLE = 2_000
@@ -89,6 +90,9 @@ def fit_column(chunk: Chunk, name: str, categorical: bool, rows: np.ndarray, y: 
         column["cycles"] = [cycle for cycle, period in CYCLES.items() if _turns(known, period)]
     elif _is_id(name, values):
         _warn(chunk, name, "looks like an id")
+    elif code := _first_code(chunk, name):
+        message = "%s: the column %s is read as numbers. If %s is a code, add it to data.categorical."
+        log.warning(message, chunk.path, shown(name), shown(code))
     sample = rows[spread(len(rows))]
     if column["kind"] != "date" and _is_copy(values[sample], y[sample], column["kind"] == "number"):
         _warn(chunk, name, "looks like a copy of the target")
@@ -118,12 +122,7 @@ def _fit_categories(chunk: Chunk, name: str, asked: bool, rows: np.ndarray, y: n
             counts[identity(label)] += count
     filled = len(rows) - counts[""]
     if not asked and filled >= _ENOUGH_ROWS and len(counts) > 0.9 * filled:
-        log.warning(
-            "%s: the column %s looks like an id or free text, and is left out. Add it to data.ignore to say so.",
-            chunk.path,
-            shown(name),
-        )
-        return Fitted(None, "left out as ids")
+        return Fitted(None, IDS)
     if len(counts) < 2:
         return Fitted(None, "left out as constant")
     kept = {label for label, count in counts.items() if count > 1 or len(counts) <= _FEW_CATEGORIES}
@@ -133,7 +132,7 @@ def _fit_categories(chunk: Chunk, name: str, asked: bool, rows: np.ndarray, y: n
             f"{MAX_CATEGORIES:,}. Add it to data.ignore."
         )
     if not kept:
-        return Fitted(None, "left out as ids")
+        return Fitted(None, IDS)
     categories = in_order(kept)
     warn_of_lookalikes(chunk, name, categories)
     sample = rows[spread(len(rows))]
@@ -160,6 +159,12 @@ def _is_id(name: str, values: np.ndarray) -> bool:
     if len(values) < _ENOUGH_ROWS or not _are_distinct_whole(values):
         return False
     return bool(_ID_NAME.search(name)) or bool(np.ptp(values) < 1.5 * len(values))
+
+
+def _first_code(chunk: Chunk, name: str) -> str | None:
+    """A cell such as the postal code 02139."""
+    sample = [] if holds_numbers(chunk.cells(name)) else chunk.text(name).take(spread(chunk.rows)).to_pylist()
+    return next((cell for cell in sample if re.fullmatch(r"0[0-9]{2,}", cell)), None)
 
 
 def _is_copy(values: np.ndarray, y: np.ndarray, ordered: bool) -> bool:

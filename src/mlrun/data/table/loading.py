@@ -12,7 +12,7 @@ from mlrun.data.dataset import ArraySplit, Dataset, Wanted
 from mlrun.data.holdout import Division
 from mlrun.data.listing import natural, shown, some
 from mlrun.data.table.chunk import Chunk, Reading
-from mlrun.data.table.fitting import fit_column, infer_kind
+from mlrun.data.table.fitting import IDS, fit_column, infer_kind
 from mlrun.data.table.labels import identity, numbered, read_labels
 from mlrun.data.table.preprocessor import Preprocessor, read_values
 from mlrun.data.table.reader import read_table
@@ -139,6 +139,9 @@ def _fit(table: Chunk, roles: dict[str, str], rows: np.ndarray, target: Target) 
             kinds.setdefault(kind, []).append(name + size)
         elif role != "data.target":
             kinds.setdefault(f"left out by {role}", []).append(name)
+    if ids := kinds.pop(IDS, None):
+        message = "%s: left out what looks like an id or free text: %s. Add it to data.ignore to say so."
+        log.warning(message, table.path, some(map(shown, ids), 40))
     _announce(table, kinds, target)
     reading = table.reading
     return {

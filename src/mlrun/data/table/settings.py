@@ -24,6 +24,7 @@ class Table(FileSettings):
         **dict.fromkeys(("sep", "delimiter"), "Use data.separator."),
         **dict.fromkeys(("label", "y"), "Use data.target."),
         **dict.fromkeys(("drop", "exclude"), "Use data.ignore."),
+        "target": "Set it to the name of the column to predict.",
         "na_values": "Use data.missing.",
         "skiprows": "Use data.header, the number of the line that has the names.",
     }

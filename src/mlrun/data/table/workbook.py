@@ -29,7 +29,7 @@ def workbook_chunks(path: Path, reading: Reading) -> Iterator[Chunk]:
         _check_limits(path)
         with path.open("rb") as file:  # by content, whatever the extension
             name, rows = _choose_sheet(path, CalamineWorkbook.from_filelike(file), reading)
-    except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+    except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, ValueError) as error:
         raise InputError(
             f"{path} is not a whole, unprotected workbook ({error}). Unpack it, or save it again as xlsx or CSV."
         ) from error

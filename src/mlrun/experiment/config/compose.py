@@ -131,6 +131,8 @@ class Composition:
         path = self._option_file(group, option, origins)
         self._clear(group)
         self.include(path, group)
+        if not isinstance(self.tree[group], dict):
+            raise InputError(f"{path} is an option of {group}, so it must make {group} a section of keys.")
         self._picked[group] = option
         if "_target_" not in self.tree[group]:
             self.tree[group].setdefault("name", option)

@@ -196,12 +196,12 @@ def _auto_engine(keys: dict[str, Any], origins: Origins) -> AutoEngine:
 
 def _target(section: str, keys: dict[str, Any], origins: Origins) -> Target:
     def adjust(value: Any, key: str) -> Any:
+        if key.endswith("._target_") and not (isinstance(value, str) and re.fullmatch(r"\w+(\.\w+)+", value)):
+            raise SettingError(key, f"must be module.name, as in my_file.MyClass, not {value!r}.", origins)
         if isinstance(value, dict):
             return {name: adjust(item, f"{key}.{name}") for name, item in value.items()}
         if isinstance(value, list):
             return [adjust(item, f"{key}.{index}") for index, item in enumerate(value)]
-        if key.endswith("._target_") and not (isinstance(value, str) and re.fullmatch(r"\w+(\.\w+)+", value)):
-            raise SettingError(key, f"must be module.name, as in my_file.MyClass, not {value!r}.", origins)
         if isinstance(value, str) and _PATH_LIKE.search(key):
             return _existing_path(value, key, origins)
         if origin_of(key, origins).several:
