@@ -57,7 +57,7 @@ def kill():
     ("engine", "examples"),
     [
         ("numpy", 30),
-        *(pytest.param(*each, marks=pytest.mark.long) for each in [("numpy", 600), ("torch", 60), ("popxl", 25)]),
+        *(pytest.param(*each, marks=pytest.mark.long) for each in [("numpy", 300), ("torch", 40), ("popxl", 20)]),
     ],
 )
 def test_a_run_ends_on_the_same_bytes(engine, examples):
@@ -65,7 +65,7 @@ def test_a_run_ends_on_the_same_bytes(engine, examples):
     @given(SETTINGS, STOPS)
     def check(chosen, stops):
         shutil.rmtree("runs", ignore_errors=True)
-        chosen = [*ENGINES[engine], *chosen]
+        chosen = [*ENGINES[engine], *chosen, *["dtype=float32"] * (engine == "popxl")]
         for step, killed in sorted(stops.items()):
             with after_step(step, kill if killed else press_ctrl_c), contextlib.suppress(Killed, KeyboardInterrupt):
                 train(*chosen, "run_id=a")

@@ -3,12 +3,14 @@
 import contextlib
 import multiprocessing
 import os
+import queue
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from typing import Any
 
 from mlrun.errors import RunError
@@ -16,37 +18,36 @@ from mlrun.errors import RunError
 # Starts reading, and returns the function that waits for the result.
 Order = Callable[[Any], Callable[[], Any]]
 
-_read: Callable[[Any], Any]
+_SECONDS_TO_LEAVE = 5
 
 
 @contextlib.contextmanager
 def reading_in_workers(read: Callable[[Any], Any], count: int) -> Iterator[Order]:
-    # Forked, so that a data set need not be picklable, nor be copied.
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _begin, (read, os.getpid()))
-    others = set(multiprocessing.active_children())
+    """Each worker has a pipe of its own. A ProcessPoolExecutor shares one, and hangs if a worker dies mid-answer."""
+    idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+    askers = ThreadPoolExecutor(count, "loader")
+
+    def ask(pick: Any) -> Any:
+        pipe = idle.get()
+        try:
+            pipe.send(pick)
+            return pipe.recv()
+        except (EOFError, OSError) as error:
+            raise RunError("A loader worker has died, perhaps for want of memory. Lower data.num_workers.") from error
+        finally:
+            idle.put(pipe)
 
     def order(pick: Any) -> Callable[[], Any]:
-        with _noticing_deaths():
-            future = pool.submit(_work, pick)
+        answer = askers.submit(ask, pick)
+        # Reading a failed one again here raises the user's error with its own traceback.
+        return lambda: read(pick) if answer.result() is None else answer.result()
 
-        def result() -> Any:
-            with _noticing_deaths():
-                # Reading it again here raises the user's error with its own traceback.
-                failed = not isinstance(future.exception(), BrokenExecutor | None)
-                return read(pick) if failed else future.result()
-
-        return result
-
-    pool.submit(int).result()  # forks now, before a device or another rank is connected
-    workers = set(multiprocessing.active_children()) - others
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(askers.shutdown, wait=False, cancel_futures=True)
+        for _ in range(count):
+            idle.put(stack.enter_context(_worker(read)))
         yield order
-    except BaseException:
-        for worker in workers:  # one may be stuck in the user's code
-            worker.kill()
-        pool.shutdown(wait=False, cancel_futures=True)
-        raise
-    pool.shutdown(cancel_futures=True)
+        askers.shutdown(cancel_futures=True)
 
 
 def die_with(parent: int, tidy: Callable[[], None] = lambda: None) -> None:
@@ -62,23 +63,32 @@ def die_with(parent: int, tidy: Callable[[], None] = lambda: None) -> None:
 
 
 @contextlib.contextmanager
-def _noticing_deaths() -> Iterator[None]:
+def _worker(read: Callable[[Any], Any]) -> Iterator[Connection]:
+    ours, theirs = multiprocessing.Pipe()
+    # Forked, so that a data set need not be picklable, nor be copied.
+    process = multiprocessing.get_context("fork").Process(target=_serve, args=(read, theirs, os.getpid()))
+    with theirs:
+        process.start()
     try:
-        yield
-    except BrokenExecutor as error:
-        raise RunError("A loader worker has died, perhaps for want of memory. Lower data.num_workers.") from error
+        yield ours
+        with contextlib.suppress(OSError):
+            ours.send(None)
+        process.join(_SECONDS_TO_LEAVE)
+    finally:
+        process.kill()  # it may be stuck in the user's code
+        process.join()
 
 
-def _begin(read: Callable[[Any], Any], parent: int) -> None:
-    global _read
-    _read = read
+def _serve(read: Callable[[Any], Any], pipe: Connection, parent: int) -> None:
     # A terminal or a scheduler signals every process, and the run still needs its workers to reach a checkpoint.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(1)  # a thread pool does not survive a fork
     die_with(parent)
-
-
-def _work(pick: Any) -> Any:
-    return _read(pick)
+    with contextlib.suppress(EOFError, OSError):
+        while (pick := pipe.recv()) is not None:
+            try:
+                pipe.send(read(pick))
+            except (Exception, SystemExit):
+                pipe.send(None)
