@@ -12,7 +12,8 @@ import pytest
 import mlrun
 from faults.harness import FOLDER, each_stage, faulted, interrupt, train
 from mlrun.runs.run import list_runs
-from support import assert_same_run, command, on_engines
+from support import assert_same_run, on_engines
+from torch_engine.conftest import CONFIGS
 
 
 def assert_tidy(folder):
@@ -62,14 +63,25 @@ def test_at_every_stage_of_extending_a_completed_run():
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("tier", ["torch", "lightning"])
+def test_at_every_stage_of_a_run_of_the_users_torch_code(project, tier):
+    shutil.copytree(Path(__file__).parents[1] / "torch_engine/user_code", project, dirs_exist_ok=True)
+    Path("own.yaml").write_text(CONFIGS[tier])
+    settings = ["trainer.epochs=2", "trainer.checkpoint_every_steps=3", "run_id=a"]
+    unbroken = mlrun.train("own.yaml", [*settings, "runs_dir=whole"])
+    for _ in each_stage(lambda: mlrun.train("own.yaml", settings)):
+        assert_same_run(mlrun.train("own.yaml", settings).dir, unbroken.dir)
+
+
+@pytest.mark.long
 @on_engines()
-def test_sigkill_of_the_command_leaves_no_process(engine):
+@pytest.mark.parametrize(("name", "statuses"), [("kill", [-signal.SIGKILL]), ("term", [0, 128 + signal.SIGTERM])])
+def test_a_real_signal_before_any_change_leaves_no_process(engine, name, statuses):
     unbroken, arguments = train(*engine, "runs_dir=whole"), ["train", "conf=small.yaml", *engine, "run_id=a"]
-    for number in itertools.count(0, 7 if engine else 1):
+    for number in itertools.count(0, 9 if engine else 1):
         shutil.rmtree("runs", ignore_errors=True)
-        if not (done := faulted(f"train kill {number}", *arguments)):
+        if not (done := faulted(f"train {name} {number}", *arguments)):
             break
-        assert done.returncode == -signal.SIGKILL
-        assert command(*arguments).returncode == 0
-        assert_same_run(FOLDER, unbroken.dir)
+        assert done.returncode in statuses, done.stderr
+        assert_same_run(train(*engine, "run_id=a").dir, unbroken.dir)
     assert number > 30

@@ -17,7 +17,7 @@ def test_of_several_launches_under_one_name_one_writes(engine, begun):
         interrupt(3, lambda: train(*settings))
     for process in [launch("train", "conf=small.yaml", *settings) for _ in range(3)]:
         messages = process.communicate()[1]
-        refused = "is still running" in messages or "has just begun" in messages
+        refused = "is still running" in messages or "Choose another run_id" in messages
         assert process.returncode == (2 if refused else 0), messages
     assert [path.name for path in FOLDER.parent.iterdir()] == ["a"]
     assert_same_run(FOLDER, train(*settings, "runs_dir=whole").dir)

@@ -6,7 +6,6 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 from mlrun.errors import InputError, suggest
 from mlrun.files import read_regular
 from mlrun.runs.lock import is_locked
+from mlrun.runs.soundness import require_sound
 
 log = logging.getLogger(__name__)
 
@@ -21,57 +21,6 @@ FORMAT = 1
 HEARTBEAT_SECONDS = 10
 LOST_AFTER_SECONDS = 60
 PENDING = ".pending"  # beside the runs: a record for each one that has no folder yet
-
-_REQUIRED: dict[str, Any] = {
-    "status": str,
-    "engine": str,
-    "simulated": bool,
-    "step": int,
-    "metrics": dict,
-    "best": dict | None,
-    "created": int | float,
-    "heartbeat": int | float,
-    "host": str,
-}
-
-
-def _has(value: Any, **kinds: Any) -> bool:
-    return isinstance(value, dict) and all(key in value and isinstance(value[key], kinds[key]) for key in kinds)
-
-
-def _are_scores(value: Any) -> bool:
-    return isinstance(value, dict) and all(
-        each is None or isinstance(each, float) or (isinstance(each, int) and abs(each) < 1e308)
-        for each in value.values()
-    )
-
-
-def _are_texts(values: Any, kind: type) -> bool:
-    items = values.values() if isinstance(values, dict) else values
-    return isinstance(values, kind) and all(isinstance(each, str) for each in items)
-
-
-# What readers take for granted of each key that is there, so that one damaged folder cannot break a listing.
-_SOUND: dict[str, Callable[[Any], bool]] = {
-    **dict.fromkeys(("created", "heartbeat"), lambda value: 0 <= value < 1e11),
-    **dict.fromkeys(
-        ("kind", "model", "data", "tier", "mode", "fingerprint", "owner", "command", "settings"),
-        lambda value: isinstance(value, str),
-    ),
-    **dict.fromkeys(("error", "monitor"), lambda value: isinstance(value, str | None)),
-    "winner": lambda value: value is None or (isinstance(value, str) and value.isalnum()),
-    **dict.fromkeys(("total_steps", "pid"), lambda value: isinstance(value, int)),
-    "signal": lambda value: value is None or (isinstance(value, int) and 0 < value < 128),
-    "metrics": _are_scores,
-    "best": lambda value: value is None or (_has(value, step=int) and _are_scores(value.get("metrics"))),
-    "tags": lambda value: _are_texts(value, list),
-    "versions": lambda value: isinstance(value, dict),
-    "git": lambda value: value is None or _has(value, commit=str, dirty=bool),
-    "code": lambda value: _has(value) and _are_texts(value.get("roots"), list) and _are_texts(value.get("files"), dict),
-    "changes": lambda value: (
-        isinstance(value, list) and all(_has(each, key=str, new=object, step=int) for each in value)
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -151,12 +100,7 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path} was not written by mlrun: it has no format number.")
     if record["format"] > FORMAT:
         raise InputError(f"{folder} has format {record['format']}, and this mlrun reads up to {FORMAT}. Upgrade mlrun.")
-    for key, kind in _REQUIRED.items():
-        if key not in record or not isinstance(record[key], kind):
-            raise InputError(f"{path} is damaged: its '{key}' is missing or wrong. Restore it from a copy.")
-    for key, is_sound in _SOUND.items():
-        if key in record and not is_sound(record[key]):
-            raise InputError(f"{path} is damaged: its '{key}' is wrong. Restore it from a copy.")
+    require_sound(record, path)
     return record
 
 

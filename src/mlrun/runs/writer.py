@@ -112,6 +112,7 @@ class RunWriter:
                 self.record.update(status="failed", error=f"Cannot finish {self.folder}: {error}. Resume it.")
             else:
                 self.record.update(facts)
+        self._write_at = math.inf  # a launcher may now mark the run, and a heartbeat would undo that
         return Run(self.folder, self.record["status"], json.loads(to_json(self.record)))
 
     def require_ownership(self) -> None:

@@ -1,7 +1,7 @@
 """Plants a fault in each Python process that has this folder on its path and FAULT in its environment.
 
 FAULT is "WHO WHAT NUMBER". A process whose command line holds WHO counts its changes to files under runs/, and just
-before change NUMBER it is killed, or from that change on its disk is full.
+before change NUMBER it is sent the signal WHAT. If WHAT is "full", from that change on its disk is full.
 """
 
 import errno
@@ -18,9 +18,10 @@ def plant(what, left):
             left -= 1
             if left == -1:
                 os.close(os.open(os.environ["FAULT_MET"], os.O_CREAT))
-            if left < 0 and what == "kill":
-                os.kill(os.getpid(), signal.SIGKILL)
-            if left < 0 and (event == "os.link" or (creates and not os.path.exists(arguments[0]))):
+                if what != "full":
+                    os.kill(os.getpid(), signal.Signals[f"SIG{what.upper()}"])
+            takes_room = event == "os.link" or (creates and not os.path.exists(arguments[0]))
+            if left < 0 and what == "full" and takes_room:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(arguments[0]))
 
     sys.addaudithook(watch)
