@@ -1,5 +1,7 @@
 """Lightning's own callbacks and Trainer arguments: a run, broken or not, ends where a stock Trainer does."""
 
+import os
+
 import numpy as np
 import pytest
 import pytorch_lightning as pl
@@ -45,6 +47,19 @@ def test_a_run_ends_where_a_stock_trainer_does(user, case):
         for name, tensor in model.state_dict().items():
             np.testing.assert_array_equal(saved(run.dir)[f"model/{name}"], tensor, err_msg=name)
         assert_same_run(run.dir, whole.dir)
+
+
+def test_a_run_with_a_model_checkpoint_can_be_moved_and_ends_in_the_same_bytes(user):
+    keeper = {
+        "_target_": "pytorch_lightning.callbacks.ModelCheckpoint",
+        "dirpath": "${run:dir}/mine",
+        "monitor": "mean",
+    }
+    config = {"model": {"_target_": "habits.Module"}, "trainer": {"epochs": 3, "log_every_steps": 1}}
+    (user / "c.yaml").write_text(yaml.dump(config | {"engine": {"callbacks": [keeper]}}))
+    whole, moved = mlrun.train("c.yaml"), stopped_at(7, "c.yaml").dir.rename(user / "runs/moved")
+    assert_same_run(mlrun.resume(moved).dir, whole.dir)
+    assert os.listdir(moved / "mine") == os.listdir(whole.dir / "mine") == ["epoch=2-step=15.ckpt"]
 
 
 def test_a_callback_whose_weights_would_be_lost_is_refused(user):

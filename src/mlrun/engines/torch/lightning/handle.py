@@ -1,6 +1,7 @@
 """A LightningModule, open on torch. Its State is the module's weights, and the rest of Lightning's checkpoint."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -10,16 +11,16 @@ from mlrun.data.dataset import flatten, nest
 from mlrun.data.source import Microbatch
 from mlrun.engines.torch.devices import reseed, snapshot, to_tensor
 from mlrun.engines.torch.lightning.bridge import Bridge, Position
+from mlrun.engines.torch.lightning.checkpoints import IN_MEMORY, MemoryIO, as_checkpoint, as_state, tensors_of
 from mlrun.engines.torch.lightning.loops import attach
-from mlrun.engines.torch.lightning.project import Project, weights_of
+from mlrun.engines.torch.lightning.project import Project
 from mlrun.engines.torch.lightning.records import Records
 from mlrun.engines.torch.lightning.strategy import strategy_for
-from mlrun.engines.torch.packing import pack, unpack
+from mlrun.engines.torch.packing import unpack
 from mlrun.engines.torch.ranks import RANKS
 from mlrun.engines.torch.trainer import make_callbacks, mixed, running
 from mlrun.errors import InputError
 from mlrun.graph import Arrays, Program, State
-from mlrun.secrecy import conceal_in
 from mlrun.training.engine import ENGINE_STATE, Course, Handle
 from mlrun.training.loop import Loop
 from mlrun.training.settings import TrainerSettings
@@ -27,16 +28,12 @@ from mlrun.training.settings import TrainerSettings
 if TYPE_CHECKING:
     from mlrun.engines.torch.engine import TorchEngine
 
-_IN_MEMORY = "mlrun-checkpoint"
-# The Bridge keeps the position, and the config rebuilds the objects, whose arguments only pickle could hold.
-_NOT_KEPT = ("loops", "hyper_parameters", "hparams_name", "hparams_type")
-
 
 class LightningHandle(Handle):
     def __init__(self, engine: "TorchEngine", program: Program, state: State, device: torch.device) -> None:
         self._engine, self._device = engine, device
         self._project: Project = program.opaque
-        self._io = mixed(_MemoryIO, self._project.lightning.plugins.io.TorchCheckpointIO)()
+        self._io = mixed(MemoryIO, self._project.lightning.plugins.io.TorchCheckpointIO)()
         self.load(state)
 
     def fit(self, loop: Course) -> None:
@@ -44,9 +41,9 @@ class LightningHandle(Handle):
             raise InputError("A LightningModule trains one run at a time. Set sweep.stack=false.")
 
         def save(trainer: Any, position: dict[str, Any]) -> None:
-            trainer.save_checkpoint(_IN_MEMORY, weights_only=False)
+            trainer.save_checkpoint(IN_MEMORY, weights_only=False)
             if RANKS.get().rank == 0:
-                self._state = _as_state(self._io.held, position)
+                self._state = as_state(self._io.held, position, self._project.folder.parent)
                 self._io.held = None
                 loop.save(self._state)
 
@@ -65,7 +62,8 @@ class LightningHandle(Handle):
     def score(self, split: str) -> dict[str, float]:
         """What the module logs over its `val` or `test` loader."""
         project, records = self._project, self._records()
-        with self._trainer(TrainerSettings(epochs=1), records) as trainer:
+        with self._trainer(TrainerSettings(epochs=1), records) as trainer, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # `eval` leaves callbacks out
             reseed(self._device, project.seed, "setup")
             run = trainer.test if split == "test" else trainer.validate
             run(project.module, datamodule=project.datamodule, ckpt_path=self._offer_checkpoint(), verbose=False)
@@ -94,7 +92,7 @@ class LightningHandle(Handle):
     def load(self, state: State) -> None:
         self._state = dict(state)
         # Layers that `setup` makes are not there yet; Lightning loads those.
-        self._project.module.load_state_dict(_tensors(state), strict=False)
+        self._project.module.load_state_dict(tensors_of(state), strict=False)
 
     def _records(self) -> Any:
         return mixed(Records, self._project.lightning.loggers.Logger)(self._project.lightning, self._project.folder)
@@ -116,32 +114,8 @@ class LightningHandle(Handle):
             yield trainer
 
     def _offer_checkpoint(self) -> str | None:
-        checkpoint = unpack(self._state).get("checkpoint")
-        if checkpoint is None:
-            return None
-        self._io.held = checkpoint | {"state_dict": checkpoint["state_dict"] | _tensors(self._state)}
-        return _IN_MEMORY
-
-
-class _MemoryIO:
-    """Hands Lightning's checkpoint over as an object. Any other path is a file, as ever."""
-
-    held: Any = None
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        if path == _IN_MEMORY:
-            self.held = checkpoint
-        else:
-            arguments = {
-                name: conceal_in(part) for name, part in checkpoint.items() if name.endswith("hyper_parameters")
-            }
-            super().save_checkpoint(checkpoint | arguments, path, storage_options)  # type: ignore[misc]
-
-    def load_checkpoint(self, path: Any, *arguments: Any, **options: Any) -> Any:
-        if path != _IN_MEMORY:
-            return super().load_checkpoint(path, *arguments, **options)  # type: ignore[misc]
-        checkpoint, self.held = self.held, None
-        return checkpoint
+        self._io.held = as_checkpoint(self._state, self._project.folder.parent)
+        return IN_MEMORY if self._io.held else None
 
 
 def _compile_parts(module: torch.nn.Module) -> None:
@@ -156,14 +130,3 @@ def _compile_parts(module: torch.nn.Module) -> None:
 def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     # Through a function of our own, since the compiler does not start in one of torch's, such as Sequential's.
     return torch.compile(lambda *arguments, **options: forward(*arguments, **options))
-
-
-def _as_state(checkpoint: dict[str, Any], position: dict[str, Any]) -> State:
-    weights = weights_of(checkpoint["state_dict"])
-    rest = {name: part for name, part in checkpoint.items() if name.removeprefix("datamodule_") not in _NOT_KEPT}
-    rest["state_dict"] = {path: each for path, each in rest["state_dict"].items() if f"model/{path}" not in weights}
-    return weights | pack({"checkpoint": rest, "position": position})
-
-
-def _tensors(state: State) -> dict[str, torch.Tensor]:
-    return {name.removeprefix("model/"): torch.tensor(state[name]) for name in state if name.startswith("model/")}
