@@ -136,7 +136,7 @@ def test_a_resumed_search_tries_what_an_unbroken_one_does(project, ask):
 
 def test_a_pruned_setting_skips_its_other_seeds(project, ask):
     grid = ["optimizer.lr=1e-2,1e-6", "seed=0,1", "sweep.pruner=halving", "launcher.workers=1"]
-    sweep = ask("sweep", *QUICK, *grid)
+    sweep = ask("sweep", *QUICK, *grid, "sweep.stack=false")
     assert statuses(sweep) == ["completed", "completed", "pruned", "pruned"]
     assert [trial["step"] for trial in sweep["trials"]] == [6, 6, 3, 0]
     assert ask("resume", "latest")["trials"] == sweep["trials"]

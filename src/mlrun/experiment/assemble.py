@@ -27,6 +27,7 @@ from mlrun.experiment.own_code import instantiate, locate, ready_to_call, seeded
 from mlrun.experiment.own_data import OwnData, call_data
 from mlrun.experiment.portable import Compiled, compile_portable
 from mlrun.experiment.scoring import choose_metrics, choose_monitor, term_names
+from mlrun.experiment.shared import Shared
 from mlrun.experiment.tiers import is_datamodule, tier_of
 from mlrun.graph import State
 from mlrun.models.shipped import CNN, MLP, ResNet
@@ -89,7 +90,7 @@ class Experiment:
         }
 
 
-def assemble(config: Config, folder: Path, fresh: bool = True) -> Experiment:
+def assemble(config: Config, folder: Path, fresh: bool = True, shared: Shared | None = None) -> Experiment:
     """`folder` is where the run will be. A run that is not `fresh` has a checkpoint, so it needs no `init_from`."""
     for tracker in config.trackers:
         tracker.check()
@@ -99,11 +100,15 @@ def assemble(config: Config, folder: Path, fresh: bool = True) -> Experiment:
 
         experiment = assemble_rollouts(config, known, fresh)
         return dataclasses.replace(experiment, engine=equip(experiment.engine, known))
-    own = call_data(config.data, known) if isinstance(config.data, Target) else None
+    shared, section = shared or Shared(), config.data
+    # Data that is told the run's folder is that run's own.
+    origin = (section, folder if isinstance(section, Target) and _waits_for("run:", section) else None)
+    own = shared.once(("call", origin), lambda: call_data(section, known)) if isinstance(section, Target) else None
     if _is_lightning(config, own, known):
         return _assemble_lightning(config, known, fresh, own)
-    given, unwrapped = config, own.unwrapped() if own else None
-    data = _understand(config, unwrapped)
+    given, wanted = config, _wanted(config)
+    unwrapped = shared.once(("unwrap", origin), own.unwrapped) if own else None
+    data = shared.once(("load", origin, wanted), lambda: _understand(given, unwrapped))
     if not isinstance(config.loss, Target):
         config = dataclasses.replace(config, loss=config.loss.resolved(data))
     if data.preprocessing.get("kind") == "text" and isinstance(config.model, MLP | CNN | ResNet):
@@ -124,7 +129,7 @@ def assemble(config: Config, folder: Path, fresh: bool = True) -> Experiment:
         return _assemble_lightning(given, known, fresh, own)
     engine = choose_engine(config, "numpy" if tier == "portable" else "torch")
     if unwrapped and not config.trainer.batch_size:
-        config = _with_trainer(config, batch_size=unwrapped.batch_size)
+        config = config.with_trainer(batch_size=unwrapped.batch_size)
     config = _sized(config, engine, len(data.splits["train"]))
     trainer = config.trainer
     assert trainer.batch_size and trainer.microbatch_size
@@ -153,13 +158,20 @@ def load_data(config: Config, known: Mapping[str, Any]) -> Dataset:
     return _understand(config, call_data(config.data, known).unwrapped() if isinstance(config.data, Target) else None)
 
 
-def _understand(config: Config, own: OwnData | None) -> Dataset:
+def _wanted(config: Config) -> Wanted:
     own_loss = isinstance(config.loss, Target | FromModel)
-    wanted = Wanted(config.dtype, None if isinstance(config.loss, Target) else config.loss.task, own_loss)
+    return Wanted(config.dtype, None if isinstance(config.loss, Target) else config.loss.task, own_loss)
+
+
+def _waits_for(resolver: str, section: Target) -> bool:
+    return any(is_waiting(value) and resolver in value for _, value in leaves(section.keys))
+
+
+def _understand(config: Config, own: OwnData | None) -> Dataset:
     if own:
-        return own.dataset(wanted)
+        return own.dataset(_wanted(config))
     assert not isinstance(config.data, Target)
-    return config.data.load(wanted)
+    return config.data.load(_wanted(config))
 
 
 def _is_lightning(config: Config, own: OwnData | None, known: Mapping[str, Any]) -> bool:
@@ -169,8 +181,7 @@ def _is_lightning(config: Config, own: OwnData | None, known: Mapping[str, Any])
     named = locate(str(config.model), "model._target_")
     if isinstance(named, type):
         return tier_of(named) == "lightning"
-    needs_data = any(is_waiting(value) and "data:" in value for _, value in leaves(config.model.keys))
-    if own and is_datamodule(own.returned) and not needs_data:
+    if own and is_datamodule(own.returned) and not _waits_for("data:", config.model):
         return tier_of(type(build_model(config, known))) == "lightning"
     return False
 
@@ -202,7 +213,7 @@ def starting_weights(config: Config, weights: State, fresh: bool) -> tuple[Confi
     if not fresh or not config.trainer.init_from:
         return config, weights
     path = weights_file(config.trainer.init_from, Path(config.runs_dir))
-    return _with_trainer(config, init_from=str(path.absolute())), transplant(weights, path, config.trainer.init_skip)
+    return config.with_trainer(init_from=str(path.absolute())), transplant(weights, path, config.trainer.init_skip)
 
 
 def equip(engine: Engine, known: Mapping[str, Any]) -> Engine:
@@ -241,10 +252,6 @@ def _sized(config: Config, engine: Engine, rows: int) -> Config:
     microbatch_size = engine.microbatch_size(trainer.batch_size, trainer.microbatch_size)
     trainer = dataclasses.replace(trainer, microbatch_size=microbatch_size)
     return dataclasses.replace(config, engine=engine, trainer=trainer)
-
-
-def _with_trainer(config: Config, **changes: Any) -> Config:
-    return dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, **changes))
 
 
 def with_cycled_momentum(config: Config) -> Config:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from mlrun.errors import RunError, explain, trace
@@ -11,6 +11,7 @@ from mlrun.experiment.assemble import Experiment
 from mlrun.experiment.ranks import fit_on_all_ranks
 from mlrun.experiment.signals import StopRequest
 from mlrun.files import write_atomically
+from mlrun.graph import State
 from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
 from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.metric_log import MetricLog, Record
@@ -40,7 +41,7 @@ class Recorder:
     """The Loop's journal: writes its records and checkpoints to the run folder."""
 
     def __init__(self, writer: RunWriter, keep: int, checkpoint: Checkpoint | None) -> None:
-        self._writer, self._keep = writer, keep
+        self._writer, self.keep = writer, keep
         self.checkpoints = Checkpoints(writer.folder)
         self.listeners: list[Listener] = []
         step, count = (checkpoint.step, checkpoint.record["records"]) if checkpoint else (0, 0)
@@ -53,11 +54,14 @@ class Recorder:
             listener(timed)
 
     def save(self, checkpoint: Checkpoint) -> None:
+        self.write([checkpoint])
+
+    def write(self, checkpoints: Sequence[Checkpoint]) -> None:
         with self._writing():
             self._writer.require_ownership()
             self._log.sync()  # a checkpoint must never count records that a power cut could lose
-            self.checkpoints.save(checkpoint, self._keep)
-            self._writer.update(**progress_facts(checkpoint.record))
+            self.checkpoints.save_all(checkpoints, self.keep)
+            self._writer.update(**progress_facts(checkpoints[-1].record))
 
     def close(self) -> None:
         self._log.close()
@@ -82,9 +86,13 @@ def execute(
     experiment: Experiment, writer: RunWriter, checkpoint: Checkpoint | None, watcher: Watcher, stop: StopRequest
 ) -> Run:
     """Returns the run however it ended: completed, interrupted or failed."""
-    ending: dict[str, Any]
+    return finishing(writer, stop, lambda: _train(experiment, writer, checkpoint, watcher, stop))
+
+
+def finishing(writer: RunWriter, stop: StopRequest, train: Callable[[], dict[str, Any]]) -> Run:
+    """Records what `train` returns of the run's ending, or what it raises."""
     try:
-        ending = _train(experiment, writer, checkpoint, watcher, stop)
+        ending = train()
     except KeyboardInterrupt:
         ending = {"status": "interrupted", "signal": stop.number or signal.SIGINT}
     except (Exception, SystemExit) as error:
@@ -94,45 +102,58 @@ def execute(
     return writer.finish(**ending)
 
 
+def starting_state(experiment: Experiment, checkpoint: Checkpoint | None) -> State:
+    state = state_of(checkpoint) if checkpoint else experiment.state
+    if experiment.engine.name == "torch":
+        return state
+    return {name: array for name, array in state.items() if not name.startswith(ENGINE_STATE)}
+
+
+@contextlib.contextmanager
+def listeners(experiment: Experiment, writer: RunWriter, loop: Loop, watcher: Watcher) -> Iterator[list[Listener]]:
+    trackers = tracking(experiment.config.trackers, writer.folder, experiment.settings())
+    with watcher.watching(loop) as watching, trackers as tracked:
+        yield [watching, tracked]
+
+
+def conclude(
+    loop: Loop, recorder: Recorder, stop: StopRequest, engine: contextlib.AbstractContextManager[Handle]
+) -> dict[str, Any]:
+    """What run.json is to say of a Loop that is done. The engine is entered only to score a test split."""
+    recipe, progress = loop.recipe, loop.progress
+    if loop.failure:
+        raise loop.failure
+    if not loop.finished:
+        return {"status": "interrupted", "signal": stop.number}
+    if loop.stopped_early:
+        log.info("Stopped early: %s has not improved in %d validations.", recipe.monitor, progress.since_best)
+    if progress.best is None:
+        log.warning("%s was never finite, so there is no best checkpoint; use the last.", recipe.monitor)
+    if "test" in recipe.source.scored_splits:
+        with engine as handle:
+            checkpoints = recorder.checkpoints
+            handle.load(state_of(read_checkpoint(checkpoints.best if progress.best else checkpoints.last)))
+            if isinstance(handle, ScoresItself):
+                loop.log("test", handle.score("test"))
+            else:
+                loop.log("test", recipe.score(handle.forward_all(loop.scoring("test"))))
+    return {"status": "completed", **progress_facts(vars(progress))}
+
+
 def _train(
     experiment: Experiment, writer: RunWriter, checkpoint: Checkpoint | None, watcher: Watcher, stop: StopRequest
 ) -> dict[str, Any]:
-    recipe, state = experiment.recipe, state_of(checkpoint) if checkpoint else experiment.state
-    if experiment.engine.name != "torch":
-        state = {name: array for name, array in state.items() if not name.startswith(ENGINE_STATE)}
-    with contextlib.ExitStack() as stack:
-        recorder = stack.enter_context(
-            contextlib.closing(Recorder(writer, recipe.trainer.keep_checkpoints, checkpoint))
-        )
+    recipe, state = experiment.recipe, starting_state(experiment, checkpoint)
+    with contextlib.closing(Recorder(writer, recipe.trainer.keep_checkpoints, checkpoint)) as recorder:
         loop = Loop(recipe, recorder, checkpoint)
         stop.on_signal = loop.request_stop
         if stop.number:
             loop.request_stop()
         if checkpoint is None:
             loop.save(state)
-        handle = stack.enter_context(experiment.engine.open(recipe.program, state))
-        recorder.listeners.append(stack.enter_context(watcher.watching(loop)))
-        trackers = tracking(experiment.config.trackers, writer.folder, experiment.settings())
-        recorder.listeners.append(stack.enter_context(trackers))
-        fit_on_all_ranks(experiment, writer.folder, (state, checkpoint), handle, loop, stop)
-        if loop.failure:
-            raise loop.failure
-        if not loop.finished:
-            return {"status": "interrupted", "signal": stop.number}
-        if loop.stopped_early:
-            log.info("Stopped early: %s has not improved in %d validations.", recipe.monitor, loop.progress.since_best)
-        _score_test_split(loop, handle, recorder.checkpoints)
-        return {"status": "completed", **progress_facts(vars(loop.progress))}
-
-
-def _score_test_split(loop: Loop, handle: Handle, checkpoints: Checkpoints) -> None:
-    if loop.progress.best is None:
-        log.warning("%s was never finite, so there is no best checkpoint; use the last.", loop.recipe.monitor)
-    if "test" not in loop.recipe.source.scored_splits:
-        return
-    if loop.progress.best:
-        handle.load(state_of(read_checkpoint(checkpoints.best)))
-    if isinstance(handle, ScoresItself):
-        loop.log("test", handle.score("test"))
-    else:
-        loop.log("test", loop.recipe.score(handle.forward_all(loop.scoring("test"))))
+        with (
+            experiment.engine.open(recipe.program, state) as handle,
+            listeners(experiment, writer, loop, watcher) as recorder.listeners,
+        ):
+            fit_on_all_ranks(experiment, writer.folder, (state, checkpoint), handle, loop, stop)
+            return conclude(loop, recorder, stop, contextlib.nullcontext(handle))

@@ -59,6 +59,8 @@ def _continue_run(folder: Path, config: Config | None, watcher: Watcher, current
             if completed and checkpoint and not changes:
                 return _leave_completed(folder, checkpoint)
             require_launcher(experiment)
+            if writer.record.pop("stack", None):
+                log.warning("%s began in a stack of trials and goes on alone, so rounding may differ.", folder.name)
             with catching_signals() as stop:
                 checkpoint = take_over(experiment, writer, checkpoint, changes, roots if current_code else [])
                 step = checkpoint.step if checkpoint else 0

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,41 +23,45 @@ from mlrun.runs.writer import RunWriter, new_id
 from mlrun.training.loop import Loop, NoJournal
 
 
-def start_run(config: Config, roots: Sequence[Path], watcher: Watcher) -> Run:
-    """`roots` are the folders that the user's code is imported from."""
-    return on_every_rank(lambda: config, lambda: _start_run(config, roots, watcher))
+def start_run(config: Config, roots: Sequence[Path], watcher: Watcher, folder: Path | None = None) -> Run:
+    """`roots` are the folders that the user's code is imported from. A sweep gives each trial its `folder`."""
+    return on_every_rank(lambda: config, lambda: _start_run(config, roots, watcher, folder))
 
 
-def _start_run(config: Config, roots: Sequence[Path], watcher: Watcher) -> Run:
-    folder = Path(config.runs_dir, config.run_id or new_id())
+def _start_run(config: Config, roots: Sequence[Path], watcher: Watcher, folder: Path | None) -> Run:
+    folder = folder or Path(config.runs_dir, config.run_id or new_id())
     if os.path.exists(folder / "run.json"):
         return continue_run(folder, config, watcher)
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"run_id: {folder} already exists and is no run. Choose another run_id.")
-    project, roots = roots[0], roots if config.uses_own_code else []
-    with importing_from(roots):
-        experiment = assemble(config, folder)
-        require_launcher(experiment)
-        with catching_signals() as stop, contextlib.closing(_create(experiment, folder, project, roots)) as writer:
-            writer.claim()
-            watcher.announce({"run": str(writer.folder), **experiment.describe()})
-            return execute(experiment, writer, None, watcher, stop)
+    with importing_from(roots if config.uses_own_code else []):
+        return begin_run(assemble(config, folder), folder, roots, watcher)
 
 
-def _create(experiment: Experiment, folder: Path, project: Path, roots: Sequence[Path]) -> RunWriter:
+def begin_run(experiment: Experiment, folder: Path, roots: Sequence[Path], watcher: Watcher) -> Run:
+    require_launcher(experiment)
+    facts = {"git": git_state(roots[0])}
+    with catching_signals() as stop, contextlib.closing(create_run(experiment, folder, roots, facts)) as writer:
+        writer.claim()
+        watcher.announce({"run": str(writer.folder), **experiment.describe()})
+        return execute(experiment, writer, None, watcher, stop)
+
+
+def create_run(experiment: Experiment, folder: Path, roots: Sequence[Path], facts: Mapping[str, Any]) -> RunWriter:
+    roots = roots if experiment.config.uses_own_code else []
     code = imported_files(roots)
     files = {
         "config.yaml": experiment.config_file(),
         "data.json": to_json(experiment.data.document(), indent=2).encode(),
         **{f"code/{name}": path.read_bytes() for name, path in code.items()},
     }
-    facts = {
+    record = {
         **launch_facts(experiment),
-        "git": git_state(project),
+        **facts,
         "code": {"roots": list(map(str, roots)), "files": {name: str(path) for name, path in code.items()}},
         "changes": [],
     }
-    return RunWriter.create(folder, experiment.config.run_id is not None, facts, files)
+    return RunWriter.create(folder, experiment.config.run_id is not None, record, files)
 
 
 def dry_run(config: Config, roots: Sequence[Path], watcher: Watcher) -> dict[str, Any]:

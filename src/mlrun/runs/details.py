@@ -32,6 +32,7 @@ class Details:
     owner: str = ""  # differs for each process that has held the run
     signal: int | None = None  # the one that interrupted it
     followed: bool = False  # whether this process was a rank other than 0
+    stack: list[str] = field(default_factory=list)  # the trials that this one trains with, itself among them
     command: str = ""  # of a sweep
     winner: str | None = None  # of a sweep
 

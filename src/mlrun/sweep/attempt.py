@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from mlrun.errors import MlrunError, explain, trace
 from mlrun.experiment.execute import Listener, Watcher
@@ -16,6 +17,8 @@ from mlrun.runs.run import HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, Run
 from mlrun.training.loop import Loop
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 
 class Attendant(Watcher):
@@ -41,7 +44,8 @@ class Attendant(Watcher):
             print(f"epoch {record['epoch']}  step {record['step']:,}  {scores}", flush=True)
 
 
-def attempt(folder: Path, train: Callable[[], Run], stop: StopRequest) -> Run:
+def attempt(folder: Path, train: Callable[[], Result], stop: StopRequest) -> Result | Run:
+    """What `train` returns, or the run as failed."""
     try:
         # An earlier attempt may still be saving, or its host may have died too recently for that to show.
         patience = time.monotonic() + LOST_AFTER_SECONDS + HEARTBEAT_SECONDS

@@ -37,13 +37,11 @@ def config_at(plan: Plan, point: Point, number: int) -> Config:
 
 
 def trial_config(plan: Plan, point: Point, number: int, folder: Path, threads: int) -> Config:
+    """Its runs_dir is the sweep's own, so that training from a trial's config.yaml makes a run that `ls` finds."""
     config = with_threads(config_at(plan, point, number), threads)
-    trainer = config.trainer
-    if trainer.init_from:
-        trainer = dataclasses.replace(trainer, init_from=plan.weights.get(trainer.init_from, trainer.init_from))
-    return dataclasses.replace(
-        config, runs_dir=str(folder), run_id=trial_name(number), launcher=Local(), trainer=trainer
-    )
+    if init_from := config.trainer.init_from:
+        config = config.with_trainer(init_from=plan.weights.get(init_from, init_from))
+    return dataclasses.replace(config, runs_dir=str(folder.parent), run_id=trial_name(number), launcher=Local())
 
 
 def engine_keys(config: Config) -> dict[str, Any]:

@@ -188,7 +188,7 @@ def _drive(writer: RunWriter, ledger: Ledger, audience: Audience, detach: bool) 
                 for number in numbers:
                     ticket_path(ledger.trial_folder(number)).unlink(missing_ok=True)
                 with audience.watching(ledger) as show:
-                    Pool(ledger, shares, stop).run(numbers, show)
+                    Pool(ledger, numbers, shares, stop).run(show)
                 writer.finish(status=ledger.refresh().outcome(), signal=stop.number, **publish(ledger))
                 return Ending(ledger, ledger.outcome(), stop.number)
             try:

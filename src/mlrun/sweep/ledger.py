@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from mlrun.errors import InputError
 from mlrun.files import PARTIAL, write_json
+from mlrun.runs.details import details
 from mlrun.runs.marks import read_or_unstarted, unstarted
 from mlrun.runs.run import Run
-from mlrun.sweep.plan import Plan, Point, read_plan, trial_name
+from mlrun.sweep.plan import Plan, Point, read_plan, trial_name, trial_number
 from mlrun.sweep.slurm.tickets import Queue
 
 FINISHED = ("completed", "pruned")
@@ -25,6 +26,7 @@ class Trial(NamedTuple):
     total_steps: int = 0
     value: float | None = None  # the best monitored one
     error: str | None = None
+    stack: tuple[int, ...] = ()
 
 
 class Ledger:
@@ -38,11 +40,13 @@ class Ledger:
         """Reads these trials again, or all that are not finished. `queue` adds what Slurm knows."""
         for number in self.unfinished() if numbers is None else numbers:
             run = self.run(number, queue)
-            monitor = run._record.get("monitor") or "train/loss"  # without validation, the last training loss
-            if "total_steps" in run._record:
-                self.monitor, self.mode = monitor, run._record["mode"]
+            facts = details(run)
+            monitor = facts.monitor or "train/loss"  # without validation, the last training loss
+            if facts.mode:
+                self.monitor, self.mode = monitor, facts.mode
             value = run.best["metrics"].get(monitor) if run.best else None
-            self.trials[number] = Trial(run.status, run.step, run._record.get("total_steps", 0), value, run.error)
+            stack = tuple(map(trial_number, facts.stack))
+            self.trials[number] = Trial(run.status, run.step, facts.total_steps or 0, value, run.error, stack)
         return self
 
     def run(self, number: int, queue: Queue | None = None) -> Run:

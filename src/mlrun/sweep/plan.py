@@ -34,6 +34,7 @@ class Plan:
     weights: dict[str, str] = dataclasses.field(default_factory=dict)  # the file that each `init_from` meant
     layout: dict[str, Any] = dataclasses.field(default_factory=dict)  # what a trial needs of the machine
     code: dict[str, Any] = dataclasses.field(default_factory=dict)  # roots and files, as in a run's run.json
+    stack: bool = False  # whether the local launcher may train several trials as one model
 
     @functools.cached_property
     def repeats(self) -> int:
@@ -89,6 +90,10 @@ def read_plan(folder: Path) -> Plan:
 
 def trial_name(number: int) -> str:
     return f"t{number:04d}"
+
+
+def trial_number(name: str) -> int:
+    return int(name.removeprefix("t"))
 
 
 def size_of(axes: Sequence[Axis]) -> float:

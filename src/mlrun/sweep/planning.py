@@ -58,6 +58,7 @@ def make_plan(conf: str | None, arguments: Sequence[str]) -> tuple[Plan, Config]
         picks=[key for axis in axes for key in _keys(axis) if picks_a_file(key, search)],
         compositions={},
         directory=str(Path.cwd()),
+        stack=bool(settings.stack),
     )
     with preflight(roots_for(search.own)) as checks:
         return _validated(plan, conf, fixed, checks)

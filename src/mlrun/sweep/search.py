@@ -102,8 +102,13 @@ class Pruner:
         self._open: dict[int, tuple[optuna.Trial, int]] = {}  # with how many values each has reported
         self._closed: set[int] = set()
 
-    def should_prune(self, number: int) -> bool:
-        """Called once the trial has logged a validation."""
+    def should_prune(self, number: int, look_around: bool = True) -> bool:
+        """Called once the trial has logged a validation. To `look_around` is to read the others' logs again."""
+        if look_around:
+            self._catch_up(number)
+        return self._report(number, judge=True)
+
+    def _catch_up(self, number: int) -> None:
         ledger = self._ledger
         others = [n for n in range(0, ledger.plan.trials, ledger.plan.repeats) if n not in self._closed and n != number]
         begun = {path.name for path in ledger.folder.iterdir()}
@@ -117,7 +122,6 @@ class Pruner:
                 state, value = (TrialState.COMPLETE, _loss(ledger, trial.value)) if whole else (TrialState.PRUNED, None)
                 self._study.tell(self._open.pop(other)[0], value, state)
                 self._closed.add(other)
-        return self._report(number, judge=True)
 
     def _report(self, number: int, judge: bool = False) -> bool:
         trial, reported = self._open.get(number) or (self._study.ask(), 0)

@@ -6,14 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlrun.experiment.config.files import to_yaml
-from mlrun.experiment.config.interpolation import escape
+from mlrun.experiment.config.schema import Config
 from mlrun.experiment.execute import Listener
 from mlrun.experiment.own_code import roots_on_resume
 from mlrun.experiment.resume import resume_run
 from mlrun.experiment.signals import StopRequest
 from mlrun.experiment.start import start_run
-from mlrun.files import write_atomically
 from mlrun.runs.marks import mark
 from mlrun.runs.metric_log import Record
 from mlrun.runs.run import Run
@@ -31,6 +29,8 @@ if TYPE_CHECKING:
 class Trials:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, self._plan = ledger, ledger.plan
+        self._judged: tuple[int, int] | None = None  # the last trial, and its step
+        self._condemned: set[int] = set()  # pruned here, though their records may not say so yet
 
     def point(self, number: int) -> Point:
         """The trial's point. A search that has not reached it chooses it now, from what the ledger holds."""
@@ -38,36 +38,51 @@ class Trials:
         point = self.ledger.point(index)
         return self._sampler.propose(index) if point is None else point
 
+    def config(self, number: int, threads: int) -> Config:
+        return trial_config(self._plan, self.point(number), number, self.ledger.folder, threads)
+
+    def settled(self, number: int) -> Run | None:
+        """The trial's run, if there is nothing left to train."""
+        if (run := self.ledger.run(number)).status in FINISHED:
+            return run
+        return mark(run.dir, "pruned") if self._follows_pruned(number) else None
+
     def run(self, number: int, threads: int, stop: StopRequest) -> Run:
-        folder, plan = self.ledger.trial_folder(number), self._plan
+        folder = self.ledger.trial_folder(number)
 
         def train() -> Run:
-            if (run := self.ledger.run(number)).status in FINISHED:
+            if run := self.settled(number):
                 return run
-            if self._follows_pruned(number):
-                return mark(folder, "pruned")
-            watcher = _Judge(self, number, stop)
+            judge = Judge(self, number, stop)
             if (folder / "run.json").exists():  # under its own config, which keeps the thread count that it had
-                run = resume_run(folder, [], watcher)
-            else:
-                config = trial_config(plan, self.point(number), number, self.ledger.folder, threads)
-                run = start_run(config, self._roots(), watcher)
-            return mark(folder, "pruned") if watcher.pruned and run.status == "interrupted" else run
+                return judge.verdict(resume_run(folder, [], judge))
+            return judge.verdict(start_run(self.config(number, threads), self.roots, judge, folder))
 
         return attempt(folder, train, stop)
 
-    def should_prune(self, number: int) -> bool:
-        return self._follows_pruned(number) if number % self._plan.repeats else self._pruner.should_prune(number)
+    def should_prune(self, number: int, step: int) -> bool:
+        if number % self._plan.repeats:
+            return self._follows_pruned(number)
+        # A stack's trials are judged one after another at one step, and one look at the other workers serves all.
+        follows = self._judged is not None and self._judged[0] < number and self._judged[1] == step
+        in_stack = follows and number in self.ledger.trials[number].stack
+        self._judged = number, step
+        if verdict := self._pruner.should_prune(number, look_around=not in_stack):
+            self._condemned.add(number)
+        return verdict
 
-    def _follows_pruned(self, number: int) -> bool:
-        first = number - number % self._plan.repeats
-        return first != number and self.ledger.run(first).status == "pruned"
-
-    def _roots(self) -> list[Path]:
+    @property
+    def roots(self) -> list[Path]:
         copy = self.ledger.folder / "code"
         if self._plan.on_slurm and copy.is_dir():
             return [copy]
         return roots_on_resume(self.ledger.folder, self._plan.code, current=False)
+
+    def _follows_pruned(self, number: int) -> bool:
+        first = number - number % self._plan.repeats
+        if first == number or not self._plan.search["pruner"]:
+            return False
+        return first in self._condemned or self.ledger.run(first).status == "pruned"
 
     @functools.cached_property
     def _sampler(self) -> "Sampler":
@@ -82,33 +97,27 @@ class Trials:
         return Pruner(self.ledger)
 
 
-class _Judge(Attendant):
+class Judge(Attendant):
     def __init__(self, trials: Trials, number: int, stop: StopRequest) -> None:
         plan = trials.ledger.plan
         super().__init__(stop, aloud=plan.on_slurm)
         self._trials, self._number = trials, number
         self._prunes = bool(plan.search["pruner"])
-        self.pruned = False
+        self._pruned = False
+
+    def verdict(self, run: Run) -> Run:
+        return mark(run.dir, "pruned") if self._pruned and run.status == "interrupted" else run
 
     @contextlib.contextmanager
     def watching(self, loop: Loop) -> Iterator[Listener]:
         if self._prunes and not (loop.recipe.monitor or "").startswith("val/"):
             raise SettingError("sweep.pruner", "needs a validation split. Set data.val_fraction, or drop the pruner.")
-        _repeat_outside(self._trials.ledger.trial_folder(self._number))
         with super().watching(loop) as listener:
             yield listener
 
     def hear(self, loop: Loop, record: Record) -> None:
         super().hear(loop, record)
         judged = self._prunes and record["split"] == "val" and record["step"] < loop.total_steps
-        if judged and self._trials.should_prune(self._number):
-            self.pruned = True
+        if judged and self._trials.should_prune(self._number, record["step"]):
+            self._pruned = True
             loop.request_stop()
-
-
-def _repeat_outside(trial: Path) -> None:
-    """Training from a trial's config.yaml makes a run beside the sweep, where `ls` finds it, and not within it."""
-    inside, beside = (to_yaml({"runs_dir": escape(str(folder))}).encode() for folder in trial.parents[:2])
-    saved = (trial / "config.yaml").read_bytes()
-    if inside in saved:  # by its line, since parsing the file would be a third of a small trial's work
-        write_atomically(trial / "config.yaml", saved.replace(inside, beside, 1))

@@ -101,6 +101,11 @@ class Engine:
         """How many ranks train together, each with a Loop of its own."""
         return 1
 
+    @property
+    def stack_bytes(self) -> int:
+        """How much memory a step of stacked trials may work on and still be faster. 0 if it cannot stack."""
+        return 0
+
     def resolved(self) -> Self:
         """With whatever follows from this machine filled in, so that a resume repeats it."""
         raise NotImplementedError

@@ -66,7 +66,7 @@ class Stack:
             self._span = None
 
     def scoring(self, split: str) -> Iterator[Microbatch]:
-        readers, places = _distinct(self._validating(), self._size, _draws)
+        readers, places = _distinct(self._validating(), self._size, _seed)
         for batches in zip(*(loop.scoring(split) for loop in readers), strict=True):
             yield _stacked(batches, places)
 
@@ -101,7 +101,7 @@ class _Span:
     def __init__(self, loops: dict[int, Loop], size: int, steps: range) -> None:
         self._loops, self._steps, self._taken = loops, steps, 0
         self._active = np.isin(np.arange(size), list(loops))
-        self._readers, self._places = _distinct(loops, size, _draws)
+        self._readers, self._places = _distinct(loops, size, _seed)
         self._scored: list[tuple[Microbatch, Arrays]] = []
         self._reports: Arrays = {}
         pacers, places = _distinct(loops, size, lambda loop: loop.pace)
@@ -151,10 +151,10 @@ def seat_of(state: State, seat: int) -> State:
     return {name: array[seat, ...].copy() for name, array in state.items()}
 
 
-def _draws(loop: Loop) -> Hashable:
-    source = loop.recipe.source
-    assert isinstance(source, Batches)
-    return id(source.data), source.seed
+def _seed(loop: Loop) -> int:
+    """The trials of a stack have one data set, so those of one seed draw the same batches and noise."""
+    assert isinstance(loop.recipe.source, Batches)
+    return loop.recipe.source.seed
 
 
 def _distinct(loops: dict[int, Loop], size: int, key: Callable[[Loop], Any]) -> tuple[list[Loop], np.ndarray]:

@@ -8,8 +8,11 @@ import numpy as np
 from mlrun.autograd.stacking import can_stack, outline, stack_graphs
 from mlrun.data.source import Batches
 from mlrun.graph import Graph, Program
+from mlrun.training.engine import Engine
 from mlrun.training.loop import Recipe
 
+# Fewer trials gain too little to give up the exact bytes of `mlrun train`, and more gain nothing further.
+MIN_TRIALS, MAX_TRIALS = 4, 64
 # Settings of the trainer that act on one trial's own numbers, and never on when things happen to all.
 OWN_SETTINGS = ("clip_norm", "clip_value", "ema_decay", "early_stop_patience", "init_from", "init_skip")
 
@@ -23,11 +26,16 @@ def kind_of(recipe: Recipe) -> Hashable | None:
     if not all(map(can_stack, graphs)):
         return None
     timing = tuple(item for item in vars(recipe.trainer).items() if item[0] not in OWN_SETTINGS)
-    rows = tuple((name, len(split)) for name, split in source.data.splits.items())
-    return tuple(map(outline, graphs)), timing, rows
+    return tuple(map(outline, graphs)), timing, id(source.data)
 
 
-def footprint(program: Program) -> int:
+def stack_limit(engine: Engine, program: Program) -> int:
+    """How many such trials one stack should hold. Large ones gain nothing, since arithmetic fills their steps."""
+    fitting = min(MAX_TRIALS, engine.stack_bytes // _footprint(program))
+    return fitting if fitting >= 2 * MIN_TRIALS else 1
+
+
+def _footprint(program: Program) -> int:
     """About how many bytes one trial's step works on: its State, its gradients and its activations."""
     train = program.train[max(program.train)]
     computed = [node for node in train.nodes if node.op not in ("input", "reshape", "transpose")]

@@ -24,6 +24,10 @@ class NumpyEngine(Engine):
     def traces(self) -> bool:
         return self.trace
 
+    @property
+    def stack_bytes(self) -> int:
+        return 2**23
+
     def resolved(self) -> Self:
         pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
         return dataclasses.replace(self, threads=self.threads or min(pools, default=1))

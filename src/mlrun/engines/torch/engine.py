@@ -76,6 +76,13 @@ class TorchEngine(Engine):
         """Without callbacks, Trainer arguments or ranks a Trainer has nothing to do, and takes seconds to import."""
         return bool(self.callback_sections or self.trainer_args.keys() - {"default_root_dir"}) or self.processes > 1
 
+    @property
+    def stack_bytes(self) -> int:
+        # Ranks, callbacks and a loss scale each belong to one run.
+        if self.processes > 1 or self.precision or self.compile or self.callback_sections:
+            return 0
+        return 0 if self.trainer_args.keys() - {"default_root_dir"} else 2**25 if self.accelerator == "cpu" else 2**29
+
     def in_folder(self, run: Path) -> Self:
         """What callbacks write under the Trainer's `default_root_dir` then stays with the run."""
         root = {"default_root_dir": run.absolute() / "lightning"}

@@ -6,24 +6,33 @@ import logging
 import signal
 import subprocess
 import sys
-from collections import deque
+import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Pipe, wait
+from typing import Any
 
 from mlrun.errors import MlrunError
 from mlrun.experiment.signals import StopRequest
 from mlrun.runs.marks import mark
 from mlrun.sweep.ledger import FINISHED, Ledger
+from mlrun.sweep.local.agenda import Agenda, Order
 from mlrun.sweep.local.machine import Share
 from mlrun.sweep.plan import trial_name
 from mlrun.sweep.trial import Trials
 
 log = logging.getLogger(__name__)
 
+_LOOK_SECONDS = 0.5
+
 
 class _Worker:
     def __init__(self, ledger: Ledger, share: Share) -> None:
-        self.share, self.number = share, -1
+        self.share = share
+        self.holds: list[int] = []  # the trials of its order that have not ended
+        self.at, self.alone = -1, True  # the trial that it is working on, unless as the first of a stack
+        self.read_at = 0.0  # when those trials' records were last read
+        self.unfit = False  # a failure may have left it so, as a CUDA error does
         self.pipe, theirs = Pipe()
         arguments = map(str, (ledger.folder, theirs.fileno(), share.threads))
         # -P, so that a file such as random.py in the working directory is not taken for the library.
@@ -47,26 +56,27 @@ class _Worker:
 
 
 class Pool:
-    def __init__(self, ledger: Ledger, shares: Sequence[Share], stop: StopRequest) -> None:
+    def __init__(self, ledger: Ledger, numbers: Sequence[int], shares: Sequence[Share], stop: StopRequest) -> None:
         self._ledger, self._trials, self._stop = ledger, Trials(ledger), stop
         self._vacant = list(reversed(shares))
         self._idle: list[_Worker] = []
         self._busy: list[_Worker] = []
         self._said: set[str] = set()
+        self._deaths: Counter[int] = Counter()  # of workers, while each trial was in a stack
+        self._agenda = Agenda(ledger, numbers, len(shares))
+        self._show_as("queued", numbers)
 
-    def run(self, numbers: Sequence[int], show: Callable[[], None]) -> None:
-        waiting, stopping = deque(numbers), False
-        for number in numbers:
-            self._ledger.trials[number] = self._ledger.trials[number]._replace(status="queued", error=None)
+    def run(self, show: Callable[[], None]) -> None:
+        waiting, stopping = self._agenda, False
         try:
             while self._busy or (waiting and not self._stop.number):
                 while waiting and (self._idle or self._vacant) and not self._stop.number:
-                    self._hand_out(waiting.popleft())
+                    self._hand_out(waiting.pop())
                 if self._stop.number and not stopping:
                     stopping = True
                     for worker in self._busy:
                         worker.process.terminate()
-                wait([worker.pipe for worker in self._busy], timeout=0.5)
+                wait([worker.pipe for worker in self._busy], timeout=_LOOK_SECONDS)
                 for worker in list(self._busy):
                     self._hear(worker)
                 show()
@@ -79,48 +89,89 @@ class Pool:
             for worker in (*self._idle, *self._busy):
                 worker.end()
 
-    def _hand_out(self, number: int) -> None:
-        self._trials.point(number)
+    def _hand_out(self, order: Order) -> None:
+        self._trials.point(order.trials[0])
         worker = self._idle.pop() if self._idle else _Worker(self._ledger, self._vacant.pop())
-        if worker.process.poll() is not None and worker.number >= 0:  # it died between trials
+        if worker.process.poll() is not None and worker.at >= 0:  # it died between orders
             worker.end()
             worker = _Worker(self._ledger, worker.share)
-        worker.number = number
+        worker.holds, worker.at, worker.alone = list(order.trials), order.trials[0], True
         self._busy.append(worker)
         with contextlib.suppress(OSError):  # `_hear` finds it dead
-            worker.pipe.send_bytes(str(number).encode())
+            worker.pipe.send_bytes(json.dumps(order).encode())
 
     def _hear(self, worker: _Worker) -> None:
-        ledger, number = self._ledger, worker.number
         done, dead = False, worker.process.poll() is not None  # a child of its own may keep the pipe open
         try:
             while not done and worker.pipe.poll():
-                notice = json.loads(worker.pipe.recv_bytes()).get("notice")
-                done = notice is None
-                if notice and notice not in self._said:
-                    self._said.add(notice)
-                    log.warning("%s: %s", trial_name(number), notice)
+                done = self._take_in(worker, json.loads(worker.pipe.recv_bytes()))
         except (EOFError, OSError):
             dead = True
-        trial = ledger.refresh([number]).trials[number]
         if not done and not dead:
-            ledger.trials[number] = trial._replace(status="running", error=None)
+            if time.monotonic() > worker.read_at + _LOOK_SECONDS:
+                worker.read_at = time.monotonic()
+                self._ledger.refresh(worker.holds)
+            self._show_as("running", worker.holds)
             return
         self._busy.remove(worker)
-        if done and trial.status != "failed":
+        if done and not worker.unfit:
             self._idle.append(worker)
-            return
-        # A failure may have left the process unfit for the next trial, as a CUDA error does.
-        code = worker.end()
-        self._vacant.append(worker.share)
-        if not done and ledger.run(number).status not in FINISHED and not self._stop.number:
-            with contextlib.suppress(OSError, MlrunError):
-                mark(ledger.trial_folder(number), "failed", _cause(code, number))
-        ledger.refresh([number])
+        else:
+            code = worker.end()
+            self._vacant.append(worker.share)
+            if not done and not self._stop.number:
+                self._lay_blame(worker, code)
+        self._take_back(worker, worker.holds, singly=False)
+
+    def _take_in(self, worker: _Worker, news: dict[str, Any]) -> bool:
+        """Whether the worker is done with its order."""
+        if "at" in news:
+            worker.at, worker.alone = news["at"], news["alone"]
+        elif "ended" in news:
+            worker.holds.remove(number := news["ended"])
+            worker.unfit |= self._ledger.refresh([number]).trials[number].status == "failed"
+        elif "back" in news:
+            if news["singly"]:
+                self._agenda.never_stack_like(worker.at)
+            self._take_back(worker, news["back"], news["singly"])
+        elif "notice" in news and news["notice"] not in self._said:
+            self._said.add(news["notice"])
+            log.warning("%s: %s", trial_name(worker.at), news["notice"])
+        return "done" in news
+
+    def _lay_blame(self, worker: _Worker, code: int) -> None:
+        """A stack gets a second try. Then its trials go one at a time, which takes less memory and finds the cause."""
+        number, ledger = worker.at, self._ledger.refresh(worker.holds)
+        if worker.alone and number in worker.holds:
+            worker.holds.remove(number)
+            if ledger.trials[number].status not in FINISHED:
+                with contextlib.suppress(OSError, MlrunError):
+                    mark(ledger.trial_folder(number), "failed", _cause(code, number))
+            ledger.refresh([number])
+        elif worker.holds and not worker.alone:
+            self._deaths.update(worker.holds)
+            again = self._deaths[worker.holds[0]] > 1
+            how = "one at a time, so rounding may differ" if again else "from their checkpoints"
+            log.warning("The worker of %s's stack %s. Its trials go on %s.", trial_name(number), _death(code), how)
+            self._take_back(worker, worker.holds, singly=again)
+
+    def _take_back(self, worker: _Worker, numbers: Sequence[int], singly: bool) -> None:
+        worker.holds, ledger = [number for number in worker.holds if number not in numbers], self._ledger
+        left = [number for number in numbers if ledger.refresh([number]).trials[number].status not in FINISHED]
+        if left and not self._stop.number:
+            (self._agenda.add_singly if singly else self._agenda.add)(left)
+            self._show_as("queued", left)
+
+    def _show_as(self, status: str, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            self._ledger.trials[number] = self._ledger.trials[number]._replace(status=status, error=None)
+
+
+def _death(code: int) -> str:
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 
 
 def _cause(code: int, number: int) -> str:
     if code == -signal.SIGKILL:
         return "Its worker was killed by SIGKILL, as happens when memory runs out. If so, lower launcher.workers."
-    how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-    return f"Its worker {how}. See logs/{trial_name(number)}.log in the sweep's folder."
+    return f"Its worker {_death(code)}. See logs/{trial_name(number)}.log in the sweep's folder."

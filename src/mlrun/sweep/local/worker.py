@@ -1,4 +1,4 @@
-"""A worker process: runs the trials whose numbers it is sent, and stops, saving, if the driver goes."""
+"""A worker process: runs the trials that it is sent, and stops, saving, if the driver goes."""
 
 import contextlib
 import faulthandler
@@ -10,7 +10,7 @@ import queue
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -19,41 +19,65 @@ from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.plan import trial_name
 
 
-class _Notices(logging.Handler):
-    def __init__(self, driver: Connection) -> None:
+class _Driver(logging.Handler):
+    """The process that gave the order, as this one talks to it. Warnings are passed on."""
+
+    def __init__(self, folder: Path, pipe: Connection) -> None:
         super().__init__(logging.WARNING)
-        self._driver = driver
+        self._folder, self._pipe = folder, pipe
 
     def emit(self, record: logging.LogRecord) -> None:
+        self.tell(notice=record.getMessage())
+
+    def tell(self, **news: object) -> None:
         with contextlib.suppress(OSError):
-            self._driver.send_bytes(json.dumps({"notice": record.getMessage()}).encode())
+            self._pipe.send_bytes(json.dumps(news).encode())
+
+    @contextlib.contextmanager
+    def working_on(self, number: int, alone: bool = True) -> Iterator[None]:
+        self.tell(at=number, alone=alone)
+        with _output_to(self._folder / "logs" / f"{trial_name(number)}.log"):
+            yield
+
+    def ended(self, number: int) -> None:
+        self.tell(ended=number)
+
+    def hand_back(self, numbers: Sequence[int], singly: bool) -> None:
+        self.tell(back=numbers, singly=singly)
 
 
-def serve(folder: Path, driver: Connection, threads: int) -> None:
-    orders: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-    orphaned = threading.Event()
+def serve(folder: Path, pipe: Connection, threads: int) -> None:
+    orders: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+    orphaned, driver = threading.Event(), _Driver(folder, pipe)
 
     def listen() -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                orders.put(int(driver.recv_bytes()))
+                orders.put(pipe.recv_bytes())
         orphaned.set()
         orders.put(None)
         os.kill(os.getpid(), signal.SIGTERM)
 
-    logging.getLogger("mlrun").addHandler(_Notices(driver))
+    logging.getLogger("mlrun").addHandler(driver)
     with catching_signals() as stop:
-        from mlrun.sweep.trial import Trials  # slow enough for a Ctrl-C to come meanwhile
+        # These are slow enough for a Ctrl-C to come meanwhile.
+        from mlrun.sweep.local.agenda import Order
+        from mlrun.sweep.local.stacker import Stacker
+        from mlrun.sweep.trial import Trials
 
         trials = Trials(Ledger(folder))
         gc.freeze()  # so that the collection after each trial looks only at what trials made
         threading.Thread(target=listen, daemon=True).start()
-        while (number := orders.get()) is not None and not orphaned.is_set():
-            with _output_to(folder / "logs" / f"{trial_name(number)}.log"):
-                trials.run(number, threads, stop)
+        while (sent := orders.get()) is not None and not orphaned.is_set():
+            order = Order(*json.loads(sent))
+            if order.stack or len(order.trials) > 1:
+                Stacker(trials, order, threads, stop, driver).run()
+            else:
+                with driver.working_on(order.trials[0]):
+                    trials.run(order.trials[0], threads, stop)
+                driver.ended(order.trials[0])
             stop.number = signal.SIGTERM if orphaned.is_set() else None
-            with contextlib.suppress(OSError):
-                driver.send_bytes(b"{}")
+            driver.tell(done=True)
             gc.collect()
 
 

@@ -1,0 +1,85 @@
+"""What is left for the workers, in orders: one trial, or several that may train as one stack."""
+
+import heapq
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from mlrun.sweep.ledger import Ledger
+from mlrun.sweep.plan import as_text
+from mlrun.training.stackable import MAX_TRIALS, MIN_TRIALS, OWN_SETTINGS
+
+_NEVER_SHAPES = ("seed", *(f"trainer.{name}" for name in OWN_SETTINGS))
+
+
+class Order(NamedTuple):
+    trials: Sequence[int]
+    stack: Sequence[int] = ()  # all the members, where these trials have been in a stack before
+
+
+class Agenda:
+    """Goes by the swept values alone. The worker has the last word, since only it builds the models."""
+
+    def __init__(self, ledger: Ledger, numbers: Sequence[int], workers: int) -> None:
+        self._ledger, self._orders = ledger, list[Order]()
+        self._unstackable: set[Hashable] = set()
+        # Whole rounds of equal stacks, so that no worker idles at the end.
+        rounds = math.ceil(len(numbers) / (workers * MAX_TRIALS))
+        self._size = math.ceil(len(numbers) / (workers * rounds)) if ledger.plan.stack and numbers else 1
+        self.add(numbers)
+
+    def __bool__(self) -> bool:
+        return bool(self._orders)
+
+    def pop(self) -> Order:
+        """Trials begin in the order of their numbers, as far as stacks allow."""
+        order = heapq.heappop(self._orders)
+        if len(order.trials) > 1 and not order.stack and self._likeness(order.trials[0]) in self._unstackable:
+            self.add_singly(order.trials)
+            return self.pop()
+        return order
+
+    def add(self, numbers: Iterable[int]) -> None:
+        trials = self._ledger.trials
+        # A kill may have come before all of a stack's members had a folder to record it in.
+        stacks = {member: stack for stack in {trial.stack for trial in trials} for member in stack}
+        groups: dict[tuple[tuple[int, ...], Hashable], list[int]] = {}
+        for number in numbers:
+            begun = bool(trials[number].total_steps)
+            stack = trials[number].stack if begun else stacks.get(number, ())
+            likeness = None if stack else number if begun or self._size < MIN_TRIALS else self._likeness(number)
+            groups.setdefault((stack, likeness), []).append(number)
+        for (stack, _), group in groups.items():
+            parts = 1 if stack else math.ceil(len(group) / self._size)
+            for part in range(parts):
+                members = group[len(group) * part // parts : len(group) * (part + 1) // parts]
+                if stack or len(members) >= MIN_TRIALS:
+                    heapq.heappush(self._orders, Order(members, stack))
+                else:
+                    self.add_singly(members)
+
+    def add_singly(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            heapq.heappush(self._orders, Order([number]))
+
+    def never_stack_like(self, number: int) -> None:
+        self._unstackable.add(self._likeness(number))
+
+    def _likeness(self, number: int) -> Hashable:
+        """Equal for trials that seem to differ only in numbers, and that need not wait for one another's results."""
+        plan, index = self._ledger.plan, number // self._ledger.plan.repeats
+        if plan.sampler == "tpe":
+            return "point", index
+        # The median pruner compares only with trials that have completed.
+        wave = index // max(1, plan.search["startup_trials"]) if plan.search["pruner"] == "median" else 0
+        settings = self._ledger.overrides(number).items()
+        return wave, tuple((key, as_text(value)) for key, value in settings if _may_shape_the_model(key, value))
+
+
+def _may_shape_the_model(key: str, value: Any) -> bool:
+    section = key.partition(".")[0]
+    is_number = isinstance(value, float) and section in ("model", "loss", "vars")
+    is_hyperparameter = section == "scheduler" or (
+        section == "optimizer" and key not in ("optimizer", "optimizer.name")
+    )
+    return not (is_number or is_hyperparameter or key in _NEVER_SHAPES)

@@ -1,0 +1,186 @@
+"""A worker's side of an order of several trials: builds them, finds which can share a stack, and trains those."""
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from mlrun.experiment.assemble import Experiment, assemble
+from mlrun.experiment.config.schema import Config, load_config
+from mlrun.experiment.own_code import importing_from
+from mlrun.experiment.resume import newest_checkpoint, require_continuable, take_over
+from mlrun.experiment.shared import Shared
+from mlrun.experiment.signals import StopRequest
+from mlrun.experiment.stacked import Member, StackError, train_together
+from mlrun.experiment.start import begin_run, create_run
+from mlrun.runs.checkpoint import Checkpoint
+from mlrun.runs.details import details
+from mlrun.runs.run import Run, read_run
+from mlrun.runs.writer import RunWriter
+from mlrun.sweep.attempt import attempt
+from mlrun.sweep.ledger import FINISHED
+from mlrun.sweep.local.agenda import Order
+from mlrun.sweep.plan import trial_name
+from mlrun.sweep.trial import Judge, Trials
+from mlrun.training.stackable import MIN_TRIALS, kind_of, stack_limit
+
+log = logging.getLogger(__name__)
+
+
+class Driver(Protocol):
+    """What the worker tells the process that gave it the order."""
+
+    def working_on(self, number: int, alone: bool = True) -> contextlib.AbstractContextManager[None]: ...
+
+    def ended(self, number: int) -> None: ...
+
+    def hand_back(self, numbers: Sequence[int], singly: bool) -> None: ...
+
+
+@dataclass
+class _Entrant:
+    experiment: Experiment
+    writer: RunWriter | None = None  # if it has begun before
+    checkpoint: Checkpoint | None = None
+
+    @functools.cached_property
+    def kind(self) -> Hashable | None:
+        engine, trackers = self.experiment.engine, self.experiment.config.trackers
+        # Aim and W&B keep threads and processes for each open run.
+        if not engine.stack_bytes or any(tracker.name != "tensorboard" for tracker in trackers):
+            return None
+        kind = kind_of(self.experiment.recipe)
+        return kind and (str(engine), kind)
+
+
+class Stacker:
+    def __init__(self, trials: Trials, order: Order, threads: int, stop: StopRequest, driver: Driver) -> None:
+        self._trials, self._order, self._threads, self._stop, self._driver = trials, order, threads, stop, driver
+        self._ledger, self._shared, self._exits = trials.ledger, Shared(), contextlib.ExitStack()
+        self._roots: Sequence[Path] = ()
+        self._ended: set[int] = set()
+
+    def run(self) -> None:
+        with self._exits:
+            kinds: dict[Hashable, dict[int, _Entrant]] = {}
+            for number, entrant in self._entrants().items():
+                kinds.setdefault(entrant.kind or number, {})[number] = entrant
+            for position, group in enumerate(kinds.values()):
+                seats = self._order.stack if position == 0 and self._order.stack else list(group)
+                if len(seats) >= MIN_TRIALS and not self._stop.number:
+                    self._train_stack(group, seats)
+                    continue
+                for number, entrant in group.items():
+                    if not self._stop.number:
+                        self._train_alone(number, entrant)
+
+    def _entrants(self) -> dict[int, _Entrant]:
+        """As many as one stack should hold. The rest go back at once, for other workers."""
+        entrants: dict[int, _Entrant] = {}
+        # Those that have begun go first, since the others need their thread count.
+        waiting = sorted(self._order.trials, key=lambda number: not self._has_begun(number))
+        while waiting and not self._stop.number:
+            number = waiting.pop(0)
+            with self._driver.working_on(number):
+                entrant = attempt(self._ledger.trial_folder(number), functools.partial(self._enter, number), self._stop)
+            if isinstance(entrant, Run):
+                self._end(number)
+                continue
+            entrants[number], experiment = entrant, entrant.experiment
+            # Trials that each load data of their own must not all hold it at once.
+            stacks = experiment.data is next(iter(entrants.values())).experiment.data and entrant.kind
+            limit = stack_limit(experiment.engine, experiment.recipe.program) if stacks else 1
+            if len(entrants) >= limit and not self._order.stack:
+                self._driver.hand_back(waiting, singly=limit == 1)
+                break
+        return entrants
+
+    def _enter(self, number: int) -> _Entrant | Run:
+        folder = self._ledger.trial_folder(number)
+        if settled := self._trials.settled(number):
+            return settled
+        if not self._has_begun(number):
+            return _Entrant(self._assemble(self._trials.config(number, self._threads), folder, fresh=True))
+        writer = RunWriter.reopen(folder)
+        with contextlib.ExitStack() as undo:
+            undo.callback(writer.close)
+            checkpoint = newest_checkpoint(folder)
+            experiment = self._assemble(load_config(str(folder / "config.yaml"))[0], folder, fresh=checkpoint is None)
+            require_continuable(experiment, writer, checkpoint, [])
+            self._exits.push(undo.pop_all())
+        self._threads = experiment.engine.threads or self._threads
+        return _Entrant(experiment, writer, checkpoint)
+
+    def _assemble(self, config: Config, folder: Path, fresh: bool) -> Experiment:
+        if config.uses_own_code and not self._roots:
+            self._roots = self._trials.roots
+            self._exits.enter_context(importing_from(self._roots))
+        return assemble(config, folder, fresh, self._shared)
+
+    def _train_alone(self, number: int, entrant: _Entrant) -> None:
+        if entrant.writer:
+            entrant.writer.close()
+            self._driver.hand_back([number], singly=True)
+            return
+        folder, judge = self._ledger.trial_folder(number), Judge(self._trials, number, self._stop)
+        with self._driver.working_on(number):
+            begin = functools.partial(begin_run, entrant.experiment, folder, self._trials.roots, judge)
+            attempt(folder, lambda: judge.verdict(begin()), self._stop)
+        self._end(number)
+
+    def _train_stack(self, group: dict[int, _Entrant], seats: Sequence[int]) -> None:
+        with self._driver.working_on(min(group), alone=False):
+            try:
+                seated = [self._seat(n, group[n], seats) if n in group else self._last_step(n) for n in seats]
+                train_together(seated, self._stop)
+            except StackError as error:
+                log.warning("Its stack failed (%s), so those trials go on one at a time.", error)
+                self._driver.hand_back([number for number in group if number not in self._ended], singly=True)
+
+    def _seat(self, number: int, entrant: _Entrant, seats: Sequence[int]) -> Member | float:
+        folder, judge = self._ledger.trial_folder(number), Judge(self._trials, number, self._stop)
+
+        def on_end(run: Run) -> Run:
+            run = attempt(folder, lambda: judge.verdict(run), self._stop)
+            self._end(number)
+            return run
+
+        def begin() -> Member:
+            experiment, writer, checkpoint = entrant.experiment, entrant.writer, entrant.checkpoint
+            facts = {"stack": list(map(trial_name, seats)), "git": self._git}
+            with contextlib.ExitStack() as undo:
+                if writer:
+                    undo.callback(writer.close)
+                    writer.record.update(stack=facts["stack"])
+                    checkpoint = take_over(experiment, writer, checkpoint, [], [])
+                else:
+                    writer = undo.enter_context(contextlib.closing(create_run(experiment, folder, self._roots, facts)))
+                    writer.claim()
+                member = Member(experiment, writer, checkpoint, judge, on_end)
+                undo.pop_all()
+            return member
+
+        member = attempt(folder, begin, self._stop)
+        if isinstance(member, Member):
+            return member
+        self._end(number)
+        return math.inf
+
+    def _end(self, number: int) -> None:
+        self._ended.add(number)
+        self._driver.ended(number)
+
+    def _last_step(self, number: int) -> float:
+        run = self._ledger.run(number)
+        return run.step if run.status in FINISHED else math.inf
+
+    def _has_begun(self, number: int) -> bool:
+        return (self._ledger.trial_folder(number) / "run.json").exists()
+
+    @functools.cached_property
+    def _git(self) -> object:
+        return details(read_run(self._ledger.folder)).git
