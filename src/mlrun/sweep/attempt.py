@@ -45,13 +45,20 @@ class Attendant(Watcher):
 
 
 def attempt(folder: Path, train: Callable[[], Result], stop: StopRequest) -> Result | Run:
-    """What `train` returns, or the run as failed."""
-    try:
+    def when_free() -> Result:
         # An earlier attempt may still be saving, or its host may have died too recently for that to show.
         patience = time.monotonic() + LOST_AFTER_SECONDS + HEARTBEAT_SECONDS
         while read_or_unstarted(folder).status == "running" and time.monotonic() < patience and not stop.number:
             time.sleep(0.2)
         return train()
+
+    return or_failed(folder, when_free)
+
+
+def or_failed(folder: Path, work: Callable[[], Result]) -> Result | Run:
+    """What `work` returns, or else the run, marked as failed with the cause."""
+    try:
+        return work()
     except (Exception, SystemExit) as error:
         if not isinstance(error, MlrunError):
             print(trace(), end="", file=sys.stderr)

@@ -21,7 +21,7 @@ from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.details import details
 from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter
-from mlrun.sweep.attempt import attempt
+from mlrun.sweep.attempt import attempt, or_failed
 from mlrun.sweep.ledger import FINISHED
 from mlrun.sweep.local.agenda import Order
 from mlrun.sweep.plan import trial_name
@@ -145,7 +145,7 @@ class Stacker:
         folder, judge = self._ledger.trial_folder(number), Judge(self._trials, number, self._stop)
 
         def on_end(run: Run) -> Run:
-            run = attempt(folder, lambda: judge.verdict(run), self._stop)
+            run = or_failed(folder, lambda: judge.verdict(run))
             self._end(number)
             return run
 
@@ -164,7 +164,7 @@ class Stacker:
                 undo.pop_all()
             return member
 
-        member = attempt(folder, begin, self._stop)
+        member = or_failed(folder, begin)
         if isinstance(member, Member):
             return member
         self._end(number)
