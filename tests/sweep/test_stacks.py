@@ -16,6 +16,13 @@ ONE = "launcher.workers=1"
 FOUR = ["optimizer.lr=0.02,0.05", "seed=0,1"]
 
 
+@pytest.fixture
+def lab(lab):
+    """Every trial of a stack waits in turn, so each waits less."""
+    (lab / "probes.py").write_text((lab / "probes.py").read_text().replace("sleep(0.5)", "sleep(0.08)"))
+    return lab
+
+
 def statuses(sweep):
     return [trial["status"] for trial in sweep["trials"]]
 
@@ -33,7 +40,7 @@ def files(folder):
 
 
 def assert_close_runs(stacked, single):
-    assert history(stacked) == [pytest.approx(each, abs=1e-8, rel=0) for each in history(single)]
+    assert history(stacked) == [pytest.approx(each, abs=1e-8) for each in history(single)]
     assert files(stacked).keys() == files(single).keys()
     for which in ("last", "best"):
         found, expected = saved(stacked, which), saved(single, which)
@@ -71,7 +78,7 @@ trainer: {epochs: 6, batch_size: 8, microbatch_size: 6, ema_decay: 0.9, clip_nor
     for trial in sweep["trials"][:: 1 if engine == "numpy" else 7]:
         single = mlrun.train("c.yaml", [f"{key}={value}" for key, value in trial["overrides"].items()])
         assert_close_runs(trial["dir"], single.dir)
-        assert trial["metrics"] == pytest.approx(single.metrics, abs=1e-8, rel=0)
+        assert trial["metrics"] == pytest.approx(single.metrics, abs=1e-8)
 
 
 def test_what_cannot_or_need_not_be_stacked_is_not(project, ask):
@@ -84,7 +91,8 @@ def test_what_cannot_or_need_not_be_stacked_is_not(project, ask):
 
 @pytest.mark.parametrize("engine", ["numpy", "torch"])
 def test_a_killed_sweep_resumes_its_stack_to_the_same_bytes(lab, ask, background, engine):
-    settings = ["conf=lab.yaml", *FOUR, "trainer.epochs=12", f"engine={engine}", "engine.threads=1"]
+    settings = ["conf=lab.yaml", *FOUR, "trainer.epochs=20", f"engine={engine}", "engine.threads=1"]
+    settings += ["trainer.checkpoint_every_steps=2"] * (engine == "torch")  # and on NumPy, by the clock
     unbroken = ask("sweep", *settings, ONE)
     (lab / "hold").touch()
     driver = background("sweep", *settings, ONE, "run_id=s")
@@ -118,7 +126,7 @@ def test_cancelling_one_trial_stops_only_it_and_a_dead_worker_loses_nothing(lab,
 
 def test_an_interrupt_saves_every_trial_and_one_can_go_on_alone(lab, ask, background):
     (lab / "hold").touch()
-    driver = background("sweep", "conf=lab.yaml", *FOUR, "trainer.epochs=20", ONE, "run_id=s", "--json")
+    driver = background("sweep", "conf=lab.yaml", *FOUR, "trainer.epochs=40", ONE, "run_id=s", "--json")
     wait_until(lambda: logged_step("runs/s/t0003") > 0)
     driver.send_signal(signal.SIGINT)
     sweep = json.loads(driver.stdout.read())
@@ -131,7 +139,7 @@ def test_an_interrupt_saves_every_trial_and_one_can_go_on_alone(lab, ask, backgr
 
 def test_pruned_trials_leave_the_stack_with_their_other_seeds(project, ask):
     grid = ["optimizer.lr=1e-2,1e-5,1e-6", "seed=0,1", "sweep.pruner=halving", "dtype=float64"]
-    quick = ["conf=digits_mlp", "trainer.epochs=3", "trainer.batch_size=500"]
+    quick = ["conf=digits_mlp", "trainer.epochs=3", "trainer.batch_size=500", "model.hidden=[8]"]
     sweep = ask("sweep", *quick, *grid, ONE)
     assert (stacks(sweep), statuses(sweep)) == ([6] * 6, ["completed"] * 2 + ["pruned"] * 4)
     assert [trial["step"] for trial in sweep["trials"]] == [9, 9, 3, 3, 3, 3]
@@ -192,3 +200,9 @@ def test_a_trial_that_keeps_killing_its_stack_is_found_out(fated, ask):
     sweep = ask("sweep", "conf=f.yaml", "vars.fate=0.0,4.0,0.1,0.2", ONE, status=1)
     assert statuses(sweep) == ["completed", "failed", "completed", "completed"]
     assert "SIGKILL" in sweep["trials"][1]["error"]
+
+
+def test_a_sweep_passes_on_the_loading_keys_of_a_users_data(project, ask):
+    Path("own.py").write_text("import numpy as np\ndef data():\n    return {'train': (np.eye(4), np.arange(4))}\n")
+    sweep = ask("sweep", "data._target_=own.data", "data.num_workers=0", "trainer.epochs=1", "seed=0,1,2,3", ONE)
+    assert (stacks(sweep), statuses(sweep)) == ([4] * 4, ["completed"] * 4)

@@ -10,14 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from mlrun.graph import Constant, Graph, Node
+from mlrun.graph import ELEMENTWISE, Constant, Graph, Node
 
 Shape = tuple[int, ...]
 
 
 def outline(graph: Graph) -> Hashable:
     """Equal for Graphs that differ only in the values of constants, such as a dropout rate. Those can be stacked."""
-    return tuple(replace(node, attrs=()) if node.op == "constant" else node for node in graph.nodes), graph.outputs
+    calls = [index for index, node in enumerate(graph.nodes) if node.op != "constant"]
+    places: dict[int, Hashable] = {index: (node.shape, node.dtype) for index, node in enumerate(graph.nodes)}
+    places |= {index: place for place, index in enumerate(calls)}
+    nodes = (graph.nodes[index] for index in calls)
+    shapes = tuple((node.op, node.attrs, node.shape, node.dtype, *map(places.get, node.inputs)) for node in nodes)
+    return shapes, tuple((name, places[index]) for name, index in graph.outputs)
 
 
 def can_stack(graph: Graph) -> bool:
@@ -26,16 +31,23 @@ def can_stack(graph: Graph) -> bool:
 
 def stack_graphs(graphs: Sequence[Graph]) -> Graph:
     """The Graphs must have one outline."""
-    build, moved = _Builder(len(graphs)), list[int]()
-    for nodes in zip(*(graph.nodes for graph in graphs), strict=True):
-        node = build.source = nodes[0]
-        if node.op == "input":
-            moved.append(build.result("input"))
-        elif node.op == "constant":
-            moved.append(build.constant(np.stack([each.options["value"].array for each in nodes])))
-        else:
-            moved.append(RULES[node.op](build, node, *(moved[source] for source in node.inputs)))
-    return Graph.of(build.nodes, {name: moved[index] for name, index in graphs[0].outputs})
+    build, first, moved = _Builder(len(graphs)), graphs[0], dict[int, int]()
+
+    # Constants are matched where they are used, since the tracer merges those that happen to be equal.
+    def stacked(indices: Sequence[int]) -> int:
+        if indices[0] in moved:
+            return moved[indices[0]]
+        values = (graph.nodes[index].options["value"].array for graph, index in zip(graphs, indices, strict=True))
+        return build.constant(np.stack(list(values)))
+
+    calls = ([(index, node) for index, node in enumerate(graph.nodes) if node.op != "constant"] for graph in graphs)
+    for alike in zip(*calls, strict=True):
+        index, build.source = alike[0]
+        operands = map(stacked, zip(*(node.inputs for _, node in alike), strict=True))
+        op = build.source.op
+        moved[index] = build.result(op) if op == "input" else RULES[op](build, build.source, *operands)
+    outputs = zip(*([index for _, index in graph.outputs] for graph in graphs), strict=True)
+    return Graph.of(build.nodes, {name: stacked(each) for (name, _), each in zip(first.outputs, outputs, strict=True)})
 
 
 class _Builder:
@@ -163,13 +175,8 @@ def _take(build: _Builder, node: Node, x: int, index: int) -> int:
     return build.reshape(out, build.trials, *node.shape)
 
 
-_ELEMENTWISE = (
-    *("neg", "exp", "log", "sqrt", "sin", "cos", "tanh", "sigmoid", "softplus", "abs", "relu", "gelu", "pow", "cast"),
-    *("detach", "add", "sub", "mul", "div", "maximum", "where", "equal", "less", "less_equal", "isfinite"),
-    *("not", "and", "or"),
-)
 RULES: dict[str, Callable[..., int]] = {
-    **dict.fromkeys(_ELEMENTWISE, _elementwise),
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(("argmax", "log_softmax", "concat", "gather"), _along_axis),
     **dict.fromkeys(("sum", "max", "variance"), _over_axes),
     **dict.fromkeys(("conv2d", "max_pool2d", "avg_pool2d", "batch_norm", "channel_moments"), _by_channel),

@@ -45,7 +45,8 @@ class Recorder:
         self.checkpoints = Checkpoints(writer.folder)
         self.listeners: list[Listener] = []
         step, count = (checkpoint.step, checkpoint.record["records"]) if checkpoint else (0, 0)
-        self._log = MetricLog(writer.folder, step, count)
+        with self._writing():
+            self._log = MetricLog(writer.folder, step, count)
 
     def log(self, record: Record) -> None:
         with self._writing():
@@ -97,7 +98,8 @@ def finishing(writer: RunWriter, stop: StopRequest, train: Callable[[], dict[str
         ending = {"status": "interrupted", "signal": stop.number or signal.SIGINT}
     except (Exception, SystemExit) as error:
         ending = {"status": "failed", "error": explain(error)}
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, RunError):
+            writer.require_ownership()
             write_atomically(writer.folder / "traceback.txt", trace().encode(errors="replace"))
     return writer.finish(**ending)
 

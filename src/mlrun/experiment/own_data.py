@@ -45,9 +45,14 @@ class OwnData(NamedTuple):
         return data
 
 
+def arguments_of(target: Target) -> dict[str, Any]:
+    """The section without the keys that only mlrun reads."""
+    return {name: value for name, value in target.keys.items() if name not in _LOADING or _takes(target, name)}
+
+
 def call_data(target: Target, known: Mapping[str, Any]) -> OwnData:
-    keys = dict(target.keys)
-    own = {name: keys.pop(name) for name in _LOADING if name in keys and not _takes(target, name)}
+    keys = arguments_of(target)
+    own = {name: value for name, value in target.keys.items() if name not in keys}
     # Not by the run's seed, which must not move the data.
     returned = seeded(lambda: instantiate(Target(keys), "data", known), 0, "data", imports=(target, "data"))
     if is_datamodule(returned):

@@ -46,7 +46,7 @@ def continue_run(folder: Path, config: Config | None, watcher: Watcher, current_
 
 def _continue_run(folder: Path, config: Config | None, watcher: Watcher, current_code: bool) -> Run:
     with contextlib.closing(RunWriter.reopen(folder)) as writer:
-        _require_whole_record(writer)
+        require_whole_record(writer)
         saved, checkpoint = saved_config(folder), newest_checkpoint(folder)
         completed = writer.record["status"] == "completed" and checkpoint and checkpoint.step == writer.record["step"]
         if completed and checkpoint and config is None and not find_changes(saved, saved, folder):
@@ -106,7 +106,7 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
     return checkpoint
 
 
-def _require_whole_record(writer: RunWriter) -> None:
+def require_whole_record(writer: RunWriter) -> None:
     for key in ("code", "changes", "fingerprint", "total_steps", "versions"):
         if key not in writer.record:
             raise InputError(

@@ -9,6 +9,13 @@ from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
 
+# The ops that act on each element, with NumPy's broadcasting.
+ELEMENTWISE = (
+    *("neg", "exp", "log", "sqrt", "sin", "cos", "tanh", "sigmoid", "softplus", "abs", "relu", "gelu", "pow", "cast"),
+    *("detach", "add", "sub", "mul", "div", "maximum", "where"),
+    *("equal", "less", "less_equal", "isfinite", "not", "and", "or"),
+)
+
 
 @dataclass(frozen=True)
 class Constant:

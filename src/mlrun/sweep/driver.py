@@ -197,7 +197,9 @@ def _drive(writer: RunWriter, ledger: Ledger, audience: Audience, detach: bool) 
                 writer.finish(status="queued")
         return _await_jobs(ledger, audience, detach, stop.number)
     except OSError as error:
-        raise RunError(f"Cannot go on with {ledger.folder}: {error.strerror}. Mend that and resume it.") from error
+        raise RunError(
+            f"Cannot go on with {error.filename or ledger.folder}: {error.strerror}. Mend that and resume."
+        ) from error
 
 
 def _described(workers: int, threads: int, gpus: int) -> str:

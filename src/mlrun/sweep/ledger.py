@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mlrun.errors import InputError
 from mlrun.files import PARTIAL, write_json
-from mlrun.runs.details import details
+from mlrun.runs.details import amended, details
 from mlrun.runs.marks import read_or_unstarted, unstarted
 from mlrun.runs.run import Run
 from mlrun.sweep.plan import Plan, Point, read_plan, trial_name, trial_number
@@ -34,6 +34,7 @@ class Ledger:
         self.folder, self.plan = folder, plan or read_plan(folder)
         self.trials = [Trial()] * self.plan.trials
         self.monitor, self.mode = "", "min"  # known once a trial has begun
+        self.failures: dict[int, str] = {}  # seen by this process, and on a full disk recorded nowhere else
         self._proposed: dict[int, Point] = {}
 
     def refresh(self, numbers: Iterable[int] | None = None, queue: Queue | None = None) -> "Ledger":
@@ -55,6 +56,8 @@ class Ledger:
             run = read_or_unstarted(folder)
         except InputError as damage:  # which must not hide the other trials
             return unstarted(folder, "failed", str(damage))
+        if number in self.failures and run.status not in (*FINISHED, "running"):
+            return amended(run, "failed", error=self.failures[number])
         return queue.observed(run) if queue else run
 
     def trial_folder(self, number: int) -> Path:

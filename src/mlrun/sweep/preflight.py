@@ -9,6 +9,7 @@ from typing import Any
 from mlrun.experiment.config.schema import Config, Target
 from mlrun.experiment.init_from import weights_file
 from mlrun.experiment.own_code import check_call, imported_files, importing_from
+from mlrun.experiment.own_data import arguments_of
 from mlrun.settings import SettingError
 
 
@@ -24,7 +25,7 @@ class Preflight:
         sections = {key: (getattr(config, key), 0) for key in ("model", "data")} | {"loss": (config.loss, 2)}
         for key, (section, takes) in sections.items():
             if isinstance(section, Target):
-                check_call(section.keys, key, takes)
+                check_call(arguments_of(section) if key == "data" else section.keys, key, takes)
         for index, metric in enumerate(config.metrics):
             if isinstance(metric, Target):
                 check_call({k: v for k, v in metric.keys.items() if k != "name"}, f"metrics.{index}", 2)

@@ -18,7 +18,7 @@ OWN_SETTINGS = ("clip_norm", "clip_value", "ema_decay", "early_stop_patience", "
 
 
 def kind_of(recipe: Recipe) -> Hashable | None:
-    """Equal for trials that can share a stack, and None for one that can be in no stack."""
+    """Equal for trials that, on the same data, can share a stack; and None for one that can be in no stack."""
     program, source = recipe.program, recipe.source
     if program.opaque or not isinstance(source, Batches) or source.workers:
         return None
@@ -26,7 +26,7 @@ def kind_of(recipe: Recipe) -> Hashable | None:
     if not all(map(can_stack, graphs)):
         return None
     timing = tuple(item for item in vars(recipe.trainer).items() if item[0] not in OWN_SETTINGS)
-    return tuple(map(outline, graphs)), timing, id(source.data)
+    return tuple(map(outline, graphs)), timing
 
 
 def stack_limit(engine: Engine, program: Program) -> int:

@@ -9,9 +9,11 @@ from typing import Self
 import numpy as np
 import threadpoolctl
 
+from mlrun.autograd.primitives.cores import using_cores
 from mlrun.engines.numpy.handle import NumpyHandle
 from mlrun.errors import InputError
 from mlrun.graph import Program, State
+from mlrun.training.allocator import keep_freed_memory
 from mlrun.training.engine import Engine, Handle
 
 
@@ -38,9 +40,7 @@ class NumpyEngine(Engine):
 
     @contextlib.contextmanager
     def open(self, program: Program, state: State) -> Iterator[Handle]:
-        # glibc returns large blocks to the system and faults them in again, every step, until it has once freed a
-        # block at least as large. This one is never touched, so it costs no memory.
-        np.empty(30 * 2**20, np.uint8)
+        keep_freed_memory()
         # The update notices values that are not finite, and says so better than NumPy's warnings.
-        with threadpoolctl.threadpool_limits(self.threads, "blas"), np.errstate(all="ignore"):
+        with using_cores(self.threads, program.train.values()), np.errstate(all="ignore"):
             yield NumpyHandle(program, state)

@@ -37,9 +37,9 @@ class InPlaceUpdate:
 
     def __init__(self, program: Program, state: State) -> None:
         graph, rest = program.update, dict(program.update.outputs)
-        rows = graph.nodes[rest["finite"]].size
+        rows = graph.nodes[graph.inputs["active"]].size if "active" in graph.inputs else 1
         alike: dict[Any, list[str]] = {}
-        for path in (name.removeprefix("model/") for name in program.trainable):
+        for path in (name.removeprefix("model/") for name in program.trainable if name in rest):
             try:
                 alike.setdefault(_Reader(graph, path, rows).read(), []).append(path)
             except _NotElementwise:

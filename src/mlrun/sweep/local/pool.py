@@ -129,7 +129,9 @@ class Pool:
             worker.at, worker.alone = news["at"], news["alone"]
         elif "ended" in news:
             worker.holds.remove(number := news["ended"])
-            worker.unfit |= self._ledger.refresh([number]).trials[number].status == "failed"
+            if news["error"]:
+                worker.unfit, self._ledger.failures[number] = True, news["error"]
+            self._ledger.refresh([number])
         elif "back" in news:
             if news["singly"]:
                 self._agenda.never_stack_like(worker.at)
@@ -145,8 +147,9 @@ class Pool:
         if worker.alone and number in worker.holds:
             worker.holds.remove(number)
             if ledger.trials[number].status not in FINISHED:
+                ledger.failures[number] = _cause(code, number)
                 with contextlib.suppress(OSError, MlrunError):
-                    mark(ledger.trial_folder(number), "failed", _cause(code, number))
+                    mark(ledger.trial_folder(number), "failed", ledger.failures[number])
             ledger.refresh([number])
         elif worker.holds and not worker.alone:
             self._deaths.update(worker.holds)

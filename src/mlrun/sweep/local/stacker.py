@@ -10,9 +10,16 @@ from pathlib import Path
 from typing import Protocol
 
 from mlrun.experiment.assemble import Experiment, assemble
-from mlrun.experiment.config.schema import Config, load_config
+from mlrun.experiment.changes import Change, allowed_changes
+from mlrun.experiment.config.schema import Config
 from mlrun.experiment.own_code import importing_from
-from mlrun.experiment.resume import newest_checkpoint, require_continuable, take_over
+from mlrun.experiment.resume import (
+    newest_checkpoint,
+    require_continuable,
+    require_whole_record,
+    saved_config,
+    take_over,
+)
 from mlrun.experiment.shared import Shared
 from mlrun.experiment.signals import StopRequest
 from mlrun.experiment.stacked import Member, StackError, train_together
@@ -36,7 +43,7 @@ class Driver(Protocol):
 
     def working_on(self, number: int, alone: bool = True) -> contextlib.AbstractContextManager[None]: ...
 
-    def ended(self, number: int) -> None: ...
+    def ended(self, number: int, run: Run) -> None: ...
 
     def hand_back(self, numbers: Sequence[int], singly: bool) -> None: ...
 
@@ -46,6 +53,7 @@ class _Entrant:
     experiment: Experiment
     writer: RunWriter | None = None  # if it has begun before
     checkpoint: Checkpoint | None = None
+    changes: Sequence[Change] = ()  # made by hand in its config.yaml
 
     @functools.cached_property
     def kind(self) -> Hashable | None:
@@ -54,7 +62,7 @@ class _Entrant:
         if not engine.stack_bytes or any(tracker.name != "tensorboard" for tracker in trackers):
             return None
         kind = kind_of(self.experiment.recipe)
-        return kind and (str(engine), kind)
+        return kind and (str(engine), self.experiment.fingerprint, kind)
 
 
 class Stacker:
@@ -88,7 +96,7 @@ class Stacker:
             with self._driver.working_on(number):
                 entrant = attempt(self._ledger.trial_folder(number), functools.partial(self._enter, number), self._stop)
             if isinstance(entrant, Run):
-                self._end(number)
+                self._end(number, entrant)
                 continue
             entrants[number], experiment = entrant, entrant.experiment
             # Trials that each load data of their own must not all hold it at once.
@@ -108,12 +116,14 @@ class Stacker:
         writer = RunWriter.reopen(folder)
         with contextlib.ExitStack() as undo:
             undo.callback(writer.close)
-            checkpoint = newest_checkpoint(folder)
-            experiment = self._assemble(load_config(str(folder / "config.yaml"))[0], folder, fresh=checkpoint is None)
-            require_continuable(experiment, writer, checkpoint, [])
+            require_whole_record(writer)
+            saved, checkpoint = saved_config(folder), newest_checkpoint(folder)
+            experiment = self._assemble(saved, folder, fresh=checkpoint is None)
+            changes = allowed_changes(saved, experiment.config, folder)
+            require_continuable(experiment, writer, checkpoint, changes)
             self._exits.push(undo.pop_all())
         self._threads = experiment.engine.threads or self._threads
-        return _Entrant(experiment, writer, checkpoint)
+        return _Entrant(experiment, writer, checkpoint, changes)
 
     def _assemble(self, config: Config, folder: Path, fresh: bool) -> Experiment:
         if config.uses_own_code and not self._roots:
@@ -129,8 +139,7 @@ class Stacker:
         folder, judge = self._ledger.trial_folder(number), Judge(self._trials, number, self._stop)
         with self._driver.working_on(number):
             begin = functools.partial(begin_run, entrant.experiment, folder, self._trials.roots, judge)
-            attempt(folder, lambda: judge.verdict(begin()), self._stop)
-        self._end(number)
+            self._end(number, attempt(folder, lambda: judge.verdict(begin()), self._stop))
 
     def _train_stack(self, group: dict[int, _Entrant], seats: Sequence[int]) -> None:
         with self._driver.working_on(min(group), alone=False):
@@ -146,7 +155,7 @@ class Stacker:
 
         def on_end(run: Run) -> Run:
             run = or_failed(folder, lambda: judge.verdict(run))
-            self._end(number)
+            self._end(number, run)
             return run
 
         def begin() -> Member:
@@ -156,7 +165,7 @@ class Stacker:
                 if writer:
                     undo.callback(writer.close)
                     writer.record.update(stack=facts["stack"])
-                    checkpoint = take_over(experiment, writer, checkpoint, [], [])
+                    checkpoint = take_over(experiment, writer, checkpoint, entrant.changes, [])
                 else:
                     writer = undo.enter_context(contextlib.closing(create_run(experiment, folder, self._roots, facts)))
                     writer.claim()
@@ -167,12 +176,12 @@ class Stacker:
         member = or_failed(folder, begin)
         if isinstance(member, Member):
             return member
-        self._end(number)
+        self._end(number, member)
         return math.inf
 
-    def _end(self, number: int) -> None:
+    def _end(self, number: int, run: Run) -> None:
         self._ended.add(number)
-        self._driver.ended(number)
+        self._driver.ended(number, run)
 
     def _last_step(self, number: int) -> float:
         run = self._ledger.run(number)

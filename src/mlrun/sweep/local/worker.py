@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from mlrun.experiment.signals import catching_signals
+from mlrun.runs.run import Run
 from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.plan import trial_name
 
@@ -39,8 +40,8 @@ class _Driver(logging.Handler):
         with _output_to(self._folder / "logs" / f"{trial_name(number)}.log"):
             yield
 
-    def ended(self, number: int) -> None:
-        self.tell(ended=number)
+    def ended(self, number: int, run: Run) -> None:
+        self.tell(ended=number, error=run.error if run.status == "failed" else None)
 
     def hand_back(self, numbers: Sequence[int], singly: bool) -> None:
         self.tell(back=numbers, singly=singly)
@@ -73,9 +74,9 @@ def serve(folder: Path, pipe: Connection, threads: int) -> None:
             if order.stack or len(order.trials) > 1:
                 Stacker(trials, order, threads, stop, driver).run()
             else:
-                with driver.working_on(order.trials[0]):
-                    trials.run(order.trials[0], threads, stop)
-                driver.ended(order.trials[0])
+                (number,) = order.trials
+                with driver.working_on(number):
+                    driver.ended(number, trials.run(number, threads, stop))
             stop.number = signal.SIGTERM if orphaned.is_set() else None
             driver.tell(done=True)
             gc.collect()
@@ -84,15 +85,20 @@ def serve(folder: Path, pipe: Connection, threads: int) -> None:
 @contextlib.contextmanager
 def _output_to(path: Path) -> Iterator[None]:
     """What a trial prints, from Python or from C, would tear the driver's table."""
-    path.parent.mkdir(exist_ok=True)
-    with path.open("ab") as file:
+    try:
+        path.parent.mkdir(exist_ok=True)
+        file = path.open("ab")
+    except OSError:  # the trial meets the same trouble, and reports it
+        file = Path(os.devnull).open("ab")
+    with file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     yield
-    sys.stdout.flush()
-    sys.stderr.flush()
-    if not path.stat().st_size:
-        path.unlink()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if not path.stat().st_size:
+            path.unlink()
 
 
 if __name__ == "__main__":

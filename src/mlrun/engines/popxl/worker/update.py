@@ -7,13 +7,7 @@ from typing import Callable, Container
 from mlrun.engines.popxl.worker.lowering import Lowering, apply
 from mlrun.engines.popxl.worker.replicas import Replicas
 from mlrun.engines.popxl.worker.tensors import Tensor, cast, reshape, stored_type
-from mlrun.graph import Graph, Node
-
-_ELEMENTWISE = {
-    *("neg", "exp", "log", "sqrt", "sin", "cos", "tanh", "sigmoid", "softplus", "abs", "relu", "gelu", "pow"),
-    *("cast", "detach", "add", "sub", "mul", "div", "maximum", "where"),
-    *("equal", "less", "less_equal", "isfinite", "not", "and", "or"),
-}
+from mlrun.graph import ELEMENTWISE, Graph, Node
 
 
 class ShardedLowering(Lowering):
@@ -40,7 +34,7 @@ class ShardedLowering(Lowering):
             return super()._emit(index, node)
         given = [(self.graph.nodes[each], self._values[each], each in self._shards) for each in node.inputs]
         aligned = all(each.shape == node.shape if shard else each.size == 1 for each, _, shard in given)
-        if node.op in _ELEMENTWISE and aligned:
+        if node.op in ELEMENTWISE and aligned:
             self._shards.add(index)
             return apply(node, [value if shard else reshape(value, ()) for _, value, shard in given])
         if node.op in ("sum", "max") and node.size == 1 and node.dtype == "float32":
