@@ -40,8 +40,7 @@ def test_a_worker_that_is_killed_while_it_creates_a_trial():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("who", "what"), [("driver", "kill"), ("driver", "full"), ("worker", "kill"), ("worker", "full")]
-)
+@pytest.mark.parametrize("who", PROCESSES)
+@pytest.mark.parametrize("what", ["kill", "full"])
 def test_at_every_change(who, what):
     assert break_and_finish(who, what, itertools.count()) > 10

@@ -87,12 +87,12 @@ def _output_to(path: Path) -> Iterator[None]:
     """What a trial prints, from Python or from C, would tear the driver's table."""
     try:
         path.parent.mkdir(exist_ok=True)
-        file = path.open("ab")
+        opened = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     except OSError:  # the trial meets the same trouble, and reports it
-        file = Path(os.devnull).open("ab")
-    with file:
-        for descriptor in (1, 2):
-            os.dup2(file.fileno(), descriptor)
+        opened = os.open(os.devnull, os.O_WRONLY)
+    for descriptor in (1, 2):
+        os.dup2(opened, descriptor)
+    os.close(opened)
     yield
     with contextlib.suppress(OSError):
         sys.stdout.flush()
