@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlrun.errors import InputError, RunError
+from mlrun.runs.details import details
 from mlrun.runs.marks import mark, read_or_unstarted
 from mlrun.runs.run import Run
 from mlrun.runs.writer import ask_to_stop
@@ -18,7 +19,7 @@ def cancel(run: Run, seconds: float) -> bool:
     """Returns once all has stopped, with whether anything was queued or running."""
     deadline = time.monotonic() + seconds
     try:
-        if not run._is_sweep:
+        if not details(run).is_sweep:
             return _stop([run.dir], deadline)
         driven = _stop([run.dir], deadline)  # a local driver stops its own workers
         ledger = Ledger(run.dir).refresh()
@@ -55,13 +56,13 @@ def _await_saves(folders: Sequence[Path], deadline: float) -> None:
     asked = set()
     while running := [run for run in map(read_or_unstarted, folders) if run.status == "running"]:
         for run in running:
-            if run._record["owner"] not in asked:
-                asked.add(run._record["owner"])
+            if details(run).owner not in asked:
+                asked.add(details(run).owner)
                 ask_to_stop(run)
         if time.monotonic() > deadline:
             late = running[0]
             raise RunError(
-                f"{late.id} has been asked to stop, but process {late._record['pid']} on {late._record['host']} is "
+                f"{late.id} has been asked to stop, but process {details(late).pid} on {details(late).host} is "
                 "still in its step. It will save and stop after that; `mlrun show` tells when."
             )
         folders = [run.dir for run in running]

@@ -31,7 +31,7 @@ class Primitive:
         assert self.backward is not None
         grads = self.backward(grad, needs, kept, *inputs, **attrs)
         return [
-            None if not need or each is None else each if each.shape == value.shape else _sum_to(each, value.shape)
+            None if not need or each is None else each if each.shape == value.shape else sum_to(each, value.shape)
             for each, need, value in zip(grads, needs, inputs, strict=False)
         ]
 
@@ -43,14 +43,20 @@ def register(name: str, forward: Callable[..., Any], backward: Callable[..., Gra
     PRIMITIVES[name] = Primitive(name, forward, backward, saves)
 
 
+class ByInput:
+    """A backward that has a separate `rule(grad, out, *inputs, **attrs)` for each input, or None."""
+
+    def __init__(self, rules: Sequence[Callable[..., Array] | None]) -> None:
+        self.rules = rules
+
+    def __call__(self, grad: Array, needs: Sequence[bool], out: Array, *inputs: Array, **attrs: Any) -> Gradients:
+        pairs = zip(self.rules, needs, strict=False)
+        return [rule(grad, out, *inputs, **attrs) if need and rule else None for rule, need in pairs]
+
+
 def define(name: str, forward: Callable[..., Any], *derivatives: Callable[..., Array] | None) -> None:
-    """Registers a primitive that has a separate `derivative(grad, out, *inputs, **attrs)` for each input."""
-
-    def backward(grad: Array, needs: Sequence[bool], out: Array, *inputs: Array, **attrs: Any) -> Gradients:
-        rules = zip(derivatives, needs, strict=False)
-        return [rule(grad, out, *inputs, **attrs) if need and rule else None for rule, need in rules]
-
-    PRIMITIVES[name] = Primitive(name, forward, backward if derivatives else None)
+    """Registers a primitive with a derivative for each input."""
+    PRIMITIVES[name] = Primitive(name, forward, ByInput(derivatives) if derivatives else None)
 
 
 def bits(x: Array) -> Array:
@@ -63,7 +69,7 @@ def masked(grad: Array, keep: Array) -> Array:
     return (bits(grad) * keep).view(grad.dtype)
 
 
-def _sum_to(grad: Array, shape: tuple[int, ...]) -> Array:
+def sum_to(grad: Array, shape: tuple[int, ...]) -> Array:
     extra = grad.ndim - len(shape)
     axes = (*range(extra), *(extra + axis for axis, size in enumerate(shape) if size == 1))
     return np.add.reduce(grad, axes).reshape(shape)

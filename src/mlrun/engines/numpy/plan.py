@@ -1,25 +1,17 @@
-"""A Graph made ready to run many times: its calls looked up, and its backward pass and memory reuse decided once."""
+"""A Graph written out as one straight Python function, since looking up each call would take longer than most calls.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+Value n is the variable `vn`, what it saved `kn`, and its gradient `gn`. No text from the Graph enters the source.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from mlrun.autograd.primitives import PRIMITIVES, Primitive
-from mlrun.graph import Arrays, Graph, Node
-
-# Ops whose result may be a view of an operand.
-_VIEWS = ("reshape", "transpose", "broadcast", "slice", "detach", "where", "custom")
-
-
-class _Call(NamedTuple):
-    index: int  # type: ignore[assignment]
-    primitive: Primitive
-    inputs: tuple[int, ...]
-    attrs: dict[str, Any]
-    overwrites: int | None  # an input whose memory can take the result
-    frees: tuple[int, ...]  # values that nothing later reads
+from mlrun.autograd.primitives.primitive import ByInput, sum_to
+from mlrun.engines.numpy.schedule import Call, schedule, views_of_weights
+from mlrun.graph import Arrays, Graph
 
 
 class Plan:
@@ -30,110 +22,83 @@ class Plan:
 
     def __init__(self, graph: Graph, wanted: Sequence[str] = ()) -> None:
         self._graph, self._wanted = graph, wanted
-        self._start = [node.options["value"].array if node.op == "constant" else None for node in graph.nodes]
-        path = graph.gradient_path("objective", wanted) if wanted else set()
-        self._calls, self._aliases = _schedule(graph, path), _aliases(graph)
-        self._inputs, self._root = list(graph.inputs.items()), dict(graph.outputs).get("objective", -1)
-        self._reverse = [
-            (call, [index in path for index in call.inputs]) for call in reversed(self._calls) if call.index in path
-        ]
+        self._path = graph.gradient_path("objective", wanted) if wanted else set()
+        self._calls = schedule(graph, self._path)
+        self._globals: dict[str, Any] = {"np": np, "sum_to": sum_to}
 
-    def run(self, inputs: Mapping[str, Any]) -> tuple[Arrays, Arrays]:
-        values: list[Any] = self._start.copy()
-        for name, index in self._inputs:
-            values[index] = inputs[name]
-        saved, value = {}, values.__getitem__
-        for index, primitive, sources, attrs, overwrites, frees in self._calls:
-            if overwrites is not None:
-                values[index] = primitive.forward(*map(value, sources), out=values[overwrites])
-            elif primitive.saves:
-                values[index], kept = primitive.forward(*map(value, sources), **attrs)
-                if self._reverse:
-                    saved[index] = kept
-            elif attrs:
-                values[index] = primitive.forward(*map(value, sources), **attrs)
+    @functools.cached_property
+    def run(self) -> Callable[[Mapping[str, Any]], tuple[Arrays, Arrays]]:
+        lines = ["def run(inputs):", *self._forward(), *self._backward()]
+        exec(_compiled("\n    ".join(lines)), self._globals)
+        return self._globals.pop("run")
+
+    def _forward(self) -> Iterator[str]:
+        graph = self._graph
+        for index, node in enumerate(graph.nodes):
+            if node.op == "input":
+                yield f"v{index} = inputs[{self._bound(node.options['name'])}]"
+            elif node.op == "constant":
+                self._globals[f"v{index}"] = node.options["value"].array
+        for call in self._calls:
+            index, primitive = call.position, call.primitive
+            out = "" if call.overwrites is None else f", out=v{call.overwrites}"
+            result = f"{self._bound(primitive.forward)}({self._arguments(call)}{out})"
+            if not primitive.saves:
+                yield f"v{index} = {result}"
             else:
-                values[index] = primitive.forward(*map(value, sources))
-            for source in frees:
-                values[source] = None
-        outputs = {name: values[index] for name, index in self._graph.outputs}
-        for name in self._aliases:
-            outputs[name] = np.array(outputs[name])
-        return outputs, self._backward(values, saved) if self._wanted else {}
+                yield f"v{index}, k{index} = {result}" if index in self._path else f"v{index} = {result}[0]"
+            yield from (f"del v{source}" for source in sorted(call.frees))
+        views = views_of_weights(graph)
+        values = {name: f"np.array(v{index})" if index in views else f"v{index}" for name, index in graph.outputs}
+        yield f"outputs = {self._dict(values)}"
 
-    def _backward(self, values: list[Any], saved: dict[int, Any]) -> Arrays:
-        grads = {self._root: np.ones_like(values[self._root])}
-        for (index, primitive, sources, attrs, _, _), needs in self._reverse:
-            if index not in grads:  # a custom op gave None
-                continue
-            kept = saved.pop(index) if primitive.saves else values[index]
-            pulled = primitive.pull(grads.pop(index), needs, kept, [values[source] for source in sources], attrs)
-            values[index] = None
-            for source, grad in zip(sources, pulled, strict=True):
-                if grad is not None:
-                    grads[source] = grads[source] + grad if source in grads else grad
-        nodes, places = self._graph.nodes, {name: self._graph.inputs[name] for name in self._wanted}
-        return {
-            name: grads[index] if index in grads else np.zeros(nodes[index].shape, nodes[index].dtype)
-            for name, index in places.items()
-        }
+    def _backward(self) -> Iterator[str]:
+        """A gradient is None until something reaches it, and stays so if a user's Function gives None."""
+        graph, places = self._graph, {name: self._graph.inputs[name] for name in self._wanted}
+        yield from (f"g{index} = None" for index in sorted({*self._path, *places.values()}))
+        if self._path:
+            root = graph.nodes[index := dict(graph.outputs)["objective"]]
+            yield f"g{index} = {self._bound(np.ones(root.shape, root.dtype))}.copy()"
+        for call in reversed([call for call in self._calls if call.position in self._path]):
+            yield f"if g{call.position} is not None:"
+            yield from (f"    {line}" for line in self._pull(call))
+            yield f"del v{call.position}, g{call.position}" + f", k{call.position}" * call.primitive.saves
+        grads = {name: f"np.zeros_like(v{index}) if g{index} is None else g{index}" for name, index in places.items()}
+        yield f"return outputs, {self._dict(grads)}"
+
+    def _pull(self, call: Call) -> Iterator[str]:
+        index, backward, sources = call.position, call.primitive.backward, call.node.inputs
+        needs, kept = [source in self._path for source in sources], f"{'k' if call.primitive.saves else 'v'}{index}"
+        if isinstance(backward, ByInput):
+            pulled = [
+                rule and f"{self._bound(rule)}(g{index}, {kept}, {self._arguments(call)})" for rule in backward.rules
+            ]
+        else:
+            yield f"pulled = {self._bound(backward)}(g{index}, {self._bound(needs)}, {kept}, {self._arguments(call)})"
+            pulled = [f"pulled[{place}]" for place in range(len(sources))]
+        for source, need, each in zip(sources, needs, pulled, strict=False):
+            if need and each:
+                shape = self._bound(self._graph.nodes[source].shape)
+                yield f"if (g := {each}) is not None:"
+                yield f"    g = g if g.shape == {shape} else sum_to(g, {shape})"
+                yield f"    g{source} = g if g{source} is None else g{source} + g"
+        yield "g = pulled = None"
+
+    def _arguments(self, call: Call) -> str:
+        """Attributes are named by the primitives' own code."""
+        attrs = (f"{name}={self._bound(value)}" for name, value in call.node.attrs)
+        return ", ".join([*(f"v{source}" for source in call.node.inputs), *attrs])
+
+    def _dict(self, values: Mapping[str, str]) -> str:
+        return "{" + ", ".join(f"{self._bound(name)}: {value}" for name, value in values.items()) + "}"
+
+    def _bound(self, value: Any) -> str:
+        """A name by which the function finds `value`."""
+        name = f"b{len(self._globals)}"
+        self._globals[name] = value
+        return name
 
 
-def _aliases(graph: Graph) -> list[str]:
-    views = {index for name, index in graph.inputs.items() if name.startswith("model/")}
-    for index, node in enumerate(graph.nodes):
-        if node.op in _VIEWS and not views.isdisjoint(node.inputs):
-            views.add(index)
-    return [name for name, index in graph.outputs if index in views]
-
-
-def _sum_of_squares(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    lead = x.shape[: axes[0]]
-    rows = x.reshape(*lead, -1)
-    return np.vecdot(rows, rows).reshape(lead + (1,) * len(axes))
-
-
-def _fused(graph: Graph, path: set[int]) -> list[Node]:
-    """A gradient's squared norm as a dot product, which makes one pass and no array. Positions stay as they are."""
-    nodes = list(graph.nodes)
-    for index, node in enumerate(graph.nodes):
-        if node.op == "sum" and index not in path and (square := nodes[node.inputs[0]]).op == "mul" and square.size:
-            axes = node.options["axes"]
-            if square.inputs[0] == square.inputs[1] and axes == tuple(range(axes[0], len(node.shape))):
-                nodes[index] = replace(node, inputs=square.inputs[:1], custom=Primitive("dot", _sum_of_squares))
-    return nodes
-
-
-def _schedule(graph: Graph, path: set[int]) -> list[_Call]:
-    nodes = _fused(graph, path)
-    needed = {index for _, index in graph.outputs}
-    for index in reversed(range(len(nodes))):
-        needed.update(nodes[index].inputs if index in needed else ())
-    primitives = {
-        index: node.custom or PRIMITIVES[node.op]
-        for index, node in enumerate(nodes)
-        if index in needed and node.op not in ("input", "constant")
-    }
-    kept = {index for _, index in graph.outputs} | path | {source for index in path for source in nodes[index].inputs}
-    last_reader = {source: index for index in primitives for source in nodes[index].inputs}
-    # A ufunc's result is memory of our own, unless another op may have handed on a view of it.
-    fresh = {index for index, primitive in primitives.items() if isinstance(primitive.forward, np.ufunc)}
-    viewed = {
-        source for index in primitives.keys() - fresh if nodes[index].op != "sum" for source in nodes[index].inputs
-    }
-    calls = []
-    for index, primitive in primitives.items():
-        node = nodes[index]
-        frees = tuple(source for source in node.inputs if last_reader[source] == index and source not in kept)
-        reusable = [
-            source
-            for source in frees
-            if source in fresh
-            and source not in viewed
-            and (nodes[source].shape, nodes[source].dtype) == (node.shape, node.dtype)
-        ]
-        elementwise = index in fresh and node.op != "matmul" and node.shape != ()
-        calls.append(
-            _Call(index, primitive, node.inputs, node.options, reusable[0] if elementwise and reusable else None, frees)
-        )
-    return calls
+@functools.lru_cache(64)
+def _compiled(source: str) -> Any:
+    return compile(source, "<plan>", "exec")
