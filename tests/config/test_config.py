@@ -185,3 +185,20 @@ def test_a_section_counts_as_given_only_if_the_user_set_it(write):
 
 def test_an_edited_file_is_read_again(write):
     assert [load(write(f"seed: {seed}")).seed for seed in (1, 2)] == [1, 2]
+
+
+def test_an_option_may_be_left_for_the_command_line_to_pick(write):
+    conf = write("defaults:\n  - model: ???")
+    assert load(conf, "model=cnn").model.name == "cnn"
+    with pytest.raises(mlrun.InputError, match=r"model.name is \?\?\?, so it must be given"):
+        load(conf)
+
+
+def test_a_package_says_where_a_files_keys_go(write):
+    assert load(write("# @package trainer\nepochs: 3")).trainer.epochs == 3
+    for name in ("here", "there"):
+        write(f"root: {name}", f"paths/{name}.yaml")
+    conf = write("defaults: [{paths@vars.paths: here}]")
+    assert load(conf, "paths@vars.paths=there").vars == {"paths": {"root": "there"}}
+    with pytest.raises(mlrun.InputError, match="optimizer@vars is not a setting"):
+        load(None, "optimizer@vars=sgd")

@@ -140,9 +140,10 @@ def test_a_parquet_column_of_any_type(project):
     kinds = [pa.uint64(), pa.bool_(), pa.decimal256(40, 2), pa.duration("ns"), pa.time64("ns"), pa.timestamp("ns")]
     kinds += [pa.timestamp("s", "Nowhere/Town"), pa.timestamp("ms", "+02:00"), pa.large_string()]
     columns = [*map(counts.cast, kinds), small.cast(pa.date32()), pa.array(np.arange(24, dtype="f2")), pa.nulls(24)]
-    columns += [*map(text.cast, (pa.binary(), pa.string_view())), text.dictionary_encode(), counts.dictionary_encode()]
+    columns += [text.cast(pa.binary()), text.dictionary_encode(), counts.dictionary_encode()]
     columns += [pa.array([2**31 - 1 - n for n in range(24)], pa.date32()), pa.array([b"\xff" * 16] * 24, pa.uuid())]
     columns += [pa.array([[n] for n in range(24)]), pa.array([{"a": [n], "b": None} for n in range(24)])]
+    columns += [text.cast(pa.string_view())] * (int(pa.__version__.partition(".")[0]) >= 21)  # which can first write it
     cases = itertools.product(columns, ["", "target", "categorical", "group_by", "time_by", "ignore"])
 
     def attempt(_):

@@ -150,6 +150,7 @@ def test_text_stays_text(theirs):
     [
         "run.json",
         "config.yaml",
+        "data.json",
         "metrics.jsonl",
         "evaluation.json",
         "checkpoints/best.safetensors",

@@ -91,8 +91,9 @@ class Delimited:
             return end
         # That line ends within quotes, or a cell has a lone quote, as in 5" disk.
         mark = re.escape(self.separator)
-        cell = rf'(?: *+"[^"]*+(?:""[^"]*+)*+"|(?! *"))[^{mark}\r\n]*+'
-        rows = re.compile(rf"(?:{cell}(?:{mark}{cell})*+(?:\r\n|\r|\n))*+".encode()).match(data, 0, end)
+        # A possessive group needs the `|(?!)` before Python 3.11.5, or it keeps part of a repeat that failed.
+        cell = rf'(?: *+"[^"]*+(?:""[^"]*+|(?!))*+"|(?! *"))[^{mark}\r\n]*+'
+        rows = re.compile(rf"(?:{cell}(?:{mark}{cell}|(?!))*+(?:\r\n|\r|\n)|(?!))*+".encode()).match(data, 0, end)
         return rows.end() if rows else 0
 
     def _by_arrow(self, block: bytes) -> list[Cells] | None:

@@ -52,7 +52,7 @@ class Composition:
         if self._included > MAX_INCLUSIONS:
             raise InputError(f"{path} leads back to itself, or through over {MAX_INCLUSIONS} files. Simplify it.")
         layer = read_layer(path)
-        if "defaults" in layer.tree or hydra_overrides:
+        if "defaults" in layer.tree or hydra_overrides or layer.package not in (None, "_global_", "_group_", group):
             from mlrun.experiment.config.defaults_list import expand
 
             layers = expand(path, group, self.search, hydra_overrides)
@@ -128,6 +128,10 @@ class Composition:
         return keys
 
     def _swap(self, group: str, option: Any, origins: Origins) -> None:
+        if option == "???":  # left for a later file or an override to pick
+            self._clear(group)
+            self.tree[group]["name"] = option
+            return
         path = self._option_file(group, option, origins)
         self._clear(group)
         self.include(path, group)
@@ -157,7 +161,7 @@ def compose(conf: str | None, arguments: Sequence[str | Override] = ()) -> Compo
     path = None if conf is None else find_config(conf)
     composition = Composition(search_beside(path))
     overrides = [parse_override(each) if isinstance(each, str) else each for each in arguments]
-    hydras = [each for each in overrides if _is_own_group(each.key, composition.search)]
+    hydras = [each for each in overrides if path and _is_own_group(each.key, composition.search)]
     composition.include(SHIPPED / "config.yaml")
     if path:
         composition.include(path, hydra_overrides=[each.typed or f"{each.key}={each.value}" for each in hydras])
@@ -175,8 +179,8 @@ def picks_a_file(key: str, search: Search) -> bool:
 
 
 def _is_own_group(key: str, search: Search) -> bool:
-    """A group of the user's own is Hydra's to swap."""
-    return key not in (*GROUPS, "experiment") and search.is_group(key)
+    """A group of the user's own, or one that is put elsewhere with @, is Hydra's to swap."""
+    return key not in (*GROUPS, "experiment") and search.is_group(key.partition("@")[0])
 
 
 def _precedence(key: str) -> int:

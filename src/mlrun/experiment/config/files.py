@@ -30,6 +30,7 @@ _WORDS |= dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "
 # Unlike YAML 1.1: 1e-3 is a number, and 010 and 1:30 are text.
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,99})")
 _FLOAT = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)")
+_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map", "int", "float", "bool", "null")}
 _NUMBERED = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_BE: "utf-32",
@@ -64,10 +65,11 @@ def read_layer(path: Path) -> Layer:
 
 def read_tree(path: Path) -> dict[str, Any]:
     """The values alone, of a file that is read once."""
-    return _parse(_decode(path), path, Path()).tree
+    return _parse(_decode(path), path, None).tree
 
 
-def _parse(text: str, path: Path, folder: Path) -> Layer:
+def _parse(text: str, path: Path, folder: Path | None) -> Layer:
+    """Without the `folder` that relative paths start at, no origins are kept."""
     if not text.strip():
         raise InputError(f"{path} is empty. Save the config again, or leave `conf` out to use the defaults.")
     root, reader = _compose(text, path), _Reader(path, folder)
@@ -158,7 +160,7 @@ def _plain(text: str) -> Any:
 
 
 class _Reader:
-    def __init__(self, path: Path, folder: Path) -> None:
+    def __init__(self, path: Path, folder: Path | None) -> None:
         self._path, self._folder, self._count, self._size = path, folder, 0, 0
         self.origins: dict[str, Origin] = {}
 
@@ -166,13 +168,13 @@ class _Reader:
         self._count += 1
         if self._count > MAX_VALUES or depth > MAX_DEPTH:
             raise self._error(node, f"a config may have {MAX_VALUES:,} values, nested {MAX_DEPTH} deep. Simplify it.")
-        if not re.fullmatch(r"tag:yaml.org,2002:(str|seq|map|int|float|bool|null)", node.tag):
+        if node.tag not in _TAGS:
             raise self._error(node, f"the tag {node.tag} is not supported. Write a plain value, or use _target_.")
         text = node.value if isinstance(node, yaml.ScalarNode) else None
         self._size += len(text or "")
         if self._size > MAX_BYTES:
             raise self._error(node, f"with its aliases, the config passes {MAX_BYTES:,} characters. Simplify it.")
-        if key:
+        if key and self._folder is not None:
             self.origins[key] = Origin(self._place(named_at or node), self._folder, text)
         if isinstance(node, yaml.ScalarNode):
             return node.value if node.style else _plain(node.value)

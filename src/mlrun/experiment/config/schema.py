@@ -98,9 +98,7 @@ class Config:
     sweep: SweepSettings = field(default_factory=SweepSettings)
     environment: dict[str, Any] = field(default_factory=dict)  # a check value for each variable that is referred to
     _references: References = field(default=References(), compare=False, repr=False)
-    # The sections that the command line touched. A value typed there is meant, even if it equals the default.
-    _typed: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
-    _in_files: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    _given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         name = self.run_id
@@ -112,7 +110,7 @@ class Config:
     @property
     def given(self) -> frozenset[str]:
         """The sections that the user set, on the command line or in a file. A value there is meant, even a default."""
-        return self._typed | self._in_files
+        return self._given
 
     @property
     def uses_own_code(self) -> bool:
@@ -155,14 +153,11 @@ def check_config(composition: Composition) -> Config:
     if config.trainer.init_from:
         found = _existing_path(config.trainer.init_from, "trainer.init_from", origins)
         config = config.with_trainer(init_from=found)
-    typed = frozenset(key.partition(".")[0] for key, origin in origins.items() if not origin.place)
-    in_files = frozenset(key.partition(".")[0] for key, origin in origins.items() if _is_users(origin))
+    given = frozenset(key.partition(".")[0] for key, origin in origins.items() if _is_users(origin))
     notice_changes(config.environment, resolved)
     references = find_references(resolved, _plain(config), origins) if resolved.variables else References()
     environment = check_values(references.variables)
-    return dataclasses.replace(
-        config, environment=environment, _references=references, _typed=typed, _in_files=in_files
-    )
+    return dataclasses.replace(config, environment=environment, _references=references, _given=given)
 
 
 def _is_users(origin: Origin) -> bool:

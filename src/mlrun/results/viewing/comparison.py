@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mlrun.results.output import spreadsheet_text
+from mlrun.results.output import score_text, spreadsheet_text
 from mlrun.results.viewing.entries import Entry, as_text, is_number
 from mlrun.results.viewing.query import ordered
 
@@ -26,7 +26,7 @@ class Score(NamedTuple):
 
     def __str__(self) -> str:
         spread = f" ± {self.std:.2g}" if self.std is not None else ""
-        return ABSENT if self.mean is None else f"{self.mean:.4g}{spread}"
+        return ABSENT if self.mean is None else score_text(self.mean) + spread
 
 
 @dataclass(frozen=True)
