@@ -57,7 +57,11 @@ class ArraySplit:
 
     def take(self, rows: np.ndarray, key: Key) -> Arrays:
         rows = rows if self.rows is None else self.rows[rows]
-        batch = {name: array[rows] for name, array in self.arrays.items()}
+        # `take` is faster, but would first copy a whole array that is not contiguous.
+        batch = {
+            name: each.take(rows, 0) if each.flags.c_contiguous and each.flags.aligned else each[rows]
+            for name, each in self.arrays.items()
+        }
         return as_batch(self.transform(batch, key) if self.transform else batch, self.dtype)
 
     def targets(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Random streams that follow from the seed and a position in the run, so that none has to be saved."""
 
+import math
 import random
 import sys
 import zlib
@@ -25,7 +26,7 @@ def stream(seed: int, *names: int | str) -> np.random.Generator:
 
 def uniform_rows(key: Key, name: str, shape: tuple[int, ...], rows: int) -> np.ndarray:
     """This microbatch's slice of noise drawn for the whole batch, so that splitting the batch changes no draw."""
-    size = int(np.prod(shape))
+    size = math.prod(shape)
     skip = key.row * size // rows
     generator = stream(key.seed, key.split, key.step, name)
     generator.bit_generator.advance(skip // 2)  # type: ignore[attr-defined]  # each word gives two float32 draws

@@ -5,7 +5,7 @@ import functools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -29,10 +29,9 @@ class Unread(Microbatch):
     """Another rank's microbatch: its place and weights, without its data."""
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     microbatches: list[Microbatch]
-    metrics: Mapping[str, float] = field(default_factory=dict)  # measured on the host, and logged with the step
+    metrics: Mapping[str, float] = MappingProxyType({})  # measured on the host, and logged with the step
 
 
 class Source(Protocol):
@@ -96,6 +95,8 @@ class Batches:
                 self._share, self._depth, self._begin_reading, self._ahead = (0, 1), 0, self._when_needed, {}
 
     def draw(self, step: int, state: State | None = None) -> Draw:
+        if not self._depth and self._share[1] == 1:
+            return Draw([self.read(pick) for pick in self.picks(step)])
         self._ahead = {
             each: self._ahead.get(each) or [self._request(*numbered) for numbered in enumerate(self.picks(each))]
             for each in range(step, step + self._depth + 1)
@@ -154,5 +155,5 @@ class Batches:
             real = len(part)
             if self.fill and real < size:  # with real examples, since BatchNorm counts them
                 part = np.concatenate([part, spare.take(np.arange(size - real), mode="wrap")])
-            picks.append(Pick(part, real, 1 / len(rows), key._replace(row=start)))
+            picks.append(Pick(part, real, 1 / len(rows), Key(*key[:3], start)))
         return picks

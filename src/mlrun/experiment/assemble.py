@@ -56,9 +56,13 @@ class Experiment:
     def fingerprint(self) -> str:
         return self.data.fingerprint()
 
+    @functools.cached_property
+    def tree(self) -> dict[str, Any]:
+        return self.config.tree()
+
     def settings(self) -> dict[str, Any]:
         """The config as the run records it: what took effect, and no name."""
-        return self.config.tree() | {"run_id": None}
+        return self.tree | {"run_id": None}
 
     def config_file(self) -> bytes:
         return to_yaml(as_written(self.settings())).encode()

@@ -77,7 +77,7 @@ def saved_config(folder: Path, overrides: Sequence[str] = ()) -> Config:
 
 def launch_facts(experiment: Experiment) -> dict[str, Any]:
     """What run.json says of how the run is being carried out."""
-    recipe, described = experiment.recipe, experiment.config.tree()
+    recipe, described = experiment.recipe, experiment.tree
     return {
         "engine": experiment.engine.name,
         "tier": recipe.program.tier,

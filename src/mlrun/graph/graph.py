@@ -82,6 +82,10 @@ class Graph:
     def inputs(self) -> dict[str, int]:
         return {node.options["name"]: index for index, node in enumerate(self.nodes) if node.op == "input"}
 
+    @cached_property
+    def noise(self) -> dict[str, Node]:
+        return {name: self.nodes[index] for name, index in self.inputs.items() if name.startswith("noise/")}
+
     def gradient_path(self, output: str, inputs: Iterable[str]) -> set[int]:
         """The nodes through which the gradient of `output` flows to any of the named inputs."""
         varying = {self.inputs[name] for name in inputs if name in self.inputs}

@@ -1,9 +1,11 @@
 """One whole update (clipping, the rule by parameter group, averaged weights, the finite guard) as a Graph."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 import numpy as np
 
@@ -73,7 +75,10 @@ class Update:
         return {f"hyper/{name}": value for name, value in values.items()}
 
     def graph(self, state: State, dtype: str) -> Graph:
-        return trace(lambda tracer: self._record(tracer, state, dtype))
+        # The rate is an input, so the trials of a sweep over rates and seeds have one Graph, which is traced once.
+        settings = dataclasses.replace(self.rule, lr=0.0), tuple(self.trained.items()), tuple(self.written)
+        arrays = tuple((name, array.shape, array.dtype) for name, array in state.items())
+        return _traced(*settings, (self.clip_norm, self.clip_value, self.grad_norm, self.ema_decay), arrays, dtype)
 
     def _averaged(self, state: State) -> list[str]:
         changing = [*self.trained, *self.written] if self.ema_decay else []
@@ -119,3 +124,9 @@ class Update:
             new[f"model/{path}"], slots = self.rule.apply(old[f"model/{path}"], grad, slots, {**hyper, **own})
             new |= {f"optimizer/{slot}/{path}": value for slot, value in slots.items()}
         return new
+
+
+@functools.lru_cache(8)
+def _traced(rule: Rule, trained: Any, written: Sequence[str], options: Any, arrays: Any, dtype: str) -> Graph:
+    update, state = Update(rule, dict(trained), written, *options), {name: np.zeros(*like) for name, *like in arrays}
+    return trace(lambda tracer: update._record(tracer, state, dtype))

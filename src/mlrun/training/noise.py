@@ -9,11 +9,11 @@ from mlrun.graph import Graph
 
 def with_noise(batch: Microbatch, graphs: Mapping[int, Graph]) -> Microbatch:
     graph = graphs.get(batch.rows)
-    if graph is None or isinstance(batch, Unread):  # a model that was not traced draws its noise as it runs
+    # A model that was not traced draws its noise as it runs.
+    if graph is None or not graph.noise or isinstance(batch, Unread):
         return batch
-    nodes = {name: graph.nodes[index] for name, index in graph.inputs.items() if name.startswith("noise/")}
     noise = {
         name: uniform_rows(batch.key, name, node.shape, batch.rows).astype(node.dtype, copy=False)
-        for name, node in nodes.items()
+        for name, node in graph.noise.items()
     }
-    return batch._replace(arrays=batch.arrays | noise) if noise else batch
+    return batch._replace(arrays=batch.arrays | noise)

@@ -1,5 +1,6 @@
 """Sums and counts over microbatches, divided once at the end."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ Decode = Callable[[np.ndarray], np.ndarray]
 
 def main_output(output: Any) -> Any:
     """What a built-in loss or metric reads of a tuple or dict: `logits` if there are any, else the first item."""
+    if isinstance(output, np.ndarray):  # the usual case, and asking for a Mapping is slow
+        return output
     if isinstance(output, Mapping):
         return main_output(output["logits"] if "logits" in output else next(iter(output.values())))
     return main_output(output[0]) if isinstance(output, tuple) else output
@@ -49,6 +52,7 @@ class Tally:
 
     def __init__(self, metrics: Sequence[Metric], decode: Decode | None = None) -> None:
         self._metrics, self._decode = metrics, decode
+        self._keeps = not all(metric.each for metric in metrics)
         self._means = Means()
         self._kept: dict[str, list[np.ndarray]] = {}
 
@@ -56,14 +60,14 @@ class Tally:
         if not self._metrics:
             return
         both = (*outputs.items(), *batch.arrays.items())
-        arrays = {name: array[: batch.real] for name, array in both if name.partition("/")[0] in ("prediction", "y")}
+        arrays = {name: array[: batch.real] for name, array in both if _is_scored(name)}
         if self._decode:
             arrays = {name: self._decode(array) for name, array in arrays.items()}
         for metric in self._metrics:
             if metric.each:
                 values = metric.each(main_output(nest("prediction", arrays)), arrays["y"])
                 self._means.add(metric.name, float(np.add.reduce(values, None, float)), values.size)
-        if not all(metric.each for metric in self._metrics):
+        if self._keeps:
             for name, array in arrays.items():
                 self._kept.setdefault(name, []).append(array.copy())
 
@@ -107,6 +111,11 @@ class Scores:
 
     def values(self) -> dict[str, float]:
         return self._terms.values() | self._tally.values() if self._terms.values() else {}
+
+
+@functools.cache
+def _is_scored(name: str) -> bool:
+    return name.partition("/")[0] in ("prediction", "y")
 
 
 def _number(name: str, value: Any) -> float:

@@ -1,5 +1,6 @@
 """Primitives that move or select elements without changing them."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -34,16 +35,22 @@ def _scatter_add(grad: Array, x: Array, index: Array, axis: int) -> Array:
     return whole.reshape(x.shape)
 
 
+@functools.lru_cache(64)
+def _rows(shape: tuple[int, ...]) -> tuple[Array, ...]:
+    """Indices along every axis but the last."""
+    return np.indices((*shape[:-1], 1), sparse=True)[:-1]
+
+
 def _gather(x: Array, index: Array, axis: int) -> Array:
-    if x.ndim == 2 and axis == 1:  # a class for each row, which every cross-entropy asks for
-        return x[np.arange(len(x))[:, None], _checked(index)]
+    if axis == x.ndim - 1:  # a class for each row, which every cross-entropy asks for
+        return x[*_rows(x.shape), _checked(index)]
     return np.take_along_axis(x, _checked(index), axis)
 
 
 def _gather_derivative(grad: Array, out: Array, x: Array, index: Array, axis: int) -> Array:
-    if x.ndim == 2 and axis == 1 and index.shape[1] == 1:  # no element is picked twice, so nothing is added
-        whole = np.zeros(x.shape, x.dtype)
-        whole[np.arange(len(x)), index[:, 0]] = grad[:, 0]
+    if axis == x.ndim - 1 and index.shape[axis] == 1:  # no element is picked twice, so nothing is added
+        whole = np.zeros_like(x)
+        whole[*_rows(x.shape), index] = grad
         return whole
     folded = (math.prod(x.shape[:axis]), index.shape[axis], math.prod(x.shape[axis + 1 :]))
     return _scatter_add(grad, x, index.reshape(folded), axis)
@@ -51,7 +58,7 @@ def _gather_derivative(grad: Array, out: Array, x: Array, index: Array, axis: in
 
 def _checked(index: Array) -> Array:
     """Tracing checks only the batch that it saw. On later ones NumPy would count a label of -1 from the end."""
-    if index.size and index.min() < 0:
+    if index.size and np.minimum.reduce(index, None) < 0:
         raise IndexError(f"index {index.min()} is out of range: class numbers and embedding indices start at 0")
     return index
 

@@ -72,4 +72,6 @@ def masked(grad: Array, keep: Array) -> Array:
 def sum_to(grad: Array, shape: tuple[int, ...]) -> Array:
     extra = grad.ndim - len(shape)
     axes = (*range(extra), *(extra + axis for axis, size in enumerate(shape) if size == 1))
+    if axes == (grad.ndim - 1,) and grad.flags.c_contiguous:  # a stacked bias; NumPy is slow to sum many short rows
+        return np.einsum("...i->...", grad).reshape(shape)
     return np.add.reduce(grad, axes).reshape(shape)

@@ -9,16 +9,13 @@ from mlrun.autograd.primitives.primitive import Array, define
 Axes = tuple[int, ...]
 
 
-def _sum(x: Array, axes: Axes) -> Array:
-    if x.ndim == len(axes) == 2 and x.shape[0] <= 1024 and x.shape[1] >= 256:
-        # Adding whole rows is several times faster than NumPy's pairwise sum, and over so few as exact.
-        x = np.add.reduce(x, 0, keepdims=True)
-    return np.add.reduce(x, axes, keepdims=True)
-
-
 def _sum_derivative(grad: Array, out: Array, x: Array, axes: Axes) -> Array:
     # Making a view costs more than filling a small array.
-    return np.full(x.shape, grad) if x.size <= 4096 else np.broadcast_to(grad, x.shape)
+    if x.size > 4096:
+        return np.broadcast_to(grad, x.shape)
+    whole = np.empty(x.shape, grad.dtype)
+    whole[...] = grad
+    return whole
 
 
 def _max_derivative(grad: Array, out: Array, x: Array, axes: Axes) -> Array:
@@ -39,7 +36,7 @@ def _variance_derivative(grad: Array, out: Array, x: Array, axes: Axes) -> Array
     return grad * (x - x.mean(axes, keepdims=True)) * (2 / math.prod(x.shape[axis] for axis in axes))
 
 
-define("sum", _sum, _sum_derivative)
+define("sum", lambda x, axes: np.add.reduce(x, axes, keepdims=True), _sum_derivative)
 define("max", lambda x, axes: np.maximum.reduce(x, axes, keepdims=True), _max_derivative)
 define("argmax", lambda x, axis: x.argmax(axis, keepdims=True))  # the first of tied maxima
 define("variance", lambda x, axes: x.var(axes, keepdims=True), _variance_derivative)  # divided by n
