@@ -13,6 +13,7 @@ from mlrun.experiment.config.compose import Composition, compose
 from mlrun.experiment.config.files import SHIPPED
 from mlrun.experiment.config.options import OPTIONS
 from mlrun.experiment.config.schema import check_config, load_config
+from mlrun.sweep.planning import make_plan
 
 CLEAN = "# Größe\nseed: 3\noptimizer:\n  name: sgd\n  lr: 1e-3\ntags: [é]\n"
 
@@ -47,6 +48,8 @@ def test_an_exponent_is_a_float_everywhere(write):
     config = load(write(load(write(own), "model.decay=1e-8", "optimizer.eps=1E-3").to_yaml()))
     assert (config.optimizer.lr, config.optimizer.eps) == (0.001, 0.001)
     assert config.model.keys == {"_target_": "a.b", "rate": 0.001, "name": "1e-3", "decay": 1e-8}
+    for conf, typed in ((None, ["vars.a=1e-3,1e-2"]), (write("sweep: {params: {vars.a: [1e-3, 1e-2]}}"), [])):
+        assert make_plan(conf, typed)[1].vars == {"a": 0.001}
 
 
 @pytest.mark.parametrize("text", ["010", "12e345", "1e3", "1.10", "no", "1:30", "2024-01-02", "true"])
@@ -64,6 +67,11 @@ def test_paths_are_taken_literally(project, write, name):
     run = mlrun.train(conf, ["data=arrays", f"data.path={name}/{name}.npz", f"runs_dir={name}"])
     assert run.dir.parent == project / name
     assert load(run.dir / "config.yaml").data.path == str(project / name / f"{name}.npz")
+    quoted = name.replace("'", "''")
+    in_a_file = write(f"data: {{name: arrays, path: '{quoted}.npz'}}", f"{name}/in a file.yml")
+    plan = make_plan(conf, ["data=arrays", f"data.path={name}/{name}.npz", "seed=0,1"])
+    assert load(in_a_file).data == plan[1].data == load(run.dir / "config.yaml").data
+    assert plan[0].trials == 2
 
 
 def test_a_relative_path_starts_at_the_file_that_has_it(project, write):

@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from mlrun.errors import InputError
+from mlrun.files import read_regular
 from mlrun.sweep.axis import Axis, Position
+from mlrun.sweep.plan_form import is_sound
 
 Point = tuple[Position, ...]
 
@@ -82,7 +84,9 @@ class Plan:
 def read_plan(folder: Path) -> Plan:
     path = folder / "plan.json"
     try:
-        saved = json.loads(path.read_bytes())
+        saved = json.loads(read_regular(path))
+        if not is_sound(saved):
+            raise ValueError
         return Plan(**saved | {key: [Axis(**axis) for axis in saved[key]] for key in ("axes", "repeated")})
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
