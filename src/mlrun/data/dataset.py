@@ -57,11 +57,7 @@ class ArraySplit:
 
     def take(self, rows: np.ndarray, key: Key) -> Arrays:
         rows = rows if self.rows is None else self.rows[rows]
-        # `take` is faster, but would first copy a whole array that is not contiguous.
-        batch = {
-            name: each.take(rows, 0) if each.flags.c_contiguous and each.flags.aligned else each[rows]
-            for name, each in self.arrays.items()
-        }
+        batch = {name: _rows_of(array, rows) for name, array in self.arrays.items()}
         return as_batch(self.transform(batch, key) if self.transform else batch, self.dtype)
 
     def targets(self) -> np.ndarray:
@@ -73,6 +69,11 @@ class ArraySplit:
             if id(array) not in self._digests:
                 self._digests[id(array)] = array, digest_array(array)
         return b"".join(name.encode() + self._digests[id(arrays[name])][1] for name in sorted(arrays))
+
+
+def _rows_of(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`take` is faster, but would first copy the whole of an array that is strided or misaligned."""
+    return array.take(rows, 0) if array.flags.c_contiguous and array.flags.aligned else array[rows]
 
 
 def slabs(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

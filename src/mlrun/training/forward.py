@@ -117,11 +117,7 @@ class Forward:
             if value.ndim == 0 and self.loss is None:
                 self.averages_loss = True
                 value = value.broadcast_to(rows)
-            if value.shape[:1] != (rows,):
-                raise ValueError(
-                    f"the loss must give a value for each of the {rows} examples, but '{name}' has shape "
-                    f'{value.shape}. Leave out the mean over the batch (reduction="none").'
-                )
+            require_per_example(name, tuple(value.shape), rows)
             terms[f"term/{name}"] = value.to(self.dtype).mean(range(1, value.ndim))
         return terms
 
@@ -152,6 +148,14 @@ def named_terms(returned: Any) -> Mapping[str, Any]:
         if name in RESERVED or not isinstance(name, str) or "/" in name:
             raise ValueError(f"a loss term cannot be named {name!r}: the metric log uses {RESERVED} and '/' itself")
     return {"loss": terms["loss"], **terms}
+
+
+def require_per_example(name: str, shape: tuple[int, ...], rows: int) -> None:
+    if shape[:1] != (rows,):
+        raise ValueError(
+            f"the loss must give a value for each of the {rows} examples, but '{name}' has shape {shape}. "
+            'Leave out the mean over the batch (reduction="none").'
+        )
 
 
 def split_own_loss(returned: Any) -> tuple[Any, Any]:

@@ -17,7 +17,7 @@ from mlrun.engines.torch.devices import reseed, snapshot, to_tensor
 from mlrun.engines.torch.lowering import Lowered, Tensors
 from mlrun.engines.torch.own_optimizer import OwnParts
 from mlrun.graph import State
-from mlrun.training.forward import apply_loss, named_terms, split_own_loss
+from mlrun.training.forward import apply_loss, named_terms, require_per_example, split_own_loss
 from mlrun.training.tally import main_output
 
 
@@ -121,11 +121,7 @@ class UserModule:
                 raise TypeError(f"'{name}' must be a torch Tensor, not {type(value).__name__}")
             if value.ndim == 0 and self.loss is None:
                 value = value.expand(rows)
-            if value.shape[:1] != (rows,):
-                raise ValueError(
-                    f"the loss must give a value for each of the {rows} examples, but '{name}' has shape "
-                    f'{tuple(value.shape)}. Leave out the mean over the batch (reduction="none").'
-                )
+            require_per_example(name, tuple(value.shape), rows)
             value = value.to(self.dtype)
             terms[f"term/{name}"] = value.flatten(1).mean(1) if value.ndim > 1 else value
         return terms
