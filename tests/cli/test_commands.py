@@ -114,6 +114,13 @@ def test_show_does_not_promise_to_repeat_a_run_that_was_changed(project):
     assert ("\nrepeat " in shown, "its numbers may differ" in shown) == (False, True)
 
 
+def test_stacking_is_told_by_the_sweep_and_by_each_trial(project):
+    settings = ["model.hidden=[4]", "trainer.max_steps=2", "seed=0,1,2,3", "launcher.workers=1"]
+    assert "4 of 4 trials; sweep.stack=false" in command("sweep", *settings).stderr
+    shown = command("show", "latest/t0001").stdout
+    assert all(part in shown for part in ("one of 4 stacked trials", "outside its stack"))
+
+
 def test_a_failed_run_has_status_1_and_still_prints_its_json(project):
     result = command("train", "conf=digits_mlp", "optimizer=sgd", "optimizer.lr=1e30", "--json")
     assert (result.returncode, json.loads(result.stdout)["status"]) == (1, "failed")

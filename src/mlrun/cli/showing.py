@@ -64,13 +64,14 @@ def _facts(run: Run) -> dict[str, Any]:
     job = ticket and f"{ticket.job} on {ticket.cluster}, logging to {short_path(Path(ticket.log))}"
     if not known.has_begun:
         return {"run": short_path(run.dir), "status": f"{run.status}, before step 1", "error": run.error, "job": job}
-    trace = run.dir / "traceback.txt"
+    trace, early = run.dir / "traceback.txt", run.status == "completed" and run.step < (known.total_steps or 0)
     return {
         "run": short_path(run.dir),
-        "status": f"{run.status} at step {run.step:,} of {known.total_steps:,}",
+        "status": f"{run.status} at step {run.step:,} of {known.total_steps:,}" + ", stopped early" * early,
         "error": run.error,
         "traceback": run.error and trace.is_file() and short_path(trace),
         "engine": known.engine_label,
+        "stack": known.stack and f"trained as one of {len(known.stack):,} stacked trials",
         "model": f"{known.model} ({known.tier} tier) on {known.data}",
         "tags": ", ".join(run.tags),
         **scores(run),
@@ -97,9 +98,10 @@ def _config(run: Run) -> dict[str, str]:
 def _next(run: Run) -> dict[str, Any]:
     folder, known = short_path(run.dir), details(run)
     train = known.has_begun and f"mlrun train {shlex.quote(f'conf={folder}/config.yaml')}"
+    caveat = "with the changes from step 1 on" if known.changes else "outside its stack" if known.stack else ""
     return {
-        "repeat": not known.changes and train,
-        "restart": known.changes and f"{train}\nwith the changes from step 1 on, so its numbers may differ",
+        "repeat": not caveat and train,
+        "restart": caveat and f"{train}\n{caveat}, so its numbers may differ",
         "resume": run.status in ("interrupted", "failed", "lost") and f"mlrun resume {shlex.quote(folder)}",
     }
 

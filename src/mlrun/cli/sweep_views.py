@@ -88,6 +88,8 @@ def print_errors(ledger: Ledger, console: Console, limit: int) -> None:
 
 def next_steps(ledger: Ledger, status: str) -> dict[str, str]:
     folder, best, steps = short_path(ledger.folder), winner(ranked(ledger)), {}
+    if stacked := sum(bool(trial.stack) for trial in ledger.trials):
+        steps["stacked"] = f"{stacked:,} of {ledger.plan.trials:,} trials; sweep.stack=false trains each alone"
     if best:
         over = f", the mean of {best.runs}" * (best.runs > 1)
         steps["best"] = f"{as_arguments(best.overrides)}  ({ledger.monitor} {number(best.mean)}{over})".lstrip()
