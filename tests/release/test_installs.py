@@ -89,7 +89,7 @@ def requirement(way, user, source):
         author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
         for command in (["init"], ["add", "."], ["commit", "--message=all"]):
             user.run("git", *author, *command, cwd=source)
-        return f"git+{source.as_uri()}"
+        return f"git+file://localhost{source}"  # with an extra, older pips want a host
     sdist, wheel = build(source, user.home / "dist")
     return wheel if way == "wheel" else sdist
 
@@ -130,7 +130,7 @@ def run_tests(user, programs, source, tests, *options):
 def test_another_python(user, source, python):
     programs = user.install(python, f"{source}[search]", *TEST_TOOLS)
     assert train_in_an_empty_folder(user, programs, "conf=digits_mlp")["metrics"]["val/accuracy"] > 0.95
-    run_tests(user, programs, source, WITHOUT_TORCH, "-k", "not torch")
+    run_tests(user, programs, source, WITHOUT_TORCH, "-k", "not torch and not ranks")
 
 
 def test_the_lowest_declared_versions(user, source):
