@@ -121,6 +121,12 @@ def test_stacking_is_told_by_the_sweep_and_by_each_trial(project):
     assert all(part in shown for part in ("one of 4 stacked trials", "outside its stack"))
 
 
+def test_text_that_the_locale_lacks_is_escaped(project):
+    (project / "tags.yaml").write_text("tags: [été]\ntrainer: {max_steps: 1}")
+    mlrun.train("tags.yaml")
+    assert "\\xe9t\\xe9" in command("show", env={**os.environ, "PYTHONIOENCODING": "ascii"}).stdout
+
+
 def test_a_failed_run_has_status_1_and_still_prints_its_json(project):
     result = command("train", "conf=digits_mlp", "optimizer=sgd", "optimizer.lr=1e30", "--json")
     assert (result.returncode, json.loads(result.stdout)["status"]) == (1, "failed")
