@@ -68,7 +68,7 @@ def test_a_record_with_any_one_key_missing_or_of_another_type(unbroken):
     shutil.copytree(FOLDER, "intact")
     record = json.loads((FOLDER / "run.json").read_text())
     for key in record:
-        for others in ({}, {key: [1]}):
+        for others in ({}, {key: "?" if key == "status" else [1]}):
             shutil.copytree("intact", FOLDER, dirs_exist_ok=True)
             (FOLDER / "run.json").write_text(json.dumps({k: v for k, v in record.items() if k != key} | others))
             invoke("ls")
@@ -107,6 +107,12 @@ def test_an_edit_of_the_config_is_a_change_like_any_other(unbroken):
     assert details(mlrun.resume("a")).changes == [{"step": 5, "key": "optimizer.lr", "old": 0.3, "new": 0.2}]
     edit("epochs: 3", "epochs: 4")
     assert mlrun.resume("a").step == 8
+
+
+def test_a_setting_that_is_not_a_number_is_no_change():
+    interrupt(3, lambda: train("run_id=a", "vars.limit=nan"))
+    assert "limit: .nan" in (FOLDER / "config.yaml").read_text()
+    assert details(mlrun.resume("a")).changes == []
 
 
 def test_a_key_that_the_record_does_not_know_is_no_change(unbroken):

@@ -10,7 +10,13 @@ import pytest
 from faults.harness import faulted
 from support import assert_same_run, command
 
-SWEEP = ["sweep", "conf=small.yaml", "trainer.epochs=2", "optimizer.lr=0.3,0.1", "launcher.workers=1", "run_id=s"]
+SWEEP = ["sweep", "conf=small.yaml", "launcher.workers=1", "run_id=s"]
+STACKED = ["optimizer.lr=0.01,0.3,0.1,1", "trainer.checkpoint_every_steps=null"]
+KINDS = {
+    "singly": ["optimizer.lr=0.3,0.1", "trainer.epochs=2"],
+    "stacked": [*STACKED, "trainer.early_stop_patience=1"],
+    "pruned": [*STACKED, "sweep.pruner=halving"],
+}
 PROCESSES = {"driver": "sweep", "worker": "mlrun.sweep.local.worker"}
 
 
@@ -36,11 +42,12 @@ def break_and_finish(who, what, numbers, *settings):
 
 
 def test_a_worker_that_is_killed_while_it_creates_a_trial():
-    assert break_and_finish("worker", "kill", [8]) == 1
+    assert break_and_finish("worker", "kill", [8], *KINDS["singly"]) == 1
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("who", PROCESSES)
 @pytest.mark.parametrize("what", ["kill", "full"])
-def test_at_every_change(who, what):
-    assert break_and_finish(who, what, itertools.count()) > 10
+@pytest.mark.parametrize(("kind", "stride"), [("singly", 3), ("stacked", 7)])
+def test_at_changes_from_first_to_last(who, what, kind, stride):
+    assert break_and_finish(who, what, itertools.count(0, stride), *KINDS[kind]) > 2

@@ -92,5 +92,5 @@ def _differences(old: Any, new: Any, key: str) -> Iterator[Change]:
         # Keys that went with a swapped option are no changes of their own.
         for name in {**old, **new} if old.get("name") == new.get("name") else new:
             yield from _differences(old.get(name), new.get(name), join_key(key, name))
-    elif old != new:
+    elif old != new and repr(old) != repr(new):  # NaN is not equal to itself
         yield Change(key, old, new)

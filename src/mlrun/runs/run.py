@@ -65,10 +65,6 @@ class Run:
     def tags(self) -> list[str]:
         return self._record.get("tags", [])
 
-    @property
-    def _is_sweep(self) -> bool:
-        return self._record.get("kind") == "sweep"
-
 
 def read_run(folder: Path) -> Run:
     folder = Path(os.path.abspath(folder))
@@ -149,7 +145,7 @@ def list_runs(runs_dir: Path) -> tuple[list[Run], list[InputError]]:
 def find_run(reference: str, runs_dir: Path) -> Run:
     """A single run that has begun."""
     run = find_run_or_sweep(reference, runs_dir)
-    if run._is_sweep:
+    if run._record.get("kind") == "sweep":
         trial = run._record.get("winner") or "t0000"
         raise InputError(f"{run.id} is a sweep. Name one of its trials, such as {run.dir / trial}.")
     if not (run.dir / "run.json").exists():

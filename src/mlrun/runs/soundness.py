@@ -6,6 +6,8 @@ from typing import Any
 
 from mlrun.errors import InputError
 
+STATUSES = ("queued", "running", "completed", "interrupted", "failed", "pruned", "lost")
+
 _REQUIRED: dict[str, Any] = {
     "status": str,
     "engine": str,
@@ -46,9 +48,10 @@ _SOUND: dict[str, Callable[[Any], bool]] = {
     "winner": lambda value: value is None or (isinstance(value, str) and value.isalnum()),
     **dict.fromkeys(("total_steps", "pid"), lambda value: isinstance(value, int)),
     "signal": lambda value: value is None or (isinstance(value, int) and 0 < value < 128),
+    "status": lambda value: value in STATUSES,
     "metrics": _are_scores,
     "best": lambda value: value is None or (_has(value, step=int) and _are_scores(value.get("metrics"))),
-    "tags": lambda value: _are_texts(value, list),
+    **dict.fromkeys(("tags", "stack"), lambda value: _are_texts(value, list)),
     "versions": lambda value: isinstance(value, dict),
     "git": lambda value: value is None or _has(value, commit=str, dirty=bool),
     "code": lambda value: _has(value) and _are_texts(value.get("roots"), list) and _are_texts(value.get("files"), dict),

@@ -1,7 +1,8 @@
 """Plants a fault in each Python process that has this folder on its path and FAULT in its environment.
 
 FAULT is "WHO WHAT NUMBER". A process whose command line holds WHO counts its changes to files under runs/, and just
-before change NUMBER it is sent the signal WHAT. If WHAT is "full", from that change on its disk is full.
+before change NUMBER the first to get there is sent the signal WHAT. If WHAT is "full", the disk is full for
+each from that change on.
 """
 
 import errno
@@ -29,5 +30,5 @@ def plant(what, left):
 
 if "FAULT" in os.environ:
     who, what, number = os.environ["FAULT"].split()
-    if who in sys.orig_argv:
+    if who in sys.orig_argv and (what == "full" or not os.path.exists(os.environ["FAULT_MET"])):
         plant(what, int(number))
