@@ -50,7 +50,7 @@ def test_a_disk_that_fills_at_any_write(engine, resuming):
             try:
                 train(*engine, "run_id=a")
             except mlrun.MlrunError as error:
-                assert "No space left on device" in str(error)
+                assert "No space left on device" in str(error) and "Errno" not in str(error)
             else:
                 assert not failed
                 break

@@ -8,15 +8,13 @@ from pathlib import Path
 import pytest
 
 from faults.harness import faulted
-from support import assert_same_run, command
+from mlrun.runs.details import details
+from mlrun.runs.run import list_runs
+from support import ENGINES, assert_same_run, command
 
 SWEEP = ["sweep", "conf=small.yaml", "launcher.workers=1", "run_id=s"]
-STACKED = ["optimizer.lr=0.01,0.3,0.1,1", "trainer.checkpoint_every_steps=null"]
-KINDS = {
-    "singly": ["optimizer.lr=0.3,0.1", "trainer.epochs=2"],
-    "stacked": [*STACKED, "trainer.early_stop_patience=1"],
-    "pruned": [*STACKED, "sweep.pruner=halving"],
-}
+SINGLY = ["optimizer.lr=0.3,0.1", "trainer.epochs=2"]
+STACKED = ["optimizer.lr=0.01,0.3,0.1,1", "trainer.checkpoint_every_steps=null", "trainer.early_stop_patience=1"]
 PROCESSES = {"driver": "sweep", "worker": "mlrun.sweep.local.worker"}
 
 
@@ -42,12 +40,32 @@ def break_and_finish(who, what, numbers, *settings):
 
 
 def test_a_worker_that_is_killed_while_it_creates_a_trial():
-    assert break_and_finish("worker", "kill", [8], *KINDS["singly"]) == 1
+    assert break_and_finish("worker", "kill", [8], *SINGLY) == 1
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("who", PROCESSES)
 @pytest.mark.parametrize("what", ["kill", "full"])
-@pytest.mark.parametrize(("kind", "stride"), [("singly", 3), ("stacked", 7)])
-def test_at_changes_from_first_to_last(who, what, kind, stride):
-    assert break_and_finish(who, what, itertools.count(0, stride), *KINDS[kind]) > 2
+def test_at_every_third_change(who, what):
+    assert break_and_finish(who, what, itertools.count(0, 3), *SINGLY) > 5
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("what", ["kill", "term", "full"])
+def test_at_every_ninth_change_once_a_stack_has_begun(what):
+    assert break_and_finish("worker", what, itertools.count(20, 9), *STACKED) > 10
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("engine", ["numpy", "torch"])
+def test_a_stack_that_was_moved_and_whose_trials_go_back_to_different_steps(engine):
+    settings = [*SWEEP, *STACKED[:1], *ENGINES[engine], "trainer.epochs=6"]
+    unbroken = finish(*settings, "runs_dir=whole")
+    assert faulted(f"{PROCESSES['worker']} term 250", *settings).returncode == 143
+    Path("runs/s").rename("moved")
+    assert all(details(trial).stack and 2 < trial.step < 12 for trial in list_runs(Path("moved"))[0])
+    Path("moved/t0001/checkpoints/last.safetensors").write_bytes(b"")
+    shutil.rmtree("moved/t0002")
+    finish("resume", "moved")
+    for trial in unbroken["trials"]:
+        assert_same_run(Path("moved", trial["id"]), trial["dir"])

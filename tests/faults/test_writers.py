@@ -39,5 +39,5 @@ def test_a_frozen_process_that_wakes_leaves_alone_the_run_that_another_host_has_
         patch.setattr("mlrun.runs.writer.RunWriter._beat", lambda writer: None)
         with pytest.raises(mlrun.RunError, match="taken over"):
             train(*engine, "run_id=a")
-    assert contents(FOLDER).items() >= finished.items()
+    assert contents(FOLDER) == finished
     assert_same_run(FOLDER, train(*engine).dir)

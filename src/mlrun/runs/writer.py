@@ -109,7 +109,8 @@ class RunWriter:
             self._write(**facts)
         except (OSError, RunError) as error:
             if facts["status"] == "completed":
-                self.record.update(status="failed", error=f"Cannot finish {self.folder}: {error}. Resume it.")
+                cause = f"{error.strerror}. Mend that and resume." if isinstance(error, OSError) else error
+                self.record.update(status="failed", error=f"Cannot finish {self.folder}: {cause}")
             else:
                 self.record.update(facts)
         self._write_at = math.inf  # a launcher may now mark the run, and a heartbeat would undo that
