@@ -125,6 +125,7 @@ def test_text_that_the_locale_lacks_is_escaped(project):
     (project / "tags.yaml").write_text("tags: [été]\ntrainer: {max_steps: 1}")
     mlrun.train("tags.yaml")
     assert "\\xe9t\\xe9" in command("show", env={**os.environ, "PYTHONIOENCODING": "ascii"}).stdout
+    assert "été" in command("config", "conf=tags.yaml", env={**os.environ, "PYTHONIOENCODING": "ascii"}).stdout
 
 
 def test_a_failed_run_has_status_1_and_still_prints_its_json(project):

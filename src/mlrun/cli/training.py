@@ -2,6 +2,7 @@
 
 import shlex
 import signal
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -127,7 +128,7 @@ def config(settings: Settings = None, as_json: Json = False) -> None:
     if as_json:
         print_json(as_written(checked.tree()))
     else:
-        print(checked.to_yaml(), end="")
+        sys.stdout.buffer.write(checked.to_yaml().encode())  # as a config file is read, whatever the locale
 
 
 def _conclude(run: Run, as_json: bool) -> None:
