@@ -128,7 +128,8 @@ def conclude(
     if not loop.finished:
         return {"status": "interrupted", "signal": stop.number}
     if loop.stopped_early:
-        log.info("Stopped early: %s has not improved in %d validations.", recipe.monitor, progress.since_best)
+        count = progress.since_best
+        log.info("Stopped early: %s has not improved in %d validation%s.", recipe.monitor, count, "s" * (count > 1))
     if progress.best is None:
         log.warning("%s was never finite, so there is no best checkpoint; use the last.", recipe.monitor)
     if "test" in recipe.source.scored_splits:
