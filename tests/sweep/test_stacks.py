@@ -206,3 +206,28 @@ def test_a_sweep_passes_on_the_loading_keys_of_a_users_data(project, ask):
     Path("own.py").write_text("import numpy as np\ndef data():\n    return {'train': (np.eye(4), np.arange(4))}\n")
     sweep = ask("sweep", "data._target_=own.data", "data.num_workers=0", "trainer.epochs=1", "seed=0,1,2,3", ONE)
     assert (stacks(sweep), statuses(sweep)) == ([4] * 4, ["completed"] * 4)
+
+
+def test_a_kill_between_a_pruned_trials_save_and_its_record_changes_no_verdict(project, ask):
+    Path("hook.py").write_text("""
+import os, signal
+import mlrun.sweep.trial as trial
+
+def mark(folder, status, mark=trial.mark):
+    if not os.path.exists("killed"):
+        open("killed", "w").close()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return mark(folder, status)
+
+trial.mark = mark
+
+def metric(predictions, y):
+    return 0
+""")
+    quick = ["conf=digits_mlp", "trainer.epochs=3", "trainer.batch_size=500", "model.hidden=[8]", ONE]
+    grid = ["optimizer.lr=1e-5,1e-2,1e-3,1e-6", "sweep.pruner=halving"]
+    killed, unbroken = (ask("sweep", *quick, *grid, "metrics=[{_target_:hook.metric}]") for _ in range(2))
+    assert Path("killed").exists()
+    # The first is worse than one that was pruned, and was let through only because it was judged before the others.
+    assert statuses(killed) == statuses(unbroken) == ["completed"] * 2 + ["pruned"] * 2
+    assert_same_sweep(killed["dir"], unbroken["dir"])

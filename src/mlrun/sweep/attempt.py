@@ -65,5 +65,5 @@ def or_failed(folder: Path, work: Callable[[], Result]) -> Result | Run:
         try:
             return mark(folder, "failed", explain(error))
         except (OSError, MlrunError):
-            log.warning("%s failed, and that cannot be recorded: %s", folder.name, explain(error))
+            log.info("%s failed, and that cannot be recorded: %s", folder.name, explain(error))
             return unstarted(folder, "failed", explain(error))

@@ -13,7 +13,7 @@ from mlrun.experiment.resume import resume_run
 from mlrun.experiment.signals import StopRequest
 from mlrun.experiment.start import start_run
 from mlrun.runs.marks import mark
-from mlrun.runs.metric_log import Record
+from mlrun.runs.metric_log import Record, read_records
 from mlrun.runs.run import Run
 from mlrun.settings import SettingError
 from mlrun.sweep.attempt import Attendant, attempt
@@ -103,21 +103,43 @@ class Judge(Attendant):
         super().__init__(stop, aloud=plan.on_slurm)
         self._trials, self._number = trials, number
         self._prunes = bool(plan.search["pruner"])
-        self._pruned = False
+        self._pruned, self._folder = False, trials.ledger.trial_folder(number)
+        # A resume may repeat validations. Their verdicts stand, whatever has become known of other trials since.
+        earlier = read_records(self._folder) if self._prunes else ()
+        self._judged_until = max((record["step"] for record in earlier if record.get("split") == "val"), default=0)
 
     def verdict(self, run: Run) -> Run:
-        return mark(run.dir, "pruned") if self._pruned and run.status == "interrupted" else run
+        if not self._pruned or run.status != "interrupted":
+            return run
+        run = mark(run.dir, "pruned")
+        self._sentence(run.step).unlink(missing_ok=True)
+        return run
 
     @contextlib.contextmanager
     def watching(self, loop: Loop) -> Iterator[Listener]:
         if self._prunes and not (loop.recipe.monitor or "").startswith("val/"):
             raise SettingError("sweep.pruner", "needs a validation split. Set data.val_fraction, or drop the pruner.")
+        if self._prunes and self._sentence(loop.progress.step).exists():
+            self._prune(loop)
         with super().watching(loop) as listener:
             yield listener
 
     def hear(self, loop: Loop, record: Record) -> None:
         super().hear(loop, record)
-        judged = self._prunes and record["split"] == "val" and record["step"] < loop.total_steps
-        if judged and self._trials.should_prune(self._number, record["step"]):
-            self._pruned = True
-            loop.request_stop()
+        step = record["step"]
+        if not self._prunes or record["split"] != "val" or step >= loop.total_steps:
+            return
+        if self._sentence(step).exists() or (
+            step > self._judged_until and self._trials.should_prune(self._number, step)
+        ):
+            self._prune(loop)
+
+    def _prune(self, loop: Loop) -> None:
+        with contextlib.suppress(OSError):  # the save that follows meets the same trouble, and reports it
+            self._sentence(loop.progress.step).touch()
+        self._pruned = True
+        loop.request_stop()
+
+    def _sentence(self, step: int) -> Path:
+        """Exists until the record says pruned, so that a kill just after the save does not reprieve the trial."""
+        return self._folder / f".pruned-at-{step}"

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import re
 import signal
 import subprocess
 import sys
@@ -138,7 +139,8 @@ class Pool:
             self._take_back(worker, news["back"], news["singly"])
         elif "notice" in news and news["notice"] not in self._said:
             self._said.add(news["notice"])
-            log.warning("%s: %s", trial_name(worker.at), news["notice"])
+            named = re.match(r"t\d{4} ", news["notice"])
+            log.warning("%s", news["notice"] if named else f"{trial_name(worker.at)}: {news['notice']}")
         return "done" in news
 
     def _lay_blame(self, worker: _Worker, code: int) -> None:
