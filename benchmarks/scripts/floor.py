@@ -1,6 +1,7 @@
 """The floor: only the matrix products of a task, in NumPy, on arrays that are already in place.
 
 A convolution counts as the product of its windows with its filters, an image at a time, which keeps it in the cache.
+One thread does its equal share of the steps, as if the others did theirs at no cost to it.
 """
 
 import json
@@ -34,8 +35,8 @@ def run(options) -> dict:
     steps, scored = (
         -(-len(np.load(f"{options.data}/{task.data}_{split}_y.npy")) // task.batch_size) for split in ("train", "val")
     )
-    epoch, ends = (forward + backward) * steps + forward * scored, []
-    with threadpool_limits(options.threads, "blas"):
+    epoch, ends = (forward + backward) * (steps // options.threads) + forward * (scored // options.threads), []
+    with threadpool_limits(1, "blas"):
         for _ in range(options.epochs * options.trials):
             for left, right, out in epoch:
                 np.matmul(left, right, out)
