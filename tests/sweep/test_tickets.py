@@ -36,7 +36,7 @@ def test_a_malformed_ticket_is_no_ticket(folder, change):
 @pytest.mark.parametrize(("name", "shown"), [("runs/job.out", True), ("private", False), ("runs/link", False)])
 def test_only_a_log_beside_the_run_is_quoted(folder, tmp_path, name, shown):
     for path in ("runs/job.out", "private"):
-        (tmp_path / path).write_text("the last line")
+        (tmp_path / path).write_text("the last line\nsrun: error: a: Exited with exit code 1\nsrun: Terminating\n")
     (tmp_path / "runs/link").symlink_to(tmp_path / "private")
     plant(folder, log=str(tmp_path / name))
     run = Queue().observed(mark(folder, "queued"))

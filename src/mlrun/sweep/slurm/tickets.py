@@ -14,6 +14,9 @@ from mlrun.runs.marks import read_or_unstarted
 from mlrun.runs.run import Run
 from mlrun.sweep.slurm import commands
 
+# srun has the last word in a log, but of its lines only an error other than an exit code explains anything.
+_SRUNS_CHATTER = re.compile(r"srun: (?!error)|srun: .*Exited with exit code")
+
 
 class Ticket(NamedTuple):
     job: str
@@ -93,5 +96,6 @@ def _cause(folder: Path, ticket: Ticket) -> str:
         with contextlib.suppress(OSError), log.open("rb") as file:
             file.seek(max(0, file.seek(0, 2) - 2000))
             lines = file.read().decode(errors="replace").strip().splitlines()
-            return f"Job {ticket.job} ended without saving. Its log, {ticket.log}, ends: {''.join(lines[-1:])}"
+            telling = [line for line in lines if not _SRUNS_CHATTER.match(line)] or lines
+            return f"Job {ticket.job} ended without saving. Its log, {ticket.log}, ends: {''.join(telling[-1:])}"
     return f"Job {ticket.job} left the queue without a log. It was cancelled, or its node cannot see this folder."
