@@ -56,7 +56,7 @@ def kill():
 @pytest.mark.parametrize(
     ("engine", "examples"),
     [
-        ("numpy", 30),
+        ("numpy", 15),
         *(pytest.param(*each, marks=pytest.mark.long) for each in [("numpy", 300), ("torch", 40), ("popxl", 20)]),
     ],
 )

@@ -28,7 +28,7 @@ class Rows:
         time.sleep(0.01 * os.path.exists("slow"))
         return np.random.rand(3) + index % 2, index % 2
 
-def data(num_workers=0):
+def data():
     return {"train": Rows()}
 """
 SLOW = ["data={_target_: own.data}", "trainer.epochs=30"]
@@ -56,9 +56,8 @@ BLOWS = {
     "ctrl-c": (lambda top, writer: os.killpg(top, signal.SIGINT), ("interrupted",)),
     "all are terminated": (lambda *_: [os.kill(pid, signal.SIGTERM) for pid in descendants()], ("interrupted",)),
 }
-QUICK = [("train", "loaders", "the command is killed"), ("train", "popxl with loaders", "ctrl-c")]
 CASES = [
-    pytest.param(verb, layout, blow, marks=[pytest.mark.long] * ((verb, layout, blow) not in QUICK))
+    (verb, layout, blow)
     for verb in LAUNCHES
     for layout in LAYOUTS
     for blow in BLOWS
@@ -72,6 +71,7 @@ def slow(small):
     Path("slow").touch()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("verb", "layout", "blow"), CASES)
 def test_the_run_resumes_and_no_process_is_left(verb, layout, blow):
     settings, folder = [*SLOW, *LAYOUTS[layout]], FOLDER / ("t0000" * (verb == "sweep"))

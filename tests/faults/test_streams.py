@@ -19,10 +19,19 @@ def shell(redirections, *arguments, **options):
     return subprocess.run(line, shell=True, text=True, timeout=600, **options)
 
 
+UNREAD, CLOSED, FULL = "", "<&- >&- 2>&-", ">/dev/null 2>/dev/full"
+LONG = [("train", CLOSED), ("sweep", UNREAD), ("sweep", FULL)]
+
+
 @pytest.mark.parametrize(
-    "redirections", ["", "<&- >&- 2>&-", ">/dev/null 2>/dev/full"], ids=["unread", "closed", "full"]
+    ("verb", "redirections"),
+    [
+        ("train", UNREAD),
+        ("train", FULL),
+        ("sweep", CLOSED),
+        *(pytest.param(*each, marks=pytest.mark.long) for each in LONG),
+    ],
 )
-@pytest.mark.parametrize("verb", ["train", "sweep"])
 def test_messages_that_go_nowhere_change_nothing(project, verb, redirections):
     (project / "own.py").write_text(CHATTY)
     reader, writer = os.pipe()

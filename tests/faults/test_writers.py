@@ -10,7 +10,7 @@ from support import after_step, assert_same_run, launch, on_engines
 
 
 @on_engines("numpy")
-@pytest.mark.parametrize("begun", [False, True], ids=["new", "interrupted"])
+@pytest.mark.parametrize("begun", [pytest.param(False, marks=pytest.mark.long), True], ids=["new", "interrupted"])
 def test_of_several_launches_under_one_name_one_writes(engine, begun):
     settings = [*engine, "trainer.epochs=20", "run_id=a"]
     if begun:

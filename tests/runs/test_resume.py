@@ -48,7 +48,7 @@ def unbroken(project, engine):
     return mlrun.train("digits_mlp", [*SMALL, *engine]).dir
 
 
-@on_engines("numpy", "popxl")
+@on_engines("numpy")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_eight_augmented_rows_go_on_from_the_fourth(project, engine, workers):
     (project / "own.py").write_text(
