@@ -139,6 +139,20 @@ def test_values_and_gradients_agree_at_ties_and_kinks(values):
     np.testing.assert_allclose(leaf.grad, grads["x"], atol=1e-9, rtol=0)
 
 
+@pytest.mark.parametrize("channels", [2, 5, 16])
+@pytest.mark.parametrize(("stride", "padding"), [((2, 2), (0, 0)), ((1, 2), (0, 0)), ((3, 2), (2, 1))])
+def test_a_strided_1x1_convolution_of_few_channels_has_the_right_gradients(channels, stride, padding):
+    rng, layout = np.random.default_rng(0), {"stride": stride, "padding": padding, "dilation": (1, 1), "groups": 1}
+    arrays = [rng.normal(size=shape) for shape in ((32, channels, 32, 32), (16, channels, 1, 1))]
+    found = []
+    for convolve, dtype in ((KERNELS["conv2d"], torch.float32), (torch.nn.functional.conv2d, torch.float64)):
+        leaves = [torch.tensor(array, dtype=dtype, requires_grad=True) for array in arrays]
+        out = convolve(*leaves, **layout)
+        found.append([out.detach(), *torch.autograd.grad(out.square().sum(), leaves)])
+    for ours, exact in zip(*found, strict=True):
+        assert (ours - exact).norm() < 1e-5 * exact.norm()
+
+
 def test_a_source_that_needs_the_weights_gets_those_of_each_step(user):
     experiment = assemble(load_config("digits_mlp", ["engine=torch", "trainer.max_steps=3"])[0], user)
     source, seen = experiment.recipe.source, []

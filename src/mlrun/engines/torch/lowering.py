@@ -28,6 +28,11 @@ def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, **layout: Any) -> Tensor:
+    if x.is_cpu and weight.shape[2:] == (1, 1) and layout["stride"] != (1, 1):
+        # With channels last and few of them, oneDNN's weight gradient of this writes past its buffer.
+        (down, across), (rows, columns) = layout["stride"], layout["padding"]
+        x = functional.pad(x, (columns, columns, rows, rows))[:, :, ::down, ::across]
+        layout = {"groups": layout["groups"]}
     # Convolution and pooling are faster with channels last, and later ops keep the order.
     return functional.conv2d(x, weight.to(memory_format=torch.channels_last), bias, **layout)
 
