@@ -78,3 +78,18 @@ def test_no_output_is_a_view_of_a_weight_that_the_update_will_overwrite():
     prediction = Plan(graph).run({"model/w": weight})[0]["prediction"]
     weight += 1
     assert prediction.tolist() == [[1, 1, 1]] * 2
+
+
+@pytest.mark.parametrize("uses", [1, 2])
+def test_a_linear_layers_gradient_goes_to_its_room_unless_the_weight_is_tied(uses):
+    x, weight = np.random.default_rng(0).normal(size=(2, 3, 3))
+
+    def record(tracer):
+        shared = tracer.declare("model/w", Tensor(weight))
+        parts = [Tensor(x * (use + 1))._op("linear", shared).sum() for use in range(uses)]
+        return {"objective": sum(parts[1:], parts[0])}
+
+    room = np.empty((3, 3))
+    grad = Plan(trace(record), ["model/w"]).run({"model/w": weight, "grad/model/w": room})[1]["model/w"]
+    np.testing.assert_allclose(grad, np.tile(x.sum(0), (3, 1)) * (1 if uses == 1 else 3))
+    assert (grad is room) == (uses == 1)

@@ -15,12 +15,13 @@ def _linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
 
 
 def _linear_backward(
-    grad: Array, needs: Sequence[bool], out: Array, x: Array, weight: Array, *bias: Array
+    grad: Array, needs: Sequence[bool], out: Array, x: Array, weight: Array, *bias: Array, room: Array | None = None
 ) -> Gradients:
+    """The weight's gradient is written to `room`, if there is one."""
     rows = grad.reshape(-1, len(weight))
     return [
         (rows @ weight).reshape(x.shape) if needs[0] else None,
-        rows.T @ x.reshape(-1, x.shape[-1]) if needs[1] else None,
+        np.matmul(rows.T, x.reshape(-1, x.shape[-1]), out=room) if needs[1] else None,
         np.add.reduce(rows, 0) if bias and needs[2] else None,
     ]
 

@@ -33,7 +33,7 @@ class NumpyHandle(Handle):
         (step,) = steps
         outputs, grads = [], dict[str, np.ndarray]()
         for batch in step.microbatches:
-            output, each = self.gradients(batch)
+            output, each = self._gradients(batch, {} if outputs else self._update.gradients)
             outputs.append(output)
             grads = {name: grads[name] + grad for name, grad in each.items()} if grads else each
         inputs = {
@@ -46,9 +46,7 @@ class NumpyHandle(Handle):
         return [Outcome(outputs, self._update.apply(inputs, step.number))]
 
     def gradients(self, batch: Microbatch) -> tuple[Arrays, Arrays]:
-        if self._program.opaque:  # gets a copy, since plain Python may keep any array that it sees
-            return self._program.opaque.run("train", self.state(), batch, self._program.trainable)
-        return self._plans["train", batch.rows].run(self._update.state | batch.arrays)
+        return self._gradients(batch, {})
 
     def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
         if self._program.opaque:
@@ -60,6 +58,11 @@ class NumpyHandle(Handle):
 
     def load(self, state: State) -> None:
         self._update.load(state)
+
+    def _gradients(self, batch: Microbatch, room: Arrays) -> tuple[Arrays, Arrays]:
+        if self._program.opaque:  # gets a copy, since plain Python may keep any array that it sees
+            return self._program.opaque.run("train", self.state(), batch, self._program.trainable)
+        return self._plans["train", batch.rows].run({**self._update.state, **batch.arrays, **room})
 
 
 def _mean(outputs: Sequence[Arrays], name: str) -> np.ndarray:

@@ -16,6 +16,7 @@ from mlrun.engines.numpy.plan import Plan
 from mlrun.graph import Arrays, Graph, Program, State
 
 _BLOCK_BYTES = 2**17  # a weight, its gradient, two slots and two temporaries then fit in 1 MiB of cache
+_LINE_BYTES = 64  # vector loads that straddle two cache lines are a fifth slower
 _FLUSH_EVERY = 64
 _GRADIENT = "grad/model/"
 
@@ -46,6 +47,7 @@ class InPlaceUpdate:
                 continue
         self._bundles = [_Bundle(commit, formulas, paths, state, rows) for (commit, formulas), paths in alike.items()]
         self._held = {name: view for bundle in self._bundles for name, view in bundle.views.items()}
+        self.gradients = {name: view for bundle in self._bundles for name, view in bundle.gradients.items()}
         scalars = {str(index): index for bundle in self._bundles for index in (bundle.commit, *bundle.scalars)}
         self._rest = [name for name in rest if name not in self._held]
         self._plan = Plan(Graph.of(graph.nodes, {name: rest[name] for name in self._rest} | scalars))
@@ -113,16 +115,16 @@ class _Bundle:
         self.commit = commit
         weights = {path: state[f"model/{path}"] for path in paths}
         dtype, ends = weights[paths[0]].dtype, np.cumsum([weight.size // rows for weight in weights.values()])
-        self._flat = {role: np.empty((rows, ends[-1]), dtype) for role, _ in formulas}
-        gradient = np.empty((rows, ends[-1]), dtype)
+        self._flat = {role: _aligned((rows, ends[-1]), dtype) for role, _ in formulas}
+        gradient = _aligned((rows, ends[-1]), dtype)
         self.views = {name: view for role, flat in self._flat.items() for name, view in _views(role, flat, weights)}
-        self._gradients = list(_views(_GRADIENT, gradient, weights))
+        self.gradients = dict(_views(_GRADIENT, gradient, weights))
         steps, temporaries = _schedule(formulas)
         used = (each for _, operands in steps for each in operands if isinstance(each, int))
         self.scalars = {index: np.empty(rows, dtype) for index in used}
         self._scalars = [(str(index), column) for index, column in self.scalars.items()]
         self._calls: list[Callable[[], Any]] = []
-        scratch = np.empty((temporaries, _BLOCK_BYTES // dtype.itemsize), dtype)
+        scratch = _aligned((temporaries, _BLOCK_BYTES // dtype.itemsize), dtype)
         for block in _blocks(gradient.shape, scratch.shape[1]):
             like = gradient[block]
             places: dict[Operand, np.ndarray] = {role: flat[block] for role, flat in self._flat.items()}
@@ -139,8 +141,9 @@ class _Bundle:
         if not committed:
             return
         spared = [(flat, flat[~commit]) for flat in self._flat.values()] if committed < commit.size else []
-        for name, view in self._gradients:
-            view[...] = inputs[name]
+        for name, view in self.gradients.items():
+            if inputs[name] is not view:
+                view[...] = inputs[name]
         for name, column in self._scalars:
             column[...] = results[name]
         for call in self._calls:
@@ -150,6 +153,12 @@ class _Bundle:
                 _flush_to_zero(flat)
         for flat, before in spared:
             flat[~commit] = before
+
+
+def _aligned(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+    size = shape[0] * shape[1] * dtype.itemsize
+    memory = np.empty(size + _LINE_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % _LINE_BYTES :][:size].view(dtype).reshape(shape)
 
 
 def _views(role: str, flat: np.ndarray, weights: Arrays) -> Iterator[tuple[str, np.ndarray]]:
@@ -164,6 +173,7 @@ def _blocks(shape: tuple[int, ...], limit: int) -> list[tuple[slice, slice]]:
     """Several whole rows, or parts of one, with at most `limit` elements."""
     rows, columns = shape
     height, width = max(1, limit // columns), -(-columns // -(-columns // limit))
+    width += -width % _LINE_BYTES  # so that every block of a row is aligned as its first is
     return [
         (slice(top, top + height), slice(left, left + width))
         for top in range(0, rows, height)

@@ -17,7 +17,8 @@ from mlrun.graph import Arrays, Graph
 class Plan:
     """With `wanted` inputs, `run` also gives the gradient of the output `objective` with respect to each.
 
-    No output shares memory with a `model/` input, which the update overwrites.
+    No output shares memory with a `model/` input, which the update overwrites. An array given as `grad/<name>`
+    may be overwritten with that gradient, which saves the update from copying it.
     """
 
     def __init__(self, graph: Graph, wanted: Sequence[str] = ()) -> None:
@@ -74,7 +75,8 @@ class Plan:
                 rule and f"{self._bound(rule)}(g{index}, {kept}, {self._arguments(call)})" for rule in backward.rules
             ]
         else:
-            yield f"pulled = {self._bound(backward)}(g{index}, {self._bound(needs)}, {kept}, {self._arguments(call)})"
+            arguments = f"{self._arguments(call)}{self._room(call)}"
+            yield f"pulled = {self._bound(backward)}(g{index}, {self._bound(needs)}, {kept}, {arguments})"
             pulled = [f"pulled[{place}]" for place in range(len(sources))]
         for source, need, each in zip(sources, needs, pulled, strict=False):
             if need and each:
@@ -83,6 +85,15 @@ class Plan:
                 yield f"    g = g if g.shape == {shape} else sum_to(g, {shape})"
                 yield f"    g{source} = g if g{source} is None else g{source} + g"
         yield "g = pulled = None"
+
+    def _room(self, call: Call) -> str:
+        """Only for a weight with one reader, since a second would overwrite the first one's share."""
+        if call.node.op != "linear":
+            return ""
+        weight = self._graph.nodes[index := call.node.inputs[1]]
+        if weight.op != "input" or sum(each.node.inputs.count(index) for each in self._calls) > 1:
+            return ""
+        return f", room=inputs.get({self._bound('grad/' + weight.options['name'])})"
 
     def _arguments(self, call: Call) -> str:
         """Attributes are named by the primitives' own code."""
