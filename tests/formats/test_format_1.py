@@ -94,6 +94,7 @@ def test_an_interrupted_sweep_ends_as_an_unbroken_one_did(name):
     expected = json.loads((KEPT / "unbroken" / f"{name}.json").read_text())
     endings = {trial["id"]: trial["metrics"] for trial in json.loads(done.stdout)["trials"]}
     assert endings == {trial: close(metrics) for trial, metrics in expected.items()}
+    assert ("stack" in json.loads(Path("runs", name, "t0001/run.json").read_text())) == (name == "stacked")
 
 
 @pytest.mark.parametrize("verb", ["show", "resume", "eval"])
