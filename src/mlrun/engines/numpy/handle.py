@@ -31,7 +31,7 @@ class NumpyHandle(Handle):
 
     def train(self, steps: Sequence[Step]) -> list[Outcome]:
         (step,) = steps
-        outputs, grads = [], dict[str, np.ndarray]()
+        outputs, grads = list[Arrays](), dict[str, np.ndarray]()
         for batch in step.microbatches:
             output, each = self._gradients(batch, {} if outputs else self._update.gradients)
             outputs.append(output)
