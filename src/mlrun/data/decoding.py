@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import gzip
+import io
 import re
 import zlib
 from collections.abc import Iterator
@@ -27,6 +28,16 @@ _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|(?:[\x81-\x90][\x40-\xff]){2}")
 
 class NotText(InputError):
     """The file is binary."""
+
+
+class _ShortReads:
+    """From Python 3.12 gzip reads far ahead, so a file's position would no longer say how much has been unpacked."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file, self.seek = file, file.seek
+
+    def read(self, size: int) -> bytes:
+        return self._file.read(min(size, 2**13))
 
 
 def check_encoding(encoding: str | None) -> None:
@@ -74,7 +85,7 @@ class TextFile:
     def _raw_blocks(self) -> Iterator[bytes]:
         with reading(self.path), self.path.open("rb") as stored:
             packed = stored.peek(2)[:2] == b"\x1f\x8b"
-            file, size = gzip.GzipFile(fileobj=stored) if packed else stored, 0
+            file, size = gzip.GzipFile(mode="rb", fileobj=_ShortReads(stored)) if packed else stored, 0
             while block := file.read(self._size):
                 size += len(block)
                 if packed and size > min(MAX_UNPACKED_BYTES, max(_RATIO_FROM, MAX_PACKING_RATIO * stored.tell())):
