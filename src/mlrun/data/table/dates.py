@@ -99,8 +99,8 @@ def _seconds(parts: Cells, month: np.ndarray, day: np.ndarray) -> np.ndarray:
     """NaN where there is no such day or time."""
     year, hour, minute, second, half = (_part(parts, name) for name in ("year", "hour", "minute", "second", "half"))
     year = year + np.select([year < 69, year < 100], [2000, 1900])  # as POSIX reads two digits
-    months = ((year - 1970) * 12 + month - 1).astype(np.int64).astype("datetime64[M]")
-    start, end = ((months + offset).astype("datetime64[D]").astype(np.int64) for offset in (0, 1))
+    months = ((year - 1970) * 12 + month - 1).astype(np.int64)
+    start, end = ((months + n).astype("datetime64[M]").astype("datetime64[D]").astype(np.int64) for n in (0, 1))
     real = (month >= 1) & (month <= 12) & (day >= 1) & (day <= end - start) & (hour <= 24) & (minute < 60)
     hour = np.where(half > 0, hour % 12 + 12 * (half - 1), hour)
     zone = (_part(parts, "zone_hour") * 60 + _part(parts, "zone_minute")) * np.where(_part(parts, "sign") == 2, -1, 1)
