@@ -65,6 +65,22 @@ def test_two_ranks_match_one_process(user, tier):
     assert len(list((user / "runs").iterdir())) == 2 and not dist.is_initialized()
 
 
+def test_what_callbacks_log_covers_every_batch_and_rank(caplog):
+    overrides = [*SAME_PARTS, "engine.callbacks=[{_target_:nets.Pooling}]"]
+    alone = mlrun.train("torch.yaml", overrides)
+    assert caplog.text.count("on_epoch=True") == 1
+    assert alone.metrics["val/mean"] == pytest.approx(alone.metrics["val/loss"], rel=1e-12)
+    counts = [alone.metrics[f"val/{name}"] for name in ("largest", "total", "synced", "gathered", "reduced")]
+    assert counts == [4, 5, 5, 5, 5]
+    assert_close_runs(mlrun.train("torch.yaml", [*overrides, "engine.devices=2"]), alone)
+
+
+@pytest.mark.long
+def test_a_callback_that_would_wait_for_ever_is_stopped():
+    with pytest.raises(mlrun.RunError, match="move the call to on_validation_epoch_end"):
+        mlrun.train("torch.yaml", [*SAME_PARTS, "engine.devices=2", "engine.callbacks=[{_target_:nets.Waiting}]"])
+
+
 def under_srun(rank, port):
     slurm = {"PROCID": rank, "LOCALID": 0, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2, "LAUNCH_NODE_IPADDR": "127.0.0.1"}
     return {f"SLURM_{name}": str(value) for name, value in slurm.items()} | {"MASTER_PORT": str(port)}

@@ -88,3 +88,36 @@ class Counter(pl.Callback):
 
     def load_state_dict(self, counts):
         self.counts = counts
+
+
+class Pooling(pl.Callback):
+    """Each of its values should equal one that mlrun logs, or a count of rows, on any number of ranks."""
+
+    rows = 0
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        module.log("train/before", trainer.global_step, on_epoch=True)
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        assert trainer.callback_metrics["train/before"] == trainer.global_step - 1
+
+    def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.rows += len(batch[0])
+        module.log("mean", outputs["loss"], sync_dist=True)
+        module.log("total", len(batch[0]), reduce_fx=torch.sum)
+        module.log_dict({"largest": len(batch[0])}, reduce_fx="max")
+
+    def on_validation_epoch_end(self, trainer, module):
+        assert trainer.callback_metrics["total"] == 5
+        module.log("synced", self.rows, sync_dist=True, reduce_fx="sum")
+        module.log("gathered", module.all_gather(self.rows).sum())
+        module.log("reduced", trainer.strategy.reduce(torch.tensor(self.rows)) * trainer.world_size)
+        last = trainer.world_size - 1
+        assert trainer.strategy.broadcast(trainer.global_rank, src=last) == last
+        assert trainer.strategy.reduce_boolean_decision(trainer.global_rank == last, all=False)
+        self.rows = 0
+
+
+class Waiting(pl.Callback):
+    def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        trainer.strategy.barrier()

@@ -1,5 +1,6 @@
 """One `Trainer.fit` over the shared Loop. The Trainer runs epochs and callbacks; the Loop makes every decision."""
 
+import logging
 import math
 import sys
 from collections.abc import Iterator, Mapping
@@ -9,16 +10,19 @@ import torch
 
 from mlrun.data.dataset import nest
 from mlrun.data.source import Microbatch
+from mlrun.engines.torch.callback_log import CallbackLog, Logged
 from mlrun.engines.torch.devices import to_tensor
 from mlrun.engines.torch.ranks import RANKS
+from mlrun.engines.torch.strategy import OneRank, reduction_named
 from mlrun.engines.torch.trainer import Interrupted, lightning_for, mixed, running
 from mlrun.graph import Arrays
 from mlrun.training.engine import Course, Step
-from mlrun.training.forward import RESERVED
 from mlrun.training.loop import Loop
 
 if TYPE_CHECKING:
     from mlrun.engines.torch.handle import TorchHandle
+
+log = logging.getLogger(__name__)
 
 
 def fit_under_trainer(handle: "TorchHandle", loop: Course) -> None:
@@ -35,21 +39,6 @@ def fit_under_trainer(handle: "TorchHandle", loop: Course) -> None:
     }
     with running(pl, handle.engine, **arguments) as trainer:
         trainer.fit(module, _Epoch(module))
-
-
-class OneRank:
-    """The Handle reduces gradients itself, so each rank's Trainer has one device and only needs to know its place."""
-
-    def setup_environment(self: Any) -> None:
-        self.global_rank, self.local_rank = RANKS.get().rank, RANKS.get().local_rank
-        self.accelerator.setup_device(self.root_device)
-
-    @property
-    def is_global_zero(self) -> bool:
-        return RANKS.get().rank == 0
-
-    def teardown(self) -> None:
-        """The model stays on its device, for the test split."""
 
 
 class _Epoch:
@@ -79,7 +68,10 @@ class Driver:
         self.loop = course if isinstance(course, Loop) else None
         self._step: Step | None = None
         self._going, self._split = True, "train"
-        self._logged: dict[str, dict[str, float]] = {}
+        self._logged, self._warned = CallbackLog(self._ranks), set[str]()
+        # Which batch's hooks are running: a training step's, or a validation batch's, by its index and rows.
+        self._in_step = False
+        self._val_batch: tuple[int, int] | None = None
 
     def configure_optimizers(self) -> None:
         """The Handle applies the update."""
@@ -87,15 +79,39 @@ class Driver:
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch
 
-    def log(self, name: str, value: Any, *arguments: Any, **options: Any) -> None:
+    def log(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        *,
+        sync_dist: bool = False,
+        batch_size: int | None = None,
+        rank_zero_only: bool = False,
+        **options: Any,
+    ) -> None:
         """A callback's value joins the metric log after the step."""
-        self.trainer.callback_metrics[name] = torch.tensor(float(value))
-        name = name.removeprefix(f"{self._split}/")
-        self._logged.setdefault(self._split, {})[f"{name}_logged" if name in RESERVED else name] = float(value)
+        if self._val_batch:
+            index, rows = self._val_batch
+            self._logged.add_batch(index, name, Logged(float(value), batch_size or rows, reduction_named(reduce_fx)))
+            return
+        if on_epoch and self._in_step and name not in self._warned and self._ranks.rank == 0:
+            self._warned.add(name)
+            log.warning(
+                "A callback logs %r with on_epoch=True, but it is written at each step. "
+                "For an epoch's figure, log it in on_train_epoch_end.",
+                name,
+            )
+        logged = Logged(float(value), batch_size or 1, reduction_named(reduce_fx))
+        self._show(self._logged.add(self._split, name, logged, every_rank=sync_dist and not rank_zero_only))
 
     def log_dict(self, dictionary: Mapping[str, Any], *arguments: Any, **options: Any) -> None:
         for name, value in dictionary.items():
-            self.log(name, value)
+            self.log(name, value, *arguments, **options)
 
     def on_fit_start(self) -> None:
         if self.loop:
@@ -107,6 +123,7 @@ class Driver:
     def batches(self) -> Iterator[Any]:
         while self._going:
             (self._step,) = self._course.next_steps(1, self._handle.state)
+            self._in_step = True
             yield self._shown(self._step.microbatches[self._ranks.rank :])
             if self._epoch_ends():
                 return
@@ -126,6 +143,7 @@ class Driver:
         return {"loss": torch.tensor(sum(each["objective"] for each in outcome.outputs))}
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._in_step = False
         if self._course.validation_due:
             self._validate()
         # At an epoch's end the checkpoint waits for what callbacks do then.
@@ -146,9 +164,8 @@ class Driver:
     def _settle(self) -> None:
         course, loop = self._course, self.loop
         if loop:
-            for split, values in self._logged.items():
+            for split, values in self._logged.take().items():
                 loop.log(split, values)
-            self._logged = {}
             stop, finish = self._ranks.decide([], [loop.stop_requested, self.trainer.should_stop])
             self.trainer.should_stop = False
             if stop:
@@ -164,6 +181,8 @@ class Driver:
         self._call("on_validation_start")
         self._call("on_validation_epoch_start")
         self._course.after_validation(self._scored())
+        if self._handle.callbacks:
+            self._logged.pool_batches()
         loop = self.loop
         if self._handle.own and loop and loop.recipe.monitor:
             self._handle.own.tick("validation", loop.progress.metrics.get(loop.recipe.monitor, math.nan))
@@ -178,8 +197,11 @@ class Driver:
                 shown, place = self._shown([batch]), index // self._ranks.size
                 tensors = {name: to_tensor(array, self._handle.device) for name, array in outputs.items()}
                 results = {"loss": tensors["term/loss"][: batch.real].mean(), "output": nest("prediction", tensors)}
-                self._call("on_validation_batch_start", shown, place)
-                self._call("on_validation_batch_end", results, shown, place)
+                self._val_batch = index, batch.real
+                with self.trainer.strategy.alone():
+                    self._call("on_validation_batch_start", shown, place)
+                    self._call("on_validation_batch_end", results, shown, place)
+                self._val_batch = None
             yield batch, outputs
 
     def _before_update(self) -> None:
@@ -202,7 +224,10 @@ class Driver:
         if self.loop and self._handle.callbacks:
             progress = self.loop.progress
             self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = progress.step
-            self.trainer.callback_metrics.update({name: torch.tensor(each) for name, each in progress.metrics.items()})
+            self._show(progress.metrics | self._logged.shown())
+
+    def _show(self, metrics: Mapping[str, float]) -> None:
+        self.trainer.callback_metrics.update({name: torch.tensor(each) for name, each in metrics.items()})
 
     def _epoch_ends(self) -> bool:
         return self.loop is not None and self.loop.progress.step % self.loop.steps_per_epoch == 0
