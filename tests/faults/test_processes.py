@@ -88,16 +88,25 @@ def test_the_run_resumes_and_no_process_is_left(verb, layout, blow):
     assert_same_run(folder, train(*settings).dir)
 
 
-def test_a_terminal_that_hangs_up_saves_the_run():
+@pytest.mark.parametrize(
+    ("on_hangup", "code", "status"),
+    [(signal.SIG_DFL, 128 + signal.SIGHUP, "interrupted"), (signal.SIG_IGN, 0, "completed")],
+    ids=["plain", "nohup"],
+)
+def test_a_terminal_that_hangs_up_saves_the_run(on_hangup, code, status):
+    def log_in():
+        signal.signal(signal.SIGHUP, on_hangup)
+        os.login_tty(theirs)
+
     ours, theirs = pty.openpty()
-    options = {"stdout": None, "stderr": None, "preexec_fn": lambda: os.login_tty(theirs)}
+    options = {"stdout": None, "stderr": None, "preexec_fn": log_in}
     process = launch("train", "conf=small.yaml", *SLOW, "run_id=a", env=os.environ | {"TERM": "xterm"}, **options)
     os.close(theirs)
     while logged_step(FOLDER) < 2:
         os.read(ours, 4096)
     os.close(ours)
-    assert process.wait() == 128 + signal.SIGHUP
-    assert (read_run(FOLDER).status, read_run(FOLDER).step) == ("interrupted", logged_step(FOLDER))
+    assert process.wait() == code
+    assert (read_run(FOLDER).status, read_run(FOLDER).step) == (status, logged_step(FOLDER))
 
 
 def test_a_loader_worker_that_dies_halfway_through_an_answer():
