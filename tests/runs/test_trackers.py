@@ -34,6 +34,7 @@ def expected(project, request, monkeypatch):
         monkeypatch.setenv(f"WANDB_{name}", str(value))
     (project / "killer.py").write_text(KILLER)
     settings = ["conf=digits_mlp", *SHORT, f"trackers=[{request.param}]", "metrics=[{_target_:killer.dies_once}]"]
+    settings.append("vars.home=${oc.env:HOME}")
     assert command("train", *settings).returncode == -9
     assert history("runs/a")[-1]["step"] == 7
     resumed = command("train", *settings)
@@ -57,7 +58,7 @@ import aim, json
 (run,) = aim.Repo("runs").iter_runs()
 found = {each.context["split"]: each for each in run.metrics() if each.name == "loss"}
 pairs = {split: sorted([step, row[0]] for step, row in metric.data.items()) for split, metric in found.items()}
-print(json.dumps([run.name, run["config"]["trainer"]["epochs"], pairs]))
+print(json.dumps([run.name, run["config"]["trainer"]["epochs"], run["config"]["vars"], pairs]))
 """
 
 
@@ -66,7 +67,7 @@ print(json.dumps([run.name, run["config"]["trainer"]["epochs"], pairs]))
 def test_aim(expected):
     # In a process of its own, since Aim leaves threads and exit hooks behind.
     read = subprocess.run([sys.executable, "-c", READ_AIM], stdout=subprocess.PIPE, check=True)
-    assert json.loads(read.stdout) == ["a", 3, expected]
+    assert json.loads(read.stdout) == ["a", 3, {"home": "${oc.env:HOME}"}, expected]
 
 
 def wandb_history(path):

@@ -8,6 +8,7 @@ from typing import Any
 
 from mlrun.errors import RunError, explain, trace
 from mlrun.experiment.assemble import Experiment
+from mlrun.experiment.config.interpolation import as_written
 from mlrun.experiment.ranks import fit_on_all_ranks
 from mlrun.experiment.signals import StopRequest
 from mlrun.files import write_atomically
@@ -113,7 +114,7 @@ def starting_state(experiment: Experiment, checkpoint: Checkpoint | None) -> Sta
 
 @contextlib.contextmanager
 def listeners(experiment: Experiment, writer: RunWriter, loop: Loop, watcher: Watcher) -> Iterator[list[Listener]]:
-    trackers = tracking(experiment.config.trackers, writer.folder, experiment.settings())
+    trackers = tracking(experiment.config.trackers, writer.folder, as_written(experiment.settings()))
     with watcher.watching(loop) as watching, trackers as tracked:
         yield [watching, tracked]
 
