@@ -286,3 +286,11 @@ def test_the_command_says_what_it_understood_and_exits_2_on_a_bad_file(project):
     assert "line 9" in " ".join(result.stderr.split())
     assert "Traceback" not in result.stderr
     assert not (project / "runs").exists()
+
+
+def test_a_line_of_any_kind_of_space_is_blank():
+    spaces = "".join(filter(str.isspace, map(chr, range(0x3001)))).replace("\r", "").replace("\n", "")
+    for blank in (spaces, ",".join([spaces] * len(NAMES))):
+        assert_same_data(load(with_line(9, f"{blank}\n")), load(CLEAN))
+    with pytest.raises(InputError, match="is empty"):
+        load("\u3000\n\u2003\n")

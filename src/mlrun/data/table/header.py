@@ -11,7 +11,9 @@ from mlrun.data.table.dates import is_date
 from mlrun.data.table.numbers import is_number
 from mlrun.errors import InputError
 
-BLANKS = " \t\r\n\xa0\x1a"  # DOS ends a file with the last
+# All that `str.strip` removes, and the mark with which DOS ends a file.
+BLANKS = " \t\r\n\v\f\x1c\x1d\x1e\x1f\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000\x1a"
+BLANKS += "".join(map(chr, range(0x2000, 0x200B)))
 SAMPLE_ROWS = 300
 SAMPLE_CELLS = 100_000
 
