@@ -1,6 +1,7 @@
 """Failures that are explained to the user in a sentence or two, without a traceback."""
 
 import contextlib
+import re
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from mlrun.secrecy import conceal
 
 _PACKAGE = f"{Path(__file__).parent}/"
+_ENDLESS_WORD = re.compile(r"(\S{60})\S{340,}")
 
 
 class MlrunError(Exception):
@@ -20,6 +22,11 @@ class InputError(MlrunError):
     """A config, file or argument cannot be used."""
 
     exit_status = 2
+
+    def __str__(self) -> str:
+        text = super().__str__()
+        # Concealed first, since a secret that has been cut short would no longer be recognised.
+        return _ENDLESS_WORD.sub(r"\1...", conceal(text)) if _ENDLESS_WORD.search(text) else text
 
 
 class RunError(MlrunError):

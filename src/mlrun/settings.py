@@ -60,7 +60,6 @@ class Origin:
 
 Origins = Mapping[str, Origin]
 ONE_VALUE = "A run takes one value. Write a list as [a,b] and text with a comma in 'quotes', or use `mlrun sweep`."
-_ENDLESS_WORD = re.compile(r"(\S{60})\S{340,}")
 
 
 class SettingError(InputError, ValueError):
@@ -69,7 +68,7 @@ class SettingError(InputError, ValueError):
     def __init__(self, key: str, problem: str, origins: Origins | None = None) -> None:
         self.key, self.problem = key, problem
         place = origin_of(key, origins or {}).place
-        text = _ENDLESS_WORD.sub(r"\1...", conceal(f"{key} {problem}"))
+        text = conceal(f"{key} {problem}")
         super().__init__(f"{place}: {text}" if place else text)
 
     def __reduce__(self) -> tuple[Any, ...]:

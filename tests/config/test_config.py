@@ -112,6 +112,8 @@ def test_a_file_loads_however_it_was_saved(write, encoding, newline):
         ("seed: ???", r"must be given"),
         ("run_id: ../up", r"run_id must be a folder's name"),
         ("vars: {a: '${vars.b}', b: '${vars.a}'}", r"refers to itself"),
+        ('run_id: "\\ud800"', r"run_id must be a folder's name"),
+        ("defaults: [{a: '${.}'}]", r"defaults list cannot be followed"),
         ("defaults: [nothing]", r"defaults list cannot be followed"),
         ("experiment: digits_mpl", r"Did you mean 'digits_mlp'"),
     ],

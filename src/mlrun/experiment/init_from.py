@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def weights_file(reference: str, runs_dir: Path) -> Path:
     """A file as it is named, or a run's best checkpoint."""
-    if Path(reference).is_file():
+    if os.path.isfile(reference):
         return Path(reference)
     if Path(reference).suffix in (".safetensors", ".npz"):
         raise SettingError("trainer.init_from", f"names {reference}, which does not exist. Check the path.")

@@ -13,7 +13,7 @@ from mlrun.experiment.config.launching import MAX_TRIALS
 from mlrun.experiment.config.overrides import parse_override
 from mlrun.experiment.config.search import Search
 from mlrun.settings import Origin, SettingError, join_key
-from mlrun.sweep.axis import Axis
+from mlrun.sweep.axis import CASES, Axis
 
 _FUNCTION = re.compile(r"\s*(choice|range|interval|tag|glob|sort|shuffle|int|float|str|bool)\s*\(")
 _PIECE = re.compile(r"""\\.|(?<![^\s,\[{(:])(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|.""", re.DOTALL)
@@ -36,9 +36,15 @@ def read_space(key: str, space: Any, origin: Origin, search: Search) -> Axis | N
             raise ValueError("has no values. A range stops before its end, and a glob must match an option.")
         if axis and axis.kind == "choice" and len(set(map(repr, axis.values))) < len(axis.values):
             raise ValueError("has the same value twice. To repeat a trial, sweep the seed.")
+        if axis and key == CASES and not all(map(_is_case, axis.values)):
+            raise ValueError("must be a list of sections, as in [{seed:1},{seed:2}].")
     except ValueError as error:
         raise SettingError(key, str(error), {key: origin}) from None
     return axis and dataclasses.replace(axis, place=origin.place, folder=str(origin.folder.absolute()))
+
+
+def _is_case(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(key, str) for key in value)
 
 
 def _read(key: str, space: Any, origin: Origin, search: Search) -> Axis | None:
@@ -99,7 +105,7 @@ def _from_function(key: str, text: str, search: Search) -> Axis | None:
         axis = dataclasses.replace(axis, values=sorted(axis.values, key=repr)) if space.shuffle else axis
     if space.tags:
         raise ValueError("has the tag log, which is for an interval or a range of whole numbers with step 1.")
-    if space.shuffle and axis.size <= MAX_TRIALS:
+    if space.shuffle and axis.count and axis.size <= MAX_TRIALS:
         values = [axis.value(index) for index in range(int(axis.size))]
         return Axis(key, "choice", random.Random(key).sample(values, len(values)))
     return axis

@@ -20,6 +20,7 @@ from hydra.initialize import initialize
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.types import RunMode
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from mlrun.errors import InputError
 from mlrun.experiment.config.files import MAX_INCLUSIONS, Layer, read_layer
@@ -115,7 +116,7 @@ def expand(path: Path, group: str, search: Search, overrides: Sequence[str]) -> 
         Plugins.instance().register(_Source)
         try:
             listed = _compute(name, overrides)
-        except (HydraException, ValueError) as error:
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
             cause = str(error).partition("Config search path")[0].replace(_PRIMARY, path.stem)
             raise InputError(f"{path}: its defaults list cannot be followed. {' '.join(cause.split())}") from error
         except RecursionError:

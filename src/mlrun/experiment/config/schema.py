@@ -46,6 +46,8 @@ from mlrun.training.engine import Engine
 from mlrun.training.settings import TrainerSettings
 
 _PATH_LIKE = re.compile(r"(^|[._])(path|root|dir|file|filename|folder)s?(\.\d+)?$")
+# Of the lone surrogates, a path can hold only those that stand for undecodable bytes.
+_FOLDER_NAME = re.compile(r"(?![.-])[^/\\\x00-\x1f\ud800-\udc7f\udd00-\udfff]+")
 _NOT_RUN = ("vars.", "sweep.")
 
 
@@ -102,7 +104,7 @@ class Config:
 
     def __post_init__(self) -> None:
         name = self.run_id
-        if name is not None and (not re.fullmatch(r"[^./\\\x00-\x1f-][^/\\\x00-\x1f]*", name) or name == "latest"):
+        if name is not None and (not _FOLDER_NAME.fullmatch(name) or name == "latest"):
             raise SettingError("run_id", "must be a folder's name: no slash, no dot or dash first, and not 'latest'.")
         if name is not None and len(os.fsencode(name)) > 200:
             raise SettingError("run_id", "is longer than 200 bytes. Shorten it.")
