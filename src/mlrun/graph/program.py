@@ -39,3 +39,6 @@ class Program:
     opaque: Any = None
     # State names of the parameters that the loss does not depend on.
     unused: tuple[str, ...] = field(default=(), compare=False)
+    # State names of the written buffers that pass from each microbatch to the next, as under gradient accumulation
+    # in torch. The update gets their last value. The others are BatchNorm's statistics, of which it gets the mean.
+    carried: tuple[str, ...] = ()

@@ -6,15 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors
-import safetensors.numpy
-
 from mlrun.errors import InputError
-from mlrun.files import open_regular
 from mlrun.graph import Arrays
 from mlrun.graph.digest import digest_arrays
 from mlrun.runs.run import FORMAT
+from mlrun.runs.tensor_file import arrays_to_bytes, read_arrays
 
 # A single key, because safetensors writes several in a random order.
 _KEY = "mlrun"
@@ -38,10 +34,8 @@ class Checkpoint:
         return (self.record["best"] or {}).get("step")
 
     def encode(self) -> bytes:
-        # safetensors copies memory as it lies, whatever the strides.
-        arrays = {name: np.asarray(array, order="C") for name, array in self.arrays.items()}
         body = {"format": FORMAT, "record": self.record}
-        return safetensors.numpy.save(arrays, {_KEY: _canonical({**body, "digest": _digest(arrays, body)})})
+        return arrays_to_bytes(self.arrays, {_KEY: _canonical({**body, "digest": _digest(self.arrays, body)})})
 
 
 def read_checkpoint(path: Path, header_only: bool = False) -> Checkpoint:
@@ -69,13 +63,10 @@ def read_weights(path: Path) -> Arrays:
 
 def read_safetensors(path: Path, header_only: bool = False) -> tuple[Arrays, dict[str, str]]:
     try:
-        open_regular(path).close()  # safetensors would wait on a pipe, and calls every other fault a missing file
-        with safetensors.safe_open(path, "np") as file:
-            names = [] if header_only else file.keys()
-            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+        return read_arrays(path, header_only)
     except FileNotFoundError as error:
         raise DamagedCheckpoint(f"{path} is missing.") from error
-    except (safetensors.SafetensorError, OSError, TypeError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise DamagedCheckpoint(f"{path} is damaged or unreadable ({error}).") from error
 
 
