@@ -17,7 +17,7 @@ _MAP_ABOVE = 2**26  # a smaller member is read whole, which also checks its CRC
 
 
 def read_npy_set(path: Path) -> Arrays:
-    """A folder of .npy files, or an .npy file of inputs with its targets: x_a.npy and y_a.npy."""
+    """A folder of .npy files, or one of inputs with its targets and any weights: x_a.npy, y_a.npy, w_a.npy."""
     with _reading(path):
         if path.is_dir():
             files = [file for file in path.iterdir() if file.suffix.lower() == ".npy" and file.name[0] != "."]
@@ -27,7 +27,8 @@ def read_npy_set(path: Path) -> Arrays:
     partner = next(filter(Path.is_file, partners), None)
     if partner is None:
         raise InputError(f"{path} has no targets beside it. Save inputs and targets as x.npy and y.npy in one folder.")
-    return {"x": x, "y": read_npy(partner)}
+    weights = path.with_name("w" + path.name[1:])
+    return {"x": x, "y": read_npy(partner)} | ({"w": read_npy(weights)} if weights.is_file() else {})
 
 
 def read_npy(path: Path) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mlrun.data.array_files import read_npy_set, read_npz
-from mlrun.data.dataset import SPLITS, ArraySplit, Dataset, Task, Wanted, flatten, slabs
+from mlrun.data.dataset import SPLITS, ArraySplit, Dataset, Task, Wanted, flatten, rarer_class, slabs
 from mlrun.data.holdout import DataSettings, FileSettings
 from mlrun.data.targets import understand
 from mlrun.errors import InputError, suggest
@@ -33,13 +33,13 @@ class ArraysFile(FileSettings):
         return from_arrays(ordered, dataclasses.replace(wanted, task=self.task or wanted.task), self.path, self)
 
 
-def _pairs(path: Path, splits: tuple[str, ...]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The first of `splits` must be there, and is the one that a bare x and y mean."""
-    known, arrays = [f"{part}_{split}" for split in splits for part in "xy"], {}
+def _pairs(path: Path, splits: tuple[str, ...]) -> dict[str, tuple[np.ndarray, ...]]:
+    """The first of `splits` must be there, and is the one that a bare x, y and w mean."""
+    known, arrays = [f"{part}_{split}" for split in splits for part in "xyw"], {}
     plain = os.path.isdir(path) or path.suffix.lower() == ".npy"
     for name, array in (read_npy_set if plain else read_npz)(path).items():
         # X_train is how scikit-learn's users write it.
-        meant = f"{name.lower()}_{splits[0]}" if name.lower() in ("x", "y") else name.lower()
+        meant = f"{name.lower()}_{splits[0]}" if name.lower() in ("x", "y", "w") else name.lower()
         if meant not in known or meant in arrays:
             raise InputError(f"{path}: the array '{name}' would not be used. {suggest(name, known, 'names')}")
         arrays[meant] = array
@@ -47,18 +47,23 @@ def _pairs(path: Path, splits: tuple[str, ...]) -> dict[str, tuple[np.ndarray, n
     for split in splits:
         missing = [name for name in (f"x_{split}", f"y_{split}") if name not in arrays]
         if not missing:
-            pairs[split] = arrays[f"x_{split}"], arrays[f"y_{split}"]
-        elif len(missing) == 1 or split == splits[0]:
+            pairs[split] = tuple(arrays[f"{part}_{split}"] for part in "xyw" if f"{part}_{split}" in arrays)
+        elif len(missing) == 1 or f"w_{split}" in arrays or split == splits[0]:
             fix = f"Save it as {missing[0]}.npy" if plain else "Add it to the call of np.savez"
             raise InputError(f"{path} has no array '{missing[0]}'. {fix}.")
     return pairs
 
 
 def from_arrays(
-    pairs: Mapping[str, tuple[Any, Any]], wanted: Wanted, source: str, settings: DataSettings | None = None
+    pairs: Mapping[str, Sequence[Any]], wanted: Wanted, source: str, settings: DataSettings | None = None
 ) -> Dataset:
-    """Checks `(x, y)` of each split. Without `settings` they come from the user's code, and are not split further."""
-    flat = {split: _checked(x, y, split, wanted.dtype, source) for split, (x, y) in pairs.items()}
+    """Checks `(x, y)` or `(x, y, w)` of each split. Those of user code have no `settings`, and stay whole."""
+    flat = {split: _checked(x, y, split, wanted.dtype, source) for split, (x, y, *_) in pairs.items()}
+    if any(len(given) > 2 for given in pairs.values()):
+        for split, arrays in flat.items():
+            rows = len(next(iter(arrays.values())))
+            weights = pairs[split][2] if len(pairs[split]) > 2 else np.ones(rows)
+            arrays["w"] = checked_weights(weights, rows, wanted.dtype, f"{source}: w of {split}")
     shapes = {split: {name: array.shape[1:] for name, array in arrays.items()} for split, arrays in flat.items()}
     for split, shape in shapes.items():
         if shape != shapes["train"]:
@@ -72,7 +77,33 @@ def from_arrays(
     splits = {split: ArraySplit(arrays, wanted.dtype) for split, arrays in flat.items()}
     if settings:
         splits = settings.hold_out(splits, stratify=bool(classes) and flat["train"]["y"].ndim == 1)
-    return Dataset(splits, task, classes)
+    require_weight(splits, source)
+    y = flat["train"].get("y")
+    if settings:
+        return Dataset(splits, task, classes, positive=settings.positive_class(classes, y))
+    return Dataset(splits, task, classes, positive=rarer_class(y) if y is not None and len(classes) == 2 else None)
+
+
+def checked_weights(given: Any, rows: int, dtype: str, what: str) -> np.ndarray:
+    """Sample weights as `dtype`, of shape (rows,)."""
+    weights = np.asarray(given)
+    if weights.dtype.kind not in "fiub" or weights.shape not in ((rows,), (rows, 1)):
+        raise InputError(f"{what} must be one number for each of {rows:,} rows, not {weights.dtype} {weights.shape}.")
+    if (row := first_bad_weight(weights.reshape(rows), dtype)) is not None:
+        raise InputError(f"{what} is negative, missing or infinite in row {row} (counting from 0). Correct it.")
+    return weights.reshape(rows).astype(dtype)
+
+
+def first_bad_weight(weights: np.ndarray, dtype: str) -> int | None:
+    usable = (weights >= 0) & (weights.astype(np.float64) <= float(np.finfo(dtype).max))
+    return None if usable.all() else int(usable.argmin())
+
+
+def require_weight(splits: Mapping[str, ArraySplit], source: object) -> None:
+    """A weighted mean needs some weight in every split."""
+    for name, split in splits.items():
+        if "w" in split.arrays and not split.arrays["w"][slice(None) if split.rows is None else split.rows].any():
+            raise InputError(f"{source}: every {name} row has the weight 0. Give some a weight above 0.")
 
 
 def _checked(x: Any, y: Any, split: str, dtype: str, source: str) -> Arrays:

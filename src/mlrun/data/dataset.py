@@ -20,7 +20,10 @@ class Split(Protocol):
     def __len__(self) -> int: ...
 
     def take(self, rows: np.ndarray, key: Key) -> Arrays:
-        """The rows as `x` or `x/<key>`, and `y` or `y/<key>`. Any randomness follows from `key`."""
+        """The rows as `x` or `x/<key>`, `y` or `y/<key>`, and any sample weights as `w`.
+
+        Any randomness follows from `key`.
+        """
 
     def targets(self) -> np.ndarray:
         """`y` of every row."""
@@ -114,6 +117,11 @@ def nest(name: str, flat: Mapping[str, Any]) -> Any:
     return nested or None
 
 
+def rarer_class(y: np.ndarray) -> int:
+    """Of the classes 0 and 1; the second on a tie."""
+    return int(np.count_nonzero(y == 1) <= np.count_nonzero(y == 0))
+
+
 @dataclass(frozen=True)
 class Dataset:
     splits: Mapping[str, Split]
@@ -123,6 +131,7 @@ class Dataset:
     preprocessing: Mapping[str, Any] = field(default_factory=dict)  # as JSON: what turns a stored input into `x`
     # Turns targets and predictions back into the user's units for metrics, where training scales them.
     decode: Callable[[np.ndarray], np.ndarray] | None = None
+    positive: int | None = None  # of two classes, the number of the one that f1 is about
 
     def example(self) -> Arrays:
         """The first training row, without the batch axis."""
@@ -152,6 +161,7 @@ class Dataset:
             "task": self.task,
             "classes": self.classes,
             "preprocessing": dict(self.preprocessing),
+            **({} if self.positive is None else {"positive": self.positive}),
         }
 
     def __str__(self) -> str:

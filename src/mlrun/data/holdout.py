@@ -1,13 +1,15 @@
 """Setting rows aside for validation: a fraction of them or one fold; at random, by group or by time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
-from mlrun.data.dataset import ArraySplit, Dataset, Wanted
+from mlrun.data.dataset import ArraySplit, Dataset, Wanted, rarer_class
 from mlrun.data.keys import stream
+from mlrun.data.listing import shown, some
 from mlrun.settings import FilePath, Fraction, Index, Range, Seed, SettingError
 
 Division = tuple[np.ndarray, np.ndarray]  # the numbers of the training rows, and of the validation rows
@@ -23,6 +25,7 @@ class DataSettings:
     folds: Annotated[int, Range(at_least=2)] | None = None
     fold: Index = 0
     split_seed: Seed = 0
+    positive: str | None = None
 
     def __post_init__(self) -> None:
         if self.folds and self.val_fraction is not None:
@@ -32,6 +35,24 @@ class DataSettings:
 
     def load(self, wanted: Wanted) -> Dataset:
         raise NotImplementedError
+
+    def positive_class(self, classes: Sequence[Any], y: np.ndarray | None = None) -> int | None:
+        """Of two classes, the one that `positive` names, or else the rarer in `y`.
+
+        `y` includes the rows that are held out, so that every fold has the same answer.
+        """
+        if self.positive is None:
+            return rarer_class(y) if len(classes) == 2 and y is not None else None
+        if len(classes) != 2:
+            has = f"{len(classes):,}" if classes else "no"
+            raise SettingError("data.positive", f"is for two classes, and this data has {has} classes. Remove it.")
+        for spelling in (str, lambda label: str(label).casefold().removesuffix(".0")):
+            labels = [spelling(label) for label in classes]
+            if spelling(self.positive) in labels:
+                return labels.index(spelling(self.positive))
+        raise SettingError(
+            "data.positive", f"is {shown(self.positive)}, which is none of the classes: {some(classes)}."
+        )
 
     def hold_out(self, splits: dict[str, ArraySplit], stratify: bool) -> dict[str, ArraySplit]:
         """The splits, with validation rows taken from `train` unless the data has its own."""

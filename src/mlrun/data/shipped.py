@@ -45,7 +45,8 @@ class _GreyImages(DataSettings):
             for name, (images, labels) in self.read().items()
         }
         preprocessing = {"kind": "standardise", "mean": self.mean, "std": self.std}
-        return Dataset(self.hold_out(splits, stratify=True), "classification", self.classes, preprocessing)
+        splits, positive = self.hold_out(splits, stratify=True), self.positive_class(self.classes)
+        return Dataset(splits, "classification", self.classes, preprocessing, positive=positive)
 
 
 @dataclass(frozen=True, kw_only=True)

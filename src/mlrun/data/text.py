@@ -97,7 +97,7 @@ class Text(FileSettings):
                 )
         classes = tuple(preprocessing.get("vocabulary", range(256)))
         log.info("%s: %s %s, in windows of %d.", source, f"{size:,}", self.unit, self.context)
-        return Dataset(splits, "classification", classes, preprocessing)
+        return Dataset(splits, "classification", classes, preprocessing, positive=self.positive_class(classes))
 
     def _divided(self, units: np.ndarray) -> dict[str, list[np.ndarray]]:
         """One passage is held out: scattered windows would be too like their neighbours."""

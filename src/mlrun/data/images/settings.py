@@ -81,4 +81,5 @@ class ImageFolder(FileSettings):
         log.info("%s: %s images, as %s\n  %d classes: %s", self.path, f"{len(images):,}", form, len(classes), counted)
         whole = ArraySplit({"x": images, "y": labels}, wanted.dtype, transform=Pixels(preprocessing, wanted.dtype))
         splits = {split: whole.subset(numbers) for split, numbers in rows.items()}
-        return Dataset(splits, "classification", tuple(classes), preprocessing)
+        positive = self.positive_class(classes, labels[:training])
+        return Dataset(splits, "classification", tuple(classes), preprocessing, positive=positive)

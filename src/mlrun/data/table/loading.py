@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mlrun.data.arrays import require_weight
 from mlrun.data.dataset import ArraySplit, Dataset, Wanted
 from mlrun.data.holdout import Division
 from mlrun.data.listing import natural, shown, some
@@ -17,7 +18,7 @@ from mlrun.data.table.labels import identity, numbered, read_labels
 from mlrun.data.table.preprocessor import Preprocessor, read_values
 from mlrun.data.table.reader import read_table
 from mlrun.data.table.settings import Table, listed
-from mlrun.data.table.target import Target, check_classes, read_target
+from mlrun.data.table.target import Target, check_classes, read_target, read_weights
 from mlrun.errors import InputError
 from mlrun.settings import SettingError
 
@@ -58,9 +59,16 @@ def _load(settings: Table, wanted: Wanted) -> Dataset:
             f"{table.path} gives {preprocessor.width:,} inputs, but a model needs from 1 to {MAX_INPUTS:,}. "
             "Check its columns, and data.ignore."
         )
-    whole = ArraySplit({**preprocessor.compact(tables), "y": y}, wanted.dtype, transform=preprocessor.expand)
+    arrays = {**preprocessor.compact(tables), "y": y}
+    if settings.weight:
+        preprocessing["weight"] = table.require(settings.weight)
+        arrays["w"] = read_weights(tables, preprocessing["weight"], target.known, wanted.dtype)
+    whole = ArraySplit(arrays, wanted.dtype, transform=preprocessor.expand)
     splits = {split: whole.subset(numbers) for split, numbers in rows.items()}
-    return Dataset(splits, target.task, target.classes, preprocessing, preprocessor.decode if scaled else None)
+    require_weight(splits, table.path)
+    positive = settings.positive_class(target.classes, target.y[: table.rows])
+    decode = preprocessor.decode if scaled else None
+    return Dataset(splits, target.task, target.classes, preprocessing, decode, positive)
 
 
 def _reading(settings: Table) -> Reading:
@@ -82,7 +90,7 @@ def _reading(settings: Table) -> Reading:
 def _roles(settings: Table, table: Chunk) -> dict[str, str]:
     """The key that names each column that one does."""
     roles: dict[str, str] = {}
-    for field in ("target", "group_by", "time_by", "ignore", "categorical"):
+    for field in ("target", "weight", "group_by", "time_by", "ignore", "categorical"):
         key = f"data.{field}"
         for name in listed(getattr(settings, field) or ()):
             earlier = roles.setdefault(table.require(name, key), key)

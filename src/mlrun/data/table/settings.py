@@ -31,6 +31,7 @@ class Table(FileSettings):
 
     target: Names
     task: Task | None = None
+    weight: str | None = None
     ignore: Names = ()
     categorical: Names = ()
     group_by: str | None = None

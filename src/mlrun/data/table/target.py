@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mlrun.data.arrays import first_bad_weight
 from mlrun.data.dataset import Task
 from mlrun.data.listing import shown, some
 from mlrun.data.table.chunk import MISSING, Chunk
@@ -61,6 +62,21 @@ def read_target(tables: Sequence[Chunk], names: Sequence[str], task: Task | None
     known = ~np.isnan(y).any(1)
     y[~known] = 0
     return Target(names, task, (), y[:, 0] if len(names) == 1 else y, known)
+
+
+def read_weights(tables: Sequence[Chunk], name: str, known: np.ndarray, dtype: str) -> np.ndarray:
+    """The sample weights of all the files' rows. A row whose target is not `known` needs none."""
+    for table in tables:
+        table.require(name, "data.weight")
+    column = infer_kind(tables[0], name)
+    column = column if column["kind"] == "boolean" else {**column, "kind": "number"}
+    parts, start = [], 0
+    for table in tables:
+        parts.append(np.where(known[start : start + table.rows], read_values(table, column), 0))
+        if (row := first_bad_weight(parts[-1], dtype)) is not None:
+            raise table.fault(name, row, "is no weight. data.weight needs a number that is 0 or more in every row.")
+        start += table.rows
+    return np.concatenate(parts).astype(dtype)
 
 
 def _infer_task(table: Chunk, columns: list[dict[str, Any]]) -> Task:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mlrun.data.arrays import require_weight
 from mlrun.data.dataset import ArraySplit
 from mlrun.data.listing import shown, some
 from mlrun.data.table.chunk import MISSING, Chunk, Reading
@@ -17,6 +18,7 @@ from mlrun.data.table.fitting import infer_kind
 from mlrun.data.table.labels import numbered, read_labels
 from mlrun.data.table.preprocessor import Preprocessor, read_values
 from mlrun.data.table.settings import Table, listed
+from mlrun.data.table.target import read_weights
 from mlrun.errors import InputError
 from mlrun.experiment.config.schema import load_config
 from mlrun.results.using.inputs import Part
@@ -84,19 +86,27 @@ class _Gaps:
 
 def labelled_table(saved: Saved, path: Path, settings: Sequence[str]) -> ArraySplit:
     preprocessor, target = Preprocessor(saved.preprocessing, saved.config.dtype), saved.preprocessing["target"]
-    parts = []
+    parts, weight = [], saved.preprocessing.get("weight")
     for chunk in _chunks(saved, preprocessor, path, target["names"], settings):
         for name in target["names"] if not chunk.sparse else ():
             chunk.require(name, "the run's data.target")
         y, known = _classes(saved, chunk, target["names"][0]) if saved.classes else _quantities(chunk, target)
-        parts.append({name: array[known] for name, array in {**preprocessor.compact([chunk]), "y": y}.items()})
+        arrays = {**preprocessor.compact([chunk]), "y": y}
+        if weight and not parts and chunk.find(weight) is None:
+            log.warning("%s has no column %s, so its rows all weigh the same.", path, shown(weight))
+            weight = None
+        if weight:
+            arrays["w"] = read_weights([chunk], weight, known, saved.config.dtype)
+        parts.append({name: array[known] for name, array in arrays.items()})
         if not known.all():
             count, first = np.count_nonzero(~known), chunk.locate(int(known.argmin()))
             log.warning("%s: left out %d of its rows for having no target, the first at %s.", path, count, first)
     arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     if not len(arrays["y"]):
         raise InputError(f"{path}: no row has a value for {some(target['names'])}. Use `mlrun predict`.")
-    return ArraySplit(arrays, saved.config.dtype, transform=preprocessor.expand)
+    split = ArraySplit(arrays, saved.config.dtype, transform=preprocessor.expand)
+    require_weight({"scored": split}, path)
+    return split
 
 
 def _classes(saved: Saved, chunk: Chunk, name: str) -> tuple[np.ndarray, np.ndarray]:
