@@ -63,7 +63,8 @@ def _facts(run: Run) -> dict[str, Any]:
     known, ticket = details(run), read_ticket(run.dir)
     job = ticket and f"{ticket.job} on {ticket.cluster}, logging to {short_path(Path(ticket.log))}"
     if not known.has_begun:
-        return {"run": short_path(run.dir), "status": f"{run.status}, before step 1", "error": run.error, "job": job}
+        status, notes = f"{run.status}, before step 1", "\n".join(known.notes)
+        return {"run": short_path(run.dir), "status": status, "error": run.error, "job": job, "notes": notes}
     trace, early = run.dir / "traceback.txt", run.status == "completed" and run.step < (known.total_steps or 0)
     return {
         "run": short_path(run.dir),
@@ -80,6 +81,7 @@ def _facts(run: Run) -> dict[str, Any]:
         "versions": ", ".join(f"{name} {version}" for name, version in known.versions.items()),
         "commit": known.git and known.git["commit"][:12] + " with uncommitted changes" * known.git["dirty"],
         "changes": "; ".join(f"{each['key']}={each['new']} after step {each['step']}" for each in known.changes),
+        "notes": "\n".join(known.notes),
     }
 
 

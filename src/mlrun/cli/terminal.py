@@ -19,6 +19,7 @@ from mlrun.cli import completion
 from mlrun.errors import InputError, MlrunError
 from mlrun.files import to_json
 from mlrun.results.output import score_text
+from mlrun.runs import notes
 
 TABLE_SETTINGS = "data=table data.path=FILE data.target=COLUMN"
 _DATA_KINDS = {
@@ -158,15 +159,16 @@ class _Notices(logging.Handler):
 
 
 @contextlib.contextmanager
-def reporting(as_json: bool = False) -> Iterator[None]:
-    """Shows notices as they come, and turns an error into its message and exit status."""
+def reporting(as_json: bool = False) -> Iterator[list[str]]:
+    """Shows notes as they come and collects them, and turns an error into its message and exit status."""
     logger, handler = logging.getLogger("mlrun"), _Notices()
     level, propagates = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
-        yield
+        with notes.collecting() as given:
+            yield given
     except MlrunError as error:
         say(f"Error: {error}", "red")
         if as_json:

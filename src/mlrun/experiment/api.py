@@ -11,6 +11,7 @@ from mlrun.experiment.execute import Watcher
 from mlrun.experiment.own_code import roots_for
 from mlrun.experiment.resume import resume_run
 from mlrun.experiment.start import start_run
+from mlrun.runs import notes
 from mlrun.runs.details import details
 from mlrun.runs.run import Run, find_run
 
@@ -20,10 +21,11 @@ def train(conf: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) ->
 
     Raises InputError for a bad config or data, and RunError for a run that fails.
     """
-    config, folder = load_config(None if conf is None else os.fspath(conf), _listed(overrides))
-    if config.launcher.name != "local":
-        raise InputError("mlrun.train runs in this process. Use the mlrun command, or add launcher=local.")
-    return _finished(start_run(config, roots_for(folder), Watcher()))
+    with notes.collecting():
+        config, folder = load_config(None if conf is None else os.fspath(conf), _listed(overrides))
+        if config.launcher.name != "local":
+            raise InputError("mlrun.train runs in this process. Use the mlrun command, or add launcher=local.")
+        return _finished(start_run(config, roots_for(folder), Watcher()))
 
 
 def resume(run: Run | str | os.PathLike[str], overrides: Sequence[str] = ()) -> Run:

@@ -3,17 +3,22 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from mlrun.runs import notes
+
 Made = TypeVar("Made")
 
 
 class Shared:
     def __init__(self) -> None:
-        self._made: list[tuple[Any, Any]] = []  # not a dict, since settings hold lists and dicts
+        self._made: list[tuple[Any, Any, list[str]]] = []  # not a dict, since settings hold lists and dicts
 
     def once(self, key: Any, make: Callable[[], Made]) -> Made:
-        for known, made in self._made:
+        """Each trial that takes what was made also gets the notes that making it gave."""
+        for known, made, given in self._made:
             if known == key:
+                notes.repeat(given)
                 return made
-        made = make()
-        self._made.append((key, made))
+        with notes.collecting() as given:
+            made = make()
+        self._made.append((key, made, given))
         return made

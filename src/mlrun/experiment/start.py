@@ -17,6 +17,9 @@ from mlrun.experiment.ranks import on_every_rank, require_launcher
 from mlrun.experiment.resume import continue_run, launch_facts
 from mlrun.experiment.signals import catching_signals
 from mlrun.files import to_json
+from mlrun.runs import notes
+from mlrun.runs.details import details
+from mlrun.runs.marks import read_or_unstarted
 from mlrun.runs.provenance import git_state
 from mlrun.runs.run import Run
 from mlrun.runs.writer import RunWriter, new_id
@@ -28,6 +31,7 @@ def start_run(config: Config, roots: Sequence[Path], watcher: Watcher, folder: P
     return on_every_rank(lambda: config, lambda: _start_run(config, roots, watcher, folder))
 
 
+@notes.collecting()
 def _start_run(config: Config, roots: Sequence[Path], watcher: Watcher, folder: Path | None) -> Run:
     folder = folder or Path(config.runs_dir, config.run_id or new_id())
     if os.path.exists(folder / "run.json"):
@@ -60,8 +64,16 @@ def create_run(experiment: Experiment, folder: Path, roots: Sequence[Path], fact
         **facts,
         "code": {"roots": list(map(str, roots)), "files": {name: str(path) for name, path in code.items()}},
         "changes": [],
+        "notes": notes.merged(_notes_at_submission(folder), notes.collected()),
     }
     return RunWriter.create(folder, experiment.config.run_id is not None, record, files)
+
+
+def _notes_at_submission(folder: Path) -> list[str]:
+    """Those in the record that stood for a Slurm run while it was queued."""
+    with contextlib.suppress(InputError):
+        return details(read_or_unstarted(folder)).notes
+    return []
 
 
 def dry_run(config: Config, roots: Sequence[Path], watcher: Watcher) -> dict[str, Any]:

@@ -28,6 +28,7 @@ class Details:
     git: dict[str, Any] | None = None  # commit and dirty
     code: dict[str, Any] = field(default_factory=lambda: {"roots": [], "files": {}})
     changes: list[dict[str, Any]] = field(default_factory=list)  # step, key, old and new
+    notes: list[str] = field(default_factory=list)  # the warnings of its launch, resumes and training
     pid: int | None = None
     owner: str = ""  # differs for each process that has held the run
     signal: int | None = None  # the one that interrupted it

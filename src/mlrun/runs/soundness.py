@@ -51,7 +51,7 @@ _SOUND: dict[str, Callable[[Any], bool]] = {
     "status": lambda value: value in STATUSES,
     "metrics": _are_scores,
     "best": lambda value: value is None or (_has(value, step=int) and _are_scores(value.get("metrics"))),
-    **dict.fromkeys(("tags", "stack"), lambda value: _are_texts(value, list)),
+    **dict.fromkeys(("tags", "stack", "notes"), lambda value: _are_texts(value, list)),
     "versions": lambda value: isinstance(value, dict),
     "git": lambda value: value is None or _has(value, commit=str, dirty=bool),
     "code": lambda value: _has(value) and _are_texts(value.get("roots"), list) and _are_texts(value.get("files"), dict),

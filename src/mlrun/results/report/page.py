@@ -15,6 +15,7 @@ from mlrun.results.report.predictions import outcomes_for
 from mlrun.results.viewing.comparison import BOOKKEEPING, compare, goal, short_names
 from mlrun.results.viewing.curves import read_curves, thinned
 from mlrun.results.viewing.entries import Entry, as_text
+from mlrun.results.viewing.notes import notes_of, notes_of_sweeps
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +59,15 @@ def report_data(entries: Sequence[Entry]) -> dict[str, Any]:
         "groups": by_setting.cells() if by_setting.grouped else None,
         "shared": {key: as_text(value) for key, value in featured.config.items() if _is_shared(key, value, entries)},
         "facts": _facts(featured) if len(entries) == 1 else {},
+        "notes": _notes(entries),
         "outcomes": outcomes,
         "outcomesNote": note,
     }
+
+
+def _notes(entries: Sequence[Entry]) -> list[str]:
+    runs = dict(zip(short_names(entries), (entry.run for entry in entries), strict=True))
+    return [*notes_of_sweeps(runs.values()), *notes_of(runs)]
 
 
 def _is_shared(key: str, value: Any, entries: Sequence[Entry]) -> bool:

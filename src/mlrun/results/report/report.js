@@ -115,6 +115,12 @@ function heading() {
   }
 }
 
+function notes() {
+  if (!report.notes.length) return;
+  const list = add(section("Notes", "card scroll"), "ul", { id: "notes" });
+  for (const note of report.notes) add(list, "li", {}, note);
+}
+
 function runsTable() {
   const tagged = runs.some((run) => run.tags.length);
   const rows = runs.map((run, index) => {
@@ -313,6 +319,7 @@ function config() {
 }
 
 heading();
+notes();
 if (runs.length > 1) runsTable();
 parameters();
 predictions(curves());
