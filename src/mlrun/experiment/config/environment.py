@@ -4,7 +4,6 @@ Text that mlrun only passes on may be a secret, so it is saved as the reference,
 is noticed. Numbers, and text that mlrun itself acts on or must write down, are saved as they were read.
 """
 
-import functools
 import logging
 import os
 import re
@@ -15,6 +14,7 @@ from typing import Any
 
 from mlrun.experiment.config.interpolation import WAITING, Written, is_waiting, leaves, map_leaves, place_in, written
 from mlrun.experiment.config.resolving import Resolved, variable_of, with_variables
+from mlrun.runs import notes
 from mlrun.secrecy import is_secret, keep_private, named_like_a_secret
 from mlrun.settings import Origins, SettingError, join_key, origin_of
 
@@ -27,6 +27,8 @@ _PASSED_ON = re.compile(
 _NAMES_CODE = re.compile(r"(?!vars\.).*\._target_|metrics(\.\d+)?\.name")
 _SHELL_LINE = re.compile(r"launcher\.setup(\.\d+)?")
 _SHELL_QUOTING = re.compile(r"""\\.|"(?:\\.|[^"\\])*"?|'[^']*'|(')[^']*""", re.DOTALL)
+
+_announced: set[tuple[str, int]] = set()
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,11 @@ def notice_changes(saved: Mapping[str, Any], resolved: Resolved) -> None:
             _say_changed(name, now)
 
 
-@functools.cache  # a resume reads its config more than once
 def _say_changed(name: str, now: int) -> None:
-    log.warning("The environment variable %s has changed since this config was saved, so the results may too.", name)
+    """Once in a process, since a resume reads its config more than once. Every run that it concerns keeps the note."""
+    note = f"The environment variable {name} has changed since this config was saved, so the results may too."
+    if (name, now) in _announced:
+        notes.repeat([note])
+    else:
+        _announced.add((name, now))
+        log.warning("%s", note)
