@@ -18,6 +18,7 @@ from mlrun.errors import InputError, suggest
 MAX_COLUMNS = 100_000
 MAX_CELLS = 2_000_000_000
 MAX_ROW_BYTES = 2**25
+VERSION = 2  # of the rules that tell rows of data from the rest. A run keeps to those that it began with.
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "nil", "-", "--", "?", ".")
 
 Cells = Any  # a pyarrow Array or ChunkedArray
@@ -35,6 +36,7 @@ class Reading:
     sheet: str | None = None
     day_first: bool | None = None
     missing: tuple[str, ...] = ()
+    version: int = VERSION
     # As the training file had them, for a file that does not settle them itself.
     usual_decimal: Mark | None = None
     usual_encoding: str | None = None
