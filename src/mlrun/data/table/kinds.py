@@ -59,9 +59,9 @@ def infer_kind(chunk: Chunk, name: str) -> dict[str, Any]:
 def infer_input(chunk: Chunk, name: str) -> dict[str, Any]:
     """As `infer_kind`, but numbers may be dates if the column's name says so."""
     column = infer_kind(chunk, name)
-    if column.keys() == {"name", "kind"} and column["kind"] == "number" and _DATE_NAME.search(name):
-        if are_day_numbers(read_values(chunk, column)):
-            return {"name": name, "kind": "date", "day_first": chunk.reading.day_first}
+    plain = column == {"name": name, "kind": "number"}
+    if plain and _DATE_NAME.search(name) and are_day_numbers(read_values(chunk, column)):
+        return {"name": name, "kind": "date", "day_first": chunk.reading.day_first}
     return column
 
 
