@@ -33,12 +33,19 @@ def pack(tree: Mapping[str, Any]) -> State:
     def encode(value: Any, place: str) -> Any:
         if isinstance(value, torch.Tensor):
             dense = value.detach().to_dense()
-            held = dense.float() if dense.dtype == torch.bfloat16 else dense
+            narrow = dense.is_floating_point() and dense.dtype not in (torch.float16, torch.float32, torch.float64)
+            held = dense.float() if narrow else dense
             return ["tensor", store(held.numpy(force=True)), str(value.dtype).removeprefix("torch.")]
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiub":
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiubc":
             return ["array" if isinstance(value, np.ndarray) else "scalar", store(np.asarray(value))]
         if value is None or isinstance(value, bool | int | float | str):
             return value
+        if isinstance(value, np.ndarray) and value.dtype.kind == "U":
+            return ["texts", value.tolist(), value.dtype.str]
+        if isinstance(value, complex):
+            return ["complex", [value.real, value.imag]]
+        if isinstance(value, bytes):
+            return ["bytes", value.hex()]
         if isinstance(value, Mapping):
             items = [[encode(key, place), encode(item, f"{place}.{key}")] for key, item in value.items()]
             return ["mapping", items, type(value).__name__]
@@ -66,6 +73,10 @@ def unpack(state: State) -> dict[str, Any]:
             return torch.tensor(state[content]).to(getattr(torch, detail[0]))
         if kind in ("array", "scalar"):
             return state[content].copy() if kind == "array" else state[content][()]
+        if kind == "texts":
+            return np.array(content, detail[0])
+        if kind in ("complex", "bytes"):
+            return complex(*content) if kind == "complex" else bytes.fromhex(content)
         if kind == "mapping":
             return _MAPPINGS.get(detail[0], dict)({decode(key): decode(item) for key, item in content})
         return Path(content) if kind == "path" else _SEQUENCES[kind](map(decode, content))

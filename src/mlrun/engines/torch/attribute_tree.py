@@ -1,0 +1,257 @@
+"""Describes Python objects as a tree of plain values, which `attributes` compares and stores."""
+
+import argparse
+import collections
+import enum
+import functools
+import io
+import logging
+import operator
+import random
+import sys
+import types
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+Place = tuple[Any, ...]  # the keys that lead to a value
+Skip = Callable[[Any, str, Any], bool]  # of an attribute's owner, name and value
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes)
+_SEQUENCES = (list, tuple, collections.deque)
+_OPEN = (torch.nn.Module, data.Dataset, data.Sampler, data.DataLoader, types.SimpleNamespace, argparse.Namespace)
+_STATELESS = (io.IOBase, logging.Logger, weakref.ref, types.ModuleType, torch.utils.hooks.RemovableHandle)
+_CLOSED_PACKAGES = {"torch", "lightning", "pytorch_lightning", "mlrun", *sys.stdlib_module_names} - {"__main__"}
+_MODULE_INTERNALS = vars(torch.nn.Module()).keys() - {"training"} | {"_compiled_call_impl"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+# A data set is too large to look through at every checkpoint. A longer container counts as unchanged while it holds
+# the same objects, and a larger array is compared by evenly spaced rows.
+_MANY_ITEMS, _MANY_BYTES = 10_000, 2**28
+_COPIED_BYTES = 2**20
+
+GENERATORS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    "torch": (torch.Generator, torch.Generator.get_state, torch.Generator.set_state),
+    "python": (random.Random, random.Random.getstate, random.Random.setstate),
+    "legacy": (np.random.RandomState, np.random.RandomState.get_state, np.random.RandomState.set_state),
+    "numpy": (
+        np.random.Generator,
+        lambda each: each.bit_generator.state,
+        lambda each, state: setattr(each.bit_generator, "state", state),
+    ),
+}
+
+
+@dataclass
+class Node:
+    """One value. Two are equal if nothing tells the values apart."""
+
+    kind: str
+    detail: Any = None  # what making the value takes, beside its parts and `value`
+    parts: dict[Any, "Node"] = field(default_factory=dict)
+    stamp: Any = None  # stands for `value` in comparisons
+    value: Any = field(default=None, compare=False)
+
+
+class Reader:
+    """Describes the same objects again and again. The first description is of how they were built."""
+
+    def __init__(self, roots: Mapping[str, Any], skip: Skip) -> None:
+        self._roots, self._skip = roots, skip
+        self._packages = {_package(type(each)) for each in roots.values()} - _CLOSED_PACKAGES
+        self._root_ids = {id(each) for each in roots.values()}
+        self._bulk: dict[int, tuple[list[Any], Node]] = {}
+        self._seen: dict[int, tuple[Place, Any]] = {}
+        self._first = True
+
+    def read(self) -> Node:
+        self._seen = {key: (place, each) for key, (place, each) in registered(self._roots).items()}
+        parts = {name: self._part(root, (name,)) for name, root in self._roots.items()}
+        self._first, self._seen = False, {}
+        return Node("dict", ["builtins:dict", None], parts)
+
+    def _part(self, value: Any, place: Place) -> Node:
+        """A module is described where it is registered, and anything else that can change where it is first met."""
+        if type(value) in _PLAIN or isinstance(value, np.generic | PurePath):
+            return Node("plain", stamp=(type(value), repr(value)), value=value)
+        if isinstance(value, torch.device):
+            return Node("device", value.type == "cpu")
+        if isinstance(value, enum.Enum | torch.dtype | type | types.FunctionType | types.BuiltinFunctionType):
+            name = name_of(value)
+            return Node("named", name) if named(name) is value else _other(value)
+        if isinstance(value, _STATELESS):
+            return Node("ignored")
+        if not isinstance(value, tuple | frozenset | types.MethodType):
+            home, _ = self._seen.setdefault(id(value), (place, value))
+            if home != place:
+                return Node("same", home)
+        if isinstance(value, torch.Tensor | np.ndarray):
+            return self._array(value)
+        if isinstance(value, (*_SEQUENCES, dict, set, frozenset)):
+            return self._container(value, place)
+        for kind, (generator, state_of, _) in GENERATORS.items():
+            if isinstance(value, generator) and not isinstance(value, random.SystemRandom):
+                state = state_of(value)
+                on_cpu = kind != "torch" or value.device.type == "cpu"
+                return Node("generator", [kind, on_cpu], stamp=repr(_listed(state)), value=state)
+        return self._object(value, place)
+
+    def _array(self, value: Any) -> Node:
+        if isinstance(value, np.memmap) or torch.nn.parameter.is_lazy(value):
+            return Node("ignored")
+        if isinstance(value, np.ndarray) and value.dtype.kind not in "fiubcU":
+            return _other(value)
+        if torch.is_tensor(value) and (value.is_meta or value.is_quantized or value.layout != torch.strided):
+            return _other(value)
+        rows = value[:: 1 + value.nbytes // _MANY_BYTES] if value.ndim else value
+        stamp = str(value.dtype), tuple(value.shape), zlib.crc32(_bytes_of(rows))
+        if self._first and value.nbytes <= _COPIED_BYTES:  # to go back to, if it is written in place
+            value = value.detach().clone() if torch.is_tensor(value) else value.copy()
+        return Node("array", stamp=stamp, value=value)
+
+    def _container(self, value: Any, place: Place) -> Node:
+        if len(value) > _MANY_ITEMS:
+            items = [*value, *value.values()] if isinstance(value, dict) else list(value)
+            if self._first:
+                self._bulk[id(value)] = items, Node("bulk", stamp=id(value), value=value)
+            before, node = self._bulk.get(id(value), ([], None))
+            if node and len(before) == len(items) and all(map(operator.is_, before, items)):
+                return node
+        if isinstance(value, set | frozenset):
+            if not all(map(_is_key, value)):
+                return _other(value, len(value))
+            return Node("set", isinstance(value, frozenset), stamp=frozenset(value), value=set(value))
+        if isinstance(value, _SEQUENCES):
+            parts = {index: self._part(item, (*place, index)) for index, item in enumerate(value)}
+            return Node("sequence", [name_of(type(value)), getattr(value, "maxlen", None)], parts)
+        if not all(map(_is_key, value)):
+            return _other(value, [self._glance(item) for item in value.values()])
+        factory = value.default_factory if isinstance(value, collections.defaultdict) else None
+        parts = {key: self._part(item, (*place, key)) for key, item in value.items()}
+        return Node("dict", [name_of(type(value)), factory and name_of(factory)], parts)
+
+    def _object(self, value: Any, place: Place) -> Node:
+        kind = type(value)
+        if isinstance(value, Iterator) and not isinstance(value, _OPEN) and is_library(kind):
+            return _other(value, object())  # nothing shows how far it has come
+        if id(value) in self._root_ids or isinstance(value, _OPEN) or self._is_plain(kind):
+            return Node("object", name_of(kind), self._attributes(value, place))
+        if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
+            return Node("stateful", name_of(kind), {"state_dict()": self._part(value.state_dict(), (*place, "state"))})
+        attributes = getattr(value, "__dict__", {})
+        return _other(value, {name: self._glance(item) for name, item in attributes.items()})
+
+    def _is_plain(self, kind: type) -> bool:
+        """Whether a class is the user's own, or their model's library's, and keeps its state in attributes."""
+        return kind.__new__ is object.__new__ and (_package(kind) in self._packages or not is_library(kind))
+
+    def _attributes(self, owner: Any, place: Place) -> dict[Any, Node]:
+        attributes, parts = attributes_of(owner), {}
+        for name, value in sorted(attributes.items()):
+            # A flag that says that hooks are installed must not outlive them.
+            if not (self._skip(owner, name, value) or (isinstance(value, bool) and "hook" in name)):
+                parts[name] = self._part(value, (*place, name))
+        if isinstance(owner, torch.nn.Module):
+            hooks = [hook for name in _HOOKS for hook in getattr(owner, name).values() if not is_library(hook)]
+            parts["(hooks)"] = Node("other", "list of hooks", stamp=len(hooks))
+        return parts
+
+    def _glance(self, value: Any) -> Any:
+        """Enough of a library object's attribute to see that it has changed."""
+        if isinstance(value, torch.Tensor | np.ndarray):
+            return self._array(value).stamp
+        return repr(value) if type(value) in _PLAIN else len(value) if type(value) in (list, dict) else None
+
+
+def attributes_of(owner: Any) -> dict[str, Any]:
+    """For a module, its submodules and the buffers that `state_dict` leaves out count too."""
+    slots = [name for base in type(owner).__mro__ for name in vars(base).get("__slots__", ())]
+    attributes = {name: getattr(owner, name) for name in slots if not name.startswith("__") and hasattr(owner, name)}
+    attributes |= getattr(owner, "__dict__", {})
+    if not isinstance(owner, torch.nn.Module):
+        return attributes
+    attributes = {name: value for name, value in attributes.items() if name not in _MODULE_INTERNALS}
+    transient = {name: each for name, each in owner._buffers.items() if name in owner._non_persistent_buffers_set}
+    return attributes | transient | dict(owner._modules.items())
+
+
+def registered(roots: Mapping[str, Any]) -> dict[int, tuple[Place, Any]]:
+    """By id, the place of each root, and of each module and weight that is registered in one."""
+    found: dict[int, tuple[Place, Any]] = {id(root): ((name,), root) for name, root in roots.items()}
+    for name, root in roots.items():
+        for path, module in root.named_modules() if isinstance(root, torch.nn.Module) else ():
+            place = (name, *path.split(".")) if path else (name,)
+            found.setdefault(id(module), (place, module))
+            for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None and key not in module._non_persistent_buffers_set:
+                    found.setdefault(id(tensor), ((*place, key), tensor))
+    return found
+
+
+def name_of(value: Any) -> str:
+    if isinstance(value, enum.Enum):
+        return f"{name_of(type(value))}.{value.name}"
+    if isinstance(value, torch.dtype):
+        return str(value).replace(".", ":")
+    name = getattr(value, "__name__" if isinstance(value, types.BuiltinFunctionType) else "__qualname__", "")
+    return f"{getattr(value, '__module__', None)}:{name}"
+
+
+def named(name: str) -> Any:
+    """A class, function or enum member from a module that is loaded already, or None. Nothing is imported."""
+    module, _, path = name.partition(":")
+    try:
+        return operator.attrgetter(path)(sys.modules[module])
+    except (KeyError, AttributeError):
+        return None
+
+
+def can_make(name: str) -> bool:
+    """Whether an empty instance of this class, given attributes, is a whole one."""
+    kind = named(name)
+    return isinstance(kind, type) and not issubclass(kind, torch.nn.Module | data.DataLoader)
+
+
+def is_library(value: Any) -> bool:
+    """Whether a class or function comes from Python itself or from an installed package."""
+    return _is_installed(getattr(value, "__module__", None) or "builtins")
+
+
+@functools.cache
+def _is_installed(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module.partition(".")[0] in _CLOSED_PACKAGES or "site-packages" in file or "dist-packages" in file
+
+
+def _package(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+def _other(value: Any, content: Any = None) -> Node:
+    """Of a value that can be watched but not saved."""
+    identity = (id(value.__self__), id(value.__func__)) if isinstance(value, types.MethodType) else id(value)
+    return Node("other", type(value).__name__, stamp=(identity, content), value=value)
+
+
+def _bytes_of(array: Any) -> np.ndarray:
+    if not torch.is_tensor(array):
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    flat = array.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()
+
+
+def _is_key(value: Any) -> bool:
+    return type(value) in _PLAIN or isinstance(value, np.number) or (type(value) is tuple and all(map(_is_key, value)))
+
+
+def _listed(state: Any) -> Any:
+    """A generator's state in a form that `repr` does not shorten."""
+    if isinstance(state, dict | tuple):
+        return [_listed(each) for each in (state.values() if isinstance(state, dict) else state)]
+    return state.tolist() if isinstance(state, np.ndarray | torch.Tensor) else state

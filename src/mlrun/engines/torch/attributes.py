@@ -1,0 +1,122 @@
+"""What training changes in a module besides its `state_dict`: counters, histories, carried tensors, generators.
+
+Only what differs from the objects as they were built is saved, since a resume builds them again.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from mlrun.engines.torch.attribute_tree import Node, Place, Reader, Skip, can_make
+from mlrun.engines.torch.attribute_writer import Writer
+from mlrun.secrecy import conceal_secrets
+
+_CONTAINERS = ("sequence", "dict", "object", "stateful")
+_CPU = torch.device("cpu")
+
+
+class Attributes:
+    """Watches the objects in `roots`, and all that they hold, from now on. `skip` picks attributes to leave alone."""
+
+    def __init__(self, roots: Mapping[str, Any], skip: Skip = lambda owner, name, value: False) -> None:
+        self._roots = dict(roots)
+        self._reader = Reader(self._roots, skip)
+        self._built = self._remade = self._reader.read()
+
+    def changes(self) -> list[Any] | None:
+        """For `pack`, or None if nothing has changed. It holds copies, and equal objects give equal bytes."""
+        return _difference(self._built, self._reader.read())
+
+    def restore(self, changes: list[Any] | None, device: torch.device = _CPU) -> None:
+        """Makes the objects as they were when `changes` was taken. Tensors that were off the CPU go to `device`."""
+        wanted, now = _applied(self._built, changes), self._reader.read()
+        if wanted != now:
+            Writer(self._roots, device).write(wanted, now, dict(self._roots), ())
+
+    def accept(self) -> None:
+        """Notes that a resume makes all that exists now by itself, so that `unsaved` need not name it."""
+        self._remade = self._reader.read()
+
+    def unsaved(self) -> list[str]:
+        """What has changed and cannot be saved, as in `model.batches (generator)`."""
+        lost = _lost(self._remade, self._reader.read(), ())
+        return [f"{'.'.join(map(str, place))} ({kind})" for place, kind in lost]
+
+
+def _difference(old: Node | None, new: Node) -> list[Any] | None:
+    if old == new and (old is None or list(_order(old)) == list(_order(new))):
+        return None
+    if old is None or not _patchable(old, new):
+        return _whole(new)
+    changed = {key: change for key, part in new.parts.items() if (change := _difference(old.parts.get(key), part))}
+    removed = [key for key in old.parts if key not in new.parts]
+    return ["patch", changed, removed] if changed or removed else None
+
+
+def _order(node: Node) -> Iterator[Any]:
+    """Every key, since Python's dicts compare equal in any order."""
+    for key, part in node.parts.items():
+        if part.parts:
+            yield from _order(part)
+        yield key
+
+
+def _patchable(old: Node, new: Node) -> bool:
+    if new.kind not in _CONTAINERS or (old.kind, old.detail) != (new.kind, new.detail):
+        return False
+    kept = [key for key in old.parts if key in new.parts]
+    return new.kind == "object" or kept == list(new.parts)[: len(kept)]
+
+
+def _whole(node: Node) -> list[Any] | None:
+    """None for what cannot be saved."""
+    if node.kind in ("other", "ignored", "bulk") or _is_secret(node):
+        return None
+    value, detail = node.value, node.detail
+    if torch.is_tensor(value) and node.kind == "array":
+        value, detail = value.detach().to(_CPU, copy=True), value.is_cpu
+    elif isinstance(value, np.ndarray):
+        value = value.copy()
+    parts = {key: _whole(part) for key, part in node.parts.items()}
+    if node.kind == "object":
+        parts = {key: part for key, part in parts.items() if part}
+    return [node.kind, detail, parts, value]
+
+
+def _applied(old: Node | None, change: list[Any] | None) -> Node:
+    if change is None:
+        return old or Node("ignored")
+    if change[0] != "patch":
+        kind, detail, parts, value = change
+        # No stamp equals this one, so the value is always written.
+        return Node(kind, detail, {key: _applied(None, part) for key, part in parts.items()}, object(), value)
+    if old is None or old.kind not in _CONTAINERS:  # the code has changed since
+        return old or Node("ignored")
+    _, changed, removed = change
+    parts = {key: part for key, part in old.parts.items() if key not in removed}
+    parts |= {key: _applied(old.parts.get(key), part) for key, part in changed.items()}
+    if old.kind == "sequence":
+        parts = {index: parts.get(index, Node("ignored")) for index in range(max(parts, default=-1) + 1)}
+    return dataclasses.replace(old, parts=dict(sorted(parts.items())) if old.kind == "object" else parts)
+
+
+def _lost(old: Node | None, new: Node, place: Place) -> Iterator[tuple[Place, str]]:
+    if old == new:
+        return
+    replaced = old is None or (old.kind, old.detail) != (new.kind, new.detail)
+    if new.kind == "other":
+        yield place, new.detail
+    elif _is_secret(new):
+        yield place, "secret"
+    elif replaced and (new.kind == "stateful" or (new.kind == "object" and not can_make(new.detail))):
+        yield place, new.detail.rpartition(":")[2].rpartition(".")[2]
+    else:
+        for key, part in new.parts.items():
+            yield from _lost(old.parts.get(key) if old else None, part, (*place, key))
+
+
+def _is_secret(node: Node) -> bool:
+    return isinstance(node.value, str) and conceal_secrets(node.value) != node.value
