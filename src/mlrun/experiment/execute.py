@@ -13,6 +13,7 @@ from mlrun.experiment.ranks import fit_on_all_ranks
 from mlrun.experiment.signals import StopRequest
 from mlrun.files import write_atomically
 from mlrun.graph import State
+from mlrun.runs import notes
 from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
 from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.metric_log import MetricLog, Record
@@ -94,7 +95,8 @@ def execute(
 def finishing(writer: RunWriter, stop: StopRequest, train: Callable[[], dict[str, Any]]) -> Run:
     """Records what `train` returns of the run's ending, or what it raises."""
     try:
-        ending = train()
+        with notes.keeping(writer):
+            ending = train()
     except KeyboardInterrupt:
         ending = {"status": "interrupted", "signal": stop.number or signal.SIGINT}
     except (Exception, SystemExit) as error:

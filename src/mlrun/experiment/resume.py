@@ -16,6 +16,7 @@ from mlrun.experiment.own_code import imported_files, importing_from, roots_on_r
 from mlrun.experiment.ranks import on_every_rank, require_launcher
 from mlrun.experiment.signals import catching_signals
 from mlrun.files import write_atomically
+from mlrun.runs import notes
 from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.description import checksum, restore_description
@@ -44,6 +45,7 @@ def continue_run(folder: Path, config: Config | None, watcher: Watcher, current_
     )
 
 
+@notes.collecting()
 def _continue_run(folder: Path, config: Config | None, watcher: Watcher, current_code: bool) -> Run:
     with contextlib.closing(RunWriter.reopen(folder)) as writer:
         require_whole_record(writer)
