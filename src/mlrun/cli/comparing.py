@@ -11,6 +11,7 @@ from mlrun.cli.columns import natural_width, print_columns
 from mlrun.cli.terminal import Json, RunsDir, flag, plain, print_json, reporting, results, say
 from mlrun.errors import InputError
 from mlrun.results.output import format_of, writing
+from mlrun.results.overwriting import require_safe_output
 
 if TYPE_CHECKING:
     from mlrun.results.viewing.entries import Entry
@@ -50,6 +51,7 @@ def compare(
         comparison = compare(entries, metric or (), group, sort)
         if out:
             text = comparison.csv() if format_of(out, (".csv", ".md")) == ".csv" else comparison.markdown()
+            require_safe_output(out, [], [entry.run for entry in entries], runs_dir)
             with writing(out) as file:
                 file.write(text.encode(errors="replace"))
             say(f"Wrote {out}.", "green")
@@ -103,6 +105,7 @@ def report(
     with reporting(as_json):
         format_of(out, (".html", ".htm"))
         entries = _chosen(runs, runs_dir, status, tag, where)
+        require_safe_output(out, [], [entry.run for entry in entries], runs_dir)
         page = build_report(entries)
         with writing(out) as file:
             file.write(page)

@@ -32,6 +32,7 @@ from mlrun.cli.terminal import (
 )
 from mlrun.errors import InputError
 from mlrun.results.output import format_of, writing
+from mlrun.results.overwriting import require_safe_output
 
 if TYPE_CHECKING:
     from mlrun.results.using.saved import Saved
@@ -124,6 +125,8 @@ def predict(
             file, settings = _file_and_settings(arguments)
             saved = read_saved(_trained(run, runs_dir), checkpoint)
             saved.require_inputs("predict from")
+        if out:
+            require_safe_output(out, [file] if file else [], [saved.run], runs_dir)
         if saved.kind == "text":
             if keep or settings or (file is None) == (prompt is None):
                 raise InputError("A text model continues either --prompt or a FILE, and takes no --keep or key=value.")
@@ -134,7 +137,7 @@ def predict(
         if file is None:
             raise InputError(f"Name the file to predict for, as in `mlrun predict {run} FILE --out predictions.csv`.")
         form = format_of(out, FORMATS) if out else ".json" if as_json else ".csv"
-        with stdout_to_stderr(), writing(out, [file]) if out else contextlib.nullcontext(spool) as target:
+        with stdout_to_stderr(), writing(out) if out else contextlib.nullcontext(spool) as target:
             rows = write_predictions(saved, file, target, form, _names(keep or []), settings)
         if out is None:
             _print_rows(spool, rows, as_json)
@@ -155,11 +158,13 @@ def export(
 
     A JSON file beside it describes the preprocessing.
     """
-    from mlrun.results.exporting.export import export
+    from mlrun.results.exporting.export import description_path, export
     from mlrun.results.using.saved import read_saved
 
     with reporting(as_json), stdout_to_stderr():
         saved = read_saved(_trained(run, runs_dir), checkpoint)
+        for path in (out, description_path(out)):
+            require_safe_output(path, [], [saved.run], runs_dir)
         written = export(saved, out)
     if written["difference"] is not None:
         say(f"onnxruntime agrees with mlrun to {written['difference']:.1g} of the largest output.")
@@ -209,7 +214,7 @@ def _continue(
     with stdout_to_stderr():
         continuation = TrainedModel(saved).generate(prompt, **sampling)
     if out:
-        with writing(out, [file] if file else []) as target:
+        with writing(out) as target:
             target.write((prompt + continuation).encode(errors="replace"))
         say(f"Wrote the text to {out}.", "green")
     if as_json:

@@ -1,7 +1,6 @@
 """Files that a command writes for the user, and the text in them."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -33,10 +32,8 @@ def format_of(out: Path, formats: Iterable[str]) -> str:
 
 
 @contextlib.contextmanager
-def writing(out: Path, sources: Iterable[Path] = ()) -> Iterator[IO[bytes]]:
-    """`out` appears whole or not at all, and never in place of one of the files that it is made from."""
-    if any(os.path.exists(out) and os.path.exists(each) and out.samefile(each) for each in sources):
-        raise InputError(f"--out: {out} is read by this command, and would be lost. Choose another name.")
+def writing(out: Path) -> Iterator[IO[bytes]]:
+    """`out` appears whole or not at all. `require_safe_output` comes first, before the work."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with replacing(out) as file:

@@ -57,6 +57,11 @@ def details(run: Run) -> Details:
     return Details(**{name: run._record[name] for name in _NAMES if name in run._record})
 
 
+def settings(run: Run) -> str | None:
+    """The settings in force, as JSON."""
+    return run._record.get("settings")
+
+
 def document(run: Run) -> dict[str, Any]:
     """All of run.json that is of use to a reader."""
     return {key: value for key, value in run._record.items() if key not in ("owner", "settings")}

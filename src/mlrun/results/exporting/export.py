@@ -41,15 +41,17 @@ _RECIPES = {
 
 def export(saved: Saved, out: Path) -> dict[str, Any]:
     """Returns what `--json` prints."""
-    form, beside = format_of(out, (".safetensors", ".onnx")), out.with_name(f"{out.name}.json")
-    if out.resolve().parent == (saved.run.dir / "checkpoints").resolve():
-        raise InputError(f"--out: {out} lies among the run's checkpoints. Choose another folder.")
+    form, beside = format_of(out, (".safetensors", ".onnx")), description_path(out)
     content, error = _onnx(saved) if form == ".onnx" else (_weights(saved), None)
     with writing(out) as file, writing(beside) as description:
         file.write(content)
         description.write((to_json(_description(saved, form), indent=2) + "\n").encode())
     files = {"out": str(out.absolute()), "description": str(beside.absolute())}
     return {"id": saved.run.id, "step": saved.checkpoint.step, **files, "difference": error}
+
+
+def description_path(out: Path) -> Path:
+    return Path(f"{out}.json")
 
 
 def _weights(saved: Saved) -> bytes:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from mlrun.errors import InputError
+from mlrun.results.overwriting import owning_run
 
 _CONFIG = """\
 # Train:        mlrun train conf=config.yaml
@@ -50,6 +51,8 @@ FILES = {"config.yaml": _CONFIG, "model.py": _MODEL, ".gitignore": "runs/\n__pyc
 
 def start_project(folder: Path) -> dict[str, list[str]]:
     """The names of the files that were `created`, and of those that were there and are `kept`."""
+    if run := owning_run(Path(os.path.realpath(folder), "config.yaml")):
+        raise InputError(f"{folder} holds files that {run.name} keeps. Name a new folder.")
     kept = [name for name in FILES if os.path.lexists(folder / name)]
     try:
         # The config and the model only work as a pair.
