@@ -19,6 +19,7 @@ from mlrun.cli.terminal import (
     short_path,
     status_text,
 )
+from mlrun.results.viewing.notes import notes_of
 from mlrun.runs.details import details
 from mlrun.runs.run import Run
 from mlrun.sweep.leaderboard import document, ranked, winner
@@ -125,7 +126,7 @@ def show_sweep(sweep: Run, as_json: bool) -> None:
     ledger = Ledger(sweep.dir).refresh(queue=queue)
     status = ledger.status(sweep)
     if as_json:
-        print_json(document(ledger, status, queue))
+        print_json({"notes": details(sweep).notes} | document(ledger, status, queue))
         return
     facts = {
         "sweep": short_path(sweep.dir),
@@ -134,6 +135,9 @@ def show_sweep(sweep: Run, as_json: bool) -> None:
         "command": details(sweep).command,
     }
     say_facts(facts | next_steps(ledger, status), results)
+    begun = {trial_name(number): ledger.run(number) for number, each in enumerate(ledger.trials) if each.total_steps}
+    for note in (*details(sweep).notes, *notes_of(begun)):
+        results.print(plain(f"Note: {note}", "yellow"), soft_wrap=True)
     results.line()
     print_table(trials_table(ledger, range(ledger.plan.trials)))
     results.line()

@@ -126,6 +126,7 @@ def engine_label(name: str, simulated: bool) -> str:
 def summary(run: Run) -> dict[str, Any]:
     """What `--json` prints of a run."""
     shown = {key: run._record[key] for key in ("engine", "simulated", "step", "metrics", "best")}
+    shown |= {key: run._record[key] for key in ("baseline", "notes") if run._record.get(key)}
     return {"id": run.id, "dir": str(run.dir), "status": run.status, **shown} | (
         {"error": run.error} if run.error else {}
     )

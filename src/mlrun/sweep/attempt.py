@@ -11,6 +11,7 @@ from typing import TypeVar
 from mlrun.errors import MlrunError, explain, trace
 from mlrun.experiment.execute import Listener, Watcher
 from mlrun.experiment.signals import StopRequest
+from mlrun.runs import notes
 from mlrun.runs.marks import mark, read_or_unstarted, unstarted
 from mlrun.runs.metric_log import Record
 from mlrun.runs.run import HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, Run
@@ -52,7 +53,8 @@ def attempt(folder: Path, train: Callable[[], Result], stop: StopRequest) -> Res
             time.sleep(0.2)
         return train()
 
-    return or_failed(folder, when_free)
+    with notes.collecting():
+        return or_failed(folder, when_free)
 
 
 def or_failed(folder: Path, work: Callable[[], Result]) -> Result | Run:

@@ -18,6 +18,7 @@ from mlrun.experiment.config.overrides import parse_override
 from mlrun.experiment.config.schema import Config
 from mlrun.experiment.signals import catching_signals
 from mlrun.files import write_atomically
+from mlrun.runs import notes
 from mlrun.runs.marks import mark
 from mlrun.runs.provenance import git_state, versions
 from mlrun.runs.run import has_record, read_run
@@ -179,8 +180,9 @@ def _require_launchable(plan: Plan, folder: Path, detach: bool) -> None:
 
 def _drive(writer: RunWriter, ledger: Ledger, audience: Audience, detach: bool) -> Ending:
     try:
-        with contextlib.closing(writer), catching_signals() as stop:
+        with contextlib.closing(writer), catching_signals() as stop, contextlib.ExitStack() as exits:
             writer.claim()
+            exits.enter_context(notes.keeping(writer))
             if not ledger.plan.on_slurm:
                 numbers, plan = ledger.refresh().unfinished(), ledger.plan
                 shares = divide(plan, len(numbers), count_cores(), find_gpus() if plan.layout["gpu"] else [])

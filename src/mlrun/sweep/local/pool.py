@@ -16,6 +16,7 @@ from typing import Any
 from mlrun.errors import MlrunError
 from mlrun.experiment.signals import StopRequest
 from mlrun.runs.marks import mark
+from mlrun.runs.notes import RELAYED
 from mlrun.sweep.ledger import FINISHED, Ledger
 from mlrun.sweep.local.agenda import Agenda, Order
 from mlrun.sweep.local.machine import Share
@@ -140,7 +141,7 @@ class Pool:
         elif "notice" in news and news["notice"] not in self._said:
             self._said.add(news["notice"])
             named = re.match(r"t\d{4} ", news["notice"])
-            log.warning("%s", news["notice"] if named else f"{trial_name(worker.at)}: {news['notice']}")
+            log.warning("%s", news["notice"] if named else f"{trial_name(worker.at)}: {news['notice']}", extra=RELAYED)
         return "done" in news
 
     def _lay_blame(self, worker: _Worker, code: int) -> None:

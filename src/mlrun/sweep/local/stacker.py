@@ -24,6 +24,7 @@ from mlrun.experiment.shared import Shared
 from mlrun.experiment.signals import StopRequest
 from mlrun.experiment.stacked import Member, StackError, train_together
 from mlrun.experiment.start import begin_run, create_run
+from mlrun.runs import notes
 from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.details import details
 from mlrun.runs.run import Run, read_run
@@ -54,6 +55,7 @@ class _Entrant:
     writer: RunWriter | None = None  # if it has begun before
     checkpoint: Checkpoint | None = None
     changes: Sequence[Change] = ()  # made by hand in its config.yaml
+    notes: Sequence[str] = ()  # given while it was assembled
 
     @functools.cached_property
     def kind(self) -> Hashable | None:
@@ -93,11 +95,12 @@ class Stacker:
         waiting = sorted(self._order.trials, key=lambda number: not self._has_begun(number))
         while waiting and not self._stop.number:
             number = waiting.pop(0)
-            with self._driver.working_on(number):
+            with self._driver.working_on(number), notes.collecting() as given:
                 entrant = attempt(self._ledger.trial_folder(number), functools.partial(self._enter, number), self._stop)
             if isinstance(entrant, Run):
                 self._end(number, entrant)
                 continue
+            entrant.notes = given
             entrants[number], experiment = entrant, entrant.experiment
             # Trials that each load data of their own must not all hold it at once.
             stacks = experiment.data is next(iter(entrants.values())).experiment.data and entrant.kind
@@ -137,7 +140,7 @@ class Stacker:
             self._driver.hand_back([number], singly=True)
             return
         folder, judge = self._ledger.trial_folder(number), Judge(self._trials, number, self._stop)
-        with self._driver.working_on(number):
+        with self._driver.working_on(number), notes.collecting(entrant.notes):
             begin = functools.partial(begin_run, entrant.experiment, folder, self._trials.roots, judge)
             self._end(number, attempt(folder, lambda: judge.verdict(begin()), self._stop))
 
@@ -161,7 +164,7 @@ class Stacker:
         def begin() -> Member:
             experiment, writer, checkpoint = entrant.experiment, entrant.writer, entrant.checkpoint
             facts = {"stack": list(map(trial_name, seats)), "git": self._git}
-            with contextlib.ExitStack() as undo:
+            with contextlib.ExitStack() as undo, notes.collecting(entrant.notes):
                 if writer:
                     undo.callback(writer.close)
                     writer.record.update(stack=facts["stack"])
@@ -169,7 +172,8 @@ class Stacker:
                 else:
                     writer = undo.enter_context(contextlib.closing(create_run(experiment, folder, self._roots, facts)))
                     writer.claim()
-                member = Member(experiment, writer, checkpoint, judge, on_end)
+                with notes.keeping(writer):
+                    member = Member(experiment, writer, checkpoint, judge, on_end)
                 undo.pop_all()
             return member
 

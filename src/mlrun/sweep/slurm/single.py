@@ -10,6 +10,7 @@ from mlrun.experiment.changes import allowed_changes
 from mlrun.experiment.config.launching import Slurm
 from mlrun.experiment.config.schema import Config, load_config
 from mlrun.files import write_atomically
+from mlrun.runs import notes
 from mlrun.runs.details import details
 from mlrun.runs.marks import mark, read_or_unstarted
 from mlrun.runs.run import Run, has_record, pending_path, read_run
@@ -53,7 +54,7 @@ def submit_new(config: Config, roots: Sequence[Path]) -> Run:
     names = {
         key: str(tree.get("_target_") or tree["name"]) for key in ("model", "data") if (tree := config.tree()[key])
     }
-    mark(folder, "queued", engine=engine_keys(config)["name"], **names)
+    mark(folder, "queued", engine=engine_keys(config)["name"], notes=notes.merged([], notes.collected()), **names)
     try:
         return _submit(folder, config, home / "config.yaml", [home / "code"] if files else list(roots), [])
     except InputError:
