@@ -7,11 +7,13 @@ import math
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 PARTIAL = ".partial"
+Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
@@ -48,8 +50,31 @@ def open_regular(path: Path, mode: str = "rb") -> IO[bytes]:
 
 
 def read_regular(path: Path) -> bytes:
-    with open_regular(path) as file:
-        return file.read()
+    def read() -> bytes:
+        with open_regular(path) as file:
+            return file.read()
+
+    return again_if_stale(read)
+
+
+def is_file(path: Path) -> bool:
+    """As `os.path.isfile`, which would take a stale handle for a missing file."""
+    try:
+        return stat.S_ISREG(again_if_stale(path.stat).st_mode)
+    except (OSError, ValueError):
+        return False
+
+
+def again_if_stale(read: Callable[[], Result]) -> Result:
+    """NFS answers ESTALE for a file that another host has just replaced. Opening it again finds the new one."""
+    for pause in (0, 0.05, 0.2, 0.5, 1):
+        try:
+            return read()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        time.sleep(pause)
+    return read()
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -14,7 +14,7 @@ import pytest
 import mlrun
 from mlrun.runs.details import details
 from mlrun.runs.run import read_run
-from mlrun.sweep.slurm.tickets import read_ticket
+from mlrun.runs.tickets import read_ticket
 from support import assert_same_run, command, history, logged_step
 
 SCRIPT = runpy.run_path(str(Path(__file__).with_name("slurm_cluster.py")))

@@ -1,19 +1,24 @@
-"""A ticket may come from someone else's folder."""
+"""What the queue, which is mocked, adds to a folder. A ticket may come from someone else's."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+import mlrun
+from mlrun.cli.app import app
+from mlrun.runs import slurm
 from mlrun.runs.marks import mark
-from mlrun.sweep.slurm import commands
-from mlrun.sweep.slurm.tickets import Queue, read_ticket, ticket_path
+from mlrun.runs.tickets import Queue, read_ticket, ticket_path
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """Of a queued run, on a cluster whose queue is empty."""
-    monkeypatch.setattr(commands, "cluster_name", lambda: "here")
-    monkeypatch.setattr(commands, "jobs_of", lambda user: {})
+    monkeypatch.setattr(slurm, "cluster_name", lambda: "here")
+    monkeypatch.setattr(slurm, "jobs_of", lambda user: {})
     return mark(tmp_path / "runs" / "a", "queued").dir
 
 
@@ -41,3 +46,30 @@ def test_only_a_log_beside_the_run_is_quoted(folder, tmp_path, name, shown):
     plant(folder, log=str(tmp_path / name))
     run = Queue().observed(mark(folder, "queued"))
     assert (run.status, "the last line" in run.error) == ("lost", shown)
+
+
+@pytest.mark.parametrize("cluster", ["here", None])
+def test_every_command_shows_a_run_whose_job_is_gone_as_lost(folder, project, cluster):
+    def said(*arguments):
+        return CliRunner().invoke(app, arguments, catch_exceptions=False, input="n\n").output
+
+    mlrun.train("digits_mlp", ["trainer.epochs=1", "trainer.batch_size=500", "run_id=b"])
+    for each in (folder, folder.with_name("b")):
+        mark(each, "queued")
+        plant(each, cluster=cluster)
+    said("report", "--out", "report.html")
+    pages = [said("compare"), said("compare", "--status", "lost"), said("ls"), said("export", "b", "--out", "w.npz")]
+    pages += [said(verb, name) for verb in ("show", "cancel", "rm", "eval") for name in "ab"]
+    assert [page for page in pages if "queued" in page] == []
+    assert sum("lost" in page for page in pages) >= 11
+    assert set(re.findall(r'"status": ?"(queued|lost)"', Path("report.html").read_text())) == {"lost"}
+
+
+def test_a_controller_that_did_not_answer_is_asked_again(monkeypatch):
+    answers = [None, None, "ClusterName = here\nMaxArraySize = 8"]
+    monkeypatch.setattr(slurm, "_CONFIGURATIONS", {})
+    monkeypatch.setattr(slurm, "_PAUSES", (0, 0))
+    monkeypatch.setattr(slurm, "call", lambda *command: answers.pop(0))
+    assert slurm.cluster_name() is None
+    slurm.await_configuration()
+    assert (answers, slurm.cluster_name(), slurm.array_limit()) == ([], "here", 8)

@@ -22,10 +22,10 @@ from mlrun.cli.terminal import (
 from mlrun.results.viewing.notes import notes_of
 from mlrun.runs.details import details
 from mlrun.runs.run import Run
+from mlrun.runs.tickets import Queue
 from mlrun.sweep.leaderboard import document, ranked, winner
 from mlrun.sweep.ledger import LIVE, Ledger
 from mlrun.sweep.plan import Plan, as_arguments, as_text, trial_name
-from mlrun.sweep.slurm.tickets import Queue
 
 
 def describe(plan: Plan) -> str:

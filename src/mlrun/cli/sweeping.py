@@ -28,9 +28,9 @@ from mlrun.cli.terminal import (
 from mlrun.errors import InputError
 from mlrun.runs.details import details
 from mlrun.runs.run import find_run_or_sweep, read_run, summary
+from mlrun.runs.tickets import Queue
 from mlrun.sweep.leaderboard import document
 from mlrun.sweep.ledger import LIVE, Ledger
-from mlrun.sweep.slurm.tickets import Queue
 
 if TYPE_CHECKING:
     from mlrun.sweep.driver import Ending

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from mlrun.files import write_json
+from mlrun.files import is_file, write_json
 from mlrun.runs.run import FORMAT, Run, has_record, pending_path, read_run
 
 
@@ -25,7 +25,7 @@ def mark(folder: Path, status: str, error: str | None = None, **facts: Any) -> R
     run = read_or_unstarted(folder)
     if run.status == "running":
         return run
-    path = folder / "run.json" if (folder / "run.json").exists() else pending_path(folder)
+    path = folder / "run.json" if is_file(folder / "run.json") else pending_path(folder)
     path.parent.mkdir(parents=True, exist_ok=True)
     record = {**run._record, "status": status, "error": error, **facts}
     write_json(path, record)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mlrun.files import to_json, write_atomically
+from mlrun.files import again_if_stale, is_file, to_json, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +19,9 @@ Record = Mapping[str, Any]
 
 def read_records(folder: Path) -> Iterator[dict[str, Any]]:
     """Every whole record. A line torn by a kill is passed over."""
-    if not (folder / NAME).is_file():
+    if not is_file(folder / NAME):
         return
-    with (folder / NAME).open("rb") as file:
+    with again_if_stale(lambda: (folder / NAME).open("rb")) as file:
         for line in file:
             try:
                 record = json.loads(line)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mlrun.errors import InputError, suggest
-from mlrun.files import read_regular
+from mlrun.files import is_file, read_regular
 from mlrun.runs.lock import is_locked
 from mlrun.runs.soundness import require_sound
 
@@ -81,7 +81,7 @@ def pending_path(folder: Path) -> Path:
 
 def has_record(folder: Path) -> bool:
     # The pending record goes only once run.json has come, so in this order one of them is seen.
-    return os.path.isfile(pending_path(folder)) or os.path.isfile(folder / "run.json")
+    return is_file(pending_path(folder)) or is_file(folder / "run.json")
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -156,6 +156,12 @@ def find_run(reference: str, runs_dir: Path) -> Run:
 
 def find_run_or_sweep(reference: str, runs_dir: Path) -> Run:
     """By folder, id, a unique prefix of an id, or `latest`. A trial is SWEEP/TRIAL."""
+    from mlrun.runs.tickets import Queue  # which reads runs itself
+
+    return Queue().observed(_find(reference, runs_dir))
+
+
+def _find(reference: str, runs_dir: Path) -> Run:
     names = _folder_names(runs_dir)
     if has_record(Path(reference)):
         return read_run(Path(reference))
@@ -167,7 +173,7 @@ def find_run_or_sweep(reference: str, runs_dir: Path) -> Run:
         return runs[-1]
     sweep, _, trial = reference.partition("/")
     if sweep and trial and (sweep == "latest" or any(name.startswith(sweep) for name in names)):
-        return find_run_or_sweep(trial, find_run_or_sweep(sweep, runs_dir).dir)
+        return _find(trial, _find(sweep, runs_dir).dir)
     matches = [name for name in names if reference and name.startswith(reference)]
     if len(matches) == 1:
         return read_run(runs_dir / matches[0])

@@ -21,6 +21,7 @@ from mlrun.runs.details import details
 from mlrun.runs.lock import Lock, is_locked
 from mlrun.runs.pulse import PULSE
 from mlrun.runs.run import FORMAT, HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, Run, has_pulse, pending_path, read_record
+from mlrun.runs.takeover import take_lock
 
 _STOP = ".stop"
 
@@ -41,7 +42,7 @@ class RunWriter:
         self.folder, self.record, self._lock = folder, record, lock
         self.on_stop: Callable[[], None] = _terminate  # called from another thread, by `mlrun cancel`
         self._writing = threading.RLock()
-        self._stamped = self._closed = False
+        self._stamped = self._closed = self._signing = False
         self._write_at = math.inf  # when run.json is next due, by the monotonic clock
 
     @classmethod
@@ -72,7 +73,7 @@ class RunWriter:
             raise InputError(f"{folder} is {'a run' if sweep else 'a sweep'} already. Choose another run_id.")
         try:
             can_tell = record["host"] == socket.gethostname() and is_locked(folder) is not None
-            lock = Lock(folder)
+            lock = take_lock(folder)
         except BlockingIOError:
             raise InputError(
                 f"{folder.name} is still running (process {record.get('pid')} on {record['host']}). Stop it first."
@@ -86,12 +87,18 @@ class RunWriter:
                 f"{folder.name} is still running on {record['host']}. Stop it first; if that host has died, the run "
                 f"can be resumed {LOST_AFTER_SECONDS} seconds after its last heartbeat."
             )
-        return cls(folder, lock, record)
+        writer = cls(folder, lock, record)
+        writer._signing = True  # until `claim`, since loading the data may take long
+        lock.unsign()
+        lock.sign()
+        PULSE.add(writer._sign)
+        return writer
 
     def claim(self, **facts: Any) -> None:
         """Marks the run as running in this process, and keeps saying so until `close`."""
         if facts or not self._stamped:
             self._stamp(**facts)
+        self._stop_signing()
         remove_partial_files(self.folder)
         (self.folder / "traceback.txt").unlink(missing_ok=True)
         pending_path(self.folder).unlink(missing_ok=True)
@@ -127,12 +134,25 @@ class RunWriter:
 
     def close(self) -> None:
         PULSE.remove(self._beat)
+        self._stop_signing()
         with self._writing:
             try:
                 self._write_if_due()
             finally:
                 self._closed = True
                 self._lock.release()
+
+    def _sign(self) -> None:
+        with self._writing:
+            if self._signing:
+                self._lock.sign()
+
+    def _stop_signing(self) -> None:
+        PULSE.remove(self._sign)
+        with self._writing:
+            if self._signing:
+                self._signing = False
+                self._lock.unsign()
 
     def _stamp(self, **facts: Any) -> None:
         self.record.update(facts, status="running", error=None, signal=None, heartbeat=time.time())

@@ -1,18 +1,19 @@
 """Stopping a run or a sweep, wherever it runs, with its checkpoints saved."""
 
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from mlrun.errors import InputError, RunError
+from mlrun.runs import slurm
 from mlrun.runs.details import details
 from mlrun.runs.marks import mark, read_or_unstarted
 from mlrun.runs.run import Run
+from mlrun.runs.tickets import Queue, Ticket, read_ticket, write_ticket
 from mlrun.runs.writer import ask_to_stop
 from mlrun.sweep.leaderboard import publish
 from mlrun.sweep.ledger import LIVE, Ledger
-from mlrun.sweep.slurm import commands
-from mlrun.sweep.slurm.tickets import Queue, Ticket, read_ticket, write_ticket
 
 
 def cancel(run: Run, seconds: float) -> bool:
@@ -39,7 +40,7 @@ def _stop(folders: Sequence[Path], deadline: float) -> bool:
     # A job reads this before it starts or requeues, so that cancelling works even where Slurm cannot be asked.
     for folder, ticket in tickets.items():
         write_ticket(folder, ticket._replace(cancelled=True))
-    held = [ticket for ticket in tickets.values() if queue.holds(ticket)]
+    held = [ticket for ticket in tickets.values() if queue.holds(ticket) and _is_ours(ticket)]
     _scancel(held, "--state=PENDING")
     # Those that run are asked through their folders, since scancel would kill a slow save.
     _await_saves([run.dir for run in live], deadline)
@@ -50,6 +51,13 @@ def _stop(folders: Sequence[Path], deadline: float) -> bool:
         if read_or_unstarted(folder).status in ("queued", "lost"):
             mark(folder, "interrupted")
     return bool(live)
+
+
+def _is_ours(ticket: Ticket) -> bool:
+    """A ticket that names no cluster may be of another, where the same id is another job."""
+    if ticket.cluster:
+        return True
+    return os.path.dirname(ticket.log) in (slurm.call("scontrol", "show", "job", ticket.job) or "")
 
 
 def _await_saves(folders: Sequence[Path], deadline: float) -> None:
@@ -71,4 +79,4 @@ def _await_saves(folders: Sequence[Path], deadline: float) -> None:
 
 def _scancel(tickets: Sequence[Ticket], *options: str) -> None:
     for start in range(0, len(tickets), 500):
-        commands.call("scancel", "--quiet", *options, *(ticket.job for ticket in tickets[start : start + 500]))
+        slurm.call("scancel", "--quiet", *options, *(ticket.job for ticket in tickets[start : start + 500]))

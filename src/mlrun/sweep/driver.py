@@ -22,6 +22,7 @@ from mlrun.runs import notes
 from mlrun.runs.marks import mark
 from mlrun.runs.provenance import git_state, versions
 from mlrun.runs.run import has_record, read_run
+from mlrun.runs.tickets import Queue, ticket_path
 from mlrun.runs.writer import RunWriter, new_id
 from mlrun.secrecy import conceal
 from mlrun.settings import SettingError, build
@@ -34,7 +35,6 @@ from mlrun.sweep.plan import Plan, read_plan
 from mlrun.sweep.planning import require_size
 from mlrun.sweep.slurm.job import TrialJob
 from mlrun.sweep.slurm.submit import Rejected, require_cluster, submit
-from mlrun.sweep.slurm.tickets import Queue, ticket_path
 from mlrun.sweep.slurm.waiting import record_loss, wait_for
 from mlrun.sweep.snapshot import snapshot
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from mlrun.files import read_regular, write_atomically
 from mlrun.runs.run import summary
+from mlrun.runs.tickets import Queue
 from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.plan import as_text, trial_name
-from mlrun.sweep.slurm.tickets import Queue
 
 _WORST_FIRST = ("failed", "lost", "pruned", "running", "interrupted", "queued", "completed")
 

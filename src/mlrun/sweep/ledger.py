@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlrun.errors import InputError
-from mlrun.files import PARTIAL, write_json
+from mlrun.files import PARTIAL, read_regular, write_json
 from mlrun.runs.details import amended, details
 from mlrun.runs.marks import read_or_unstarted, unstarted
 from mlrun.runs.run import Run
+from mlrun.runs.tickets import Queue
 from mlrun.sweep.plan import Plan, Point, read_plan, trial_name, trial_number
-from mlrun.sweep.slurm.tickets import Queue
 
 FINISHED = ("completed", "pruned")
 LIVE = ("queued", "running")
@@ -94,7 +94,7 @@ class Ledger:
         if index not in self._proposed:
             path = self._point_file(index)
             try:
-                self._proposed[index] = tuple(json.loads(path.read_bytes()))
+                self._proposed[index] = tuple(json.loads(read_regular(path)))
             except FileNotFoundError:
                 return None
             except (ValueError, TypeError) as error:

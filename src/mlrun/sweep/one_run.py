@@ -11,7 +11,7 @@ from mlrun.experiment.execute import Watcher
 from mlrun.experiment.resume import resume_run
 from mlrun.experiment.start import start_run
 from mlrun.runs.run import Run, has_record, read_run
-from mlrun.sweep.slurm.tickets import Queue, read_ticket, ticket_path
+from mlrun.runs.tickets import Queue, read_ticket, ticket_path
 
 log = logging.getLogger(__name__)
 

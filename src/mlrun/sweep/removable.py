@@ -6,7 +6,7 @@ from pathlib import Path
 from mlrun.errors import InputError
 from mlrun.runs.details import details
 from mlrun.runs.run import find_run_or_sweep, has_record, list_runs, read_run
-from mlrun.sweep.slurm.tickets import Queue, read_ticket
+from mlrun.runs.tickets import Queue, read_ticket
 
 
 def removable(reference: str, runs_dir: Path) -> tuple[Path, str]:

@@ -14,6 +14,7 @@ from typing import Any
 from mlrun.errors import InputError
 from mlrun.runs.details import Details, details
 from mlrun.runs.run import Run, find_run_or_sweep, list_runs
+from mlrun.runs.tickets import Queue
 
 log = logging.getLogger(__name__)
 
@@ -113,11 +114,12 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
 
 
-def trials_of(sweep: Run) -> list[Entry]:
+def trials_of(sweep: Run, queue: Queue) -> list[Entry]:
     trials, problems = list_runs(sweep.dir)
     for problem in problems:
         log.warning("%s", problem)
-    return [Entry(f"{sweep.id}/{each.id}", each, each) for each in sorted(trials, key=lambda each: each.id)]
+    trials = sorted(map(queue.observed, trials), key=lambda each: each.id)
+    return [Entry(f"{sweep.id}/{each.id}", each, each) for each in trials]
 
 
 def gather(references: Sequence[str], runs_dir: Path) -> list[Entry]:
@@ -127,7 +129,9 @@ def gather(references: Sequence[str], runs_dir: Path) -> list[Entry]:
     )
     for problem in problems:
         log.warning("%s", problem)
-    entries = [each for run in runs for each in (trials_of(run) if details(run).is_sweep else [Entry.of(run)])]
+    queue, entries = Queue(), list[Entry]()
+    for run in runs:
+        entries += trials_of(run, queue) if details(run).is_sweep else [Entry.of(queue.observed(run))]
     if not entries:
         raise InputError(f"No run has begun in {', '.join(references) or runs_dir}. Try `mlrun train conf=digits_mlp`.")
     return list({each.run.dir: each for each in entries}.values())

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mlrun.errors import InputError
 from mlrun.files import PARTIAL
-from mlrun.runs.lock import Lock
 from mlrun.runs.run import PENDING, pending_path
+from mlrun.runs.takeover import take_lock
 
 
 def size_of(folder: Path) -> int:
@@ -30,7 +30,7 @@ def remove(folder: Path) -> None:
             folder.unlink()
         elif folder.exists():
             hidden = folder.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
-            lock = Lock(folder)
+            lock = take_lock(folder)
             try:
                 folder.rename(hidden)
             finally:

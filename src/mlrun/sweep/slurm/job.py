@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from mlrun.errors import MlrunError
 from mlrun.experiment.signals import StopRequest, catching_signals
+from mlrun.runs import slurm
 from mlrun.runs.details import details
 from mlrun.runs.marks import mark, read_or_unstarted
 from mlrun.runs.run import Run
-from mlrun.sweep.slurm import commands
-from mlrun.sweep.slurm.tickets import read_ticket
+from mlrun.runs.tickets import read_ticket
 
 if TYPE_CHECKING:
     from submitit.helpers import DelayedSubmission
@@ -81,7 +81,7 @@ class Job:
         array, task = (os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK"))
         job = f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"]
         # A job that no longer counts as running is being cancelled or requeued by Slurm itself.
-        state = commands.call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r") or "RUNNING"
+        state = slurm.call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r") or "RUNNING"
         if self._is_cancelled() or number == signal.SIGINT or not ("RUNNING" in state or "TimeLimit" in state):
             return
         if int(os.environ.get("SLURM_RESTART_COUNT", "0")) >= self.max_requeues:
@@ -90,8 +90,8 @@ class Job:
         mark(self.folder, "queued")
         print(f"Requeueing job {job}.", flush=True)
         # The TERM that a requeue sends may end scontrol itself, so its failure alone proves nothing.
-        if commands.call("scontrol", "requeue", job) is None and "RUNNING" in (
-            commands.call("squeue", "--noheader", f"--jobs={job}", "--format=%T") or ""
+        if slurm.call("scontrol", "requeue", job) is None and "RUNNING" in (
+            slurm.call("squeue", "--noheader", f"--jobs={job}", "--format=%T") or ""
         ):
             mark(self.folder, "interrupted", f"Slurm refused to requeue job {job}.")
 

@@ -14,6 +14,7 @@ from mlrun.runs import notes
 from mlrun.runs.details import details
 from mlrun.runs.marks import mark, read_or_unstarted
 from mlrun.runs.run import Run, has_record, pending_path, read_run
+from mlrun.runs.tickets import Queue, home_of, read_ticket
 from mlrun.runs.writer import new_id
 from mlrun.secrecy import conceal
 from mlrun.sweep.configs import engine_keys, layout_of
@@ -21,7 +22,6 @@ from mlrun.sweep.ledger import LIVE
 from mlrun.sweep.preflight import preflight
 from mlrun.sweep.slurm.job import RunJob
 from mlrun.sweep.slurm.submit import require_cluster, submit
-from mlrun.sweep.slurm.tickets import Queue, home_of, read_ticket
 from mlrun.sweep.slurm.waiting import Tail, record_loss, wait_for
 from mlrun.sweep.snapshot import snapshot
 

@@ -14,13 +14,13 @@ from typing import Any
 
 from mlrun.errors import InputError
 from mlrun.experiment.config.launching import Slurm
+from mlrun.runs import slurm
 from mlrun.runs.marks import mark
 from mlrun.runs.run import has_record, read_run
+from mlrun.runs.tickets import Ticket, ticket_path, write_ticket
 from mlrun.settings import SettingError
 from mlrun.sweep.local.machine import THREAD_VARIABLES
-from mlrun.sweep.slurm import commands
 from mlrun.sweep.slurm.job import Job
-from mlrun.sweep.slurm.tickets import Ticket, ticket_path, write_ticket
 
 # The options whose SBATCH_ variable is not simply their name in capitals.
 _OPTION_OF = {"TIMELIMIT": "time", "MEM_PER_NODE": "mem", "MEM_PER_CPU": "mem", "MEM_PER_GPU": "mem"}
@@ -63,7 +63,8 @@ def submit(
     from submitit.core.utils import FailedJobError, FailedSubmissionError
 
     python = shlex.quote(os.path.expanduser(launcher.python or sys.executable))
-    limit, arrays = commands.array_limit(), list[str]()
+    slurm.await_configuration()
+    limit, cluster, arrays = slurm.array_limit(), slurm.cluster_name(), list[str]()
     for start in range(0, len(jobs), limit):
         part = jobs[start : start + limit]
         # -P keeps the working directory, and so the user's later edits, off the import path.
@@ -88,7 +89,7 @@ def submit(
             raise Rejected(_reason(error), start) from error
         for job, queued in zip(part, accepted, strict=True):
             log = str(queued.paths.stdout)
-            write_ticket(job.folder, Ticket(queued.job_id, commands.cluster_name(), str(os.getuid()), log, time.time()))
+            write_ticket(job.folder, Ticket(queued.job_id, cluster, str(os.getuid()), log, time.time()))
         arrays.append(accepted[0].job_id.partition("_")[0])
     return arrays
 

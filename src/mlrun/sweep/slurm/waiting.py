@@ -9,7 +9,7 @@ from pathlib import Path
 from mlrun.errors import MlrunError
 from mlrun.runs.marks import mark
 from mlrun.runs.run import Run
-from mlrun.sweep.slurm.tickets import Queue, Ticket, own_log
+from mlrun.runs.tickets import Queue, Ticket, own_log
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +48,9 @@ def _news(queue: Queue) -> Iterator[str]:
             yield f"{run.id} is back in the queue, and will go on from step {run.step:,}."
         if job.reason not in _ROUTINE:
             yield f"Waiting in the queue. Slurm's reason: {job.reason}"
+    for ticket in queue.unseen.values():
+        cluster = ticket.cluster or "The cluster"
+        yield f"{cluster} does not answer here, so a lost job will not show. Waiting by the folder, and asking again."
 
 
 def record_loss(run: Run) -> None:

@@ -1,9 +1,9 @@
 """Slurm's own commands. None needs accounting, which many small clusters lack."""
 
-import functools
 import os
 import re
 import subprocess
+import time
 from typing import NamedTuple
 
 _ENDED = (
@@ -11,6 +11,8 @@ _ENDED = (
 )  # fmt: skip
 # A user's own defaults, such as SQUEUE_PARTITION, would hide jobs that are alive, or make scancel ask a question.
 _PREFERENCES = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS")
+_PAUSES = (0, 1, 3)  # before each try of a question that must be answered
+_CONFIGURATIONS: dict[str | None, str] = {}
 
 
 class Listed(NamedTuple):
@@ -28,9 +30,20 @@ def call(*command: str) -> str | None:
         return None
 
 
-@functools.cache
 def _configuration() -> str:
-    return call("scontrol", "show", "config") or ""
+    """Empty if Slurm does not answer. Only an answer is kept, since a busy controller gives one later."""
+    file = os.environ.get("SLURM_CONF")
+    if not _CONFIGURATIONS.get(file):
+        _CONFIGURATIONS[file] = call("scontrol", "show", "config") or ""
+    return _CONFIGURATIONS[file]
+
+
+def await_configuration() -> None:
+    """Asks a few times, for a submission, which needs the cluster's name and limits."""
+    for pause in _PAUSES:
+        time.sleep(pause)
+        if _configuration():
+            return
 
 
 def cluster_name() -> str | None:
