@@ -62,6 +62,8 @@ def compare(
         print(plain(text.replace("\r\n", "\n")).plain, end="")
     elif not out:
         _print_fitting(comparison.cells())
+    for note in comparison.notes:
+        say(f"Note: {note}", "yellow")
 
 
 def _print_fitting(cells: list[list[str]]) -> None:

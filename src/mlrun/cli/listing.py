@@ -13,6 +13,7 @@ from mlrun.cli.terminal import Json, RunsDir, flag, number, reporting, say
 from mlrun.errors import InputError
 from mlrun.files import to_json
 from mlrun.results.viewing.entries import Entry, as_text
+from mlrun.results.viewing.history import changes_of
 from mlrun.results.viewing.query import Query, require_known
 from mlrun.runs.details import details
 from mlrun.runs.run import Run, find_run_or_sweep, list_runs, summary
@@ -132,6 +133,8 @@ def _print(entries: list[_Listed], asked: list[str], of_sweep: bool) -> None:
             columns[key] = [cell(entry.more["overrides"].get(key), key) for entry in entries]
     elif any(entry.tags for entry in entries):
         columns["tags"] = [",".join(entry.tags) for entry in entries]
+    if any(changes := [",".join(dict.fromkeys(each["key"] for each in changes_of(run))) for run in runs]):
+        columns["changed"] = changes
     # A simulated device is never left unsaid.
     optional = ["engine"] * (not any(run.simulated for run in runs)) + ["data", "step", "model"]
     print_columns(

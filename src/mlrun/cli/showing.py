@@ -25,7 +25,8 @@ from mlrun.cli.terminal import (
     say,
     short_path,
 )
-from mlrun.results.viewing.entries import Entry, as_text
+from mlrun.results.viewing.entries import Entry, as_text, read_config
+from mlrun.results.viewing.history import at_best_step
 from mlrun.runs.details import details, document
 from mlrun.runs.run import Run, find_run_or_sweep, read_run, summary
 from mlrun.sweep.slurm.tickets import Queue, read_ticket
@@ -53,7 +54,7 @@ def show(
         elif as_json:
             ticket = read_ticket(found.dir)
             job = {"job": ticket.job, "log": ticket.log} if ticket else {}
-            print_json(document(found) | summary(found) | job | {"config": Entry.of(found).config})
+            print_json(document(found) | summary(found) | job | {"config": _final_config(found)})
         else:
             blocks = [_aligned(_facts(found)), *_plots(found), _aligned(_config(found)), _aligned(_next(found), False)]
             results.print(Text("\n\n").join(filter(None, blocks)), soft_wrap=True)
@@ -81,14 +82,25 @@ def _facts(run: Run) -> dict[str, Any]:
         "versions": ", ".join(f"{name} {version}" for name, version in known.versions.items()),
         "commit": known.git and known.git["commit"][:12] + " with uncommitted changes" * known.git["dirty"],
         "changes": "; ".join(f"{each['key']}={each['new']} after step {each['step']}" for each in known.changes),
+        "best used": " ".join(f"{key}={as_text(value)}" for key, value in _settings_at_best(run).items()),
         "notes": "\n".join(known.notes),
     }
+
+
+def _final_config(run: Run) -> dict[str, Any]:
+    return read_config(run.dir) if details(run).has_begun else {}
+
+
+def _settings_at_best(run: Run) -> dict[str, Any]:
+    """Those that have changed since the best checkpoint."""
+    final = _final_config(run) if details(run).changes else {}
+    return {key: value for key, value in at_best_step(final, run).items() if value != final.get(key)}
 
 
 def _config(run: Run) -> dict[str, str]:
     """A line for each section, without the keys that are not set."""
     sections: dict[str, list[str]] = {}
-    for key, value in Entry.of(run).config.items():
+    for key, value in _final_config(run).items():
         section, _, name = key.partition(".")
         if value not in (None, []) and section not in ("runs_dir", "tags", "launcher", "sweep"):
             sections.setdefault(section, []).append(

@@ -19,6 +19,7 @@ from mlrun.training.engine import ENGINE_STATE
 _FIXED = (
     "seed", "dtype", "model*", "loss*", "metrics", "optimizer.name", "optimizer._target_",
     "trainer.batch_size", "trainer.shuffle", "trainer.monitor", "trainer.mode", "trainer.init_*",
+    "data.positive", "data.rules",
 )  # fmt: skip
 # These say where and how a run is carried out, so they may change even when it has no steps left.
 _INERT = ("tags", "vars*", "engine*", "data.*path", "data.root", "trackers", "launcher*", "environment*")

@@ -16,6 +16,7 @@ from mlrun.experiment.own_code import imported_files, importing_from
 from mlrun.experiment.ranks import on_every_rank, require_launcher
 from mlrun.experiment.resume import continue_run, launch_facts
 from mlrun.experiment.signals import catching_signals
+from mlrun.experiment.source_checksum import source_checksum
 from mlrun.files import to_json
 from mlrun.runs import notes
 from mlrun.runs.details import details
@@ -64,6 +65,7 @@ def create_run(experiment: Experiment, folder: Path, roots: Sequence[Path], fact
         **facts,
         "code": {"roots": list(map(str, roots)), "files": {name: str(path) for name, path in code.items()}},
         "changes": [],
+        "source": source_checksum(experiment.config.data),
         "notes": notes.merged(_notes_at_submission(folder), notes.collected()),
     }
     return RunWriter.create(folder, experiment.config.run_id is not None, record, files)

@@ -23,6 +23,7 @@ class Details:
     monitor: str | None = None
     mode: str | None = None
     fingerprint: str | None = None
+    source: str | None = None  # with data.folds, the checksum of what every fold is cut from
     description: str | None = None  # the checksum of data.json
     versions: dict[str, str] = field(default_factory=dict)
     git: dict[str, Any] | None = None  # commit and dirty

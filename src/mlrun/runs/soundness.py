@@ -44,7 +44,7 @@ _SOUND: dict[str, Callable[[Any], bool]] = {
         ("kind", "model", "data", "tier", "mode", "fingerprint", "owner", "command", "settings"),
         lambda value: isinstance(value, str),
     ),
-    **dict.fromkeys(("error", "monitor"), lambda value: isinstance(value, str | None)),
+    **dict.fromkeys(("error", "monitor", "source"), lambda value: isinstance(value, str | None)),
     "winner": lambda value: value is None or (isinstance(value, str) and value.isalnum()),
     **dict.fromkeys(("total_steps", "pid"), lambda value: isinstance(value, int)),
     "signal": lambda value: value is None or (isinstance(value, int) and 0 < value < 128),

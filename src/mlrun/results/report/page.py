@@ -12,7 +12,7 @@ import mlrun
 from mlrun.errors import InputError
 from mlrun.files import to_json
 from mlrun.results.report.predictions import outcomes_for
-from mlrun.results.viewing.comparison import BOOKKEEPING, compare, goal, short_names
+from mlrun.results.viewing.comparison import BOOKKEEPING, Group, changes_text, compare, short_names
 from mlrun.results.viewing.curves import read_curves, thinned
 from mlrun.results.viewing.entries import Entry, as_text
 from mlrun.results.viewing.notes import notes_of, notes_of_sweeps
@@ -48,18 +48,18 @@ def report_data(entries: Sequence[Entry]) -> dict[str, Any]:
     names, featured = short_names(entries), entries[0]
     sweeps = {entry.name.rpartition("/")[0] for entry in entries}
     title = featured.name if len(entries) == 1 else (len(sweeps) == 1 and sweeps.pop()) or f"{len(entries):,} runs"
-    outcomes, note = outcomes_for(featured.run) if len(entries) == 1 or goal(entries) else ({}, None)
+    outcomes, note = outcomes_for(featured.run) if len(entries) == 1 or each_run.goal else ({}, None)
     return {
         "title": title,
         "made": f"mlrun {mlrun.__version__}, {datetime.now():%Y-%m-%d %H:%M}",
         "keys": each_run.keys,
         "metrics": each_run.metrics,
-        "goal": goal(entries),
-        "runs": [_run(entry, name, each_run.keys, len(entries)) for entry, name in zip(entries, names, strict=True)],
+        "goal": each_run.goal,
+        "runs": [_run(row, name, each_run.keys, len(names)) for row, name in zip(each_run.groups, names, strict=True)],
         "groups": by_setting.cells() if by_setting.grouped else None,
         "shared": {key: as_text(value) for key, value in featured.config.items() if _is_shared(key, value, entries)},
         "facts": _facts(featured) if len(entries) == 1 else {},
-        "notes": _notes(entries),
+        "notes": [*each_run.notes, *_notes(entries)],
         "outcomes": outcomes,
         "outcomesNote": note,
     }
@@ -76,7 +76,8 @@ def _is_shared(key: str, value: Any, entries: Sequence[Entry]) -> bool:
     return value not in (None, []) and all(each.config.get(key) == value for each in entries if each.config)
 
 
-def _run(entry: Entry, name: str, keys: Sequence[str], runs: int) -> dict[str, Any]:
+def _run(row: Group, name: str, keys: Sequence[str], runs: int) -> dict[str, Any]:
+    entry = row.first
     curves = {
         key: curve
         for key, curve in read_curves(entry.run.dir).items()
@@ -95,7 +96,8 @@ def _run(entry: Entry, name: str, keys: Sequence[str], runs: int) -> dict[str, A
         "tags": entry.tags,
         "step": entry.run.step,
         "bestStep": entry.run.best and entry.run.best["step"],
-        "settings": {key: [entry.config[key], as_text(entry.config[key])] for key in keys if key in entry.config},
+        "settings": {key: [row.config[key], row.setting(key)] for key in keys if key in row.config},
+        "changed": changes_text(entry),
         "scores": entry.scores,
         "last": entry.run.metrics,
         "curves": drawn,

@@ -104,6 +104,7 @@ function heading() {
   add(line, "b", { className: run.status }, run.status);
   line.append(` at step ${run.step.toLocaleString("en")}`);
   for (const [name, fact] of Object.entries(report.facts)) line.append(` · ${name === "tags" ? "tags: " : ""}${fact}`);
+  if (run.changed) add(main, "p", {}, `Changed on the way: ${run.changed}. The config below is that of the best step.`);
   if (run.error) add(main, "pre", {}, run.error);
   const tiles = add(main, "div", { className: "tiles" });
   const facts = report.metrics.map((name) => [name, figure(run.scores[name])]);
@@ -123,6 +124,7 @@ function notes() {
 
 function runsTable() {
   const tagged = runs.some((run) => run.tags.length);
+  const changed = runs.some((run) => run.changed);
   const rows = runs.map((run, index) => {
     const box = Object.assign(document.createElement("input"), { type: "checkbox", checked: true, id: `show-${index}` });
     box.setAttribute("aria-label", `Show ${run.name}`);
@@ -135,11 +137,12 @@ function runsTable() {
       ...report.keys.map((key) => ({ text: run.settings[key]?.[1] ?? "-", value: run.settings[key]?.[0] })),
       ...report.metrics.map((name) => ({ text: figure(run.scores[name]), value: run.scores[name] })),
       { text: run.step.toLocaleString("en"), value: run.step },
+      ...(changed ? [{ text: run.changed, value: run.changed || null }] : []),
     ];
   });
   const parent = section("Runs, and the keys that differ", "");
   toggle(parent.heading, "show all", true, (shown) => showRuns([...runs.keys()], shown));
-  table(parent, "runs", ["run", "status", ...(tagged ? ["tags"] : []), ...report.keys, ...report.metrics, "step"], rows);
+  table(parent, "runs", ["run", "status", ...(tagged ? ["tags"] : []), ...report.keys, ...report.metrics, "step", ...(changed ? ["changed"] : [])], rows);
   if (!report.groups) return;
   const [headings, ...groups] = report.groups;
   const cell = (text) => ({ text, value: text === "-" ? null : /^-?\d[\d.e+-]*( ± .*)?$/.test(text) ? parseFloat(text) : text });
@@ -215,7 +218,8 @@ function scale(pairs) {
 }
 
 function parameters() {
-  const metric = report.goal?.[0] ?? report.metrics[0];
+  if (!report.goal) return; // no score is comparable across these runs
+  const [metric, mode] = report.goal;
   const scored = [...runs.keys()].filter((index) => typeof runs[index].scores[metric] === "number");
   if (scored.length < 3 || !report.keys.length) return;
   const score = (index) => runs[index].scores[metric];
@@ -224,7 +228,7 @@ function parameters() {
     [metric, (index) => [score(index), figure(score(index))]],
   ].map(([name, read]) => ({ name, read, ...scale(scored.map(read)) }));
   const told = (index) => [runs[index].name, ...axes.map(({ name, read }) => `${name} = ${read(index)[1]}`)].map(literal).join("<br>");
-  const byScore = scored.toSorted((a, b) => (report.goal?.[1] === "max" ? 1 : -1) * (score(a) - score(b)));
+  const byScore = scored.toSorted((a, b) => (mode === "max" ? 1 : -1) * (score(a) - score(b)));
   const lines = byScore.map((index, rank) => {
     const merit = rank / (byScore.length - 1);
     return {

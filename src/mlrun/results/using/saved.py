@@ -58,7 +58,10 @@ class Saved:
         """The run's data as far as the folder describes it, with `split` or else zeros as its training rows."""
         split = split or ArraySplit(self.zeros("x", 1) | self.zeros("y", 1), self.config.dtype)
         decode = self._decode if "std" in self.preprocessing.get("target", ()) else None
-        return Dataset({"train": split}, self.described["task"], self.classes, self.preprocessing, decode)
+        positive = self.described.get("positive")
+        return Dataset(
+            {"train": split}, self.described["task"], self.classes, self.preprocessing, decode, positive=positive
+        )
 
     def _decode(self, outputs: np.ndarray) -> np.ndarray:
         from mlrun.data.table.preprocessor import Preprocessor

@@ -1,6 +1,7 @@
 """Runs side by side: the keys that differ, and each score's mean and spread over seeds and folds."""
 
 import csv
+import functools
 import io
 import json
 import re
@@ -10,7 +11,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mlrun.results.output import score_text, spreadsheet_text
+from mlrun.results.viewing.comparable import CODE, DATA, Goal, Hidden, Ranking, hidden_differences, rankings
 from mlrun.results.viewing.entries import Entry, as_text, is_number
+from mlrun.results.viewing.history import changes_of
 from mlrun.results.viewing.query import ordered
 
 REPEATS = ("seed", "data.fold")
@@ -32,6 +35,8 @@ class Score(NamedTuple):
 @dataclass(frozen=True)
 class Group:
     entries: list[Entry]
+    hidden: dict[str, str]  # stand-ins for keys, where the data or the code differs between runs
+    ranked_by: Goal | None = None
 
     @property
     def first(self) -> Entry:
@@ -46,8 +51,17 @@ class Group:
         spread = statistics.stdev(values) if values[1:] else None
         return Score(statistics.mean(values) if values else None, spread, len(values))
 
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """A key that changed on the way has each value under which one of the runs did best."""
+        config = self.first.config | self.hidden
+        for key in {change["key"] for change in changes_of(self.first.source)} & config.keys():
+            values = dict.fromkeys(as_text(entry.config.get(key)) for entry in self.entries)
+            config |= {key: " or ".join(values)} if len(values) > 1 else {}
+        return config
+
     def setting(self, key: str) -> str:
-        return as_text(self.first.config[key]) if key in self.first.config else ABSENT
+        return as_text(self.config[key]) if key in self.config else ABSENT
 
 
 @dataclass(frozen=True)
@@ -55,6 +69,8 @@ class Comparison:
     groups: list[Group]
     keys: list[str]
     metrics: list[str]
+    goal: Goal | None  # the score by which all the runs can be ranked, if there is one
+    notes: list[str]  # what a reader must know before trusting the order
 
     @property
     def grouped(self) -> bool:
@@ -66,6 +82,12 @@ class Comparison:
         known = [group.first.details for group in self.groups]
         return {"engine": [each.engine_label for each in known]} if any(each.simulated for each in known) else {}
 
+    @property
+    def _changes(self) -> dict[str, list[str]]:
+        """A column for when a run was resumed with changes."""
+        cells = [changes_text(group.first) for group in self.groups]
+        return {"changed": cells} if any(cells) else {}
+
     def document(self) -> dict[str, Any]:
         rows = [
             {
@@ -73,14 +95,16 @@ class Comparison:
                 "status": group.first.run.status,
                 "simulated": group.first.details.simulated,
                 "tags": group.tags,
-                "config": {key: group.first.config[key] for key in self.keys if key in group.first.config},
+                "config": {key: group.config[key] for key in self.keys if key in group.config},
+                "changes": changes_of(group.first.source),
+                "ranked_by": group.ranked_by and group.ranked_by[0],
                 "metrics": {
                     name: dict(zip(("mean", "std", "count"), group.score(name), strict=True)) for name in self.metrics
                 },
             }
             for group in self.groups
         ]
-        return {"keys": self.keys, "metrics": self.metrics, "rows": rows}
+        return {"keys": self.keys, "metrics": self.metrics, "rows": rows, "notes": self.notes}
 
     def cells(self) -> list[list[str]]:
         """For reading, the header first. Columns that say nothing are left out."""
@@ -101,11 +125,13 @@ class Comparison:
         columns |= {key: [group.setting(key) for group in self.groups] for key in self.keys}
         columns |= {"count": [str(len(group.entries)) for group in self.groups]} if self.grouped else {}
         columns |= {name: [str(group.score(name)) for group in self.groups] for name in self.metrics}
+        columns |= self._changes
         return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
     def markdown(self) -> str:
         header, *rows = ([_markdown_text(cell) for cell in row] for row in self.cells())
-        return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+        table = "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+        return table + "".join(f"\n{_markdown_text(note)}\n" for note in self.notes)
 
     def csv(self) -> str:
         """With every digit, and the spread in columns of its own."""
@@ -113,12 +139,12 @@ class Comparison:
         rows: list[list[Any]] = [["run", "status", "tags", *self.keys, "count"]]
         rows[0] += [name + part for name in self.metrics for part in parts]
         for group in self.groups:
-            config, names = group.first.config, " ".join(entry.name for entry in group.entries)
+            config, names = group.config, " ".join(entry.name for entry in group.entries)
             settings = [config.get(key, "") for key in self.keys]
             settings = [each if is_number(each) else as_text(each) for each in settings]
             scores = [value for name in self.metrics for value in group.score(name)[: len(parts)]]
             rows.append([names, group.first.run.status, ", ".join(group.tags), *settings, len(group.entries), *scores])
-        for name, cells in self._engines.items():
+        for name, cells in (self._engines | self._changes).items():
             rows = [[*row, cell] for row, cell in zip(rows, [name, *cells], strict=True)]
         text = io.StringIO()
         csv.writer(text).writerows([spreadsheet_text(c) if isinstance(c, str) else c for c in row] for row in rows)
@@ -128,26 +154,43 @@ class Comparison:
 def compare(
     entries: Sequence[Entry], metrics: Sequence[str] = (), group: bool = True, sort: str | None = None
 ) -> Comparison:
-    """Best first, where all the runs monitor the same thing and no `sort` is given."""
-    groups = _grouped(entries) if group else [Group([entry]) for entry in entries]
-    keys = differing_keys([each.first for each in groups])
+    """Unless `sort` is given, runs whose scores are comparable stand together, with the best first."""
+    hidden = hidden_differences(entries)
+    parts, groups = rankings(entries, hidden), []
+    for part in parts:
+        alone = [Group([entry], hidden[entry.run.dir], part.goal) for entry in part.entries]
+        groups += _best_first(_grouped(part, hidden) if group else alone, part.goal)
+    keys = differing_keys(groups)
     if any(each.entries[1:] for each in groups):
         keys = [key for key in keys if key not in REPEATS]
-    watched = goal(entries)
     if sort:
         key = sort.removeprefix("-")
         values = [each.score(key).mean if "/" in key else each.first.value(key) for each in groups]
         groups = ordered(groups, values, descending=key != sort)
-    elif watched:
-        groups = ordered(groups, [each.score(watched[0]).mean for each in groups], descending=watched[1] == "max")
-        groups.sort(key=lambda each: each.first.run.status != "completed")
-    return Comparison(groups, keys, list(metrics) or headline_metrics(entries))
+    ranked = [part for part in parts if part.goal]
+    goal = ranked[0].goal if len(ranked) == 1 else None
+    return Comparison(groups, keys, list(metrics) or headline_metrics(entries), goal, _notes(ranked, keys, sort))
 
 
-def goal(entries: Sequence[Entry]) -> tuple[str, str] | None:
-    """What all the runs monitor, and whether min or max is better."""
-    goals = {(entry.monitor, entry.details.mode) for entry in entries if entry.details.mode}
-    return goals.pop() if len(goals) == 1 else None
+def _best_first(groups: list[Group], goal: Goal | None) -> list[Group]:
+    if goal:
+        groups = ordered(groups, [each.score(goal[0]).mean for each in groups], descending=goal[1] == "max")
+    return sorted(groups, key=lambda each: each.first.run.status != "completed")
+
+
+def _notes(ranked: Sequence[Ranking], keys: Sequence[str], sort: str | None) -> list[str]:
+    notes = []
+    if DATA in keys:
+        notes.append(f"The data differs between runs with the same data settings. {DATA} tells them apart.")
+    if CODE in keys:
+        notes.append(f"The code differs between these runs. {CODE} tells them apart.")
+    if ranked[1:]:
+        how = "so this order is no ranking" if sort else "so each is ranked only among those like it"
+        notes.append(f"These runs are not all scored on the same data by the same measure, {how}.")
+    for part in ranked:
+        if part.goal and not sort and any(entry.monitor != part.goal[0] for entry in part.entries):
+            notes.append(f"Runs that differ in their loss or monitor are ranked by {part.goal[0]}, which they share.")
+    return list(dict.fromkeys(notes))
 
 
 def headline_metrics(entries: Sequence[Entry]) -> list[str]:
@@ -160,8 +203,8 @@ def headline_metrics(entries: Sequence[Entry]) -> list[str]:
     return sorted(names, key=lambda name: name.startswith("test/"))
 
 
-def differing_keys(entries: Sequence[Entry]) -> list[str]:
-    configs = [_settings(entry) for entry in entries if entry.config]
+def differing_keys(groups: Sequence[Group]) -> list[str]:
+    configs = [_settings(group.config) for group in groups if group.config]
     keys = dict.fromkeys(key for config in configs for key in config)
     sections = list(dict.fromkeys(key.partition(".")[0] for key in keys))
     differing = [key for key in keys if len({json.dumps(config.get(key, ())) for config in configs}) > 1]
@@ -175,7 +218,7 @@ def differing_keys(entries: Sequence[Entry]) -> list[str]:
         alike = len({json.dumps(config[key]) for config in configs if key in config}) == 1
         having = {str(config.get(target, config.get(name))) for config in configs if key in config}
         lacking = {str(config.get(target, config.get(name))) for config in configs if key not in config}
-        return key != name and not key.endswith("_target_") and alike and having.isdisjoint(lacking)
+        return key not in (name, DATA) and not key.endswith("_target_") and alike and having.isdisjoint(lacking)
 
     def follows_data(key: str) -> bool:
         return all(_FILLED_IN.fullmatch(str(config[key])) for config in configs if key in config)
@@ -191,20 +234,30 @@ def short_names(entries: Sequence[Entry]) -> list[str]:
     return names if len(set(names)) == len(names) else [str(entry.run.dir) for entry in entries]
 
 
-def _settings(entry: Entry) -> dict[str, Any]:
-    return {key: value for key, value in entry.config.items() if key.partition(".")[0] not in BOOKKEEPING}
+def changes_text(entry: Entry) -> str:
+    """What a run's resumes changed. The keys beside its score hold their values at the best step."""
+    return "; ".join(
+        f"{each['key']} {as_text(each.get('old'))} to {as_text(each['new'])} after step {each['step']:,}"
+        for each in changes_of(entry.source)
+    )
 
 
-def _grouped(entries: Sequence[Entry]) -> list[Group]:
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key.partition(".")[0] not in BOOKKEEPING}
+
+
+def _grouped(ranking: Ranking, hidden: Hidden) -> list[Group]:
     """An unfinished run is not averaged with finished ones, nor a run with another of the same seed and fold."""
     groups: dict[tuple[str, int], Group] = {}
     taken: dict[tuple[str, str], int] = {}
-    for entry in entries:
-        settings = _settings(entry)
+    for entry in ranking.entries:
+        # Runs that were changed alike repeat one experiment, on whichever side of the change each did best.
+        changes = changes_of(entry.source)
+        settings = _settings(entry.config) | hidden[entry.run.dir] | {each["key"]: None for each in changes}
         repeat = json.dumps([settings.pop(key, None) for key in REPEATS])
-        kind = json.dumps([settings or str(entry.run.dir), entry.run.status], sort_keys=True)
+        kind = json.dumps([settings or str(entry.run.dir), entry.run.status, changes], sort_keys=True)
         taken[kind, repeat] = copy = taken.get((kind, repeat), -1) + 1
-        groups.setdefault((kind, copy), Group([])).entries.append(entry)
+        groups.setdefault((kind, copy), Group([], hidden[entry.run.dir], ranking.goal)).entries.append(entry)
     return list(groups.values())
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mlrun.errors import InputError
+from mlrun.results.viewing.history import at_best_step
 from mlrun.runs.details import Details, details
 from mlrun.runs.run import Run, find_run_or_sweep, list_runs
 from mlrun.runs.tickets import Queue
@@ -36,7 +37,8 @@ class Entry:
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        return read_config(self.source.dir) if self.details.has_begun else {}
+        """As it stood at the best checkpoint, so that a score is shown beside the settings that earned it."""
+        return at_best_step(read_config(self.source.dir), self.source) if self.details.has_begun else {}
 
     @functools.cached_property
     def scores(self) -> dict[str, float | None]:
