@@ -17,9 +17,9 @@ from mlrun.results.viewing.history import changes_of
 from mlrun.results.viewing.query import Query, require_known
 from mlrun.runs.details import details
 from mlrun.runs.run import Run, find_run_or_sweep, list_runs, summary
+from mlrun.runs.tickets import Queue
 from mlrun.sweep.leaderboard import document, ranked, winner
 from mlrun.sweep.ledger import Ledger
-from mlrun.sweep.slurm.tickets import Queue
 
 _MOST_PROBLEMS = 10
 

@@ -29,7 +29,7 @@ from mlrun.results.viewing.entries import Entry, as_text, read_config
 from mlrun.results.viewing.history import at_best_step
 from mlrun.runs.details import details, document
 from mlrun.runs.run import Run, find_run_or_sweep, read_run, summary
-from mlrun.sweep.slurm.tickets import Queue, read_ticket
+from mlrun.runs.tickets import Queue, read_ticket
 
 _LIVE = ("queued", "running")
 _POLL_SECONDS, _QUEUE_SECONDS = 0.5, 30

@@ -32,7 +32,7 @@ from mlrun.cli.terminal import (
 from mlrun.errors import InputError
 from mlrun.runs.details import details
 from mlrun.runs.run import Run, find_run_or_sweep, summary
-from mlrun.sweep.slurm.tickets import read_ticket
+from mlrun.runs.tickets import read_ticket
 
 
 def train(

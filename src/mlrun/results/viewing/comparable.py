@@ -6,12 +6,11 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from mlrun.experiment.comparable import differences
 from mlrun.files import read_regular
 from mlrun.results.viewing.entries import Entry
 
 DATA, CODE, VERSION = "data.fingerprint", "code.fingerprint", "mlrun.version"
-# The data's keys that say which question a score answers.
-_QUESTION = ("data.name", "data._target_", "data.target", "data.task", "data.unit", "data.weight", "data.positive")
 _DIGITS = 8
 
 Goal = tuple[str, str]  # a score's name, and whether min or max is better
@@ -43,9 +42,11 @@ def rankings(entries: Sequence[Entry], hidden: Hidden) -> list[Ranking]:
     paths: dict[str | None, Any] = {}  # by fingerprint, since data that has only moved is the same
 
     def question(entry: Entry) -> str:
-        config = entry.config
+        config = _set_keys(entry)
+        deciding = differences([config, {}])
+        keys = {*deciding.targets, *deciding.rows, "data.positive"} - {"data.path", "data.val_path", "data.root"}
         path = paths.setdefault(entry.details.fingerprint, config.get("data.val_path") or config.get("data.path"))
-        return json.dumps([path, hidden[entry.run.dir].get(DATA), *map(config.get, _QUESTION)])
+        return json.dumps([path, hidden[entry.run.dir].get(DATA), {key: config.get(key) for key in sorted(keys)}])
 
     found = []
     begun = [entry for entry in entries if entry.details.mode]
@@ -59,6 +60,14 @@ def rankings(entries: Sequence[Entry], hidden: Hidden) -> list[Ranking]:
     return [*found, Ranking(waiting, None)] if waiting else found
 
 
+def _set_keys(entry: Entry) -> dict[str, Any]:
+    """Without the defaults that only some losses, and only newer runs, spell out."""
+    config = {key: value for key, value in entry.config.items() if value is not None}
+    if config.get("loss.ignore_index") == -100:
+        del config["loss.ignore_index"]
+    return config
+
+
 def _parted(entries: Sequence[Entry], kind: Callable[[Entry], Hashable]) -> list[list[Entry]]:
     parts: dict[Hashable, list[Entry]] = {}
     for entry in entries:
@@ -70,16 +79,16 @@ def _measure(entry: Entry, code: str | None) -> Hashable:
     """A loss, or one of its terms, means the same only under the same settings and, if it is the user's, code."""
     from mlrun.nn.metrics import METRICS
 
-    name, config = entry.monitor.partition("/")[2], entry.config
+    name, config = entry.monitor.partition("/")[2], _set_keys(entry)
     definition: dict[str, Any] = {}
     if name not in METRICS:
-        definition = {key: value for key, value in config.items() if key.startswith("loss.") and value is not None}
-        if definition.get("loss.name") == "model" or entry.details.tier == "lightning":
+        definition = {key: value for key, value in config.items() if key.startswith("loss.")}
+        in_model = config.get("loss.name") == "model" or config.get("data.name") == "rollouts"
+        if in_model or entry.details.tier == "lightning":
             definition["model"] = entry.details.model
+            definition |= {key: config.get(key) for key in differences([config, {}], model_has_loss=True).own_loss}
         if "model" in definition or "loss._target_" in definition:
             definition["code"] = code
-        if definition.get("loss.ignore_index") == -100:  # the default, which older runs do not spell out
-            del definition["loss.ignore_index"]
     return entry.monitor, entry.details.mode, json.dumps(definition, sort_keys=True)
 
 
@@ -106,7 +115,7 @@ def _data_versions(entries: Sequence[Entry]) -> list[str]:
     found = {}
     for cohort in _parted(entries, settings):
         versions = _versions_in(cohort)
-        if len(set(versions)) > 1:
+        if len(set(versions)) > 1 and cohort[0].details.data != "rollouts":  # which a program makes for itself
             found |= {entry.run.dir: version for entry, version in zip(cohort, versions, strict=True)}
     return [found.get(entry.run.dir, "") for entry in entries]
 
