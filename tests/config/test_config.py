@@ -74,6 +74,11 @@ def test_paths_are_taken_literally(project, write, name):
     assert plan[0].trials == 2
 
 
+def test_a_name_that_is_not_utf_8_survives_being_saved(write):
+    texts = {"name": "caf\udce9", "typed": r"\uDCE9", "both": "\udce9\\uDC"}
+    assert load(write(dataclasses.replace(load(), vars=texts).to_yaml())).vars == texts
+
+
 def test_a_relative_path_starts_at_the_file_that_has_it(project, write):
     conf = write("data: {name: arrays, path: d.npz}\nruns_dir: ~/elsewhere", "sub/my.yaml")
     assert load(conf).data.path == str(project / "sub/d.npz")
@@ -112,7 +117,7 @@ def test_a_file_loads_however_it_was_saved(write, encoding, newline):
         ("seed: ???", r"must be given"),
         ("run_id: ../up", r"run_id must be a folder's name"),
         ("vars: {a: '${vars.b}', b: '${vars.a}'}", r"refers to itself"),
-        ('run_id: "\\ud800"', r"run_id must be a folder's name"),
+        ('run_id: "\\ud800"', r"line 1: not valid YAML .*invalid Unicode character"),
         ("defaults: [{a: '${.}'}]", r"defaults list cannot be followed"),
         ("defaults: [nothing]", r"defaults list cannot be followed"),
         ("experiment: digits_mpl", r"Did you mean 'digits_mlp'"),

@@ -6,9 +6,11 @@ import sys
 
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlrun.errors import InputError
 from mlrun.experiment.config.overrides import parse_override
 
 PIECES = [*"0017_..eE+-/:*@%?|ab", "inf", "NaN", "null", "True", "false", "1e-3", "10"]
@@ -43,3 +45,12 @@ def test_plain_overrides_load_neither_hydra_nor_omegaconf():
         "print({'hydra', 'omegaconf'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("text", ["[1,2,]", "[1,2", "[,]", "[1,,2]", "[[1],]", "[1]]", "{a:1", "{a:1,}", "[é,]"])
+def test_a_list_or_section_that_hydra_refuses_is_refused(text):
+    with pytest.raises(HydraException):
+        OverridesParser.create().parse_override(f"a={text}")
+    with pytest.raises(InputError, match="Correct it, or put it in quotes"):
+        parse_override(f"a={text}")
+    assert parse_override(f"a='{text}'").value == text

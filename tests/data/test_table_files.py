@@ -190,7 +190,7 @@ REFUSED = {
     "text in xlsx": (as_xlsx(s=[[], NAMES, *ROWS, ["x", *ROWS[0][1:]]]), {}, "sheet 's', row 63: 'x' in the column"),
     "unknown sheet": (SAVED["xlsx"], {"sheet": "other"}, "no sheet 'other'.* It has: plants"),
     "a key of another format": (CLEAN, {"sheet": "one"}, "data.sheet does nothing"),
-    "utf-8 with a fault": (CLEAN.encode() + b"1,\xff,,,,,setosa\n", {}, "line 62: this is not utf-8"),
+    "utf-8 with a fault": (CLEAN.encode() + b"1,\xff\n", {"encoding": "utf-8"}, "line 62: this is not utf-8"),
 }
 
 

@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,18 +15,11 @@ BLOCK_BYTES = 2**23
 MAX_UNPACKED_BYTES = 2**34
 MAX_PACKING_RATIO = 500  # real tables reach about 100; gzip's own maximum is 1,032
 _RATIO_FROM = 2**26
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# Western text has an accent here and there. Whole words of high bytes are Cyrillic, Greek or East Asian.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|(?:[\x81-\x90][\x40-\xff]){2}")
+_UNICODE = ["ascii", "utf_8", "utf_16", "utf_32"]
 
 
 class NotText(InputError):
-    """The file is binary."""
+    """The file is binary, or in an encoding that has to be named."""
 
 
 class _ShortReads:
@@ -57,25 +49,38 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
 
 
-class TextFile:
-    """Without a given encoding: what a byte-order mark says, else UTF-8, else `legacy` or Windows-1252."""
+def find_encoding(raw: bytes, legacy: str = "cp1252") -> str | None:
+    """None if it is neither Unicode nor text in the `legacy` encoding."""
+    from charset_normalizer import from_bytes
 
+    unmarked = ["utf_16_le", "utf_16_be"] if b"\0" in raw else []
+    # The default threshold suits prose, and would refuse a table that is full of signs such as £ and °.
+    matches = from_bytes(raw, cp_isolation=[*_UNICODE, legacy, *unmarked], threshold=1, preemptive_behaviour=False)
+    return min((match.encoding for match in matches), key=lambda name: name not in _UNICODE, default=None)
+
+
+class TextFile:
     def __init__(
         self, path: Path, encoding: str | None = None, legacy: str | None = None, size: int | None = None
     ) -> None:
-        self.path, self._legacy, self._size = path, legacy, min(size or BLOCK_BYTES, BLOCK_BYTES)
+        self.path, self._size = path, min(size or BLOCK_BYTES, BLOCK_BYTES)
+        self._legacy = codecs.lookup(legacy or "cp1252").name
         self.encoding = encoding  # None for as long as all that was read is ASCII
 
     def blocks(self) -> Iterator[bytes]:
         decoder, done = None, 0
         for block in self._raw_blocks():
-            if not done:
-                self.encoding = self.encoding or self._wide_encoding(block)
-            if self.encoding is None and block.isascii():
+            encoding = self.encoding or find_encoding(block, self._legacy)
+            if encoding is None:
+                raise NotText(
+                    f"{self.path} is not a text file in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8, or "
+                    "set data.encoding, for example to cp1251, shift_jis or gbk."
+                )
+            if self.encoding is None and block.isascii() and encoding in ("ascii", "utf_8"):
                 yield block
             else:
-                self.encoding = self.encoding or self._narrow_encoding(block)
-                decoder = decoder or codecs.getincrementaldecoder(self.encoding)()
+                self.encoding = codecs.lookup(encoding).name
+                decoder = decoder or codecs.getincrementaldecoder(encoding)()
                 text = self._decode(decoder, block, done)
                 yield (text if done else text.lstrip("\ufeff")).encode(errors="replace")
             done += len(block)
@@ -86,7 +91,7 @@ class TextFile:
         with reading(self.path), self.path.open("rb") as stored:
             packed = stored.peek(2)[:2] == b"\x1f\x8b"
             file, size = gzip.GzipFile(mode="rb", fileobj=_ShortReads(stored)) if packed else stored, 0
-            while block := file.read(self._size):
+            while block := _whole_characters(file, self._size):
                 size += len(block)
                 if packed and size > min(MAX_UNPACKED_BYTES, max(_RATIO_FROM, MAX_PACKING_RATIO * stored.tell())):
                     raise InputError(
@@ -94,33 +99,6 @@ class TextFile:
                         "its size, which is the limit. If that is meant, unpack it first."
                     )
                 yield block
-
-    def _wide_encoding(self, start: bytes) -> str | None:
-        marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-        head = start[:4096]
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if marked or (max(even, odd) > len(head) / 5 and min(even, odd) < len(head) / 50):
-            return marked or ("utf-16-le" if odd > even else "utf-16-be")
-        if len(re.findall(rb"[\x00-\x08\x0e-\x19\x1c-\x1e]", head)) > max(2, len(head) / 25):
-            raise NotText(f"{self.path} is not a text file. Check the path, or export it again.")
-        return None
-
-    def _narrow_encoding(self, block: bytes) -> str:
-        try:
-            codecs.getincrementaldecoder("utf-8")().decode(block, final=len(block) < self._size)
-        except UnicodeDecodeError as error:
-            if self._legacy:
-                return self._legacy
-            # UTF-8 with a fault is refused where the fault is, rather than garbled throughout.
-            if not block[: error.start].isascii():
-                return "utf-8"
-            if _NOT_WESTERN.search(block):
-                raise InputError(
-                    f"{self.path} is neither UTF-8 nor Western text. Save it as UTF-8, or set data.encoding, for "
-                    "example to cp1251, shift_jis or gbk."
-                ) from None
-            return "cp1252"
-        return "utf-8"
 
     def _decode(self, decoder: codecs.IncrementalDecoder, block: bytes, done: int) -> str:
         try:
@@ -132,3 +110,11 @@ class TextFile:
             raise InputError(
                 f"{self.path}, {place}: this is not {self.encoding} text. Save it as UTF-8, or set data.encoding."
             ) from None
+
+
+def _whole_characters(file: io.BufferedIOBase, size: int) -> bytes:
+    """About `size` bytes: a multiple of four, of which the last is ASCII, so that no character is cut in two."""
+    parts = [file.read(size + -size % 4)]
+    while not parts[-1][-1:].isascii() and len(parts) < 2**16:
+        parts.append(file.read(4))
+    return b"".join(parts)

@@ -1,6 +1,5 @@
 """Config files as people save them, read into plain values that remember their lines, and written back."""
 
-import codecs
 import contextlib
 import copy
 import functools
@@ -13,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from mlrun.data.decoding import find_encoding
 from mlrun.errors import InputError
 from mlrun.settings import Origin, join_key
 
@@ -32,12 +32,10 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,99})")
 _FLOAT = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)")
 _TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map", "int", "float", "bool", "null")}
 _NUMBERED = re.compile(r"0|-?[1-9][0-9]{0,17}")
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+# A file name that is not UTF-8 is saved with escapes from \uDC80, which libyaml refuses. Private characters stand in.
+_ESCAPE, _STAND_IN = r"\uDC", r"\U0010FE"
+_SURROGATES = {0x10FE00 + byte: 0xDC00 + byte for byte in range(256)}
 
 
 @dataclass
@@ -84,16 +82,10 @@ _parse_once = functools.lru_cache(maxsize=64)(_parse)
 
 
 def _compose(text: str, path: Path) -> yaml.Node | None:
-    def with_loader(loader: Any) -> yaml.Node | None:
-        _require_small(yaml.parse(text, loader), path)
-        return yaml.compose(text, loader)
-
-    # libyaml is ten times as fast, but PyYAML's own parser reads a little more, and explains itself better.
-    if yaml.__with_libyaml__:
-        with contextlib.suppress(yaml.YAMLError, ValueError):
-            return with_loader(yaml.CBaseLoader)
+    text = text.replace(_ESCAPE, _STAND_IN)
     try:
-        return with_loader(yaml.BaseLoader)
+        _require_small(yaml.parse(text, _LOADER), path)
+        return yaml.compose(text, _LOADER)
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise _syntax_error(path, text, error) from error
 
@@ -125,20 +117,20 @@ def _decode(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is larger than the {MAX_BYTES:,} bytes that a config may have. Is it the right file?")
-    marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark)), None)
-    for encoding in [marked] if marked else ["utf-8-sig", "cp1252"]:
-        try:
-            return re.sub(r"\r\n?", "\n", raw.decode(encoding)).removesuffix("\x1a")
-        except UnicodeDecodeError:
-            continue
-    raise InputError(f"{path} is not text in an encoding that mlrun knows. Save it as UTF-8.")
+    encoding = "utf-8" if path.is_relative_to(SHIPPED) else find_encoding(raw)
+    if encoding is None:
+        raise InputError(f"{path} is not text in an encoding that mlrun knows. Save it as UTF-8.")
+    return re.sub(r"\r\n?", "\n", raw.decode(encoding)).removeprefix("\ufeff").removesuffix("\x1a")
 
 
 def _syntax_error(path: Path, text: str, error: Exception) -> InputError:
     mark = getattr(error, "problem_mark", None)
     if mark is None:
         return InputError(f"{path} holds control characters, so it is no YAML file. Save it as UTF-8 text.")
-    place = f"{path}, line {mark.line + 1}"
+    last = text.rstrip().count("\n")  # what is left open is only noticed past the end
+    place = f"{path}, line {min(mark.line, last) + 1}"
+    if "nesting depth" in str(error):  # libyaml looks ahead, and so may reach its own limit first
+        return InputError(f"{path} is nested more than {MAX_DEPTH} deep. Flatten it.")
     if text[mark.index : mark.index + 1] == "\t":
         return InputError(f"{place}: YAML does not allow a tab here. Use spaces.")
     if "\xa0" in text:
@@ -148,6 +140,10 @@ def _syntax_error(path: Path, text: str, error: Exception) -> InputError:
         )
     cause = ", ".join(filter(None, (getattr(error, "context", ""), getattr(error, "problem", ""))))
     return InputError(f"{place}: not valid YAML ({cause}). Check the indentation, and put odd text in 'single quotes'.")
+
+
+def _scalar(text: str) -> str:
+    return text.translate(_SURROGATES).replace(_STAND_IN, _ESCAPE)
 
 
 def _plain(text: str) -> Any:
@@ -170,14 +166,14 @@ class _Reader:
             raise self._error(node, f"a config may have {MAX_VALUES:,} values, nested {MAX_DEPTH} deep. Simplify it.")
         if node.tag not in _TAGS:
             raise self._error(node, f"the tag {node.tag} is not supported. Write a plain value, or use _target_.")
-        text = node.value if isinstance(node, yaml.ScalarNode) else None
+        text = _scalar(node.value) if isinstance(node, yaml.ScalarNode) else None
         self._size += len(text or "")
         if self._size > MAX_BYTES:
             raise self._error(node, f"with its aliases, the config passes {MAX_BYTES:,} characters. Simplify it.")
         if key and self._folder is not None:
             self.origins[key] = Origin(self._place(named_at or node), self._folder, text)
-        if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style else _plain(node.value)
+        if text is not None:
+            return text if node.style else _plain(text)
         if isinstance(node, yaml.SequenceNode):
             return [self.value(item, f"{key}.{index}", depth + 1) for index, item in enumerate(node.value)]
         return self._mapping(node, key, depth)

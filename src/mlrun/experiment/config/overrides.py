@@ -28,10 +28,14 @@ _WORDS = {"true": True, "false": False, "null": None}
 @dataclass(frozen=True)
 class Override:
     key: str
-    value: Any
+    value: Any  # with `remove`, what the key must hold, unless this is None
     origin: Origin
     remove: bool = False
     typed: str = ""  # the whole argument, if it came from a command line
+
+
+class _Malformed(Exception):
+    """A value that was meant as a list or a section."""
 
 
 def parse_override(argument: str) -> Override:
@@ -41,14 +45,17 @@ def parse_override(argument: str) -> Override:
     name = key.lstrip("+~")
     if key.startswith("~") and not equals:
         return Override(name, None, Origin(), remove=True, typed=argument)
-    if not equals or not re.fullmatch(r"[\w/@-]+(\.[\w-]+)*", name) or name.startswith("-") or "~" in key:
+    if not equals or not re.fullmatch(r"[\w/@-]+(\.[\w-]+)*", name) or name.startswith("-") or "~" in key[1:]:
         raise InputError(f"'{argument[:80]}' is not a setting. Write key=value with no spaces, as in seed=1.")
     if len(text) > MAX_LENGTH:
         raise InputError(f"{name} is longer than {MAX_LENGTH:,} characters. Put it in a config file.")
     if _depth(text) > MAX_DEPTH:
         raise InputError(f"{name} is nested more than {MAX_DEPTH} deep. Flatten it.")
-    value, several = _read(text)
-    return Override(name, value, Origin(text=text, several=several), typed=argument)
+    try:
+        value, several = _read(text)
+    except _Malformed as error:
+        raise InputError(f"'{argument[:80]}' {error}. Correct it, or put it in quotes if it is text.") from None
+    return Override(name, value, Origin(text=text, several=several), remove=key.startswith("~"), typed=argument)
 
 
 def _depth(text: str) -> int:
@@ -88,8 +95,22 @@ def _read_with_hydra(text: str) -> tuple[Any, bool]:
     try:
         parsed = OverridesParser.create().parse_override(f"key={text}")
     except (HydraException, RecursionError, ValueError):
-        quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-        if text.startswith("[") and text.endswith("]") and not re.search(r"[\[\]{}'\"]", text[1:-1]):
-            return [_read(item.strip())[0] for item in text[1:-1].split(",")], False  # such as [größe,*.bias]
-        return text[1:-1] if quoted else text, False
+        return _read_literally(text), False
     return (text, True) if parsed.is_sweep_override() else (_unless_overflowed(parsed.value(), text), False)
+
+
+def _read_literally(text: str) -> Any:
+    """What Hydra refuses may be a path or a name, with characters that its grammar lacks."""
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        return text[1:-1]
+    if re.fullmatch(r"\[[^\[\]{}'\"]*\]", text):  # such as [größe,*.bias]
+        items = [item.strip() for item in text[1:-1].split(",")]
+        if "" in items:
+            raise _Malformed("has a comma with no value beside it")
+        return [_read(item)[0] for item in items]
+    if text.startswith(("[", "{")):
+        if text.count("[") != text.count("]") or text.count("{") != text.count("}"):
+            raise _Malformed("has a bracket without its pair")
+        if text.endswith(("]", "}")) and re.search("[,:]", text):
+            raise _Malformed("is not a list such as [1,2], or a section such as {a:1}")
+    return text
