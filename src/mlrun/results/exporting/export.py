@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 import mlrun
 from mlrun.errors import InputError, users_code
 from mlrun.files import to_json
 from mlrun.graph import Arrays
-from mlrun.optim.update import scored_weights
 from mlrun.results.exporting.free_batch import SIZES, generalise
+from mlrun.results.exporting.weights import weights_file
 from mlrun.results.output import format_of, writing
 from mlrun.results.using.network import Network
 from mlrun.results.using.saved import Saved
@@ -42,7 +41,7 @@ _RECIPES = {
 def export(saved: Saved, out: Path) -> dict[str, Any]:
     """Returns what `--json` prints."""
     form, beside = format_of(out, (".safetensors", ".onnx")), description_path(out)
-    content, error = _onnx(saved) if form == ".onnx" else (_weights(saved), None)
+    content, error = _onnx(saved) if form == ".onnx" else (weights_file(saved), None)
     with writing(out) as file, writing(beside) as description:
         file.write(content)
         description.write((to_json(_description(saved, form), indent=2) + "\n").encode())
@@ -52,11 +51,6 @@ def export(saved: Saved, out: Path) -> dict[str, Any]:
 
 def description_path(out: Path) -> Path:
     return Path(f"{out}.json")
-
-
-def _weights(saved: Saved) -> bytes:
-    weights = scored_weights(saved.checkpoint.arrays)
-    return safetensors.numpy.save({name.removeprefix("model/"): array for name, array in weights.items()})
 
 
 def _description(saved: Saved, form: str) -> dict[str, Any]:
