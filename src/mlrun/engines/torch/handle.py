@@ -17,7 +17,6 @@ from mlrun.engines.torch.networks import GraphNetwork, Network
 from mlrun.engines.torch.own_optimizer import OwnOptimization
 from mlrun.engines.torch.pace import steps_to_queue
 from mlrun.engines.torch.packing import pack, unpack
-from mlrun.engines.torch.precision import LossScale
 from mlrun.engines.torch.ranks import RANKS, Ranks
 from mlrun.engines.torch.trainer import make_callbacks
 from mlrun.engines.torch.updating import FusedAdam, GraphUpdate, mean_buffers
@@ -26,6 +25,7 @@ from mlrun.optim.update import EMA
 from mlrun.training.driver import drive
 from mlrun.training.engine import ENGINE_STATE, Course, Handle, Outcome, Step
 from mlrun.training.loop import Loop
+from mlrun.training.loss_scale import LossScale
 
 if TYPE_CHECKING:
     from mlrun.engines.torch.engine import TorchEngine
