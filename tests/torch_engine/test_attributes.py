@@ -40,12 +40,15 @@ class Restless(torch.nn.Module):
         self.others = [random.Random(3), np.random.RandomState(4)]
         self.options = {"make": lambda: 1, "beta": 1.0}
         self.recent, self.counts = collections.deque(maxlen=2), np.zeros(3)
+        self.hidden = [torch.nn.BatchNorm1d(1).requires_grad_(False)]  # in no state_dict
         self.carried, self.phase, self.act, self.fresh = None, Phase.WARM, torch.tanh, True
 
     def forward(self):
         self.seen += 1
         output, self.carried = self.cell(torch.rand(1, 2, generator=self.torch_rng), self.carried)
         self.turn *= 1j
+        self.hidden[0].weight += 1
+        output = self.hidden[0](output.T) + self.hidden[0].running_mean
         self.heat = self.heat * 0.5
         self.options["beta"] *= 0.9
         self.recent.append(Pair(self.others[0].random(), self.others[1].randn()))
@@ -53,11 +56,16 @@ class Restless(torch.nn.Module):
         if self.seen == 2:
             self.meter, self.groups, self.late = Meter(), collections.defaultdict(list), np.random.default_rng(5)
             self.phase, self.act, self.alias, self.cell.note = Phase.COLD, torch.relu, self.groups, {1, 2}
+            self.drop, self.series = torch.nn.Dropout(1.0), list(range(7))
             del self.fresh
         if self.seen >= 2:
+            self.register_buffer("cache", self.drop(torch.ones(self.seen)), persistent=False)
+            self.series.append(len(self.cache))
             self.meter.total += self.late.random()
             self.alias[self.seen].append(self.options["make"]())
-        shown = {name: getattr(self, name, None) for name in ("meter", "groups", "fresh", "start", "heat", "turn")}
+        shown = {
+            name: getattr(self, name, None) for name in ("meter", "series", "groups", "fresh", "start", "heat", "turn")
+        }
         rest = self.options["beta"], self.recent, self.counts, self.phase, getattr(self.cell, "note", None)
         return repr((self.act(output).tolist(), shown, rest))
 
@@ -113,18 +121,38 @@ def test_what_cannot_be_saved_is_named(monkeypatch):
     module = torch.nn.Sequential(torch.nn.Identity())
     module.ticks, module.same, module.act = itertools.count(), lambda: 1, lambda: 2
     attributes = Attributes({"model": module})
-    module.act, module.url, module[0] = lambda: 3, "x?0123456789abcdef", torch.nn.ReLU()
+    module.act, module.url, module[0] = lambda: 3, "x?0123456789abcdef", torch.nn.PReLU()
     module.register_forward_hook(lambda *_: None)
     assert attributes.unsaved() == [
-        "model.0 (ReLU)",
+        "model.0 (PReLU)",
         "model.act (function)",
         "model.ticks (count)",
         "model.url (secret)",
-        "model.(hooks) (list of hooks)",
+        "model.(hooks) (added)",
     ]
     assert b"0123456789abcdef" not in b"".join(as_bytes(attributes).values())
     attributes.accept()
     assert attributes.unsaved() == ["model.ticks (count)"]
+
+
+def test_what_a_resume_makes_again_by_itself_is_kept():
+    modules = [torch.nn.Module(), torch.nn.Module()]
+    for module in modules:
+        module.report, module.table = None, {}
+    watching, restoring = (Attributes({"model": module}) for module in modules)
+    for index, module in enumerate(modules):
+        module.report = module.table["report"] = module.late = lambda index=index: index
+    restoring.restore(unpack(stored(watching))["changes"])
+    assert module.report() == module.table["report"]() == module.late() == 1
+
+
+def test_a_cache_of_the_data_stays_out_of_the_checkpoint():
+    rows = torch.utils.data.TensorDataset(torch.zeros(3))
+    rows.loaded, rows.epoch = {}, 0
+    attributes = Attributes({"data": torch.utils.data.Subset(rows, [0])})
+    rows.epoch, rows.loaded[0] = 1, np.zeros(2**22)
+    assert attributes.unsaved() == ["data.dataset.loaded (over 16 MB)"]
+    assert b'"epoch"' in (saved := b"".join(as_bytes(attributes).values())) and len(saved) < 1000
 
 
 def test_a_library_object_is_saved_by_its_state_dict():

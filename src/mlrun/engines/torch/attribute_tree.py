@@ -14,6 +14,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
@@ -31,10 +32,13 @@ _STATELESS = (io.IOBase, logging.Logger, weakref.ref, types.ModuleType, torch.ut
 _CLOSED_PACKAGES = {"torch", "lightning", "pytorch_lightning", "mlrun", *sys.stdlib_module_names} - {"__main__"}
 _MODULE_INTERNALS = vars(torch.nn.Module()).keys() - {"training"} | {"_compiled_call_impl"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
-# A data set is too large to look through at every checkpoint. A longer container counts as unchanged while it holds
-# the same objects, and a larger array is compared by evenly spaced rows.
-_MANY_ITEMS, _MANY_BYTES = 10_000, 2**28
-_COPIED_BYTES = 2**20
+BUFFER = " (buffer)"  # ends the name of a buffer that `state_dict` leaves out
+WEIGHT = " (weight)"  # and of a weight in a module that no root has registered, such as a callback's average
+# Data is too large to look through at every checkpoint. A longer container counts as unchanged while it holds the
+# same objects, and a data set's larger array is compared by evenly spaced rows.
+_MANY_ITEMS, _MANY_BYTES = 10_000, 2**20
+# More new values than this in a data set are a cache of the data, which has no place in a checkpoint.
+_CACHE_MEGABYTES, _BYTES_PER_ITEM = 16, 64
 
 GENERATORS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     "torch": (torch.Generator, torch.Generator.get_state, torch.Generator.set_state),
@@ -56,7 +60,7 @@ class Node:
     detail: Any = None  # what making the value takes, beside its parts and `value`
     parts: dict[Any, "Node"] = field(default_factory=dict)
     stamp: Any = None  # stands for `value` in comparisons
-    value: Any = field(default=None, compare=False)
+    value: Any = field(default=None, compare=False)  # for an object, whether it can be made from its parts
 
 
 class Reader:
@@ -68,12 +72,16 @@ class Reader:
         self._root_ids = {id(each) for each in roots.values()}
         self._bulk: dict[int, tuple[list[Any], Node]] = {}
         self._seen: dict[int, tuple[Place, Any]] = {}
-        self._first = True
+        self._registered: dict[int, tuple[Place, Any]] = {}
+        self._data: dict[Place, Node] = {}  # data sets' attributes, as built
+        self._caches: dict[int, Node] = {}
+        self._first, self._sampling = True, False
 
     def read(self) -> Node:
-        self._seen = {key: (place, each) for key, (place, each) in registered(self._roots).items()}
+        self._registered = registered(self._roots)
+        self._seen = dict(self._registered)
         parts = {name: self._part(root, (name,)) for name, root in self._roots.items()}
-        self._first, self._seen = False, {}
+        self._first, self._seen, self._registered = False, {}, {}
         return Node("dict", ["builtins:dict", None], parts)
 
     def _part(self, value: Any, place: Place) -> Node:
@@ -109,9 +117,9 @@ class Reader:
             return _other(value)
         if torch.is_tensor(value) and (value.is_meta or value.is_quantized or value.layout != torch.strided):
             return _other(value)
-        rows = value[:: 1 + value.nbytes // _MANY_BYTES] if value.ndim else value
+        rows = value[:: 1 + value.nbytes // _MANY_BYTES] if value.ndim and self._sampling else value
         stamp = str(value.dtype), tuple(value.shape), zlib.crc32(_bytes_of(rows))
-        if self._first and value.nbytes <= _COPIED_BYTES:  # to go back to, if it is written in place
+        if self._first and value.nbytes <= _MANY_BYTES:  # to go back to, if it is written in place
             value = value.detach().clone() if torch.is_tensor(value) else value.copy()
         return Node("array", stamp=stamp, value=value)
 
@@ -127,6 +135,8 @@ class Reader:
             if not all(map(_is_key, value)):
                 return _other(value, len(value))
             return Node("set", isinstance(value, frozenset), stamp=frozenset(value), value=set(value))
+        if type(value) is list and len(value) > 8 and {*map(type, value)} in ({int}, {float}):
+            return Node("numbers", stamp=(type(value[0]), tuple(value)), value=list(value))
         if isinstance(value, _SEQUENCES):
             parts = {index: self._part(item, (*place, index)) for index, item in enumerate(value)}
             return Node("sequence", [name_of(type(value)), getattr(value, "maxlen", None)], parts)
@@ -140,27 +150,52 @@ class Reader:
         kind = type(value)
         if isinstance(value, Iterator) and not isinstance(value, _OPEN) and is_library(kind):
             return _other(value, object())  # nothing shows how far it has come
-        if id(value) in self._root_ids or isinstance(value, _OPEN) or self._is_plain(kind):
-            return Node("object", name_of(kind), self._attributes(value, place))
+        if id(value) in self._root_ids or isinstance(value, _OPEN) or self._is_plain(value):
+            return Node("object", name_of(kind), self._attributes(value, place), value=_can_make(value))
         if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
             return Node("stateful", name_of(kind), {"state_dict()": self._part(value.state_dict(), (*place, "state"))})
         attributes = getattr(value, "__dict__", {})
         return _other(value, {name: self._glance(item) for name, item in attributes.items()})
 
-    def _is_plain(self, kind: type) -> bool:
-        """Whether a class is the user's own, or their model's library's, and keeps its state in attributes."""
-        return kind.__new__ is object.__new__ and (_package(kind) in self._packages or not is_library(kind))
+    def _is_plain(self, value: Any) -> bool:
+        """Whether an object's attributes are its state: it is the user's, their model's library's, or draws numbers."""
+        kind, generators = type(value), tuple(generator for generator, _, _ in GENERATORS.values())
+        draws = any(isinstance(each, generators) for each in getattr(value, "__dict__", {}).values())
+        return kind.__new__ is object.__new__ and (_package(kind) in self._packages or not is_library(kind) or draws)
 
     def _attributes(self, owner: Any, place: Place) -> dict[Any, Node]:
-        attributes, parts = attributes_of(owner), {}
-        for name, value in sorted(attributes.items()):
+        is_module = isinstance(owner, torch.nn.Module)
+        is_data = isinstance(owner, data.Dataset) or (hasattr(type(owner), "train_dataloader") and not is_module)
+        parts = {}
+        for name, value in sorted(attributes_of(owner, weights=id(owner) not in self._registered).items()):
             # A flag that says that hooks are installed must not outlive them.
-            if not (self._skip(owner, name, value) or (isinstance(value, bool) and "hook" in name)):
-                parts[name] = self._part(value, (*place, name))
-        if isinstance(owner, torch.nn.Module):
+            if self._skip(owner, name, value) or (isinstance(value, bool) and "hook" in name):
+                parts[name] = Node("ignored")
+            elif name.endswith(WEIGHT):  # training changes every row, so a few show it
+                parts[name] = self._sampled(value, (*place, name))
+            else:
+                parts[name] = (self._data_part if is_data else self._part)(value, (*place, name))
+        if is_module and not self._skip(owner, "_parameters", None):
             hooks = [hook for name in _HOOKS for hook in getattr(owner, name).values() if not is_library(hook)]
-            parts["(hooks)"] = Node("other", "list of hooks", stamp=len(hooks))
+            watched = {"hooks": len(hooks), "parameters": sorted(owner._parameters)}
+            parts |= {f"({name})": Node("other", "added", stamp=each) for name, each in watched.items() if each}
         return parts
+
+    def _sampled(self, value: Any, place: Place) -> Node:
+        outer, self._sampling = self._sampling, True
+        node = self._part(value, place)
+        self._sampling = outer
+        return node
+
+    def _data_part(self, value: Any, place: Place) -> Node:
+        if id(value) in self._caches:
+            return self._caches[id(value)]
+        node = self._sampled(value, place)
+        if self._first:
+            self._data[place] = node
+        elif _new_bytes(self._data.get(place), node) > _CACHE_MEGABYTES * 2**20:
+            node = self._caches[id(value)] = Node("other", f"over {_CACHE_MEGABYTES} MB", {}, id(value), value)
+        return node
 
     def _glance(self, value: Any) -> Any:
         """Enough of a library object's attribute to see that it has changed."""
@@ -169,7 +204,7 @@ class Reader:
         return repr(value) if type(value) in _PLAIN else len(value) if type(value) in (list, dict) else None
 
 
-def attributes_of(owner: Any) -> dict[str, Any]:
+def attributes_of(owner: Any, weights: bool) -> dict[str, Any]:
     """For a module, its submodules and the buffers that `state_dict` leaves out count too."""
     slots = [name for base in type(owner).__mro__ for name in vars(base).get("__slots__", ())]
     attributes = {name: getattr(owner, name) for name in slots if not name.startswith("__") and hasattr(owner, name)}
@@ -177,7 +212,11 @@ def attributes_of(owner: Any) -> dict[str, Any]:
     if not isinstance(owner, torch.nn.Module):
         return attributes
     attributes = {name: value for name, value in attributes.items() if name not in _MODULE_INTERNALS}
-    transient = {name: each for name, each in owner._buffers.items() if name in owner._non_persistent_buffers_set}
+    names = owner._non_persistent_buffers_set
+    transient = {name + BUFFER: each for name, each in owner._buffers.items() if name in names}
+    if weights:
+        kept = {name: each for name, each in (owner._parameters | owner._buffers).items() if name not in names}
+        attributes |= {name + WEIGHT: each for name, each in kept.items() if each is not None}
     return attributes | transient | dict(owner._modules.items())
 
 
@@ -212,10 +251,19 @@ def named(name: str) -> Any:
         return None
 
 
-def can_make(name: str) -> bool:
-    """Whether an empty instance of this class, given attributes, is a whole one."""
-    kind = named(name)
-    return isinstance(kind, type) and not issubclass(kind, torch.nn.Module | data.DataLoader)
+def _can_make(value: Any) -> bool:
+    """Whether an empty instance of its class, given its attributes, would be its equal."""
+    weighted = isinstance(value, torch.nn.Module) and any(True for _ in chain(value.parameters(), value.buffers()))
+    return named(name_of(type(value))) is type(value) and not weighted and not isinstance(value, data.DataLoader)
+
+
+def _new_bytes(old: Node | None, new: Node) -> int:
+    if old == new:
+        return 0
+    own = new.value.nbytes if new.kind == "array" else _BYTES_PER_ITEM
+    if new.kind == "numbers" or (new.kind == "plain" and isinstance(new.value, str | bytes)):
+        own += len(new.value) * (8 if new.kind == "numbers" else 1)
+    return own + sum(_new_bytes(old.parts.get(key) if old else None, part) for key, part in new.parts.items())
 
 
 def is_library(value: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlrun.engines.torch.attribute_tree import GENERATORS, Node, Place, attributes_of, can_make, named, registered
+from mlrun.engines.torch.attribute_tree import BUFFER, GENERATORS, WEIGHT, Node, Place, attributes_of, named, registered
 
 
 class Writer:
@@ -26,7 +26,10 @@ class Writer:
             return self._made.get(node.detail, current)
         if node.kind in ("other", "ignored"):
             return current
-        reusable = old and old.kind == node.kind and id(current) not in self._taken
+        lists = type(current) is list and old and {old.kind, node.kind} <= {"numbers", "sequence"}
+        if lists and node.kind == "sequence" and old and old.kind == "numbers":
+            old = Node("sequence", ["builtins:list", None])
+        reusable = old and (old.kind == node.kind or lists) and id(current) not in self._taken
         value = getattr(self, f"_{node.kind}")(node, old if reusable else None, current if reusable else None, place)
         self._made[place] = value
         return value
@@ -35,6 +38,13 @@ class Writer:
         return node.value
 
     _bulk = _plain
+
+    def _numbers(self, node: Node, old: Node | None, current: Any, place: Place) -> Any:
+        if current is None:
+            return list(node.value)
+        self._taken.add(id(current))
+        current[:] = node.value
+        return current
 
     def _set(self, node: Node, old: Node | None, current: Any, place: Place) -> Any:
         return current if node == old else frozenset(node.value) if node.detail else set(node.value)
@@ -113,20 +123,22 @@ class Writer:
 
     def _object(self, node: Node, old: Node | None, current: Any, place: Place) -> Any:
         if old is None or old.detail != node.detail:
-            if not can_make(node.detail):
-                return current
             kind = named(node.detail)
+            if not node.value or kind is None:
+                return current
             old, current = None, kind.__new__(kind)
+            if isinstance(current, torch.nn.Module):
+                torch.nn.Module.__init__(current)
         self._taken.add(id(current))
         self._made[place] = current
-        held = attributes_of(current)
+        held = attributes_of(current, weights=True)
         for name, value in self._parts(node, old, held, place).items():
             absent = name not in held and value is None and node.parts[name].kind != "plain"
             if not absent and (name not in held or value is not held[name]):
                 _set_attribute(current, name, value)
         for name in old.parts.keys() - node.parts.keys() if old else ():
-            if name in getattr(current, "__dict__", ()) and old and old.parts[name].kind not in ("other", "ignored"):
-                del vars(current)[name]
+            if old and old.parts[name].kind not in ("other", "ignored"):
+                getattr(current, "__dict__", {}).pop(name, None)
         return current
 
     def _parts(self, node: Node, old: Node | None, held: Mapping[Any, Any], place: Place) -> dict[Any, Any]:
@@ -138,10 +150,13 @@ class Writer:
 
 def _set_attribute(owner: Any, name: str, value: Any) -> None:
     """Without `__setattr__`, which frozen dataclasses, loaders and metrics use to refuse."""
-    if isinstance(owner, torch.nn.Module) and name in owner._modules:
-        owner._modules[name] = value
-    elif isinstance(owner, torch.nn.Module) and name in owner._buffers:
-        owner._buffers[name] = value
+    if name.endswith(WEIGHT):
+        getattr(owner, name.removesuffix(WEIGHT)).data = value
+    elif name.endswith(BUFFER):
+        vars(owner).pop(name.removesuffix(BUFFER), None)
+        owner.register_buffer(name.removesuffix(BUFFER), value, persistent=False)
+    elif isinstance(owner, torch.nn.Module) and (name in owner._modules or isinstance(value, torch.nn.Module)):
+        torch.nn.Module.__setattr__(owner, name, value)
     elif name in getattr(owner, "__dict__", ()):
         vars(owner)[name] = value
     else:

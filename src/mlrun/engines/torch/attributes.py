@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlrun.engines.torch.attribute_tree import Node, Place, Reader, Skip, can_make
+from mlrun.engines.torch.attribute_tree import Node, Place, Reader, Skip
 from mlrun.engines.torch.attribute_writer import Writer
 from mlrun.secrecy import conceal_secrets
 
 _CONTAINERS = ("sequence", "dict", "object", "stateful")
+_UNSAVED = ("other", "ignored")
 _CPU = torch.device("cpu")
 
 
@@ -49,9 +50,12 @@ class Attributes:
 def _difference(old: Node | None, new: Node) -> list[Any] | None:
     if old == new and (old is None or list(_order(old)) == list(_order(new))):
         return None
+    if old is not None and old.kind in _UNSAVED and new.kind in _UNSAVED:
+        return None
     if old is None or not _patchable(old, new):
         return _whole(new)
-    changed = {key: change for key, part in new.parts.items() if (change := _difference(old.parts.get(key), part))}
+    parts = {key: part for key, part in new.parts.items() if key in old.parts or _is_listed(part, new)}
+    changed = {key: change for key, part in parts.items() if (change := _difference(old.parts.get(key), part))}
     removed = [key for key in old.parts if key not in new.parts]
     return ["patch", changed, removed] if changed or removed else None
 
@@ -71,18 +75,20 @@ def _patchable(old: Node, new: Node) -> bool:
     return new.kind == "object" or kept == list(new.parts)[: len(kept)]
 
 
-def _whole(node: Node) -> list[Any] | None:
-    """None for what cannot be saved."""
-    if node.kind in ("other", "ignored", "bulk") or _is_secret(node):
-        return None
+def _is_listed(part: Node, owner: Node) -> bool:
+    """A restore leaves alone an attribute that is not listed and cannot be saved. An item needs its place held."""
+    return owner.kind != "object" or part.kind not in _UNSAVED
+
+
+def _whole(node: Node) -> list[Any]:
+    if node.kind in (*_UNSAVED, "bulk") or _is_secret(node):
+        return ["ignored", None, {}, None]  # a restore keeps what it finds there
     value, detail = node.value, node.detail
     if torch.is_tensor(value) and node.kind == "array":
         value, detail = value.detach().to(_CPU, copy=True), value.is_cpu
     elif isinstance(value, np.ndarray):
         value = value.copy()
-    parts = {key: _whole(part) for key, part in node.parts.items()}
-    if node.kind == "object":
-        parts = {key: part for key, part in parts.items() if part}
+    parts = {key: _whole(part) for key, part in node.parts.items() if _is_listed(part, node)}
     return [node.kind, detail, parts, value]
 
 
@@ -111,7 +117,7 @@ def _lost(old: Node | None, new: Node, place: Place) -> Iterator[tuple[Place, st
         yield place, new.detail
     elif _is_secret(new):
         yield place, "secret"
-    elif replaced and (new.kind == "stateful" or (new.kind == "object" and not can_make(new.detail))):
+    elif replaced and (new.kind == "stateful" or (new.kind == "object" and not new.value)):
         yield place, new.detail.rpartition(":")[2].rpartition(".")[2]
     else:
         for key, part in new.parts.items():
