@@ -13,7 +13,7 @@ import mlrun
 from data.tables import assert_same_data, whole
 from mlrun.data.dataset import Wanted
 from mlrun.data.images import cache
-from mlrun.data.images.decoding import decode, own_limits, stored_shape
+from mlrun.data.images.decoding import decode, own_limits, read_header
 from mlrun.data.images.pixels import Pixels, augmented
 from mlrun.data.images.settings import ImageFolder
 from mlrun.data.keys import Key
@@ -57,7 +57,7 @@ def test_every_kind_of_image_gives_its_pixels(name, image, channels):
     image.save(name, **{"jpg": {"quality": 100}, "ebp": {"lossless": True}}.get(name[-3:], {}))
     with own_limits():
         pixels = decode(Path(name), (channels, 12, 16))
-    np.testing.assert_allclose(pixels.astype(int), [GREY] * channels, atol=2 * name.endswith("jpg"))
+    np.testing.assert_allclose(pixels.round().astype(int), [GREY] * channels, atol=2 * name.endswith("jpg"))
 
 
 @pytest.mark.parametrize("name", ["turned.jpg", "turned.png", "turned.tif"])
@@ -67,7 +67,7 @@ def test_exif_rotation_is_undone(name, orientation, turns):
     exif[ExifTags.Base.Orientation] = orientation
     Image.fromarray(np.rot90(GREY, turns)).save(name, exif=exif, **({"quality": 100} if "jpg" in name else {}))
     with own_limits():
-        assert stored_shape(Path(name)) == (1, 12, 16)
+        assert read_header(Path(name)).shape == (1, 12, 16)
         np.testing.assert_allclose(decode(Path(name), (1, 12, 16))[0].astype(int), GREY, atol=2)
 
 

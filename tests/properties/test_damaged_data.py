@@ -18,7 +18,7 @@ from data.tables import NAMES, as_csv, as_xlsx, load, plants, whole
 from mlrun.data.arrays import ArraysFile
 from mlrun.data.dataset import Wanted
 from mlrun.data.idx import read_idx
-from mlrun.data.images.decoding import decode, own_limits, stored_shape
+from mlrun.data.images.decoding import decode, own_limits, read_header
 from mlrun.data.table.preprocessor import Preprocessor
 from mlrun.data.text import Text
 from properties.fuzzing import assert_survives, damaged, rounds
@@ -217,7 +217,7 @@ def test_an_image(project, rounds):
     def attempt(draw):
         Path("image").write_bytes(damaged(draw.choice(files), draw))
         with own_limits():
-            channels, height, width = stored_shape(Path("image"))
+            channels, height, width = read_header(Path("image")).shape
             if height * width < 10**6:
                 assert decode(Path("image"), (channels, 4, 4)).shape == (channels, 4, 4)
 
