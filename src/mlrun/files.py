@@ -86,6 +86,20 @@ def write_json(path: Path, document: Any) -> None:
     write_atomically(path, (to_json(document, indent=2) + "\n").encode())
 
 
+def create_json(path: Path, document: Any) -> None:
+    """Leaves a file that is there already. A link is atomic on NFS too, and leaves no lock to go stale."""
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
+    write_json(draft, document)
+    try:
+        os.link(draft, path)
+    except OSError:
+        if not path.exists():  # a file system without links
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def to_json(document: Any, indent: int | None = None) -> str:
     """Strict JSON: NaN and infinity, which it cannot hold, become null."""
     return json.dumps(_finite(document), indent=indent, allow_nan=False)

@@ -78,6 +78,7 @@ defaults: [{extra: a}]
 data:
   name: arrays
   path: ???
+trainer: {monitor: val/loss}
 sweep:
   params:
     data.path: a.npz,b.npz

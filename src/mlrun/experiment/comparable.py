@@ -11,10 +11,10 @@ _ROWS = (
     "data.time_by",
 )  # fmt: skip
 _TRAINING_ROWS = ("data.path", "data.root")
-# The usual names of the arguments with which a model shapes a loss of its own.
+# Where a model computes its own loss: its class, and the usual names of the arguments that shape that loss.
 _LOSS_ARGUMENT = re.compile(
     r"loss|criterion|smoothing|focal|penalty|(class|pos|aux|reg)_?(weight|coef)"
-    r"|[._](kl|kld|l1|l2|lambda)([._]|$)|^model\.(beta|delta|margin|temperature)$"
+    r"|[._](kl|kld|l1|l2|lambda)([._]|$)|^model\.(_target_|beta|delta|margin|temperature)$"
 )
 
 

@@ -24,6 +24,11 @@ class Axis:
         return len(self.values) if self.kind == "choice" else self.values[2] if self.kind == "range" else None
 
     @property
+    def keys(self) -> list[str]:
+        """The config keys that it sets."""
+        return list(dict.fromkeys(key for case in self.values for key in case)) if self.key == CASES else [self.key]
+
+    @property
     def is_whole(self) -> bool:
         return all(isinstance(value, int) for value in self.values)
 

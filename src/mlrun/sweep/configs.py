@@ -9,7 +9,7 @@ from mlrun.experiment.config.compose import Composition
 from mlrun.experiment.config.launching import Local
 from mlrun.experiment.config.overrides import Override
 from mlrun.experiment.config.schema import AutoEngine, Config, check_config
-from mlrun.settings import Origin
+from mlrun.settings import Origin, absolute_path, origin_of
 from mlrun.sweep.plan import Plan, Point, trial_name
 
 
@@ -33,7 +33,8 @@ def config_at(plan: Plan, point: Point, number: int) -> Config:
     picks, others = overrides_at(plan, point, number)
     composition = Composition.thawed(plan.compositions[name_of(picks)])
     composition.override(others)
-    return check_config(composition)
+    config = check_config(composition)
+    return config.with_trainer(monitor=plan.monitor) if plan.monitor else config
 
 
 def trial_config(plan: Plan, point: Point, number: int, folder: Path, threads: int) -> Config:
@@ -42,6 +43,15 @@ def trial_config(plan: Plan, point: Point, number: int, folder: Path, threads: i
     if init_from := config.trainer.init_from:
         config = config.with_trainer(init_from=plan.weights.get(init_from, init_from))
     return dataclasses.replace(config, runs_dir=str(folder.parent), run_id=trial_name(number), launcher=Local())
+
+
+def runs_dir_of(plan: Plan) -> Path | None:
+    """The folder that the sweep was made in, unless an interpolation decided that."""
+    composition = Composition.thawed(next(iter(plan.compositions.values())))
+    written = composition.tree.get("runs_dir")
+    if not isinstance(written, str) or "${" in written:
+        return None
+    return Path(absolute_path(written, origin_of("runs_dir", composition.origins).folder))
 
 
 def engine_keys(config: Config) -> dict[str, Any]:
@@ -59,10 +69,10 @@ def with_threads(config: Config, threads: int) -> Config:
     return dataclasses.replace(config, engine=dataclasses.replace(engine, threads=threads))
 
 
-def layout_of(config: Config) -> dict[str, Any]:
-    """What one run needs of a machine."""
+def layout_of(config: Config, portable: bool) -> dict[str, Any]:
+    """What one run needs of a machine. `engine: auto` takes NumPy for a model that is known to be `portable`."""
     keys = engine_keys(config)
-    may_be_torch = keys["name"] == "torch" or (keys["name"] == "auto" and config.uses_own_code)
+    may_be_torch = keys["name"] == "torch" or (keys["name"] == "auto" and not portable)
     return {
         "devices": int(keys.get("devices", 1)),
         "nodes": int(keys.get("num_nodes", 1)),

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import shutil
@@ -26,17 +27,23 @@ from mlrun.runs.tickets import Queue, ticket_path
 from mlrun.runs.writer import RunWriter, new_id
 from mlrun.secrecy import conceal
 from mlrun.settings import SettingError, build
-from mlrun.sweep.configs import engine_keys
+from mlrun.sweep.configs import engine_keys, runs_dir_of
 from mlrun.sweep.leaderboard import publish
 from mlrun.sweep.ledger import LIVE, Ledger
-from mlrun.sweep.local.machine import count_cores, divide, find_gpus
+from mlrun.sweep.local.machine import divide, find_gpus
 from mlrun.sweep.local.pool import Pool
 from mlrun.sweep.plan import Plan, read_plan
 from mlrun.sweep.planning import require_size
+from mlrun.sweep.preflight import quietly
+from mlrun.sweep.ranking import no_validation
+from mlrun.sweep.relocation import following_project, names_data, with_data_at
+from mlrun.sweep.same_data import SameData
 from mlrun.sweep.slurm.job import TrialJob
 from mlrun.sweep.slurm.submit import Rejected, require_cluster, submit
 from mlrun.sweep.slurm.waiting import record_loss, wait_for
 from mlrun.sweep.snapshot import snapshot
+from mlrun.sweep.trial import Trials
+from mlrun.training.machine import count_cores
 
 log = logging.getLogger(__name__)
 
@@ -63,13 +70,12 @@ class Ending(NamedTuple):
 def rehearse(plan: Plan, first: Config) -> None:
     """Finds what only the data can tell, where that runs none of the user's code and takes no device."""
     if not plan.on_slurm and not first.uses_own_code and engine_keys(first)["name"] in ("auto", "numpy"):
-        logging.disable(logging.WARNING)  # each trial gives its own notices
-        try:
+        with quietly():
             monitor = assemble(first, Path(first.runs_dir)).recipe.monitor
-        finally:
-            logging.disable(logging.NOTSET)
         if plan.search["pruner"] and not monitor:
             raise SettingError("sweep.pruner", "needs a validation split. Set data.val_fraction, or drop the pruner.")
+        if plan.needs_validation and not monitor:
+            raise no_validation()
 
 
 def start_sweep(plan: Plan, first: Config, command: str, audience: Audience, detach: bool = False) -> Ending:
@@ -108,15 +114,18 @@ def resume_sweep(folder: Path, overrides: Sequence[str], audience: Audience, det
 def _continue(folder: Path, change: Callable[[Plan], Plan], audience: Audience, detach: bool) -> Ending:
     with contextlib.closing(RunWriter.reopen(folder, sweep=True)) as writer:
         saved = read_plan(folder)
-        plan = change(saved)
-        if not os.path.isdir(plan.directory):
-            log.warning("The sweep began in %s, which is gone, so its trials now work in this folder.", plan.directory)
-            plan = dataclasses.replace(plan, directory=str(Path.cwd()))
+        followed = following_project(saved, folder, runs_dir_of(saved))
+        plan = change(followed)
         _require_launchable(plan, folder, detach)
         if saved.on_slurm and not plan.on_slurm:
             counts = Ledger(folder, saved).refresh(queue=Queue()).counts()
             if any(counts[status] for status in LIVE):
                 raise InputError(f"{folder.name} still has jobs. Stop them first with `mlrun cancel {folder}`.")
+        ledger = Ledger(folder, plan).refresh()
+        if ledger.unfinished() or plan.compositions != followed.compositions:
+            with quietly():
+                roots = Trials(ledger).roots
+            SameData(ledger).check_on_resume(roots)
         if plan != saved:
             write_atomically(folder / "plan.json", plan.encode())
         if plan.on_slurm and not saved.on_slurm:
@@ -124,7 +133,7 @@ def _continue(folder: Path, change: Callable[[Plan], Plan], audience: Audience, 
                 if not (folder / name).exists():
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     write_atomically(folder / name, content)
-        return _drive(writer, Ledger(folder, plan), audience, detach)
+        return _drive(writer, ledger, audience, detach)
 
 
 def _same_sweep(saved: Plan, plan: Plan, folder: Path) -> Plan:
@@ -139,13 +148,15 @@ def _same_sweep(saved: Plan, plan: Plan, folder: Path) -> Plan:
 
 
 def _changed(plan: Plan, arguments: Sequence[str]) -> Plan:
-    overrides = list(map(parse_override, arguments))
+    given = list(map(parse_override, arguments))
+    plan = functools.reduce(with_data_at, filter(names_data, given), plan)
+    overrides = [each for each in given if not names_data(each)]
     for each in overrides:
         if each.key != "sweep.trials" and each.key.partition(".")[0] != "launcher":
             raise SettingError(
                 each.key,
-                "cannot change within a sweep, whose trials must stay comparable: only launcher and sweep.trials can. "
-                "Start another sweep, or resume one trial by its folder.",
+                "cannot change within a sweep, whose trials must stay comparable: only launcher, sweep.trials and the "
+                "data's place can. Start another sweep, or resume one trial by its folder.",
             )
     composition = Composition.thawed(
         {"tree": {"launcher": plan.launcher}, "origins": {}, "picked": {"launcher": plan.launcher["name"]}}

@@ -56,8 +56,18 @@ def publish(ledger: Ledger) -> dict[str, Any]:
         config = ledger.trial_folder(best.trials[0]) / "config.yaml"
         # In someone else's sweep, a link could have one of this user's files copied in.
         if not config.is_symlink() and not config.parent.is_symlink():
-            write_atomically(ledger.folder / "best.yaml", read_regular(config))
+            write_atomically(ledger.folder / "best.yaml", _config_file(ledger, best.trials[0]))
     return {"winner": best and trial_name(best.trials[0]), "step": sum(trial.step for trial in ledger.trials)}
+
+
+def _config_file(ledger: Ledger, number: int) -> bytes:
+    path, point = ledger.trial_folder(number) / "config.yaml", ledger.point(number // ledger.plan.repeats)
+    if not ledger.plan.moved or point is None:
+        return read_regular(path)
+    from mlrun.sweep.configs import trial_config  # which loads NumPy, and listings do not
+    from mlrun.sweep.relocation import config_file_now
+
+    return config_file_now(path, trial_config(ledger.plan, point, number, ledger.folder, threads=1))
 
 
 def document(ledger: Ledger, status: str, queue: Queue | None = None, brief: bool = False) -> dict[str, Any]:

@@ -1,15 +1,13 @@
 """How each trial of a sweep stands, read from the folder. Only a few numbers are kept for each."""
 
 import json
-import os
-import secrets
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from mlrun.errors import InputError
-from mlrun.files import PARTIAL, read_regular, write_json
+from mlrun.files import create_json, read_regular
 from mlrun.runs.details import amended, details
 from mlrun.runs.marks import read_or_unstarted, unstarted
 from mlrun.runs.run import Run
@@ -102,18 +100,8 @@ class Ledger:
         return self._proposed[index]
 
     def propose(self, index: int, point: Point) -> Point:
-        """The first proposal for an index stands. A link is atomic on NFS too, and leaves no lock to go stale."""
-        path = self._point_file(index)
-        path.parent.mkdir(exist_ok=True)
-        draft = path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
-        write_json(draft, point)
-        try:
-            os.link(draft, path)
-        except OSError:
-            if not path.exists():  # a file system without links
-                draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        """The first proposal for an index stands."""
+        create_json(self._point_file(index), point)
         standing = self.point(index)
         assert standing is not None
         return standing

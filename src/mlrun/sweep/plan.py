@@ -20,6 +20,7 @@ from mlrun.sweep.axis import Axis, Position
 from mlrun.sweep.plan_form import is_sound
 
 Point = tuple[Position, ...]
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Plan:
     layout: dict[str, Any] = dataclasses.field(default_factory=dict)  # what a trial needs of the machine
     code: dict[str, Any] = dataclasses.field(default_factory=dict)  # roots and files, as in a run's run.json
     stack: bool = False  # whether the local launcher may train several trials as one model
+    monitor: str | None = None  # given to every trial, where their losses are not comparable
+    needs_validation: bool = False  # whether a trial that would be ranked by its training loss is refused
+    moved: bool = False  # whether the paths differ from those that its first trials recorded
+    format: int = 1  # 1 leaves the data's split to the defaults of version 0.1.0
 
     @functools.cached_property
     def repeats(self) -> int:

@@ -62,6 +62,10 @@ class _Plan(TypedDict):
     layout: _Layout
     code: _Code
     stack: NotRequired[bool]
+    monitor: NotRequired[str | None]
+    needs_validation: NotRequired[bool]
+    moved: NotRequired[bool]
+    format: NotRequired[Literal[1, 2]]
 
 
 def is_sound(saved: Any) -> bool:

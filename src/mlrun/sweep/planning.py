@@ -1,5 +1,6 @@
 """From a config and arguments to a Plan. Whatever can be refused is refused here, before any folder exists."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import itertools
@@ -9,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from mlrun.data.holdout import DataSettings
 from mlrun.errors import InputError
 from mlrun.experiment.config.compose import Composition, compose, picks_a_file, search_beside
 from mlrun.experiment.config.launching import MAX_TRIALS, Slurm, SweepSettings
@@ -19,8 +21,9 @@ from mlrun.experiment.own_code import roots_for
 from mlrun.settings import Origin, SettingError, build, check, origin_of
 from mlrun.sweep.axis import CASES, Axis
 from mlrun.sweep.configs import config_at, layout_of, name_of, overrides_at
-from mlrun.sweep.plan import Plan, Point, as_arguments, size_of, trial_name
-from mlrun.sweep.preflight import Preflight, preflight
+from mlrun.sweep.plan import FORMAT, Plan, Point, as_arguments, size_of, trial_name
+from mlrun.sweep.preflight import Preflight, model_tier, preflight
+from mlrun.sweep.ranking import no_validation, shared_monitor
 from mlrun.sweep.spaces import flatten, read_space
 
 log = logging.getLogger(__name__)
@@ -55,10 +58,11 @@ def make_plan(conf: str | None, arguments: Sequence[str]) -> tuple[Plan, Config]
         sampler=sampler,
         search={"pruner": pruner, **{key: getattr(settings, key) for key in tuning}},
         launcher={},
-        picks=[key for axis in axes for key in _keys(axis) if picks_a_file(key, search)],
+        picks=[key for axis in axes for key in axis.keys if picks_a_file(key, search)],
         compositions={},
         directory=str(Path.cwd()),
         stack=bool(settings.stack),
+        format=FORMAT,
     )
     with preflight(roots_for(search.own)) as checks:
         return _validated(plan, conf, fixed, checks)
@@ -108,7 +112,7 @@ def _all_axes(settings: SweepSettings, base: Composition, typed: list[Axis], fix
             assert axis
             axes[key] = axis
     axes |= {axis.key: axis for axis in typed}
-    keys = [key for axis in axes.values() for key in _keys(axis)]
+    keys = [key for axis in axes.values() for key in axis.keys]
     data = base.tree.get("data", {})
     named = "fold" in data or "_target_" in data or {"data.fold", "data.folds"} & set(keys)
     if isinstance(data.get("folds"), int) and data["folds"] > 1 and not named:
@@ -121,10 +125,6 @@ def _all_axes(settings: SweepSettings, base: Composition, typed: list[Axis], fix
     if not axes:
         raise InputError("There is nothing to sweep. Give a key several values, as in optimizer.lr=1e-3,1e-2.")
     return list(axes.values())
-
-
-def _keys(axis: Axis) -> list[str]:
-    return list(dict.fromkeys(key for case in axis.values for key in case)) if axis.key == CASES else [axis.key]
 
 
 def _sampling(settings: SweepSettings, searched: list[Axis], repeated: list[Axis]) -> tuple[str, int]:
@@ -143,7 +143,7 @@ def _sampling(settings: SweepSettings, searched: list[Axis], repeated: list[Axis
             raise InputError("Seeds and folds are repeated, never searched. Remove sweep.trials and sweep.sampler.")
         if settings.trials is None:
             raise SettingError("sweep.trials", "must say how many settings to try, as in sweep.trials=20.")
-        if any(key in REPEATED for axis in searched for key in _keys(axis)):
+        if any(key in REPEATED for axis in searched for key in axis.keys):
             raise SettingError(CASES, "sets a seed or a fold, which is never searched. Move it to sweep.params.")
     points = settings.trials or int(size)
     require_size(points, searched, repeated)
@@ -161,7 +161,8 @@ def require_size(points: int, searched: list[Axis], repeated: list[Axis]) -> Non
 
 
 def _validated(plan: Plan, conf: str | None, fixed: list[Override], checks: Preflight) -> tuple[Plan, Config]:
-    first, layouts, losses = None, [], set()
+    first, layouts = None, []
+    unlike: dict[str, Config] = {}  # one config for each way of scoring
     if plan.sampler == "random":  # more trials may be asked for later, when the files have changed
         for point in _corners(plan, only_picks=True):
             _freeze(plan, point, 0, conf, fixed)
@@ -174,18 +175,32 @@ def _validated(plan: Plan, conf: str | None, fixed: list[Override], checks: Pref
             name = "A trial" if plan.sampler == "tpe" else f"Trial {trial_name(number)}"
             raise InputError(f"{name} ({as_arguments(plan.settings(point, number))}): {error}") from error
         first = first or config
-        layouts += [layout] if (layout := layout_of(config)) not in layouts else []
-        losses.add(repr(config.loss))
+        layouts += [layout] if (layout := layout_of(config, model_tier(config) == "portable")) not in layouts else []
+        if number % plan.repeats == 0:
+            unlike.setdefault(_scoring(config), config)
     assert first
+    for point in _corners(plan) if plan.sampler == "random" else ():
+        with contextlib.suppress(InputError):  # a corner that is never drawn need not be valid
+            config = config_at(plan, point, 0)
+            unlike.setdefault(_scoring(config), config)
     if isinstance(first.launcher, Slurm) and len({(each["devices"], each["nodes"]) for each in layouts}) > 1:
         raise InputError("On Slurm all trials need the same engine.devices and num_nodes. Start a sweep for each.")
-    if len(losses) > 1 and (first.trainer.monitor or "loss").endswith("loss"):
-        log.warning("The trials have different losses, and are ranked by loss. Set trainer.monitor to a metric.")
+    # A program has no rows to memorise: its loss is the cost of fresh rollouts.
+    needs_validation = size_of(plan.axes) > 1 and getattr(first.data, "name", "") != "rollouts"
+    unvalidated = any(isinstance(each.data, DataSettings) and each.data.val_fraction == 0 for each in unlike.values())
+    if needs_validation and unvalidated and not first.trainer.monitor:
+        raise no_validation()
+    if monitor := shared_monitor(list(unlike.values())):
+        first = first.with_trainer(monitor=monitor)
     if plan.search["pruner"] and (first.trainer.monitor or "").startswith("train/"):
         raise SettingError("sweep.pruner", "compares validation values, but trainer.monitor is a training one.")
     layout = {key: max(each[key] for each in layouts) for key in layouts[0]}
     found = {"launcher": first.tree()["launcher"], "layout": layout, "weights": checks.weights, "code": checks.code()}
-    return dataclasses.replace(plan, **found), first
+    return dataclasses.replace(plan, **found, monitor=monitor, needs_validation=needs_validation), first
+
+
+def _scoring(config: Config) -> str:
+    return repr((config.loss, config.data, config.model, config.metrics))
 
 
 def _freeze(plan: Plan, point: Point, number: int, conf: str | None, fixed: list[Override]) -> None:
@@ -212,7 +227,7 @@ def _to_check(plan: Plan) -> Iterator[tuple[Point, int]]:
 
 def _corners(plan: Plan, only_picks: bool = False) -> Iterator[Point]:
     """Under each combination of config files, every choice and both ends of every interval, one axis at a time."""
-    picking = [any(key in plan.picks for key in _keys(axis)) for axis in plan.axes]
+    picking = [any(key in plan.picks for key in axis.keys) for axis in plan.axes]
     options = [axis.extremes()[: None if picks else 1] for axis, picks in zip(plan.axes, picking, strict=True)]
     if math.prod(map(len, options)) > 1000:
         raise InputError("The groups and cases of this search make over 1,000 combinations. Use fewer.")

@@ -1,15 +1,19 @@
 """Checks on a config that will run later or elsewhere. The user's modules are imported, but nothing is called."""
 
 import contextlib
+import inspect
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from mlrun import nn
 from mlrun.experiment.config.schema import Config, Target
 from mlrun.experiment.init_from import weights_file
-from mlrun.experiment.own_code import check_call, imported_files, importing_from
+from mlrun.experiment.own_code import check_call, imported_files, importing_from, locate
 from mlrun.experiment.own_data import arguments_of
+from mlrun.experiment.tiers import Tier, tier_of
 from mlrun.settings import SettingError
 
 
@@ -46,3 +50,37 @@ class Preflight:
 def preflight(roots: Sequence[Path]) -> Iterator[Preflight]:
     with contextlib.ExitStack() as stack:
         yield Preflight(roots, stack)
+
+
+def model_tier(config: Config) -> Tier | None:
+    """None if only building the model would tell. The user's code must be importable."""
+    if not isinstance(config.model, Target) or getattr(config.data, "name", "") == "rollouts":
+        return "portable"
+    named = locate(str(config.model), "model._target_")
+    if isinstance(named, type):
+        return tier_of(named)
+    if not inspect.isfunction(named):
+        return None
+    # A factory builds from what it can name.
+    names = {*named.__code__.co_names}
+    libraries = names | {_library_of(value) for value in named.__globals__.values()}
+    tiers = {tier_of(value) for name, value in named.__globals__.items() if name in names and isinstance(value, type)}
+    if "lightning" in tiers:
+        return "lightning"
+    is_portable = "portable" in tiers or any(value is nn for value in named.__globals__.values())
+    return "portable" if is_portable and "torch" not in tiers | libraries else None
+
+
+def _library_of(value: object) -> str:
+    name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
+    return str(name).partition(".")[0]
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For loading what a trial loads too, which gives the notices then."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -40,27 +40,40 @@ class Sampler:
         self._ledger, self._study = ledger, optuna.create_study()
         self._space = {axis.key: _distribution(axis) for axis in ledger.plan.axes}
         self._told: set[int] = set()
+        self._running: dict[int, int] = {}  # the study's number for each point that has no result yet
 
     def propose(self, index: int) -> Point:
         """The same results and index always give the same point."""
         ledger, plan = self._ledger, self._ledger.plan
         tried = {point: other for other in range(plan.points) if (point := ledger.point(other)) is not None}
         for point, other in tried.items():
-            if other not in self._told and (result := self._result(other)):
-                params = dict(zip(self._space, point, strict=True))
-                self._study.add_trial(create_trial(params=params, distributions=self._space, **result))
-                self._told.add(other)
+            if other not in self._told:
+                self._tell(other, point)
         source = random.Random(f"{plan.search['seed']}/{index}")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self._study.sampler = optuna.samplers.TPESampler(
-                seed=int(source.random() * 2**32), n_startup_trials=plan.search["startup_trials"]
+                seed=int(source.random() * 2**32), n_startup_trials=plan.search["startup_trials"], constant_liar=True
             )
             for attempt in range(100_000):
                 fresh = self._ask() if attempt < _ATTEMPTS else tuple(axis.draw(source) for axis in plan.axes)
                 if fresh not in tried:
                     break
         return ledger.propose(index, fresh)
+
+    def _tell(self, index: int, point: Point) -> None:
+        """A point without a result is told as running, which TPE counts among the bad ones and so keeps away from."""
+        result = self._result(index)
+        if result is None and index in self._running:
+            return
+        if result is None:
+            self._running[index] = len(self._study.get_trials(deepcopy=False))
+        else:
+            self._told.add(index)
+            if index in self._running:
+                self._study.tell(self._running.pop(index), state=TrialState.FAIL)
+        params, outcome = dict(zip(self._space, point, strict=True)), result or {"state": TrialState.RUNNING}
+        self._study.add_trial(create_trial(params=params, distributions=self._space, **outcome))
 
     def _ask(self) -> Point:
         trial = self._study.ask(self._space)

@@ -2,16 +2,21 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mlrun.errors import InputError
+from mlrun.experiment.assemble import Experiment
 from mlrun.experiment.config.schema import Config
 from mlrun.experiment.execute import Listener
-from mlrun.experiment.own_code import roots_on_resume
-from mlrun.experiment.resume import resume_run
+from mlrun.experiment.own_code import importing_from, roots_on_resume
+from mlrun.experiment.ranks import on_every_rank
+from mlrun.experiment.resume import continue_run
+from mlrun.experiment.shared import Shared
 from mlrun.experiment.signals import StopRequest
-from mlrun.experiment.start import start_run
+from mlrun.experiment.start import begin_run
 from mlrun.runs.marks import mark
 from mlrun.runs.metric_log import Record, read_records
 from mlrun.runs.run import Run
@@ -20,6 +25,9 @@ from mlrun.sweep.attempt import Attendant, attempt
 from mlrun.sweep.configs import trial_config
 from mlrun.sweep.ledger import FINISHED, Ledger
 from mlrun.sweep.plan import Point
+from mlrun.sweep.ranking import no_validation
+from mlrun.sweep.relocation import config_on_resume
+from mlrun.sweep.same_data import SameData
 from mlrun.training.loop import Loop
 
 if TYPE_CHECKING:
@@ -55,10 +63,31 @@ class Trials:
                 return run
             judge = Judge(self, number, stop)
             if (folder / "run.json").exists():  # under its own config, which keeps the thread count that it had
-                return judge.verdict(resume_run(folder, [], judge))
-            return judge.verdict(start_run(self.config(number, threads), self.roots, judge, folder))
+                return judge.verdict(continue_run(folder, self.moved_config(number), judge))
+            config = self.config(number, threads)
+            return judge.verdict(on_every_rank(lambda: config, lambda: begin(config, judge)))
+
+        def begin(config: Config, judge: Judge) -> Run:
+            if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+                raise InputError(f"{folder} has lost its run.json. Restore it, or remove the folder to train it again.")
+            roots = self.roots
+            with importing_from(roots if config.uses_own_code else []):
+                return begin_run(self.assemble(number, config), folder, roots, judge)
 
         return attempt(folder, train, stop)
+
+    def assemble(self, number: int, config: Config, shared: Shared | None = None) -> Experiment:
+        """A trial that has not begun, unless it could not be ranked with the others."""
+        experiment = SameData(self.ledger).assemble(number, config, shared)
+        if self._plan.needs_validation and not experiment.recipe.monitor:
+            raise no_validation()
+        return experiment
+
+    def moved_config(self, number: int) -> Config | None:
+        """The config of a trial that has begun, if its data has moved since."""
+        if not self._plan.moved:
+            return None
+        return config_on_resume(self.ledger.trial_folder(number), self.config(number, 1))
 
     def should_prune(self, number: int, step: int) -> bool:
         if number % self._plan.repeats:

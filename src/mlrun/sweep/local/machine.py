@@ -1,11 +1,8 @@
 """Sharing this machine's cores and GPUs among workers."""
 
-import contextlib
 import logging
-import math
 import os
 import subprocess
-from pathlib import Path
 from typing import NamedTuple
 
 from mlrun.sweep.plan import Plan
@@ -22,15 +19,6 @@ class Share(NamedTuple):
     def environment(self) -> dict[str, str]:
         gpus = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if self.gpus else {}
         return {**os.environ, **dict.fromkeys(THREAD_VARIABLES, str(self.threads)), **gpus}
-
-
-def count_cores() -> int:
-    """Those that this process may use, which in a container are fewer than the machine has."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
 
 
 def find_gpus() -> list[str]:

@@ -115,24 +115,26 @@ class Stacker:
         if settled := self._trials.settled(number):
             return settled
         if not self._has_begun(number):
-            return _Entrant(self._assemble(self._trials.config(number, self._threads), folder, fresh=True))
+            config = self._trials.config(number, self._threads)
+            self._import_for(config)
+            return _Entrant(self._trials.assemble(number, config, self._shared))
         writer = RunWriter.reopen(folder)
         with contextlib.ExitStack() as undo:
             undo.callback(writer.close)
             require_whole_record(writer)
             saved, checkpoint = saved_config(folder), newest_checkpoint(folder)
-            experiment = self._assemble(saved, folder, fresh=checkpoint is None)
+            self._import_for(saved)
+            experiment = assemble(self._trials.moved_config(number) or saved, folder, checkpoint is None, self._shared)
             changes = allowed_changes(saved, experiment.config, folder)
             require_continuable(experiment, writer, checkpoint, changes)
             self._exits.push(undo.pop_all())
         self._threads = experiment.engine.threads or self._threads
         return _Entrant(experiment, writer, checkpoint, changes)
 
-    def _assemble(self, config: Config, folder: Path, fresh: bool) -> Experiment:
+    def _import_for(self, config: Config) -> None:
         if config.uses_own_code and not self._roots:
             self._roots = self._trials.roots
             self._exits.enter_context(importing_from(self._roots))
-        return assemble(config, folder, fresh, self._shared)
 
     def _train_alone(self, number: int, entrant: _Entrant) -> None:
         if entrant.writer:

@@ -4,11 +4,12 @@ import dataclasses
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from mlrun.errors import InputError
 from mlrun.experiment.changes import allowed_changes
 from mlrun.experiment.config.launching import Slurm
-from mlrun.experiment.config.schema import Config, load_config
+from mlrun.experiment.config.schema import Config, Target, load_config
 from mlrun.files import write_atomically
 from mlrun.runs import notes
 from mlrun.runs.details import details
@@ -19,7 +20,7 @@ from mlrun.runs.writer import new_id
 from mlrun.secrecy import conceal
 from mlrun.sweep.configs import engine_keys, layout_of
 from mlrun.sweep.ledger import LIVE
-from mlrun.sweep.preflight import preflight
+from mlrun.sweep.preflight import model_tier, preflight
 from mlrun.sweep.slurm.job import RunJob
 from mlrun.sweep.slurm.submit import require_cluster, submit
 from mlrun.sweep.slurm.waiting import Tail, record_loss, wait_for
@@ -30,7 +31,7 @@ def submit_new(config: Config, roots: Sequence[Path]) -> Run:
     """With a `run_id` that exists, the job continues that run."""
     assert isinstance(config.launcher, Slurm)
     folder = Path(config.runs_dir, config.run_id or new_id())
-    require_cluster(config.launcher, layout_of(config), folder)
+    require_cluster(config.launcher, _layout(config), folder)
     require_idle(folder)
     home, begun = home_of(folder), (folder / "run.json").exists()
     files = {}
@@ -39,6 +40,7 @@ def submit_new(config: Config, roots: Sequence[Path]) -> Run:
             raise InputError(f"run_id: {folder} already exists and is no run. Choose another run_id.")
         with preflight(roots) as checks:
             checks.check(config)
+            require_cluster(config.launcher, layout_of(config, model_tier(config) == "portable"), folder)
             files = snapshot(checks.code(), config.tree()["launcher"], folder.parent)
         if weights := checks.weights.get(config.trainer.init_from or ""):
             config = dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, init_from=weights))
@@ -78,7 +80,7 @@ def roots_as_submitted(folder: Path) -> list[Path]:
 def submit_again(run: Run, config: Config, overrides: Sequence[str]) -> Run:
     assert isinstance(config.launcher, Slurm)
     folder = run.dir
-    require_cluster(config.launcher, layout_of(config), folder)
+    require_cluster(config.launcher, _layout(config), folder)
     if (folder / "run.json").exists():
         allowed_changes(load_config(str(folder / "config.yaml"))[0], config, folder)
         return _submit(folder, config, None, [], list(overrides))
@@ -97,13 +99,18 @@ def require_idle(folder: Path) -> None:
         raise InputError(f"{run.id} is still {run.status}. Stop it first with `mlrun cancel {folder}`.")
 
 
+def _layout(config: Config) -> dict[str, Any]:
+    """Without importing the user's code."""
+    return layout_of(config, portable=not isinstance(config.model, Target))
+
+
 def _submit(folder: Path, config: Config, file: Path | None, roots: list[Path], overrides: list[str]) -> Run:
     launcher = config.launcher
     assert isinstance(launcher, Slurm)
     completed = read_or_unstarted(folder).status == "completed"
     overrides = list(map(conceal, overrides))  # the job is stored beside the run
     job = RunJob(folder, str(Path.cwd()), launcher.cpus, launcher.max_requeues, file, roots, overrides, completed)
-    submit([job], launcher, layout_of(config), home_of(folder) / "logs", folder.name)
+    submit([job], launcher, _layout(config), home_of(folder) / "logs", folder.name)
     return read_run(folder)
 
 

@@ -1,0 +1,92 @@
+"""Choosing what a sweep ranks by: a validation score that means the same in every trial."""
+
+import logging
+from collections.abc import Sequence
+
+from mlrun.experiment.assemble import load_data
+from mlrun.experiment.comparable import differences
+from mlrun.experiment.config.interpolation import leaves
+from mlrun.experiment.config.schema import Config, Target
+from mlrun.experiment.losses import FromModel
+from mlrun.nn.metrics import METRICS
+from mlrun.settings import SettingError
+from mlrun.sweep.preflight import model_tier, quietly
+
+log = logging.getLogger(__name__)
+
+_FIRST_METRIC = {"classification": "accuracy", "regression": "mae", "text": "perplexity"}
+
+
+def shared_monitor(configs: Sequence[Config]) -> str | None:
+    """The monitor that every trial must be given, or None if their own will do. Refuses where none is shared."""
+    asked = configs[0].trainer.monitor
+    by_loss = asked is None or "loss" in asked
+    has_own = any(isinstance(each.loss, FromModel) or model_tier(each) == "lightning" for each in configs)
+    found = differences([dict(leaves(each.tree())) for each in configs], has_own)
+    if found.targets and by_loss:
+        raise SettingError(
+            found.targets[0],
+            "differs between trials, and changes what every score measures. Start a sweep for each value, or name a "
+            "metric that you hold to be comparable, as in trainer.monitor=val/r2.",
+        )
+    if found.rows and asked is None:
+        raise SettingError(
+            found.rows[0],
+            "differs between trials, so they would be ranked on different rows. Give all one data.val_path, or rank "
+            "them as they are with trainer.monitor=val/loss.",
+        )
+    if unlike := [*found.targets, *found.rows]:
+        log.warning("%s differs between trials, so their %s is not measured alike.", unlike[0], asked)
+    if not by_loss or not (found.loss or (found.own_loss and asked is None)):
+        return None
+    key = (found.loss or found.own_loss)[0]
+    metric = None if asked or configs[0].trainer.mode else _shared_metric(configs)
+    if metric is None:
+        way_out = "" if found.loss else " If it leaves the loss as it is, set trainer.monitor=val/loss."
+        raise SettingError(
+            key,
+            "differs between trials, so their losses are not comparable. Set trainer.monitor to a metric that they "
+            f"all log, such as val/{_shared_metric(configs) or 'accuracy'}.{way_out}",
+        )
+    log.warning(
+        "%s differs between trials, so their losses are not comparable, and they are ranked by val/%s. "
+        "trainer.monitor chooses another metric.",
+        key,
+        metric,
+    )
+    return f"val/{metric}"
+
+
+def no_validation() -> SettingError:
+    return SettingError(
+        "trainer.monitor",
+        "is needed, since there is no val/loss, and the training loss would favour the trial that memorises most. "
+        "Hold rows out with data.val_fraction or a val split, name another validation score, or set it to train/loss.",
+    )
+
+
+def _shared_metric(configs: Sequence[Config]) -> str | None:
+    """The first built-in metric that every trial logs."""
+    if any(model_tier(each) == "lightning" or getattr(each.data, "name", "") == "rollouts" for each in configs):
+        return None
+    listed = [each.metrics for each in configs if each.metrics != "auto"]
+    if len(listed) < len(configs):
+        listed.append((_FIRST_METRIC.get(_task(configs) or ""),))
+    shared = (name for name in listed[0] if isinstance(name, str) and all(name in each for each in listed))
+    return next((name for name in shared if METRICS[name].mode), None)
+
+
+def _task(configs: Sequence[Config]) -> str | None:
+    """From the settings where they tell, and else from the data, unless only the user's code can load that."""
+    data = configs[0].data
+    if not isinstance(data, Target) and data.name == "text":
+        return "text"
+    for loss in (each.loss for each in configs if not isinstance(each.loss, Target)):
+        if getattr(loss, "class_weights", None) or getattr(loss, "label_smoothing", None):
+            return "classification"
+        if loss.task:
+            return loss.task
+    if isinstance(data, Target):
+        return None
+    with quietly():
+        return load_data(configs[0], {}).task
