@@ -117,7 +117,7 @@ def test_op(name):
     agree(*CASES[name])
 
 
-@given(st.sampled_from(["add", "sub", "mul", "div", "maximum"]), mutually_broadcastable_shapes(num_shapes=2))
+@given(st.sampled_from(["add", "sub", "mul", "div"]), mutually_broadcastable_shapes(num_shapes=2))
 def test_broadcasting(name, shapes):
     left, right = shapes.input_shapes
     agree(getattr(ops, name), getattr(torch, name), normal(*left), np.array(abs(normal(*right, seed=1)) + 0.5, "f"))

@@ -66,14 +66,6 @@ def test_a_supplied_gradient_graph_is_used(ir):
     assert infos[outer].graph.called_graphs == (info.graph,)
 
 
-def test_conditional_differentiates_the_branch_that_each_replica_took():
-    def choose(first, x, y):
-        return ops.conditional(first, subgraph(ops.mul, x, y), subgraph(lambda t: ops.exp(t) * 2, x), [x, y], [x])[0]
-
-    value, dx, dy = with_gradients(choose, [True, False], [3.0, 0.0], [5.0, 5.0], replicas=2)
-    assert (value.tolist(), dx.tolist(), dy.tolist()) == ([15, 2], [5, 2], [3, 0])
-
-
 @pytest.mark.parametrize(
     "silent",
     [

@@ -137,7 +137,7 @@ def test_a_sharded_variable_is_whole_on_the_host(layout, columns):
         shard += collectives.replica_sharded_slice(popxl.constant(step), group)
     assert (shard.shape, shard.meta_shape) == ((-(-3 * columns // layout[1]),), (3, columns))
     np.testing.assert_array_equal(run_once(ir).get_tensor_data(handle), data + step)
-    assert counters.on_chip_bytes_per_replica == 4 * shard.nelms
+    assert counters.variable_bytes_per_replica == 4 * shard.nelms
 
 
 def test_shard_over_part_of_a_group():
@@ -156,7 +156,7 @@ def test_a_remote_variable_changes_only_when_stored(ir, store, expected):
         if store:
             ops.remote_store(buffer, 2, loaded)
     assert run_once(ir).get_tensor_data(handle).tolist() == expected
-    assert (counters.on_chip_bytes_per_replica, counters.remote_bytes_per_replica) == (0, 24)
+    assert (counters.variable_bytes_per_replica, counters.remote_bytes_per_replica) == (0, 24)
 
 
 def test_remote_memory_starts_as_garbage():
@@ -218,6 +218,7 @@ def test_sharding_needs_replicas(ir):
 
 def test_replicas_must_agree_on_a_branch_with_a_collective():
     def build(first, x):
+        popxl.gir()._pb_ir.getSessionOptions().aliasZeroCopy = False
         graph = popxl.gir().create_graph(collectives.replicated_all_reduce, x)
         return ops.conditional(first, graph, popxl.gir().create_graph(ops.exp, x), [x], [x])
 

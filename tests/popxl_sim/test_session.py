@@ -197,5 +197,5 @@ def test_counters():
         session.get_tensor_data(a)
         session.get_tensor_data(a)
     gains = np.subtract(dataclasses.astuple(counters), dataclasses.astuple(before))
-    assert gains[:4].tolist() == [1, 3, 1, 2]
-    assert (counters.on_chip_bytes_per_replica, counters.remote_bytes_per_replica) == (8, 0)
+    assert gains[:6].tolist() == [1, 1, 3, 0, 1, 2]
+    assert (counters.variable_bytes_per_replica, counters.remote_bytes_per_replica) == (8, 0)

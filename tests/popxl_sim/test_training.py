@@ -24,5 +24,5 @@ def test_a_replicated_network_trains_like_torch(replicas, shard):
         np.testing.assert_allclose(ours, theirs.detach(), atol=1e-5)
 
     whole_state = 3 * sum(w.nbytes for w in weights)
-    assert counters.on_chip_bytes_per_replica == pytest.approx(whole_state / (replicas if shard else 1), rel=0.01)
+    assert counters.variable_bytes_per_replica == pytest.approx(whole_state / (replicas if shard else 1), rel=0.01)
     assert counters.host_calls - calls == 3

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import math
 import os
 import shutil
@@ -16,14 +15,14 @@ import threadpoolctl
 
 from mlrun.engines.popxl.handle import PopxlHandle
 from mlrun.engines.popxl.limits import check_program
+from mlrun.engines.popxl.memory import require_fit
+from mlrun.engines.popxl.precision import mixed
 from mlrun.engines.popxl.process import Launch, WorkerError, running_worker
 from mlrun.engines.popxl.rounds import Layout
 from mlrun.errors import InputError
 from mlrun.graph import Program, State
 from mlrun.settings import FilePath, Range, SettingError
 from mlrun.training.engine import Engine
-
-log = logging.getLogger(__name__)
 
 Replicas = Annotated[int, Range(at_least=1, at_most=256)]
 
@@ -42,6 +41,7 @@ class PopxlEngine(Engine):
     group_stride: Replicas = 1
     shard: bool = False
     remote: bool = False
+    precision: Literal["16-mixed"] | None = None
     steps_per_call: Annotated[int, Range(at_least=1, at_most=4096)] = 8
     timeout_s: Annotated[float, Range(above=0, at_most=10**6)] = 3600.0
 
@@ -74,7 +74,7 @@ class PopxlEngine(Engine):
     @property
     def layout(self) -> Layout:
         size = self.group_size or self.replicas // self.group_stride
-        return Layout(self.replicas, size, self.group_stride, self.shard, self.remote, self.steps_per_call)
+        return Layout(self.replicas, size, self.group_stride, self.shard, self.remote)
 
     def resolved(self) -> Self:
         return dataclasses.replace(self, threads=self.threads or 1)
@@ -93,6 +93,14 @@ class PopxlEngine(Engine):
 
     def check(self, program: Program) -> None:
         check_program(program)
+        if program.carried and self.replicas > 1:
+            raise InputError(
+                f"The model writes the buffer {program.carried[0].removeprefix('model/')}, which passes from each "
+                "microbatch to the next, so replicas cannot share a batch. Set engine.replicas=1."
+            )
+        if self.device != "cpu":
+            train = {rows: mixed(graph) for rows, graph in program.train.items()} if self.precision else program.train
+            require_fit(dataclasses.replace(program, train=train), self.layout)
         if self.python and not shutil.which(self.python):
             raise InputError(f"engine.python: {self.python} is not a program. Give the path of a Python interpreter.")
         if self.sdk and not os.path.isfile(os.path.join(self.sdk, "enable")):
@@ -105,9 +113,7 @@ class PopxlEngine(Engine):
         # The limit is for what the host computes, such as a stochastic program's episodes.
         limit = threadpoolctl.threadpool_limits(self.threads, "blas")
         with limit, np.errstate(all="ignore"), running_worker(self._launch) as worker:
-            if not self.simulated:
-                log.info("Compiling for %s and waiting for the device. The first time can take minutes.", self.device)
-            yield PopxlHandle(worker, program, state, self.layout)
+            yield PopxlHandle(self, worker, program, state)
 
     def __str__(self) -> str:
         count, size = self.replicas, self.layout.group_size
@@ -116,7 +122,8 @@ class PopxlEngine(Engine):
         )
         stride = f" at stride {self.group_stride}" * (self.group_stride > 1)
         groups = f" in groups of {size}{stride}" * (size < count)
-        return f"popxl on {count} {where}{groups}{', sharded' * self.shard}{', remote state' * self.remote}"
+        extras = [self.shard and "sharded", self.remote and "remote state", self.precision]
+        return ", ".join([f"popxl on {count} {where}{groups}", *(each for each in extras if isinstance(each, str))])
 
     @property
     def _launch(self) -> Launch:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mlrun.autograd.primitives import PRIMITIVES
-from mlrun.engines.popxl.rounds import carrier, is_state, tasks_of
+from mlrun.engines.popxl.rounds import carrier, is_state
 from mlrun.errors import InputError
 from mlrun.graph import Arrays, Graph, Node, Program
 
@@ -21,7 +21,7 @@ def check_program(program: Program) -> None:
         raise InputError(
             f"dtype is {program.dtype}, but an IPU has no 64-bit types. Use dtype=float32 or engine=numpy."
         )
-    for graph in (*(task.graph for task in tasks_of(program)), program.update):
+    for graph in (*program.train.values(), *program.eval.values(), *program.predict.values(), program.update):
         for node in graph.nodes:
             if problem := _problem(node):
                 place = f" at {node.line}" * bool(node.line and node.op != "input")

@@ -153,7 +153,8 @@ def _environment(launch: Launch) -> dict[str, str]:
             environment["PYTHONPATH"] = os.pathsep.join(kept)
     if launch.sdk:
         environment.pop("POPLAR_SDK_ENABLED", None)  # or the script refuses to run
-    environment.setdefault("POPXL_CACHE_DIR", str(platformdirs.user_cache_path("mlrun") / "popxl"))
+    if launch.device != "sim":
+        environment.setdefault("POPXL_CACHE_DIR", str(platformdirs.user_cache_path("mlrun") / "popxl"))
     return environment | dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(launch.threads))
 
 

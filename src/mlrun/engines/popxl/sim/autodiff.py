@@ -185,7 +185,7 @@ class Backward:
             (callee,) = op.callees
             return [t for t, inner in zip(op.inputs, callee.inputs) if inner in self.infos[callee].outputs]
         if op.backward:
-            return op.inputs[1:] if op.name == "conditional" else op.inputs
+            return op.inputs
         return [t for t, vjp in zip(op.inputs, op.vjps) if vjp]
 
     def _propagate(self, op: Op, wanted: set[Tensor]) -> None:

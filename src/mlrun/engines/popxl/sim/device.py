@@ -7,13 +7,15 @@ from typing import Mapping
 
 import numpy as np
 
+from .cache import compiled_constants
 from .dtypes import garbage
 from .errors import PopartError
 from .ir import Ir
+from .memory import total_bytes
 from .plan import Plan, Value
 from .remote import RemoteBuffer
 from .streams import Stream
-from .tensor import Tensor, Variable
+from .tensor import Variable
 
 
 def split_into_shards(array: np.ndarray, count: int) -> np.ndarray:
@@ -24,14 +26,11 @@ def split_into_shards(array: np.ndarray, count: int) -> np.ndarray:
     return flat.reshape(count, -1)
 
 
-def _bytes(t: Tensor) -> int:
-    return t.nelms * t.dtype._numpy.itemsize
-
-
 class Device:
     def __init__(self, ir: Ir) -> None:
         self._ir, self.replicas = ir, ir.replication_factor
-        self.plans = {graph: Plan(graph, self, self.replicas) for graph in ir.main_graph._reachable()}
+        constants = compiled_constants(ir)
+        self.plans = {graph: Plan(graph, self, self.replicas, constants) for graph in ir.main_graph._reachable()}
         self._main = self.plans[ir.main_graph]
         used = {t for op in ir.main_graph._ops for t in op.inputs}
         # The SDK deletes an on-chip variable that no op uses.
@@ -40,9 +39,9 @@ class Device:
         self._rows: Mapping[Stream, np.ndarray] = {}
         self._transfers: Counter[Stream] = Counter()
 
-    def on_chip_bytes(self) -> int:
+    def variable_bytes(self) -> int:
         on_chip = [variable for variable in self.variables if not variable._remote]
-        return sum(map(_bytes, [*on_chip, *self._ir._resident_shards]))
+        return total_bytes([*on_chip, *self._ir._resident_shards])
 
     def remote_bytes(self) -> int:
         return sum(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import os
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Iterable, List, Sequence, Tuple
 
 from .errors import PopartError
@@ -38,6 +40,10 @@ class Ir:
         self._buffers: list[RemoteBuffer] = []
         # Shards that stay on chip, each with the remote buffer that it passes through to reach the host.
         self._resident_shards: dict[Tensor, RemoteBuffer] = {}
+        self._cache_folder = os.environ.get("POPXL_CACHE_DIR")
+        # The private path by which programs reach the session options. Only this one is simulated.
+        self._options = SimpleNamespace(aliasZeroCopy=True)
+        self._pb_ir = SimpleNamespace(getSessionOptions=lambda: self._options)
         self.replication_factor = replication
 
     def _require_open(self) -> None:

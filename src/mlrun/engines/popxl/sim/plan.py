@@ -7,7 +7,7 @@ NumPy rounds a sum differently for each layout, and a variable must give the sam
 
 from __future__ import annotations
 
-from typing import Any, Callable, List, Sequence
+from typing import Any, Callable, List, Mapping, Sequence
 
 import numpy as np
 
@@ -18,12 +18,12 @@ Value = List[np.ndarray]
 
 
 class Plan:
-    def __init__(self, graph: Graph, device: Any, replicas: int) -> None:
+    def __init__(self, graph: Graph, device: Any, replicas: int, constants: Mapping[Any, np.ndarray]) -> None:
         self._device, self._replicas = device, replicas
         self._slot = {t: number for number, t in enumerate(t for t in graph.tensors if t._root is t)}
         self._values: list[Any] = [None] * len(self._slot)
         for constant in graph.constants:
-            self.write(constant, [constant._data] * replicas)
+            self.write(constant, [constants[constant]] * replicas)
         self._inputs = [self._slot[t] for t in graph.inputs]
         self._outputs = [self._reader(t) for t in graph.outputs]
         self._steps = [self._step(op) for op in graph._ops if op.kernel or op.run]

@@ -13,6 +13,7 @@ from .device import Device, host_copy_per_replica
 from .dtypes import garbage, to_numpy
 from .errors import PopartError
 from .ir import Ir
+from .memory import peak_bytes
 from .plan import Value
 from .streams import DeviceToHostStream, HostToDeviceStream, Stream
 from .tensor import Constant, Tensor, Variable
@@ -50,7 +51,8 @@ class Session:
         self._host_is_stale = False
         self._downloaded: dict[Variable, Value] = {}
         COUNTERS.compilations += 1
-        COUNTERS.on_chip_bytes_per_replica = self._device.on_chip_bytes()
+        COUNTERS.variable_bytes_per_replica = self._device.variable_bytes()
+        COUNTERS.on_chip_bytes_per_replica = self._device.variable_bytes() + peak_bytes(ir)
         COUNTERS.remote_bytes_per_replica = self._device.remote_bytes()
 
     @property
@@ -64,6 +66,7 @@ class Session:
     def __enter__(self) -> Session:
         self._depth += 1
         if self._depth == 1:
+            COUNTERS.attachments += 1
             self.weights_from_host()
         return self
 

@@ -15,6 +15,12 @@ from .tensor import Constant, Tensor, Variable
 if TYPE_CHECKING:
     from .ir import Ir
 
+# The ops that the SDK computes while compiling, if all their inputs are constants.
+_FOLDABLE = (
+    *("add", "sub", "mul", "div", "fmod", "floor", "prod", "cast", "identity", "detach"),
+    *("slice", "slice_", "reshape", "reshape_", "transpose", "concat", "gather"),
+)
+
 
 def verify(ir: Ir) -> None:
     if ir.main_graph.inputs:
@@ -23,6 +29,8 @@ def verify(ir: Ir) -> None:
     for graph in ir.main_graph._reachable():
         for op in graph._ops:
             _verify_op(op)
+            if op.name == "conditional":
+                _verify_conditional(graph)
         order = _Order(graph)
         _verify_inplacing(graph, order)
         accesses[graph] = _verify_transfers(graph, order, accesses)
@@ -51,6 +59,17 @@ def _verify_op(op: Op) -> None:
             raise PopartError(f"{op.name} modifies the constant {op.inputs[index]}. Use ops.init or a variable.")
 
 
+def _verify_conditional(graph: Graph) -> None:
+    if graph is not graph.main_graph:
+        raise PopartError(
+            f"{graph} has a conditional and is called or repeated, which crashes the SDK's subgraph partitioner."
+        )
+    if graph.ir._options.aliasZeroCopy:
+        raise PopartError(
+            "The SDK's aliasZeroCopy pass, which popxl turns on, removes the ops of a conditional's then-branch."
+        )
+
+
 def _verify_variable(variable: Variable) -> None:
     if len(variable.replica_grouping.assignment) != variable.ir.replication_factor:
         raise PopartError(f"{variable} was made before the replication factor was set.")
@@ -67,12 +86,20 @@ def _verify_variable(variable: Variable) -> None:
 
 
 class _Order:
-    """Which ops must run before which, through data dependencies and in_sequence."""
+    """Which ops must run before which, through data dependencies and in_sequence.
+
+    in_sequence ties each op only to the one before it, so the chain breaks where constant folding removes an op.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._bit = {op: 1 << position for position, op in enumerate(graph._ops)}
         self._ancestors: dict[Op, int] = {}
+        constants: set[Tensor] = set(graph.constants)
         for op in graph._ops:
+            if op.name in _FOLDABLE and constants.issuperset(op.inputs):
+                constants.update(op.outputs)
+                self._ancestors[op] = 0
+                continue
             ancestors = self._bit[op]
             for earlier in (*op.after, *(t._producer for t in op.inputs)):
                 if earlier is not None:

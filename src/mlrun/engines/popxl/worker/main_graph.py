@@ -1,20 +1,19 @@
-"""The one program of a run: a loop of rounds, as rounds.py describes them."""
+"""What every program has: a loop of rounds, as rounds.py describes them. The scoring programs have little more."""
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping, Sequence
 
-import numpy as np
 import popxl
 import popxl.ops as ops
 
-from mlrun.engines.popxl.rounds import CONTROLS, Layout, is_state, stream_key, tasks_of
-from mlrun.engines.popxl.worker.branches import Branches
+from mlrun.engines.popxl.rounds import Layout, Task, input_nodes, is_state
+from mlrun.engines.popxl.worker.backward import Differentiated
+from mlrun.engines.popxl.worker.lowering import Lowering
 from mlrun.engines.popxl.worker.replicas import Replicas
-from mlrun.engines.popxl.worker.tensors import Tensor, cast, filled, label, stored_type
-from mlrun.engines.popxl.worker.update import ShardedLowering
-from mlrun.engines.popxl.worker.variables import Access, Variables
-from mlrun.graph import Arrays, Node, Program, State
+from mlrun.engines.popxl.worker.tensors import Tensor, label, stored_type
+from mlrun.engines.popxl.worker.variables import Access, Variable
+from mlrun.graph import Arrays, Graph, Program, State
 
 
 class Streams:
@@ -25,133 +24,75 @@ class Streams:
         self.inputs: dict[str, Any] = {}
         self.outputs: dict[str, Any] = {}
 
-    def load(self, key: str, shape: tuple[int, ...], dtype: Any) -> Tensor:
+    def load(self, key: str, dtype: str = "int32", shape: Sequence[int] = ()) -> Tensor:
         with self._ir.main_graph:
-            self.inputs[key] = popxl.h2d_stream(shape, dtype, f"in_{len(self.inputs)}_{label(key)}")
-        return ops.host_load(self.inputs[key])
+            self.inputs[key] = popxl.h2d_stream(shape, stored_type(dtype), f"in_{len(self.inputs)}_{label(key)}")
+        with popxl.in_sequence():
+            return ops.host_load(self.inputs[key])
 
-    def store(self, key: str, t: Tensor) -> None:
-        with self._ir.main_graph:
-            self.outputs[key] = popxl.d2h_stream(t.shape, t.dtype, f"out_{len(self.outputs)}_{label(key)}")
-        ops.host_store(self.outputs[key], t)
+    def store(self, prefix: str, tensors: Mapping[str, Tensor]) -> None:
+        for name, t in tensors.items():
+            key = prefix + name
+            with self._ir.main_graph:
+                self.outputs[key] = popxl.d2h_stream(t.shape, t.dtype, f"out_{len(self.outputs)}_{label(key)}")
+            with popxl.in_sequence():
+                ops.host_store(self.outputs[key], t)
 
 
 class MainGraph:
-    """`scored` gives, for each `model/` entry, the State entry that evaluation and prediction read in its place."""
+    """A round is built under `in_sequence(False)`, and only its transfers, collectives and writes are in sequence.
 
-    def __init__(self, program: Program, state: State, scored: Mapping[str, str], layout: Layout) -> None:
-        self.ir = ir = popxl.Ir(replication=layout.replicas)
-        ir.num_host_transfers = layout.rounds
-        self.streams, self._replicas = Streams(ir), Replicas(ir, layout)
-        self._update, self._scored = program.update, scored
-        self._branches = [Branches(ir, task, program.trainable) for task in tasks_of(program)]
-        self._loaded: dict[str, Tensor] = {}
-        self._sums = _running_sums(program, state)
+    Each of those then waits for all that was built before it. Were arithmetic in sequence too, constant folding could
+    remove a link from the chain, and with it the order between a variable's readers and its writer.
+    """
 
-        used = {*program.update.inputs, *dict(program.update.outputs)}
-        for task in tasks_of(program):
-            used.update(self._state_name(task.mode, name) for name in task.graph.inputs)
-        with ir.main_graph:
-            arrays = {**{name: array for name, array in state.items() if name in used}, **self._sums}
-            self.variables = Variables(arrays, layout, self._replicas)
+    def __init__(self, task: Task, layout: Layout, arrays: Arrays) -> None:
+        self.task, self.layout = task, layout
+        self.ir = popxl.Ir(replication=layout.replicas)
+        self.ir.num_host_transfers = task.rounds
+        self.streams, self._replicas = Streams(self.ir), Replicas(self.ir, layout)
+        with self.ir.main_graph:
+            self.variables = {name: Variable(name, array, layout, self._replicas) for name, array in arrays.items()}
 
-        body = ir.create_empty_graph("round")
-        with body, popxl.in_sequence():
-            self._round()
-        with ir.main_graph, popxl.in_sequence():
-            halted = ops.init((), popxl.int32, "halted", init_type="zero")
-            ops.repeat(body, layout.rounds, halted, *self.variables.on_chip.values())
+    def _repeat(self, build_round: Callable[[Access, Tensor], Tensor]) -> None:
+        """`build_round` takes and returns an int32 scalar, which starts each call at 0."""
+        body = self.ir.create_empty_graph("round")
+        with body, popxl.in_sequence(False):
+            carried = popxl.graph_input((), popxl.int32, "carried")
+            popxl.graph_output(build_round(Access(self.variables, self._replicas), carried))
+        on_chip = [each.on_chip for each in self.variables.values() if each.on_chip is not None]
+        with self.ir.main_graph:
+            ops.repeat(body, self.task.rounds, ops.init((), popxl.int32, "start", init_type="zero"), *on_chip)
 
-    def _round(self) -> None:
-        halted = popxl.graph_input((), popxl.int32, "halted", by_ref=True)
-        access = Access(self.variables, self._replicas)
-        control = {name: self.streams.load(name, (), popxl.int32) for name in CONTROLS}
-        sums = self._accumulate(access, self._run_tasks(access, control["task"]), control)
-        active = control["apply"] * (filled(halted, 1) - halted)
-        reports = self._run_update(access, sums, active)
-        if "finite" in reports:  # no update follows one that was not finite
-            ops.var_updates.copy_var_update_(halted, halted + active * (filled(halted, 1) - reports["finite"]))
-        access.commit()
-
-    def _run_tasks(self, access: Access, number: Tensor) -> dict[str, Tensor]:
-        """Streams out the outputs of this replica's task, and returns what it adds to the running sums."""
-        streamed: dict[str, Tensor] = {}
-        parts: dict[str, Tensor] = {}
-        for branches in self._branches:
-            task = branches.task
-            inputs = {name: self._load(name, node) for name, node in task.batch_inputs.items()}
-            for name in filter(is_state, task.graph.inputs):
-                inputs[name] = access.whole(self._state_name(task.mode, name))
-            outputs, gradients = branches.call(ops.equal(number, filled(number, task.number)), inputs)
-            # All tasks but one give zeros, so adding picks that one.
-            for name, node in task.outputs.items():
-                _add(streamed, stream_key(name, node), outputs[name])
-                if task.mode == "train" and (name == "objective" or is_state(name)):
-                    _add(parts, f"written/{name}" if is_state(name) else name, outputs[name])
-            for name, gradient in gradients.items():
-                _add(parts, f"grad/{name}", gradient)
-        for key, t in streamed.items():
-            self.streams.store(key, t)
-        return parts
-
-    def _accumulate(
-        self, access: Access, parts: Mapping[str, Tensor], control: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
-        """Adds every replica's part to the running sums, and returns them as the update takes them."""
-        fresh, sums = cast(control["fresh"], popxl.bool), {}
-        for name in self._sums:
-            variable = access.variables[name]
-            averaged = name.startswith("written/") and variable.dtype == popxl.float32
-            part = parts[name] if name in parts else ops.init(variable.shape, variable.dtype, init_type="zero")
-            if variable.dtype != popxl.float32:  # a counter has no mean, and follows the first microbatch
-                part = part * control["leader"]
-            part = self._replicas.total(part, variable.sharded)
-            total = ops.where(fresh, part, access.read(name) + part)
-            access.write(name, total)
-            sums[name] = total / cast(control["count"], popxl.float32) if averaged else total
-        return sums
-
-    def _run_update(self, access: Access, sums: Mapping[str, Tensor], active: Tensor) -> dict[str, Tensor]:
-        graph, given = self._update, {**sums, "active": active}
+    def _source(self, rows: int, graph: Graph, state: Callable[[str], Tensor]) -> Callable[[str], Tensor]:
+        nodes = input_nodes(graph)
 
         def source(name: str) -> Tensor:
-            if name in given:
-                return given[name]
-            return access.read(name) if is_state(name) else self._load(name, graph.nodes[graph.inputs[name]])
-
-        sharded = {name for name, variable in access.variables.items() if variable.sharded}
-        lowering, reports = ShardedLowering(graph, source, sharded, self._replicas), {}
-        # Output by output, so that a remote slot is on chip only while its parameter is being updated.
-        for name, index in graph.outputs:
-            value = lowering.result(index, name in sharded)
             if is_state(name):
-                access.write(name, value)
-            else:
-                reports[name] = value
-                self.streams.store(stream_key(name, graph.nodes[index]), value)
-        return reports
+                return state(name)
+            return self.streams.load(f"{rows}/in/{name}", nodes[name].dtype, nodes[name].shape)
 
-    def _load(self, name: str, node: Node) -> Tensor:
-        key = stream_key(name, node)
-        if key not in self._loaded:
-            self._loaded[key] = self.streams.load(key, node.shape, stored_type(node.dtype))
-        return self._loaded[key]
-
-    def _state_name(self, mode: str, name: str) -> str:
-        return name if mode == "train" else self._scored.get(name, name)
+        return source
 
 
-def _running_sums(program: Program, state: State) -> Arrays:
-    """Zeros, by the names under which the update takes them. They are variables, so that a step may span calls."""
-    if not program.train:
-        return {}
-    written = dict.fromkeys(name for graph in program.train.values() for name, _ in graph.outputs if is_state(name))
-    return {
-        "objective": np.zeros((), np.float32),
-        **{f"grad/{name}": np.zeros_like(state[name]) for name in program.trainable},
-        **{f"written/{name}": np.zeros_like(state[name]) for name in written},
-    }
+class ScoringGraph(MainGraph):
+    """Changes nothing. `scored` gives the State entry that stands in for a `model/` one, such as its average."""
 
+    def __init__(self, task: Task, layout: Layout, program: Program, state: State, scored: Mapping[str, str]) -> None:
+        ((self._rows, self._graph),) = task.graphs(program).items()
+        self._names = {name: scored.get(name, name) for name in filter(is_state, self._graph.inputs)}
+        super().__init__(task, layout, {name: state[name] for name in self._names.values()})
+        self._passes = None
+        if task.mode == "gradients":
+            self._passes = Differentiated(self.ir, self._graph, program.trainable, "train")
+        self._repeat(self._round)
 
-def _add(totals: dict[str, Tensor], name: str, t: Tensor) -> None:
-    totals[name] = totals[name] + t if name in totals else t
+    def _round(self, access: Access, number: Tensor) -> Tensor:
+        source = self._source(self._rows, self._graph, lambda name: access.read(self._names[name]))
+        if self._passes:
+            outputs, gradients = self._passes.call(source, popxl.constant(1.0, popxl.float32))
+            self.streams.store("grad/", gradients)
+        else:
+            outputs = Lowering(self._graph, source).outputs()
+        self.streams.store(f"{self._rows}/out/", outputs)
+        return number + 1

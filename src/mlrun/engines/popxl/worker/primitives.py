@@ -1,7 +1,7 @@
 """Each of mlrun's primitives in popxl ops, written so that popxl's autodiff gives mlrun's gradient.
 
 A rule takes the operands and the node's attributes. Booleans reach arithmetic as int32, and a result is given the
-node's shape and type afterwards, both in lowering.py.
+node's shape and type afterwards, both in lowering.py. The rules in selections.py bring their own gradients.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import numpy as np
 import popxl
 import popxl.ops as ops
 
+from mlrun.engines.popxl.worker import selections
 from mlrun.engines.popxl.worker.tensors import Tensor, filled, pad, reshape, strided
 
 Pair = Tuple[int, int]
@@ -35,12 +36,6 @@ def _softplus(x: Tensor) -> Tensor:
     total = small + 1.0
     lost = ops.detach((small - (total - 1.0)) / total)  # to rounding in that sum; popxl has no log1p
     return ops.where(negative, filled(x, 0), x) + (ops.log(total) + lost)
-
-
-def _pow(x: Tensor, exponent: float) -> Tensor:
-    if exponent == 0:  # popxl's slope would be 0 / 0 at 0
-        return ops.where(popxl.constant(np.array(False), popxl.bool), x, filled(x, 1))
-    return ops.pow(x, filled(x, exponent))
 
 
 def _isfinite(x: Tensor) -> Tensor:
@@ -82,7 +77,7 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
 
 def _argmax(x: Tensor, axis: int) -> Tensor:
     """The first of tied maxima, which ops.argmax does not promise."""
-    hits = ops.equal(x, ops.max(x, [axis], True))
+    hits = ops.equal(x, selections.largest(x, [axis]))
     if x.dtype.is_floating_point:
         hits = ops.logical_or(hits, ops.isnan(x))
     size = x.shape[axis]
@@ -121,7 +116,12 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
-    out = _matmul(reshape(x, (x.nelms // x.shape[-1], x.shape[-1])), ops.transpose(weight, (1, 0)))
+    rows = reshape(x, (x.nelms // x.shape[-1], x.shape[-1]))
+    # A transpose is a copy, which the backward pass keeps, so the smaller factor is the one transposed.
+    if weight.nelms > rows.nelms:
+        out = ops.transpose(_matmul(weight, ops.transpose(rows, (1, 0))), (1, 0))
+    else:
+        out = _matmul(rows, ops.transpose(weight, (1, 0)))
     return out if bias is None else out + bias
 
 
@@ -150,16 +150,16 @@ RULES: dict[str, Callable[..., Tensor]] = {
     "sigmoid": _sigmoid,
     "softplus": _softplus,
     "abs": ops.abs,
-    "relu": ops.relu,
+    "relu": selections.relu,
     "gelu": ops.geluerf,
-    "pow": _pow,
+    "pow": lambda x, exponent: ops.pow(x, filled(x, exponent)),
     "cast": lambda x, dtype: x,
     "detach": ops.detach,
     "add": ops.add,
     "sub": ops.sub,
     "mul": ops.mul,
     "div": ops.div,
-    "maximum": ops.maximum,
+    "maximum": selections.maximum,
     "where": ops.where,
     "equal": ops.equal,
     "less": lambda x, y: ops.greater(y, x),
@@ -169,7 +169,7 @@ RULES: dict[str, Callable[..., Tensor]] = {
     "and": ops.logical_and,
     "or": ops.logical_or,
     "sum": lambda x, axes: ops.sum(x, list(axes), True),
-    "max": lambda x, axes: ops.max(x, list(axes), True),
+    "max": selections.largest,
     "argmax": _argmax,
     "variance": _variance,
     "log_softmax": _log_softmax,
@@ -183,43 +183,9 @@ RULES: dict[str, Callable[..., Tensor]] = {
     "matmul": _matmul,
     "linear": _linear,
     "conv2d": _conv2d,
-    "max_pool2d": lambda x, kernel, stride, padding: ops.max_pool(x, kernel, stride, padding * 2),
+    "max_pool2d": selections.max_pool2d,
     "avg_pool2d": _avg_pool2d,
     "batch_norm": _batch_norm,
     "channel_moments": _channel_moments,
     "layer_norm": lambda x, weight, bias, eps: _normalised(x, [x.rank - 1], eps) * weight + bias,
-}
-
-
-def _maximum_sharing_ties(x: Tensor, y: Tensor) -> Tensor:
-    return ops.where(ops.equal(x, y), x * 0.5 + y * 0.5, ops.maximum(x, y))
-
-
-def _max_sharing_ties(x: Tensor, axes: Axes) -> Tensor:
-    """The mean of the maxima, taken about their value so that it is exact."""
-    peak, zero = ops.detach(ops.max(x, list(axes), True)), filled(x, 0)
-    hits = ops.equal(x, peak)
-    centre = ops.detach(ops.where(ops.isfinite(peak), peak, zero))
-    count = ops.detach(ops.sum(ops.cast(hits, x.dtype), list(axes), True))
-    return centre + ops.sum(ops.where(hits, x - centre, zero), list(axes), True) / count
-
-
-def _max_pool2d_first_of_ties(x: Tensor, kernel: Pair, stride: Pair, padding: Pair) -> Tensor:
-    """Across, then down: the first row that holds the maximum wins, and the first place in that row."""
-    for axis in (3, 2):
-        size, step, margin = kernel[axis - 2], stride[axis - 2], padding[axis - 2]
-        x = pad(x, axis, margin, margin, -math.inf)
-        reach = (x.shape[axis] - size) // step * step + 1
-        best, *others = (strided(x, axis, start, start + reach, step) for start in range(size))
-        for other in others:
-            best = ops.where(ops.logical_or(ops.greater(other, best), ops.isnan(other)), other, best)
-        x = best
-    return x
-
-
-# popxl gives every tied element the whole gradient, so these replace its ops wherever a gradient passes.
-TIE_RULES: dict[str, Callable[..., Tensor]] = {
-    "maximum": _maximum_sharing_ties,
-    "max": _max_sharing_ties,
-    "max_pool2d": _max_pool2d_first_of_ties,
 }

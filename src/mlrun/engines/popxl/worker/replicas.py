@@ -42,16 +42,19 @@ class Replicas:
 
     def total(self, t: Tensor, sharded: bool) -> Tensor:
         """The sum over all replicas, or this replica's shard of it."""
-        if sharded:
-            t = ops.collectives.replicated_reduce_scatter(self._flat(t), "add", self._group)
-        elif self._size > 1:
-            t = ops.collectives.replicated_all_reduce(t, "add", self._group)
-        for grouping in self._across:
-            t = ops.collectives.replicated_all_reduce(t, "add", grouping)
+        t = self._flat(t) if sharded else t
+        with popxl.in_sequence():
+            if sharded:
+                t = ops.collectives.replicated_reduce_scatter(t, "add", self._group)
+            elif self._size > 1:
+                t = ops.collectives.replicated_all_reduce(t, "add", self._group)
+            for grouping in self._across:
+                t = ops.collectives.replicated_all_reduce(t, "add", grouping)
         return t
 
     def gather(self, shard: Tensor, shape: Sequence[int]) -> Tensor:
-        flat = ops.collectives.replicated_all_gather(shard, group=self._group, output_shape="concat")
+        with popxl.in_sequence():
+            flat = ops.collectives.replicated_all_gather(shard, group=self._group, output_shape="concat")
         return reshape(strided(flat, 0, 0, math.prod(shape)), shape)
 
     def own_shard(self, whole: Tensor) -> Tensor:
@@ -66,7 +69,8 @@ class Replicas:
             real = ops.greater(self.own_shard(popxl.constant(remaining, popxl.int32)), places)
             shard = ops.where(real, shard, filled(shard, 0 if op == "sum" else -math.inf))
         local, across = (ops.sum(shard), "add") if op == "sum" else (ops.max(shard), "max")
-        return ops.collectives.replicated_all_reduce(local, across, self._group)
+        with popxl.in_sequence():
+            return ops.collectives.replicated_all_reduce(local, across, self._group)
 
     def _shard_size(self, elements: int) -> int:
         return -(-elements // self._size)

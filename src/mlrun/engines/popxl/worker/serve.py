@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mlrun.engines.popxl.channel import receive, send
-from mlrun.engines.popxl.rounds import Layout
+from mlrun.engines.popxl.rounds import Layout, Task
 from mlrun.graph import Arrays
 from mlrun.graph.wire import decode_program
 
@@ -25,26 +25,36 @@ def serve(channel: socket.socket, device_name: str, counters: object) -> None:
             send(channel, _failure(error))
             return
         send(channel, {"python": platform.python_version(), "numpy": np.__version__})
+        footprints: list[dict[str, int]] = []  # the simulator's counters after each compilation
         while True:
             request, arrays = receive(channel)
             reply: dict[str, Any] = {}
             results: Arrays = {}
             try:
-                if request["do"] == "compile":
+                if request["do"] == "open":
                     program, layout = decode_program(request["program"]), Layout(*request["layout"])
-                    device = Device(program, arrays, request["scored"], layout, device_name)
-                    attached.enter_context(device.session)
+                    device = Device(device_name, layout, program, request["carried"], request["scored"])
+                    device.write(arrays)
+                    attached.callback(device.detach)
+                elif request["do"] == "compile":
+                    device.compile(_task(*request["task"]))
+                    if counters:
+                        footprints.append(dict(vars(counters)))
                 elif request["do"] == "run":
-                    results = device.run(arrays)
+                    results = device.run(_task(*request["task"]), arrays)
                 elif request["do"] == "read":
-                    results = device.read(request["names"])
+                    results = device.read()
                 elif request["do"] == "write":
                     device.write(arrays)
-                elif request["do"] == "count":
-                    reply = dict(vars(counters)) if counters else {}
+                elif request["do"] == "count" and counters:
+                    reply = {name: max(each[name] for each in [vars(counters), *footprints]) for name in vars(counters)}
             except Exception as error:
                 reply = _failure(error)
             send(channel, reply, results)
+
+
+def _task(mode: str, sizes: list[int], rounds: int, accumulates: bool) -> Task:
+    return Task(mode, tuple(sizes), rounds, accumulates)
 
 
 def _failure(error: Exception) -> dict[str, Any]:

@@ -19,7 +19,7 @@ def stored_type(dtype: str) -> Any:
 
 
 def computed_type(dtype: str) -> Any:
-    return popxl.bool if dtype == "bool" else stored_type(dtype)
+    return getattr(popxl, dtype) if dtype in ("bool", "float16") else stored_type(dtype)
 
 
 def label(name: str) -> str:
@@ -38,6 +38,13 @@ def cast(t: Tensor, dtype: Any) -> Tensor:
 
 def reshape(t: Tensor, shape: Sequence[int]) -> Tensor:
     return t if tuple(t.shape) == tuple(shape) else ops.reshape(t, tuple(shape))
+
+
+def sum_to(t: Tensor, shape: Sequence[int]) -> Tensor:
+    """Undoes broadcasting from `shape`."""
+    aligned = (1,) * (t.rank - len(shape)) + tuple(shape)
+    axes = [axis for axis, size in enumerate(aligned) if size != t.shape[axis]]
+    return reshape(ops.sum(t, axes, True) if axes else t, shape)
 
 
 def pad(t: Tensor, axis: int, before: int, after: int, value: float = 0) -> Tensor:

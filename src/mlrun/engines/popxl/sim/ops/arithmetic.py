@@ -70,16 +70,18 @@ def pow(t: Tensor, e: Any) -> Tensor:
     """A host exponent keeps its own type, so a float tensor needs a float exponent."""
     e = e if isinstance(e, Tensor) else constant(e)
     require_floats("pow", t, e)
-    of_base = Vjp(lambda dy, x, p: dy * p * x ** (p - np.ones_like(p)), 0, 1)
+    of_base = Vjp(lambda dy, x, p: np.where(p == 0, 0, dy * p * x ** (p - np.ones_like(p))), 0, 1)
     of_exponent = Vjp(lambda dy, x, p, y: np.where((x == 0) & (p >= 0), 0, dy * y * np.log(x)), 0, 1, OUTPUT)
     return elementwise("pow", np.power, [t, e], [of_base, of_exponent])
 
 
 def maximum(*ts: Tensor) -> Tensor:
-    """Every tied input receives the whole gradient."""
+    """It drops NaN, and every tied input receives the whole gradient."""
     refuse_shards("maximum", *ts)
+    if len({t.shape for t in ts}) > 1:
+        raise PopartError(f"maximum does not broadcast, so it cannot take shapes {[t.shape for t in ts]}.")
     vjps = [Vjp(lambda dy, x, y: dy * (x == y), index, OUTPUT) for index in range(len(ts))]
-    return _numeric("maximum", lambda *arrays: functools.reduce(np.maximum, arrays), list(ts), *vjps)
+    return _numeric("maximum", lambda *arrays: functools.reduce(np.fmax, arrays), list(ts), *vjps)
 
 
 def negate(t: Tensor) -> Tensor:
@@ -145,7 +147,7 @@ def tanh(t: Tensor) -> Tensor:
 
 
 def _relu(x: np.ndarray) -> np.ndarray:
-    return np.maximum(x, 0)
+    return np.fmax(x, 0)  # NaN becomes 0
 
 
 def relu(t: Tensor) -> Tensor:

@@ -123,11 +123,11 @@ def call(graph: Graph, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = 
     return call_with_info(graph, *inputs, inputs_dict=inputs_dict).outputs
 
 
-def call_gradient(
-    walk: Backward, graph: Graph, upstream: Sequence[Tensor | None], activations: Iterable[Tensor]
-) -> list[Tensor | None]:
+def _backward(walk: Backward, op: Op, upstream: Sequence[Tensor | None]) -> list[Tensor | None]:
     """The gradient for each input of a callee, given those of its outputs."""
+    site, (graph,) = CallSiteInfo(op), op.callees
     info = walk.infos[graph]
+    activations = [walk.activation(site.graph_to_parent(t)) for t in info._activations]
     given = dict(enumerate(upstream))
     # Usually all the outputs are provided for, in order, and one tensor may be several of them.
     in_order = info._provided == graph.outputs[: len(info._provided)]
@@ -135,9 +135,3 @@ def call_gradient(
     provided = [walk.zeros_like(t) if gradient is None else gradient for t, gradient in zip(info._provided, found)]
     gradients = dict(zip(info.outputs, call(info.graph, *provided, *activations)))
     return [gradients.get(t) for t in graph.inputs]
-
-
-def _backward(walk: Backward, op: Op, upstream: Sequence[Tensor | None]) -> list[Tensor | None]:
-    site, (graph,) = CallSiteInfo(op), op.callees
-    activations = [walk.activation(site.graph_to_parent(t)) for t in walk.infos[graph]._activations]
-    return call_gradient(walk, graph, upstream, activations)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..building import add_alias, add_output, add_output_like, record, require_in_graph
 from ..context import get_ir
+from ..counters import COUNTERS
 from ..device import Device, split_into_shards
 from ..errors import PopartError
 from ..graph import Op
@@ -62,6 +63,7 @@ def _collective(
     def run(device: Device, value: Value) -> list[Value]:
         if len(group._assignment) != device.replicas:
             raise PopartError(f"{name} uses a grouping made before the replication factor was set.")
+        COUNTERS.collectives += 1
         results = list(value)
         for members in group._members:
             for replica, result in zip(members, exchange([value[member] for member in members])):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 from ..building import add_output_like, record, require_in_graph
 from ..device import Device
@@ -12,10 +12,7 @@ from ..graph import Graph, Op
 from ..plan import Value
 from ..sources import graph_output, input_like
 from ..tensor import Tensor
-from .calls import CallSiteInfo, bind_inputs, call, call_gradient, call_with_info
-
-if TYPE_CHECKING:
-    from ..autodiff import Backward
+from .calls import CallSiteInfo, bind_inputs, call
 
 
 class _LoopSiteInfo(CallSiteInfo):
@@ -105,32 +102,9 @@ def conditional(
         both = zip(take(True), take(False))
         return [[a[replica] if choice else b[replica] for replica, choice in enumerate(choices)] for a, b in both]
 
-    op = record(Op("conditional", [cond, *first, *second], run=run, backward=_backward, callees=branches))
+    op = record(Op("conditional", [cond, *first, *second], run=run, refuses_gradient=True, callees=branches))
     return tuple(add_output_like(op, output) for output in then_branch.outputs)
 
 
 def _communicates(graph: Graph) -> bool:
     return any(op.access or op.name.startswith("replica") for each in graph._reachable() for op in each._ops)
-
-
-def _backward(walk: Backward, op: Op, upstream: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Another conditional, whose branches recompute the forward branch and then call its gradient graph."""
-    cond, *inputs = (walk.activation(t) for t in op.inputs)
-    arrived = [walk.zeros_like(t) if gradient is None else gradient for t, gradient in zip(op.outputs, upstream)]
-    inner_inputs = [(branch, t) for branch in op.callees for t in branch.inputs]
-    differentiable = [n for n, (branch, t) in enumerate(inner_inputs) if t in walk.infos[branch].outputs]
-    branches, start = [], 0
-    for branch in op.callees:
-        with branch.ir.create_empty_graph(f"{branch.name}_recomputed") as graph:
-            values, gradients = [input_like(t) for t in inputs], [input_like(t) for t in arrived]
-            site = call_with_info(branch, values[start : start + len(branch.inputs)])
-            activations = walk.infos[branch].inputs_dict(site).values()
-            found = dict(enumerate(call_gradient(walk, branch, gradients, activations), start))
-            for n in differentiable:
-                gradient = found.get(n)
-                graph_output(walk.zeros_like(inputs[n]) if gradient is None else gradient)
-        branches.append(graph)
-        start += len(branch.inputs)
-    arguments = [*inputs, *arrived]
-    results = dict(zip(differentiable, conditional(cond, branches[0], branches[1], arguments, arguments)))
-    return [None, *(results.get(n) for n in range(len(inputs)))]

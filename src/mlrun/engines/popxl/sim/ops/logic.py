@@ -58,11 +58,8 @@ def isfinite(t: Tensor) -> Tensor:
 
 
 def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
+    """The gradient is multiplied by the mask, so an infinite one becomes NaN on the side that was not taken."""
     require_same_dtype("where", lhs, rhs)
     refuse_shards("where", condition, lhs, rhs)
-    vjps = [
-        None,
-        Vjp(lambda dy, chosen: np.where(chosen, dy, 0), 0),
-        Vjp(lambda dy, chosen: np.where(chosen, 0, dy), 0),
-    ]
+    vjps = [None, Vjp(lambda dy, chosen: dy * chosen, 0), Vjp(lambda dy, chosen: dy * ~chosen, 0)]
     return elementwise("where", np.where, [_as_boolean(condition), lhs, rhs], vjps, dtype=lhs.dtype)

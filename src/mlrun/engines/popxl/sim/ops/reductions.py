@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Iterable, Optional, Union
+from typing import Any, Iterable, Optional, Union
 
 import numpy as np
 
@@ -41,9 +41,13 @@ def mean(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return _reduce("mean", t, axis, keepdims, np.mean, None)
 
 
+def _highest(x: np.ndarray, **how: Any) -> Any:
+    return np.fmax.reduce(x, initial=(np.finfo if x.dtype.kind == "f" else np.iinfo)(x.dtype).min, **how)
+
+
 def max(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Every tied element receives the whole gradient."""
-    return _reduce("max", t, axis, keepdims, np.maximum.reduce, lambda x, y, _: x == y)
+    """It drops NaN, and is never below the lowest finite value. Every tied element receives the whole gradient."""
+    return _reduce("max", t, axis, keepdims, _highest, lambda x, y, _: x == y)
 
 
 def min(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
