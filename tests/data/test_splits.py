@@ -54,12 +54,13 @@ def test_validation_is_strictly_later(times):
     assert len(kept) + len(held) == len(times)
 
 
-def test_a_tables_group_and_time_columns_split_it_and_are_no_inputs(project):
+def test_a_tables_group_and_time_columns_split_it_and_only_the_time_is_an_input(project):
     by_group, by_time = load(as_csv(ROWS), group_by="stems"), load(as_csv(ROWS), time_by="sown")
     assert not set.intersection(*({ROWS[row][5] for row in split.rows} for split in by_group.splits.values()))
     train, val = ([ROWS[row][2] for row in split.rows] for split in by_time.splits.values())
     assert max(train) < min(val) == sorted(row[2] for row in ROWS)[48]
-    assert "stems" not in str(by_group.preprocessing) and "sown" not in str(by_time.preprocessing)
+    assert "stems" not in str(by_group.preprocessing) and "sown" in str(by_time.preprocessing)
+    assert "sown" not in str(load(as_csv(ROWS), time_by="sown", ignore="sown").preprocessing)
     with pytest.raises(InputError, match="line 7: an empty cell in the column 'length' leaves the row's split unknown"):
         load(as_csv(ROWS), time_by="length")
 

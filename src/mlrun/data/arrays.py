@@ -11,7 +11,8 @@ import numpy as np
 
 from mlrun.data.array_files import read_npy_set, read_npz
 from mlrun.data.dataset import SPLITS, ArraySplit, Dataset, Task, Wanted, flatten, rarer_class, slabs
-from mlrun.data.holdout import DataSettings, FileSettings
+from mlrun.data.holdout import RowSettings
+from mlrun.data.listing import shown, some
 from mlrun.data.targets import understand
 from mlrun.errors import InputError, suggest
 from mlrun.graph import Arrays
@@ -19,9 +20,13 @@ from mlrun.settings import SettingError
 
 
 @dataclass(frozen=True, kw_only=True)
-class ArraysFile(FileSettings):
+class ArraysFile(RowSettings):
     name = "arrays"
     task: Task | None = None
+
+    @property
+    def fraction(self) -> float:
+        return super().fraction if self.rules > 1 else self.val_fraction or 0.0
 
     def load(self, wanted: Wanted) -> Dataset:
         pairs = _pairs(Path(self.path), SPLITS)
@@ -55,7 +60,7 @@ def _pairs(path: Path, splits: tuple[str, ...]) -> dict[str, tuple[np.ndarray, .
 
 
 def from_arrays(
-    pairs: Mapping[str, Sequence[Any]], wanted: Wanted, source: str, settings: DataSettings | None = None
+    pairs: Mapping[str, Sequence[Any]], wanted: Wanted, source: str, settings: RowSettings | None = None
 ) -> Dataset:
     """Checks `(x, y)` or `(x, y, w)` of each split. Those of user code have no `settings`, and stay whole."""
     flat = {split: _checked(x, y, split, wanted.dtype, source) for split, (x, y, *_) in pairs.items()}
@@ -76,12 +81,22 @@ def from_arrays(
         flat = {split: {**arrays, "y": targets.arrays[split]} for split, arrays in flat.items()}
     splits = {split: ArraySplit(arrays, wanted.dtype) for split, arrays in flat.items()}
     if settings:
+        if classes and settings.rules > 1:
+            for split, arrays in flat.items():
+                require_known_labels(arrays["y"], flat["train"]["y"], classes, f"{source}, y_{split}")
         splits = settings.hold_out(splits, stratify=bool(classes) and flat["train"]["y"].ndim == 1)
     require_weight(splits, source)
     y = flat["train"].get("y")
     if settings:
         return Dataset(splits, task, classes, positive=settings.positive_class(classes, y))
     return Dataset(splits, task, classes, positive=rarer_class(y) if y is not None and len(classes) == 2 else None)
+
+
+def require_known_labels(y: np.ndarray, trained: np.ndarray, classes: Sequence[Any], source: object) -> None:
+    """A split that shares no class with training can only score 0."""
+    if y is not trained and not np.isin(y, trained).any():
+        ours, theirs = (some(shown(classes[label]) for label in np.unique(each)[:9]) for each in (y, trained))
+        raise InputError(f"{source}: none of its labels ({ours}) is a training label ({theirs}). Spell them alike.")
 
 
 def checked_weights(given: Any, rows: int, dtype: str, what: str) -> np.ndarray:

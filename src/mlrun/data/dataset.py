@@ -132,6 +132,7 @@ class Dataset:
     # Turns targets and predictions back into the user's units for metrics, where training scales them.
     decode: Callable[[np.ndarray], np.ndarray] | None = None
     positive: int | None = None  # of two classes, the number of the one that f1 is about
+    split: Mapping[str, Any] = field(default_factory=dict)  # as JSON: what chose the validation rows
 
     def example(self) -> Arrays:
         """The first training row, without the batch axis."""
@@ -162,6 +163,7 @@ class Dataset:
             "classes": self.classes,
             "preprocessing": dict(self.preprocessing),
             **({} if self.positive is None else {"positive": self.positive}),
+            **({"split": dict(self.split)} if self.split else {}),
         }
 
     def __str__(self) -> str:

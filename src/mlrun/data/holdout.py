@@ -1,17 +1,24 @@
 """Setting rows aside for validation: a fraction of them or one fold; at random, by group or by time."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
 from mlrun.data.dataset import ArraySplit, Dataset, Wanted, rarer_class
 from mlrun.data.keys import stream
+from mlrun.data.leaks.equal_rows import copies_in_arrays
 from mlrun.data.listing import shown, some
 from mlrun.settings import FilePath, Fraction, Index, Range, Seed, SettingError
 
+log = logging.getLogger(__name__)
+
+AUTO = "auto"
+RULES = 2  # by which data is read, split and scaled. A run keeps to those that it began with.
+_MANY_GROUPS = 20_000  # above this, their sizes even out without being weighed one by one
 Division = tuple[np.ndarray, np.ndarray]  # the numbers of the training rows, and of the validation rows
 
 
@@ -59,9 +66,12 @@ class DataSettings:
         if not self.holds_out("val" in splits):
             return splits
         train = splits["train"]
-        kept, held = self.divide(len(train), train.targets() if stratify else None)
+        kept, held = self._divide_split(train, train.targets() if stratify else None)
         parts = {"train": train.subset(kept), "val": train.subset(held)}
         return parts | {name: split for name, split in splits.items() if name != "train"}
+
+    def _divide_split(self, train: ArraySplit, classes: np.ndarray | None) -> Division:
+        return self.divide(len(train), classes)
 
     @property
     def split_key(self) -> str:
@@ -149,3 +159,66 @@ class FileSettings(DataSettings):
     def paths(self) -> dict[str, Path]:
         named = {"train": self.path, "val": self.val_path, "test": self.test_path}
         return {split: Path(path) for split, path in named.items() if path}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowSettings(FileSettings):
+    """Tables, arrays and images, whose rows may be copies of one another."""
+
+    default_val_fraction = 0.2
+    group_by: Literal["auto"] | None = AUTO
+    rules: Annotated[int, Range(at_least=1, at_most=RULES)] = RULES
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("group_by", "time_by"):
+            if self.rules == 1 and getattr(self, key, None) == AUTO:
+                object.__setattr__(self, key, None)  # those rules choose nothing by themselves
+
+    def positive_class(self, classes: Sequence[Any], y: np.ndarray | None = None) -> int | None:
+        return super().positive_class(classes, y if self.rules > 1 else None)
+
+    def divide_by_group(self, groups: np.ndarray, classes: np.ndarray | None = None) -> Division:
+        if self.rules > 1 and np.count_nonzero(np.bincount(groups)) > _MANY_GROUPS:
+            return self._deal(groups, classes)
+        return super().divide_by_group(groups, classes)
+
+    def divide_with_copies(
+        self, count: int, classes: np.ndarray | None, copies: np.ndarray | None, source: object
+    ) -> Division:
+        """At random, but with each row on the side of the one that `copies` names for it."""
+        if copies is None:
+            return self.divide(count, classes)
+        copied = np.count_nonzero(copies != np.arange(count))
+        log.warning(
+            "%s: copies of earlier rows (%s of %s) stay on their side of the split, so that validation has only new "
+            "rows. data.group_by=null undoes this.",
+            source,
+            f"{copied:,}",
+            f"{count:,}",
+        )
+        if copied > count / 4 or count < 50:
+            return self.divide_by_group(copies, classes)
+        held = np.zeros(count, bool)  # a few copies need not move any other row
+        held[self.divide(count, classes)[1]] = True
+        return self._division(~held[copies], held[copies], count - int(copied), "different rows")
+
+    def _divide_split(self, train: ArraySplit, classes: np.ndarray | None) -> Division:
+        x, y = train.arrays["x"], train.arrays["y"]
+        copies = copies_in_arrays(x, y, len(train)) if self.group_by else None
+        return self.divide_with_copies(len(train), classes, copies, self.path)
+
+    def _deal(self, groups: np.ndarray, classes: np.ndarray | None) -> Division:
+        """Deals whole groups as `divide` deals rows."""
+        _, first, member = np.unique(groups, return_index=True, return_inverse=True)
+        held = np.zeros(len(first), bool)
+        held[self.divide(len(first), None if classes is None else classes[first])[1]] = True
+        return np.flatnonzero(~held[member]), np.flatnonzero(held[member])
+
+
+def with_first_rules(tree: dict[str, Any]) -> dict[str, Any]:
+    """A config that a run or sweep stored. One that names no `data.rules` is from before there were others."""
+    data = tree.get("data")
+    if isinstance(data, dict) and "_target_" not in data and data.get("name") in ("table", "arrays", "images"):
+        return tree | {"data": data | {"rules": data.get("rules", 1)}}
+    return tree

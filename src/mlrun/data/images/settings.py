@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 import numpy as np
 
 from mlrun.data.dataset import ArraySplit, Dataset, Wanted
-from mlrun.data.holdout import FileSettings
+from mlrun.data.holdout import RowSettings
 from mlrun.data.images.folders import find_images
 from mlrun.data.images.pixels import Pixels, measure
+from mlrun.data.leaks.equal_rows import copies_in_arrays
 from mlrun.data.listing import natural, some
 from mlrun.settings import Positive, Range, SettingError
 
@@ -21,9 +22,8 @@ Augmentation = Literal["crop", "flip"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageFolder(FileSettings):
+class ImageFolder(RowSettings):
     name = "images"
-    default_val_fraction = 0.2
     size: Side | tuple[Side, Side] | None = None  # height, width
     channels: Literal[1, 3] | None = None
     mean: Level | tuple[Level, ...] | None = None
@@ -63,14 +63,16 @@ class ImageFolder(FileSettings):
         owners = np.repeat([split for split, _, _ in groups], sizes)
         rows = {split: np.flatnonzero(owners == split) for split in found}
         training = len(rows["train"])
-        if self.holds_out("val" in rows):
-            del rows["train"]
-            rows = dict(zip(("train", "val"), self.divide(training, labels[:training]), strict=True)) | rows
+        holds_out = self.holds_out("val" in rows)
 
         # Three means are for a model that takes colour, even if these images have none.
         channels = self.channels or (3 if any(len(values) == 3 for values in self._scaling.values()) else None)
         size = (self.size, self.size) if isinstance(self.size, int) else self.size
         images = cached_images([file for _, _, files in groups for file in files], training, size, channels)
+        if holds_out:
+            copies = copies_in_arrays(images, labels, training) if self.group_by else None
+            kept, held = self.divide_with_copies(training, labels[:training], copies, self.path)
+            rows = {"train": kept, "val": held} | {split: rows[split] for split in rows if split != "train"}
         scaling = dict(zip(("mean", "std"), measure(images, rows["train"]), strict=True))
         scaling |= {key: list(values) for key, values in self._scaling.items()}
         preprocessing = {"kind": "images", "shape": list(images.shape[1:]), **scaling, "augment": self._augmentations}

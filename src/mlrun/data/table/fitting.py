@@ -1,4 +1,4 @@
-"""Telling what each column holds, and fitting its scaling or vocabulary on the training rows."""
+"""Fitting each column's scaling or vocabulary on the training rows."""
 
 import logging
 import re
@@ -7,24 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mlrun.data.leaks.sample import ENOUGH_ROWS
 from mlrun.data.listing import shown
 from mlrun.data.table.chunk import Chunk
-from mlrun.data.table.dates import are_day_numbers, find_day_first, holds_dates, is_date
 from mlrun.data.table.header import unnamed
-from mlrun.data.table.labels import Labels, identity, in_order, lookalikes, numbered, read_labels
-from mlrun.data.table.numbers import FALSE, TRUE, common_unit, holds_numbers, is_number, present_text
-from mlrun.data.table.preprocessor import CYCLES, read_values
+from mlrun.data.table.kinds import infer_input, read_values, spread
+from mlrun.data.table.labels import identity, in_order, lookalikes
+from mlrun.data.table.numbers import holds_numbers
+from mlrun.data.table.preprocessor import CYCLES, caseless, read_categories
 from mlrun.errors import InputError
 
 log = logging.getLogger(__name__)
 
 IDS = "left out as ids"
+CODES = "codes"  # in place of a key, for a column of numbers that was found to be categories
 MAX_CATEGORIES = 50_000
 _FEW_CATEGORIES = 100  # with more, one that occurs once is not worth an input
-_SAMPLE = 2_000
-_ENOUGH_ROWS = 20  # to say that a column is an id, or the target again
-_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|index|key|no|nr|number|uuid)$|^id[\W_])|[a-z]I[dD]$")
-_DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|fecha|when|timestamp)($|[\W_]))|[a-z]Date$")
+_ROUNDING = 1.2e-7  # float32's
 _NOT_A_NUMBER = (
     "Correct it or delete the row; or list it in data.missing; or add the column to data.categorical or data.ignore."
 )
@@ -35,47 +34,12 @@ class Fitted(NamedTuple):
     kind: str  # in words
 
 
-def spread(count: int) -> np.ndarray:
-    """A sample of row numbers, at an irrational stride so that no pattern in the rows lines up with it."""
-    if count <= _SAMPLE:
-        return np.arange(count)
-    return np.unique((np.arange(_SAMPLE) * 0.6180339887498949 % 1 * count).astype(np.int64))
-
-
-def infer_kind(chunk: Chunk, name: str) -> dict[str, Any]:
-    """By what most cells are. Reading the column then refuses any cell that is not."""
-    cells = chunk.cells(name)
-    if holds_numbers(cells):
-        return {"name": name, "kind": "number"}
-    if holds_dates(cells):
-        return {"name": name, "kind": "date", "day_first": chunk.reading.day_first}
-    present = present_text(chunk, name).drop_null()
-    if not len(present):
-        return {"name": name, "kind": "number"}
-    sample = Counter(present.take(spread(len(present))).to_pylist())
-
-    def mostly(fitting: list[str]) -> bool:
-        rows = sum(sample[cell] for cell in fitting) / sample.total()
-        return rows >= 0.95 or (rows >= 0.5 and 2 * len(fitting) >= len(sample))
-
-    if mostly([cell for cell in sample if is_date(cell)]):
-        return {"name": name, "kind": "date", "day_first": find_day_first(chunk, name)}
-    unit = common_unit(sample)
-    if mostly([cell for cell in sample if is_number(cell, unit)]):
-        return {"name": name, "kind": "number", **({"unit": unit} if unit else {})}
-    words = (cell.lower() in TRUE + FALSE for cell in present.unique()[:100].to_pylist())
-    return {"name": name, "kind": "boolean" if all(words) else "category"}
-
-
-def fit_column(chunk: Chunk, name: str, categorical: bool, rows: np.ndarray, y: np.ndarray) -> Fitted:
-    """`rows` are the training rows, and `y` is the first target of every row."""
-    if categorical or (column := infer_kind(chunk, name))["kind"] == "category":
-        return _fit_categories(chunk, name, categorical, rows, y)
+def fit_column(chunk: Chunk, name: str, role: str | None, rows: np.ndarray, trends: bool) -> Fitted:
+    """`role` is the key that names the column, if one does. `rows` are the training rows."""
+    if role in ("data.categorical", CODES) or (column := infer_input(chunk, name))["kind"] == "category":
+        return _fit_categories(chunk, name, role, rows)
     values = read_values(chunk, column, _NOT_A_NUMBER)
-    if column["kind"] == "number" and "unit" not in column and _DATE_NAME.search(name) and are_day_numbers(values):
-        column = {"name": name, "kind": "date", "day_first": chunk.reading.day_first}
-        values = read_values(chunk, column)
-    if name == unnamed(0) and unnamed(1) not in chunk.columns and _are_distinct_whole(values):
+    if not role and name == unnamed(0) and unnamed(1) not in chunk.columns and _are_distinct_whole(values):
         return Fitted(None, "left out as row numbers")  # pandas and R write them under no name
     known = values[rows]
     missing = np.isnan(known)
@@ -83,20 +47,42 @@ def fit_column(chunk: Chunk, name: str, categorical: bool, rows: np.ndarray, y: 
     if not len(known):
         return Fitted(None, "left out as empty")
     mean, std = mean_and_std(known)
+    low, high = float(known.min()), float(known.max())
+    if chunk.reading.version > 1 and column["kind"] == "number" and not role and _is_rounding(low, high):
+        std, low, high = 0.0, mean, mean
     if not std and not missing.any():
         return Fitted(None, "left out as constant")
     column |= {"mean": mean, "std": std or 1.0, "flag_missing": bool(missing.any())}
     if column["kind"] == "date":
         column["cycles"] = [cycle for cycle, period in CYCLES.items() if _turns(known, period)]
-    elif _is_id(name, values):
-        _warn(chunk, name, "looks like an id")
-    elif code := _first_code(chunk, name):
+    elif column["kind"] == "time":
+        column["cycles"] = ["day"] if column.get("clock") else []
+    elif not role and (code := _first_code(chunk, name)):
         message = "%s: the column %s is read as numbers. If %s is a code, add it to data.categorical."
         log.warning(message, chunk.path, shown(name), shown(code))
-    sample = rows[spread(len(rows))]
-    if column["kind"] != "date" and _is_copy(values[sample], y[sample], column["kind"] == "number"):
-        _warn(chunk, name, "looks like a copy of the target")
+    if chunk.reading.version > 1 and column["kind"] != "boolean":
+        column["limits"] = _limits(low, high, std, column["kind"] == "date" or trends)
     return Fitted(column, f"{column['kind']}s")
+
+
+def _is_rounding(low: float, high: float) -> bool:
+    """Whether values differ only as 0.3 and 0.1 + 0.2 do. Scaling would blow that up into a signal."""
+    size = max(abs(low), abs(high))
+    if size < 1e-12:  # what is left of a subtraction of numbers near 1 is a multiple of a small power of two
+        return (low * 2**60).is_integer() and (high * 2**60).is_integer()
+    return high - low <= _ROUNDING * size and high - low < 0.5
+
+
+def _limits(low: float, high: float, std: float, trends: bool) -> list[float]:
+    """Beyond the inner two, a value counts as the nearer of them; beyond the outer two, as the mean.
+
+    A network extrapolates without bound, so one slip of a decimal point would give an absurd prediction. There is more
+    room for what grows with time, and for a column with a long tail, whose next record may be far beyond its last.
+    """
+    width = high - low
+    near = 3 * width if trends else width / 4
+    far = 100 * width if trends or width > 15 * std else 2 * width
+    return [low - far, low - near, high + near, high + far]
 
 
 def mean_and_std(values: np.ndarray) -> tuple[float, float]:
@@ -114,18 +100,21 @@ def warn_of_lookalikes(chunk: Chunk, name: str, labels: list[str]) -> None:
         log.warning("%s: %s and %s in the column %s count as different.", chunk.path, first, second, shown(name))
 
 
-def _fit_categories(chunk: Chunk, name: str, asked: bool, rows: np.ndarray, y: np.ndarray) -> Fitted:
-    labels = read_labels(chunk, name)
+def _fit_categories(chunk: Chunk, name: str, role: str | None, rows: np.ndarray) -> Fitted:
+    column: dict[str, Any] = {"name": name, "kind": "category", **({"codes": True} if role == CODES else {})}
+    labels = read_categories(chunk, column)
     counts: Counter[str] = Counter()
     for label, count in zip(labels.typed, np.bincount(labels.which[rows]).tolist(), strict=False):
         if count:
             counts[identity(label)] += count
     filled = len(rows) - counts[""]
-    if not asked and filled >= _ENOUGH_ROWS and len(counts) > 0.9 * filled:
+    if role in (None, CODES) and filled >= ENOUGH_ROWS and len(counts) > 0.9 * filled:
         return Fitted(None, IDS)
-    if len(counts) < 2:
+    spellings = {caseless(label) for label in counts} if len(counts) < 20 else set()
+    if len(counts) < 2 or (not role and chunk.reading.version > 1 and len(spellings) == 1 and len(min(spellings)) > 2):
         return Fitted(None, "left out as constant")
     kept = {label for label, count in counts.items() if count > 1 or len(counts) <= _FEW_CATEGORIES}
+    kept = kept or (set(counts) if role == "data.keep" else kept)
     if len(kept) > MAX_CATEGORIES:
         raise InputError(
             f"{chunk.path}: the column {shown(name)} has {len(kept):,} categories, above the limit of "
@@ -135,14 +124,7 @@ def _fit_categories(chunk: Chunk, name: str, asked: bool, rows: np.ndarray, y: n
         return Fitted(None, IDS)
     categories = in_order(kept)
     warn_of_lookalikes(chunk, name, categories)
-    sample = rows[spread(len(rows))]
-    if _is_copy(numbered(Labels(labels.typed, labels.which[sample]), categories), y[sample], False):
-        _warn(chunk, name, "looks like a copy of the target")
-    return Fitted({"name": name, "kind": "category", "categories": categories}, "categories")
-
-
-def _warn(chunk: Chunk, name: str, finding: str) -> None:
-    log.warning("%s: the column %s %s. If it is one, add it to data.ignore.", chunk.path, shown(name), finding)
+    return Fitted(column | {"categories": categories}, "categories")
 
 
 def _turns(seconds: np.ndarray, period: float) -> bool:
@@ -151,30 +133,11 @@ def _turns(seconds: np.ndarray, period: float) -> bool:
 
 
 def _are_distinct_whole(values: np.ndarray) -> bool:
-    head = values[:_SAMPLE]
+    head = values[:2_000]
     return bool((head == np.floor(head)).all()) and len(np.unique(head)) == len(head)
-
-
-def _is_id(name: str, values: np.ndarray) -> bool:
-    if len(values) < _ENOUGH_ROWS or not _are_distinct_whole(values):
-        return False
-    return bool(_ID_NAME.search(name)) or bool(np.ptp(values) < 1.5 * len(values))
 
 
 def _first_code(chunk: Chunk, name: str) -> str | None:
     """A cell such as the postal code 02139."""
     sample = [] if holds_numbers(chunk.cells(name)) else chunk.text(name).take(spread(chunk.rows)).to_pylist()
     return next((cell for cell in sample if re.fullmatch(r"0[0-9]{2,}", cell)), None)
-
-
-def _is_copy(values: np.ndarray, y: np.ndarray, ordered: bool) -> bool:
-    """The same up to a change of units, or up to renaming."""
-    values, y = values[~np.isnan(values)], y[~np.isnan(values)]
-    if len(y) < _ENOUGH_ROWS:
-        return False
-    (one, first), (other, second) = (np.unique(each, return_inverse=True) for each in (values, y))
-    if len(one) < 2 or len(other) < 2:
-        return False
-    if len(one) == len(other) <= len(y) / 4 and len(np.unique(first * len(other) + second)) == len(one):
-        return True
-    return ordered and bool(abs(np.corrcoef(values, y)[0, 1]) > 0.9999)

@@ -8,23 +8,31 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mlrun.data.arrays import require_weight
-from mlrun.data.dataset import ArraySplit, Dataset, Wanted
-from mlrun.data.holdout import Division
+from mlrun.data.arrays import require_known_labels, require_weight
+from mlrun.data.dataset import ArraySplit, Dataset, Task, Wanted
+from mlrun.data.leaks.choosing import choose_split
+from mlrun.data.leaks.survey import Survey, survey_table
 from mlrun.data.listing import natural, shown, some
 from mlrun.data.table.chunk import Chunk, Reading
-from mlrun.data.table.fitting import IDS, fit_column, infer_kind
-from mlrun.data.table.labels import identity, numbered, read_labels
-from mlrun.data.table.preprocessor import Preprocessor, read_values
+from mlrun.data.table.fitting import CODES, IDS, fit_column
+from mlrun.data.table.preprocessor import Preprocessor
 from mlrun.data.table.reader import read_table
 from mlrun.data.table.settings import Table, listed
-from mlrun.data.table.target import Target, check_classes, read_target, read_weights
+from mlrun.data.table.target import Target, check_classes, read_target, read_weights, warn_of_rows_without
 from mlrun.errors import InputError
 from mlrun.settings import SettingError
 
 log = logging.getLogger(__name__)
 
 MAX_INPUTS = 200_000
+# The keys that may name a column that an earlier one does.
+_ALSO = {
+    "data.target": ("data.categorical",),
+    "data.weight": ("data.ignore",),
+    "data.group_by": ("data.ignore", "data.keep", "data.categorical"),
+    "data.time_by": ("data.ignore", "data.keep", "data.categorical"),
+    "data.keep": ("data.categorical",),
+}
 
 
 def load_table(settings: Table, wanted: Wanted) -> Dataset:
@@ -39,22 +47,30 @@ def _load(settings: Table, wanted: Wanted) -> Dataset:
     alike = dataclasses.replace(table.reading, usual_decimal=table.decimal, shared=True)
     files = {split: table if split == "train" else read_table(path, alike) for split, path in settings.paths.items()}
     tables = list(files.values())
-    targets = [name for name, key in roles.items() if key == "data.target"]
-    for other in tables[1:]:
-        for name in targets:
-            other.require(name, "data.target")
-    target = read_target(tables, targets, settings.task or wanted.task)
-    rows = _split(settings, files, target)
+    target = _target(settings, tables, roles, settings.task or wanted.task)
+    rows = _rows_with_targets(settings, files, target)
+    found = survey_table(table, roles, target, rows["train"]) if settings.rules > 1 else None
+    how: dict[str, Any] = {}
+    if settings.holds_out("val" in rows):
+        usable = rows.pop("train")
+        classes = target.y[usable] if target.classes else None
+        (kept, held), how = choose_split(settings, table, usable, classes, found, roles)
+        rows = {"train": usable[kept], "val": usable[held], **rows}
     if target.classes:
         check_classes(target, rows["train"], table)
 
-    preprocessing = _fit(table, roles, rows["train"], target)
+    preprocessing = _fit(table, roles, rows["train"], target, found)
     y, scaled = target.y, target.task == "regression" and not wanted.own_loss
     if scaled:
         y, scaling = target.scaled(rows["train"], table)
         preprocessing["target"] |= scaling
     preprocessor = Preprocessor(preprocessing, wanted.dtype)
-    if not 0 < preprocessor.width <= MAX_INPUTS:
+    if not preprocessor.width:
+        raise InputError(
+            f"{table.path} gives 0 inputs, since every column but the target is left out. Check data.ignore, or name "
+            "the columns to use in data.keep."
+        )
+    if preprocessor.width > MAX_INPUTS:
         raise InputError(
             f"{table.path} gives {preprocessor.width:,} inputs, but a model needs from 1 to {MAX_INPUTS:,}. "
             "Check its columns, and data.ignore."
@@ -68,12 +84,12 @@ def _load(settings: Table, wanted: Wanted) -> Dataset:
     require_weight(splits, table.path)
     positive = settings.positive_class(target.classes, target.y[: table.rows])
     decode = preprocessor.decode if scaled else None
-    return Dataset(splits, target.task, target.classes, preprocessing, decode, positive)
+    return Dataset(splits, target.task, target.classes, preprocessing, decode, positive, how if found else {})
 
 
 def _reading(settings: Table) -> Reading:
     targets = listed(settings.target)
-    labels = (*listed(settings.categorical), *filter(None, [settings.group_by]))
+    labels = (*listed(settings.categorical), *filter(None, [settings.group_column]))
     return Reading(
         separator=settings.separator_mark,
         encoding=settings.encoding,
@@ -82,79 +98,81 @@ def _reading(settings: Table) -> Reading:
         sheet=settings.sheet,
         day_first=settings.day_first,
         missing=listed(settings.missing),
+        version=settings.rules,
         expected=targets,
         verbatim=(*targets, *labels),
     )
 
 
 def _roles(settings: Table, table: Chunk) -> dict[str, str]:
-    """The key that names each column that one does."""
+    """The key that names each column that one does. Where two may, it is the one that says whether it is an input."""
     roles: dict[str, str] = {}
-    for field in ("target", "weight", "group_by", "time_by", "ignore", "categorical"):
+    named = vars(settings) | {"group_by": settings.group_column, "time_by": settings.time_column}
+    for field in ("target", "weight", "group_by", "time_by", "ignore", "keep", "categorical"):
         key = f"data.{field}"
-        for name in listed(getattr(settings, field) or ()):
-            earlier = roles.setdefault(table.require(name, key), key)
-            if earlier != key and not (field == "ignore" and earlier != "data.target"):
+        for name in listed(named[field] or ()):
+            column = table.require(name, key)
+            earlier = roles.setdefault(column, key)
+            if earlier != key and key not in _ALSO.get(earlier, ()):
                 raise SettingError(key, f"names {shown(name)}, as {earlier} does. Remove it from one.")
+            if earlier != "data.target":
+                roles[column] = key
     return roles
 
 
-def _split(settings: Table, files: dict[str, Chunk], target: Target) -> dict[str, np.ndarray]:
-    """Each split's rows, numbered through all the files."""
+def _target(settings: Table, tables: list[Chunk], roles: dict[str, str], task: Task | None) -> Target:
+    names = [name for name, key in roles.items() if key == "data.target"]
+    for other in tables[1:]:
+        for name in names:
+            other.require(name, "data.target")
+    as_typed = any(tables[0].find(name) in names for name in listed(settings.categorical))
+    if as_typed and (len(names) > 1 or task == "regression"):
+        raise SettingError("data.categorical", "names a target, which is only for one column of classes. Remove it.")
+    return read_target(tables, names, task, as_typed)
+
+
+def _rows_with_targets(settings: Table, files: dict[str, Chunk], target: Target) -> dict[str, np.ndarray]:
+    """Each file's, numbered through all the files."""
     rows, start = {}, 0
     for split, table in files.items():
         known = target.known[start : start + table.rows]
         if not known.any():
             raise InputError(f"{table.path}: no row has a value for {some(target.names)}. Check data.target.")
-        if not known.all():
-            count, first = np.count_nonzero(~known), table.locate(int(known.argmin()))
-            log.warning("%s: left out %d of its rows for having no target, the first at %s.", table.path, count, first)
+        warn_of_rows_without(table, target.names, known, fix=bool(target.classes))
         rows[split], start = start + np.flatnonzero(known), start + table.rows
-    if not settings.holds_out("val" in rows):
-        return rows
-    usable = rows.pop("train")
-    kept, held = _divide(settings, files["train"], usable, target.y[usable] if target.classes else None)
-    return {"train": usable[kept], "val": usable[held], **rows}
+        if target.classes and split != "train" and settings.rules > 1:
+            require_known_labels(target.y[rows[split]], target.y[rows["train"]], target.classes, table.path)
+    return rows
 
 
-def _divide(settings: Table, table: Chunk, rows: np.ndarray, classes: np.ndarray | None) -> Division:
-    name = settings.group_by or settings.time_by
-    if not name:
-        return settings.divide(len(rows), classes)
-    if settings.group_by:
-        labels = read_labels(table, name)
-        values = numbered(labels, sorted(set(map(identity, labels.typed)) - {""}))[rows]
-        missing = values < 0
-    else:
-        column = infer_kind(table, name)
-        column["kind"] = "date" if column["kind"] == "date" else "number"
-        values = read_values(table, column, "data.time_by needs dates or numbers.")[rows]
-        missing = np.isnan(values)
-    if missing.any():
-        raise table.fault(name, int(rows[missing.argmax()]), "leaves the row's split unknown. Fill it in.")
-    return settings.divide_by_group(values, classes) if settings.group_by else settings.divide_by_time(values)
-
-
-def _fit(table: Chunk, roles: dict[str, str], rows: np.ndarray, target: Target) -> dict[str, Any]:
-    first_target = target.y.reshape(len(target.y), -1)[:, 0]
+def _fit(table: Chunk, roles: dict[str, str], rows: np.ndarray, target: Target, found: Survey | None) -> dict[str, Any]:
     columns, kinds = [], dict[str, list[str]]()
+    inputs = (None, "data.categorical", "data.keep", *(["data.time_by"] if found else []))
+    codes = found.codes if found else []
     for name in table.columns:
         role = roles.get(name)
-        if role in (None, "data.categorical"):
-            column, kind = fit_column(table, name, role is not None, rows, first_target)
+        if found and not role and name in found.ids:
+            kinds.setdefault(IDS, []).append(name)
+        elif role in inputs:
+            trends = bool(found and name in found.trending)
+            column, kind = fit_column(table, name, CODES if name in codes else role, rows, trends)
             columns += [column] if column else []
             size = f" ({len(column['categories']):,})" if column and "categories" in column else ""
             kinds.setdefault(kind, []).append(name + size)
         elif role != "data.target":
             kinds.setdefault(f"left out by {role}", []).append(name)
     if ids := kinds.pop(IDS, None):
-        message = "%s: left out what looks like an id or free text: %s. Add it to data.ignore to say so."
+        message = "%s: left out what looks like an id or free text: %s. data.keep uses it; data.ignore says it is so."
         log.warning(message, table.path, some(map(shown, ids), 40))
+    if coded := [column["name"] for column in columns if column.get("codes")]:
+        message = "%s: took the numbers in %s for codes, and so for categories. data.keep leaves them numbers."
+        log.warning(message, table.path, some(map(shown, coded), 40))
     _announce(table, kinds, target)
     reading = table.reading
+    read = {"decimal": table.decimal, "encoding": reading.encoding, "missing": list(reading.missing)}
     return {
         "kind": "table",
-        "reading": {"decimal": table.decimal, "encoding": reading.encoding, "missing": list(reading.missing)},
+        "reading": read | ({"version": reading.version} if found else {}),
         # By name, so that weights still fit a file whose columns have been moved.
         "columns": sorted(columns, key=lambda column: natural(column["name"])),
         "target": {"names": list(target.names)},

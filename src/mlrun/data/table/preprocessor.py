@@ -1,6 +1,7 @@
 """Turns a table's cells into a model's inputs, as the JSON of a run's preprocessing says. Training uses it too."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,27 +9,35 @@ from typing import Any
 import numpy as np
 
 from mlrun.data.keys import Key
-from mlrun.data.table.chunk import Chunk, Reading
-from mlrun.data.table.dates import find_day_first, read_dates
-from mlrun.data.table.labels import numbered, read_labels
-from mlrun.data.table.numbers import read_booleans, read_numbers
+from mlrun.data.listing import shown
+from mlrun.data.table.chunk import MISSING, Chunk, Reading
+from mlrun.data.table.kinds import read_values
+from mlrun.data.table.labels import Labels, identity, numbered, read_labels
 from mlrun.data.table.reader import read_chunks
 from mlrun.graph import Arrays
+
+log = logging.getLogger(__name__)
 
 Column = Mapping[str, Any]
 CYCLES = {"year": 365.2425 * 86400, "week": 7 * 86400, "day": 86400}
 _FAR = 1e6  # standard deviations; keeps a wild cell from overflowing the model
 
 
-def read_values(chunk: Chunk, column: Column, fix: str = "") -> np.ndarray:
-    """A column that is not of categories, as float64 with NaN for a missing value."""
-    name = column["name"]
-    if column["kind"] == "date":
-        found = find_day_first(chunk, name)
-        return read_dates(chunk, name, column.get("day_first") if found is None else found)
-    if column["kind"] == "boolean":
-        return read_booleans(chunk, name)
-    return read_numbers(chunk, name, column.get("unit"), fix)
+def read_categories(chunk: Chunk, column: Column) -> Labels:
+    """In a column of codes, 02139, 2139 and 2139.0 are one, since programs save them in each of these ways."""
+    labels = read_labels(chunk, column["name"])
+    return labels._replace(typed=list(map(_as_code, labels.typed))) if column.get("codes") else labels
+
+
+def _as_code(label: str) -> str:
+    try:
+        return f"{float(label):.17g}".replace("nan", "")
+    except ValueError:
+        return "" if label.lower() in MISSING else label
+
+
+def caseless(label: str) -> str:
+    return identity(label).casefold().rstrip(".")
 
 
 class Preprocessor:
@@ -40,6 +49,8 @@ class Preprocessor:
         self._categorical = [column for column in preprocessing["columns"] if column["kind"] == "category"]
         self._dense = sum(1 + column["flag_missing"] + 2 * len(column.get("cycles", ())) for column in self._scaled)
         self._offsets = np.cumsum([self._dense, *(len(column["categories"]) for column in self._categorical)])
+        self._respelt: set[str] = set()  # the columns that this has been said of
+        self.version = preprocessing["reading"].get("version", 1)
         self.width = int(self._offsets[-1])
 
     def chunks(self, path: Path, keep: Sequence[str] = (), **settings: Any) -> Iterator[Chunk]:
@@ -50,6 +61,7 @@ class Preprocessor:
         saved, names = self.saved["reading"], [column["name"] for column in self.saved["columns"]]
         reading = Reading(
             missing=tuple(saved["missing"]),
+            version=self.version,
             block_bytes=max(2**20, 2**9 * len(names)),  # small, so that memory stays flat
             usual_decimal=saved["decimal"],
             usual_encoding=saved["encoding"],
@@ -74,9 +86,25 @@ class Preprocessor:
             for index, feature in enumerate(features):
                 dense[index, part] = feature
             for index, column in enumerate(self._categorical):
-                codes[index, part] = numbered(read_labels(chunk, column["name"]), column["categories"])
+                codes[index, part] = self._numbered(chunk, column)
             start = part.stop
         return {"dense": dense.T, "codes": codes.T}
+
+    def _numbered(self, chunk: Chunk, column: Column) -> np.ndarray:
+        """A spelling that training did not see, such as CLAY, counts as the only one that it did, such as clay."""
+        labels, known = read_categories(chunk, column), column["categories"]
+        places = numbered(Labels(labels.typed, np.arange(len(labels.typed))), known)
+        if self.version > 1 and (places < 0).any():
+            alike: dict[str, int] = {}
+            for place, key in enumerate(map(caseless, known)):
+                alike[key] = -1 if key in alike or len(key) < 2 else place
+            for index in np.flatnonzero(places < 0):
+                places[index] = alike.get(caseless(labels.typed[index]), -1)
+                if places[index] >= 0 and column["name"] not in self._respelt:
+                    self._respelt.add(column["name"])
+                    names = map(shown, (labels.typed[index], column["name"], known[places[index]]))
+                    log.warning("%s: %s in the column %s counts as %s, as training spells it.", chunk.path, *names)
+        return places[labels.which]
 
     def expand(self, batch: Arrays, key: Key | None = None) -> Arrays:
         codes = batch["codes"]
@@ -95,6 +123,10 @@ class Preprocessor:
 def _features(values: np.ndarray, column: Column) -> Iterator[np.ndarray]:
     missing = np.isnan(values)
     scaled = values - column["mean"]
+    if "limits" in column:
+        lowest, low, high, highest = (limit - column["mean"] for limit in column["limits"])
+        if np.fmin.reduce(scaled, initial=0) < low or np.fmax.reduce(scaled, initial=0) > high:
+            scaled = np.where((scaled < lowest) | (scaled > highest), 0, np.clip(scaled, low, high))
     scaled /= column["std"]
     scaled[missing] = 0  # the training mean
     yield np.clip(scaled, -_FAR, _FAR, out=scaled)

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 from mlrun.data.dataset import Dataset, Task, Wanted
 from mlrun.data.decoding import check_encoding
-from mlrun.data.holdout import FileSettings
+from mlrun.data.holdout import AUTO, RowSettings
 from mlrun.settings import Count, SettingError
 
 SEPARATORS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
@@ -17,9 +17,8 @@ def listed(names: Names) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Table(FileSettings):
+class Table(RowSettings):
     name = "table"
-    default_val_fraction = 0.2
     hints: ClassVar = {
         **dict.fromkeys(("sep", "delimiter"), "Use data.separator."),
         **dict.fromkeys(("label", "y"), "Use data.target."),
@@ -34,8 +33,9 @@ class Table(FileSettings):
     weight: str | None = None
     ignore: Names = ()
     categorical: Names = ()
-    group_by: str | None = None
-    time_by: str | None = None
+    keep: Names = ()
+    group_by: str | None = AUTO  # type: ignore[assignment]  # a table's may also be a column
+    time_by: str | None = AUTO
     missing: Names = ()
     separator: str | None = None
     encoding: str | None = None
@@ -52,13 +52,23 @@ class Table(FileSettings):
         mark = self.separator_mark
         if mark is not None and (len(mark) != 1 or not (" " <= mark <= "~" or mark == "\t") or mark == '"'):
             raise SettingError("separator", f"must be one ASCII character, or one of {', '.join(SEPARATORS)}.")
-        if self.group_by and self.time_by:
+        if self.keep and self.rules == 1:
+            raise SettingError("keep", "does nothing under data.rules=1. Set data.rules=2.")
+        if self.group_column and self.time_column:
             raise SettingError("time_by", "and data.group_by both choose the validation rows. Set one to null.")
-        if (self.group_by or self.time_by) and not self.holds_out(self.val_path is not None):
-            key = "group_by" if self.group_by else "time_by"
+        if (self.group_column or self.time_column) and not self.holds_out(self.val_path is not None):
+            key = "group_by" if self.group_column else "time_by"
             raise SettingError(key, "does nothing, since no rows are held out. Put the column in data.ignore instead.")
-        if self.time_by and self.split_seed:
+        if self.time_column and self.split_seed:
             raise SettingError("split_seed", "does nothing, since data.time_by leaves nothing to chance. Remove it.")
+
+    @property
+    def group_column(self) -> str | None:
+        return None if self.group_by == AUTO else self.group_by
+
+    @property
+    def time_column(self) -> str | None:
+        return None if self.time_by == AUTO else self.time_by
 
     @property
     def separator_mark(self) -> str | None:

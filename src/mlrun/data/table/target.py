@@ -12,10 +12,10 @@ from mlrun.data.arrays import first_bad_weight
 from mlrun.data.dataset import Task
 from mlrun.data.listing import shown, some
 from mlrun.data.table.chunk import MISSING, Chunk
-from mlrun.data.table.fitting import infer_kind, mean_and_std, warn_of_lookalikes
+from mlrun.data.table.fitting import mean_and_std, warn_of_lookalikes
+from mlrun.data.table.kinds import infer_kind, read_values
 from mlrun.data.table.labels import identity, in_order, numbered, read_labels
 from mlrun.data.table.numbers import is_number, present_text
-from mlrun.data.table.preprocessor import read_values
 from mlrun.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -42,16 +42,23 @@ class Target:
         return (self.y - mean) / std, {"mean": mean.tolist(), "std": std.tolist()}
 
 
-def read_target(tables: Sequence[Chunk], names: Sequence[str], task: Task | None) -> Target:
-    """The first table is the training file."""
+def read_target(tables: Sequence[Chunk], names: Sequence[str], task: Task | None, as_typed: bool = False) -> Target:
+    """The first table is the training file. `as_typed` makes every cell a class, even NA among numbers."""
+    if as_typed:
+        return _classes(tables, names[0], numeric=False)
     columns = [infer_kind(tables[0], name) for name in names]
+    if len(names) > 1 and (worded := next((each for each in columns if each["kind"] in ("category", "date")), None)):
+        raise InputError(
+            f"{tables[0].path}: data.target names several columns, so each must hold numbers or yes and no, but "
+            f"{shown(worded['name'])} holds {'dates' if worded['kind'] == 'date' else 'categories'}. Train a run for "
+            "each target, or join their labels in one column."
+        )
     task = task or _infer_task(tables[0], columns)
     if task == "classification" and len(names) == 1:
         return _classes(tables, names[0], numeric=columns[0]["kind"] != "category")
     values = []
     for column in columns:
-        column = column if column["kind"] == "boolean" else {**column, "kind": "number"}
-        parts = [read_values(table, column, _NOT_A_NUMBER if len(names) == 1 else "") for table in tables]
+        parts = [read_values(table, as_quantity(column), _NOT_A_NUMBER if len(names) == 1 else "") for table in tables]
         for table, part in zip(tables, parts, strict=True):
             wrong = (part != 0) & (part != 1) & ~np.isnan(part)
             if task == "classification" and wrong.any():
@@ -64,13 +71,15 @@ def read_target(tables: Sequence[Chunk], names: Sequence[str], task: Task | None
     return Target(names, task, (), y[:, 0] if len(names) == 1 else y, known)
 
 
+def as_quantity(column: dict[str, Any]) -> dict[str, Any]:
+    return column if column["kind"] in ("boolean", "time") else {**column, "kind": "number"}
+
+
 def read_weights(tables: Sequence[Chunk], name: str, known: np.ndarray, dtype: str) -> np.ndarray:
     """The sample weights of all the files' rows. A row whose target is not `known` needs none."""
     for table in tables:
         table.require(name, "data.weight")
-    column = infer_kind(tables[0], name)
-    column = column if column["kind"] == "boolean" else {**column, "kind": "number"}
-    parts, start = [], 0
+    column, parts, start = as_quantity(infer_kind(tables[0], name)), [], 0
     for table in tables:
         parts.append(np.where(known[start : start + table.rows], read_values(table, column), 0))
         if (row := first_bad_weight(parts[-1], dtype)) is not None:
@@ -88,10 +97,13 @@ def _infer_task(table: Chunk, columns: list[dict[str, Any]]) -> Task:
         raise InputError(
             f"{table.path}: the target {shown(name)} holds dates. Make it a number, such as days from now."
         )
-    if column["kind"] != "number":
+    if column["kind"] not in ("number", "time"):
         return "classification"
     distinct = present_text(table, name).drop_null().unique()
-    if len(distinct) <= _FEW and not all(is_number(cell, column.get("unit")) for cell in distinct.to_pylist()):
+    if column["kind"] == "time":
+        return "classification" if len(distinct) <= min(_FEW, table.rows / 2) else "regression"
+    few = table.reading.version < 2 and len(distinct) <= _FEW  # since then, such a column is of categories
+    if few and not all(is_number(cell, column.get("unit")) for cell in distinct.to_pylist()):
         return "classification"  # such as 1, 2 and 3+
     values = read_values(table, column, _NOT_A_NUMBER)
     values = values[~np.isnan(values)]
@@ -132,6 +144,21 @@ def _classes(tables: Sequence[Chunk], name: str, numeric: bool) -> Target:
         log.warning("%s: %s counts as a class. If it marks a missing one, list it in data.missing.", path, shown(label))
     whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", label) for label in labels)
     return Target([name], "classification", tuple(map(int, labels) if whole else labels), y, y >= 0)
+
+
+def warn_of_rows_without(table: Chunk, names: Sequence[str], known: np.ndarray, fix: bool = False) -> None:
+    """Names the marks that were taken for a missing target. With `fix`, says how to make classes of them."""
+    if known.all():
+        return
+    cells = (table.text(name).filter(~known).unique()[:100].to_pylist() for name in names)
+    marks = sorted({cell.strip() for each in cells for cell in each if cell.strip().lower() in MISSING} - {""})
+    text = f"{table.path}: left out {np.count_nonzero(~known)} of its rows for having no target, the first at "
+    text += f"{table.locate(int(known.argmin()))}."
+    if marks:
+        text += f" That includes those marked {some(map(shown, marks))}."
+    if marks and fix:
+        text += f" If those are classes, keep them by adding {shown(names[0])} to data.categorical."
+    log.warning("%s", text)
 
 
 def check_classes(target: Target, rows: np.ndarray, table: Chunk) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mlrun.data.holdout import RULES, with_first_rules
 from mlrun.errors import InputError, suggest
 from mlrun.experiment.config.environment import check_values
 from mlrun.experiment.config.files import MAX_DEPTH, MAX_INCLUSIONS, SHIPPED, Layer, read_layer
@@ -37,12 +38,14 @@ class Composition:
             "picked": self._picked,
             "environment": checks,
             "numbered": list(_numbered_keys(self.tree)),
+            "data_rules": RULES,
         }
 
     @classmethod
     def thawed(cls, frozen: dict[str, Any]) -> "Composition":
         origins = {key: Origin(place, Path(folder), *rest) for key, (place, folder, *rest) in frozen["origins"].items()}
         tree = {"environment": frozen.get("environment", {})} | frozen["tree"]
+        tree = tree if "data_rules" in frozen else with_first_rules(tree)
         return cls(
             Search(), _with_numbered_keys(tree, set(frozen.get("numbered", ()))), origins, dict(frozen["picked"])
         )
@@ -102,9 +105,15 @@ class Composition:
                 holder = holder[place_in(holder, section)]
             place = place_in(holder, name)
             if override.remove:
+                held = self._picked.get(override.key, holder[place])
+                if override.value is not None and override.value != held:
+                    problem = f"is {held}, not {override.value}. Write ~{override.key} to remove it anyway."
+                    raise SettingError(override.key, problem)
                 del holder[place]
             else:
                 holder[place], self.origins[override.key] = override.value, override.origin
+        except SettingError:
+            raise
         except (LookupError, ValueError, TypeError):
             raise SettingError(override.key, "is not in this config. `mlrun config` shows what is.") from None
 
@@ -165,6 +174,8 @@ def compose(conf: str | None, arguments: Sequence[str | Override] = ()) -> Compo
     composition.include(SHIPPED / "config.yaml")
     if path:
         composition.include(path, hydra_overrides=[each.typed or f"{each.key}={each.value}" for each in hydras])
+        if path.name == "config.yaml" and path.with_name("run.json").exists():
+            composition.tree = with_first_rules(composition.tree)
     composition.override([each for each in overrides if each not in hydras])
     return composition
 

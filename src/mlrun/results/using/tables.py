@@ -14,11 +14,11 @@ from mlrun.data.arrays import require_weight
 from mlrun.data.dataset import ArraySplit
 from mlrun.data.listing import shown, some
 from mlrun.data.table.chunk import MISSING, Chunk, Reading
-from mlrun.data.table.fitting import infer_kind
+from mlrun.data.table.kinds import infer_kind, read_values
 from mlrun.data.table.labels import numbered, read_labels
-from mlrun.data.table.preprocessor import Preprocessor, read_values
+from mlrun.data.table.preprocessor import Preprocessor
 from mlrun.data.table.settings import Table, listed
-from mlrun.data.table.target import read_weights
+from mlrun.data.table.target import as_quantity, read_weights, warn_of_rows_without
 from mlrun.errors import InputError
 from mlrun.experiment.config.schema import load_config
 from mlrun.results.using.inputs import Part
@@ -56,29 +56,35 @@ def table_parts(saved: Saved, source: Any, rows: int, keep: Sequence[str], setti
 
 
 class _Gaps:
-    """Cells that the model has to do without, which would otherwise pass unnoticed."""
+    """Cells that the model has to do without, or cannot take as they are, which would otherwise pass unnoticed."""
 
     def __init__(self, columns: Sequence[Mapping[str, Any]]) -> None:
         self._categories = [each["name"] for each in columns if each["kind"] == "category"]
-        self._never_missing = [each for each in columns if each["kind"] != "category" and not each["flag_missing"]]
-        self._counts, self._first = Counter[str](), dict[str, str]()
+        self._numbers = [each for each in columns if each["kind"] != "category"]
+        self._counts, self._first = Counter[tuple[str, str, str]](), dict[tuple[str, str, str], str]()
 
     def add(self, chunk: Chunk, codes: np.ndarray) -> None:
-        unseen = zip(self._categories, (codes < 0).T, strict=True)
-        missing = ((each["name"], np.isnan(read_values(chunk, each))) for each in self._never_missing)
-        for name, lacking in (*unseen, *missing):
-            if lacking.any():
-                self._counts[name] += int(lacking.sum())
-                self._first.setdefault(name, shown(chunk.text(name)[int(lacking.argmax())].as_py()))
+        for name, unseen in zip(self._categories, (codes < 0).T, strict=True):
+            self._count(chunk, unseen, name, "a category that training did not use", "none of the known ones")
+        for column in self._numbers:
+            name, values = column["name"], read_values(chunk, column)
+            if not column["flag_missing"]:
+                self._count(chunk, np.isnan(values), name, "no value", "the training mean")
+            if "limits" in column:
+                lowest, low, high, highest = column["limits"]
+                wild, beyond = (values < lowest) | (values > highest), (values < low) | (values > high)
+                self._count(chunk, wild, name, "a value far outside training's range", "the training mean")
+                self._count(chunk, beyond & ~wild, name, "a value outside training's range", "one near its edge")
+
+    def _count(self, chunk: Chunk, rows: np.ndarray, name: str, what: str, taken: str) -> None:
+        if rows.any():
+            self._counts[name, what, taken] += int(rows.sum())
+            self._first.setdefault((name, what, taken), chunk.text(name)[int(rows.argmax())].as_py())
 
     def warn(self) -> None:
-        for name, count in self._counts.most_common(_MOST_NOTES):
-            rows, first = f"{count:,} row{'s' * (count > 1)}", self._first[name]
-            if name in self._categories:
-                what, taken = "a category that training did not use", "none of the known ones"
-            else:
-                what, taken = "no value", "the training mean"
-            example = f", such as {first}" * (first != shown(""))
+        for (name, what, taken), count in self._counts.most_common(_MOST_NOTES):
+            rows, first = "1 row" if count == 1 else f"{count:,} rows", self._first[name, what, taken]
+            example = f", such as {shown(first)}" if first else ""
             log.warning("%s has %s in %s%s. That counts as %s.", shown(name), what, rows, example, taken)
         if len(self._counts) > _MOST_NOTES:
             log.warning("%d more columns have such cells.", len(self._counts) - _MOST_NOTES)
@@ -86,21 +92,21 @@ class _Gaps:
 
 def labelled_table(saved: Saved, path: Path, settings: Sequence[str]) -> ArraySplit:
     preprocessor, target = Preprocessor(saved.preprocessing, saved.config.dtype), saved.preprocessing["target"]
-    parts, weight = [], saved.preprocessing.get("weight")
+    parts, weight, gaps = [], saved.preprocessing.get("weight"), _Gaps(saved.preprocessing["columns"])
     for chunk in _chunks(saved, preprocessor, path, target["names"], settings):
         for name in target["names"] if not chunk.sparse else ():
             chunk.require(name, "the run's data.target")
         y, known = _classes(saved, chunk, target["names"][0]) if saved.classes else _quantities(chunk, target)
         arrays = {**preprocessor.compact([chunk]), "y": y}
+        gaps.add(chunk, arrays["codes"])
         if weight and not parts and chunk.find(weight) is None:
             log.warning("%s has no column %s, so its rows all weigh the same.", path, shown(weight))
             weight = None
         if weight:
             arrays["w"] = read_weights([chunk], weight, known, saved.config.dtype)
         parts.append({name: array[known] for name, array in arrays.items()})
-        if not known.all():
-            count, first = np.count_nonzero(~known), chunk.locate(int(known.argmin()))
-            log.warning("%s: left out %d of its rows for having no target, the first at %s.", path, count, first)
+        warn_of_rows_without(chunk, target["names"], known)
+    gaps.warn()
     arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     if not len(arrays["y"]):
         raise InputError(f"{path}: no row has a value for {some(target['names'])}. Use `mlrun predict`.")
@@ -120,8 +126,7 @@ def _classes(saved: Saved, chunk: Chunk, name: str) -> tuple[np.ndarray, np.ndar
 
 
 def _quantities(chunk: Chunk, target: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-    columns = [infer_kind(chunk, name) for name in target["names"]]
-    columns = [each if each["kind"] == "boolean" else {**each, "kind": "number"} for each in columns]
+    columns = [as_quantity(infer_kind(chunk, name)) for name in target["names"]]
     y = np.stack([read_values(chunk, column) for column in columns], 1)
     y = (y - np.array(target.get("mean", 0.0))) / np.array(target.get("std", 1.0))
     return y[:, 0] if len(columns) == 1 else y, ~np.isnan(y).any(1)
@@ -140,7 +145,7 @@ def _chunks(
             f"each column ({error})."
         ) from error
     columns = dict(zip(table.column_names, table.columns, strict=True))
-    reading = Reading(missing=tuple(saved.preprocessing["reading"]["missing"]))
+    reading = Reading(missing=tuple(saved.preprocessing["reading"]["missing"]), version=preprocessor.version)
     chunk = Chunk(Path("The input"), reading, columns, len(table), lambda row: f"row {row}", "a table in memory")
     return iter([chunk] if chunk.rows else [])
 

@@ -1,0 +1,1 @@
+"""Finding what would make a validation score too good: copied rows, ids, time order and copies of the target."""

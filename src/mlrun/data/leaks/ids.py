@@ -1,0 +1,141 @@
+"""Columns that say which row or which individual it is, and nothing about it."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from mlrun.data.leaks.sample import ENOUGH_ROWS, HEAD, Column, Sample, correlation, numbered_cells, take
+from mlrun.data.leaks.times import is_named_for_time
+from mlrun.data.table.numbers import holds_numbers, present_text
+
+_WHO = (
+    "customer|cust|client|user|patient|subject|subj|participant|respondent|person|individual|member|student|pupil|"
+    "employee|worker|household|hh|family|account|acct|device|session|speaker|author|player|animal|firm|company|email"
+)
+_WHAT = "row|case|obs|observation|record|rec|order|invoice|transaction|ticket|sample|item|product|store|policy|loan"
+# These match a name's words, joined by spaces.
+_ID = re.compile(
+    rf"(.* )?(id|uuid|guid|identifier|ssn|mrn)( ?([0-9]+|no|nr|num|number|code))?|id .*|"
+    rf"({_WHO}|{_WHAT}|pat|fam|[pus])id|"
+    rf"({_WHO}|{_WHAT}) ?(no|nr|num|number|code|key|ref)|row ?names?"
+)
+_INDIVIDUAL = re.compile(rf"({_WHO}|case|ref|reference|key|no|nr)( ?name)?")
+_SERIAL = re.compile(rf"(.* )?(idx|key|no|nr|number|ref|reference|serial|seq|code)|index|{_WHO}|{_WHAT}")
+_CODE = re.compile(
+    r"(.* )?(zip5?|zipcode|postcode|postalcode|postal|plz|fips|geoid|zcta5?|tract|naics|sic|mcc|icd[0-9]*|areacode)|"
+    r"(?!.* of )(.* )?(code|codes)|fips .*"
+)
+_QUANTITY = re.compile(
+    r"(.* )?(age|score|size|count|dose|length|width|height|weight|depth|area|price|amount|temperature|hours|days|"
+    r"months|years|population)|x[0-9]+"
+)
+_FEW = 10  # values; an id with fewer names kinds of thing, as type_id does
+_MANY = 30  # groups, for a column whose name does not say that it is an id
+_SMALL = 20_000  # rows; in a larger table, reading every column of whole numbers in full would slow the start
+
+
+class Id(NamedTuple):
+    name: str
+    groups: np.ndarray | None = None  # where it repeats: a number for each row of the table, or -1 for none
+    likeness: float = 0.0  # of the targets within a group
+
+
+def is_code(column: Column) -> bool:
+    """Whether it is numbers that name kinds, such as postcodes."""
+    name = " ".join(column.words)
+    return column.is_whole and column.distinct > 2 and bool(_CODE.fullmatch(name) or _ID.fullmatch(name))
+
+
+def find_id(sample: Sample, column: Column, timed: bool) -> Id | None:
+    """In a table that is `timed`, numbers may rise from row to row because the quantity grows."""
+    name = " ".join(column.words)
+    named, text = bool(_ID.fullmatch(name)), column.kind == "category"
+    if len(column.known) < ENOUGH_ROWS or column.distinct < _FEW or not (text or column.is_whole):
+        return None
+    if not named and _QUANTITY.fullmatch(name):
+        return None
+    if not named and (is_named_for_time(column) or (_CODE.fullmatch(name) and not _is_unique(column))):
+        return None
+    if not text and _is_unique(column) and _is_serial(sample, column, timed):
+        return Id(column.name)
+    individual = bool(_INDIVIDUAL.fullmatch(name))
+    serial = _is_unique(column) and bool(_SERIAL.fullmatch(name))
+    if not (named or individual or serial or _may_be_groups(sample, column)):
+        return None
+    table = sample.table
+    cells = table.cells(column.name)
+    groups = numbered_cells(cells if holds_numbers(cells) else present_text(table, column.name))
+    sizes = np.bincount(groups[sample.rows] + 1)[1:]
+    sizes = sizes[sizes > 0]
+    if sizes.max() == 1 or (len(sizes) > 0.9 * sizes.sum() and not named and not individual):
+        return Id(column.name) if named or individual or serial or text else None
+    one, other = _pairs(sample, groups[sample.rows])
+    found = Id(column.name, groups, sample.likeness(one, other))
+    return found if named or _are_individuals(sample, column, sizes, (one, other), individual, found.likeness) else None
+
+
+def _is_unique(column: Column) -> bool:
+    return column.distinct >= 0.99 * len(column.known)
+
+
+def _is_serial(sample: Sample, column: Column, timed: bool) -> bool:
+    """Row numbers, or numbers that move steadily with the row's place. Out of order they could also be ranks."""
+    values, steps = column.known, np.diff(column.known)
+    steady = max(np.mean(steps > 0), np.mean(steps < 0)) >= 0.99
+    dense = column.distinct == len(values) and np.ptp(values) < 1.5 * len(sample.rows)
+    if dense and (steady or column.name == next(iter(sample.table.columns))):
+        return True
+    return bool(steady and not timed and correlation(values[:HEAD], np.arange(len(values[:HEAD]))) > 0.99)
+
+
+def _in_runs(column: Column) -> bool:
+    """Whether the rows of each value lie together."""
+    head = column.known[:HEAD]
+    return np.count_nonzero(np.diff(head)) < 1.1 * len(np.unique(head)) < 0.9 * len(head)
+
+
+def _may_be_groups(sample: Sample, column: Column) -> bool:
+    cheap = column.kind == "category" or len(sample.rows) * len(sample.columns) <= 50 * _SMALL or _in_runs(column)
+    return column.distinct >= _MANY and cheap
+
+
+def _pairs(sample: Sample, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places of sampled rows, and of another row in the group of each."""
+    last = np.zeros(groups.max() + 2, int)
+    np.maximum.at(last, groups, np.arange(len(groups)))
+    one = sample.places[groups[sample.places] >= 0]
+    one = one[last[groups[one]] != one]
+    return one, last[groups[one]]
+
+
+def _are_individuals(
+    sample: Sample, column: Column, sizes: np.ndarray, pairs: tuple[np.ndarray, ...], named: bool, likeness: float
+) -> bool:
+    """Tells people or firms with several rows each from kinds of thing, such as towns, and from quantities."""
+    balanced = np.bincount(sizes).max() >= 0.8 * len(sizes) and np.median(sizes) > 1
+    even = sizes.max() <= 4 * sizes.mean() + 4  # towns and brands have a few that are far more common
+    dense = np.ptp(column.known) < 1.5 * len(sizes)
+    if named:
+        return bool(column.kind == "category" or balanced or (_in_runs(column) and dense) or len(sizes) >= 100)
+    if not likeness or sizes.mean() > 50:
+        return False
+    if column.kind == "category":
+        many = len(sizes) >= 100 and even and sizes.mean() <= 20
+        return bool(many or balanced or (even and len(sizes) >= 50 and _fixed_columns(sample, column, *pairs) >= 2))
+    if balanced or (_in_runs(column) and even and dense):
+        panel = balanced and dense and _in_runs(column) and likeness >= 0.3
+        return bool(panel or likeness > 0.99 or _fixed_columns(sample, column, *pairs) >= 1)
+    return bool(even and len(sizes) >= 100 and sizes.mean() >= 2 and _fixed_columns(sample, column, *pairs) >= 3)
+
+
+def _fixed_columns(sample: Sample, column: Column, one: np.ndarray, other: np.ndarray) -> int:
+    """How many other columns vary between groups but not within one, as a person's sex and birthplace do."""
+    rows, where = np.unique(sample.rows[np.concatenate([one, other])], return_inverse=True)
+    names = [name for name in sorted(sample.columns) if name != column.name][:100]
+    count = 0
+    for name in names:
+        cells = numbered_cells(take(sample.table.cells(name), rows))[where]
+        commonest = np.bincount(cells + 1).max() / len(cells)
+        count += commonest < 0.92 and np.mean(cells[: len(one)] == cells[len(one) :]) >= 0.995
+    return int(count)

@@ -1,0 +1,129 @@
+"""A few thousand rows of a table as numbers, so that looking for leaks costs the same whatever its size."""
+
+import contextlib
+import dataclasses
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mlrun.data.table.chunk import Cells, Chunk
+from mlrun.data.table.kinds import infer_input, read_values, spread
+from mlrun.data.table.numbers import holds_numbers, present_text, to_floats
+from mlrun.errors import InputError
+
+ENOUGH_ROWS = 20  # to say anything about a column
+HEAD = 1_000  # rows that are taken one after another, to show runs and ties
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: str
+    values: np.ndarray  # float64, with NaN for a missing value; categories are numbered
+
+    @cached_property
+    def known(self) -> np.ndarray:
+        return self.values[~np.isnan(self.values)]
+
+    @cached_property
+    def distinct(self) -> int:
+        return len(np.unique(self.known))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.kind == "number" and bool((self.known == np.floor(self.known)).all())
+
+    @cached_property
+    def words(self) -> list[str]:
+        return words_of(self.name)
+
+
+@dataclass(frozen=True)
+class Sample:
+    table: Chunk
+    rows: np.ndarray  # all that it stands for, by their numbers in the table
+    places: np.ndarray  # which of those it has, in order
+    columns: dict[str, Column]
+    y: np.ndarray  # the first target of each of `rows`
+    classes: bool  # whether `y` is class numbers
+
+    def likeness(self, one: np.ndarray, other: np.ndarray) -> float:
+        """How alike the targets are in pairs of rows, by their places: 1 if equal, and 0 if no more than by chance."""
+        y = self.y[np.concatenate([one, other])]
+        if len(one) < ENOUGH_ROWS // 2 or not np.ptp(y):
+            return 0.0
+        if self.classes:
+            apart, usual = np.mean(y[: len(one)] != y[len(one) :]), 1 - np.square(np.bincount(y) / len(y)).sum()
+        else:
+            y = ranks(y)
+            apart, usual = np.square(y[: len(one)] - y[len(one) :]).mean(), 2 * y.var()
+        likeness = float(1 - apart / usual)
+        return likeness if likeness > 3 / np.sqrt(len(one)) else 0.0
+
+
+def take_sample(table: Chunk, names: list[str], rows: np.ndarray, y: np.ndarray, classes: bool) -> Sample:
+    """`y` is the target of each of `rows`. Rare classes get rows of their own, or a leak of them would not show."""
+    parts = [np.arange(min(HEAD, len(rows))), spread(len(rows))]
+    if classes and y.max() < 20:
+        for label in np.flatnonzero(np.bincount(y) < len(y) / 20):
+            members = np.flatnonzero(y == label)
+            parts.append(members[:: max(1, len(members) // 100)])
+    places = np.unique(np.concatenate(parts))
+    cells = {name: take(table.cells(name), rows[places]) for name in names}
+    part = dataclasses.replace(table, columns=cells, rows=len(places), locate=str)
+    columns = {}
+    for name in names:
+        with contextlib.suppress(InputError):  # refused later with its line, unless the column is left out
+            columns[name] = _read(part, name)
+    return Sample(table, rows, places, columns, y, classes)
+
+
+def _read(part: Chunk, name: str) -> Column:
+    column = infer_input(part, name)
+    if column["kind"] != "category":
+        return Column(name, column["kind"], read_values(part, column))
+    codes = numbered_cells(present_text(part, name))
+    return Column(name, "category", np.where(codes < 0, np.nan, codes))
+
+
+def take(cells: Cells, rows: np.ndarray) -> Cells:
+    """The cells of `rows`, which are in order. pyarrow's own `take` would first join a column's pieces in a copy."""
+    if len(rows) == len(cells):
+        return cells
+    pieces = getattr(cells, "chunks", [cells])
+    starts = np.cumsum([0, *map(len, pieces)])
+    parts = np.split(rows, np.searchsorted(rows, starts[1:-1]))
+    return pa.concat_arrays([piece.take(part - at) for piece, part, at in zip(pieces, parts, starts, strict=False)])
+
+
+def numbered_cells(cells: Cells) -> np.ndarray:
+    """Equal cells get equal numbers, from 0 in order of appearance, and a null gets -1."""
+    return np.asarray(pc.index_in(cells, cells.unique().drop_null()).fill_null(-1))
+
+
+def comparable(table: Chunk, name: str, rows: np.ndarray) -> np.ndarray:
+    """A number for each of `rows`, which is the same where their cells are."""
+    cells = table.cells(name)
+    return to_floats(cells)[rows] if holds_numbers(cells) else numbered_cells(table.text(name).take(rows))
+
+
+def ranks(values: np.ndarray) -> np.ndarray:
+    """From 0 to 1. Equal values share the middle of their places."""
+    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - counts / 2)[which] / len(values)
+
+
+def correlation(one: np.ndarray, other: np.ndarray) -> float:
+    """Its size, and 0 where either is constant."""
+    one, other = one - one.mean(), other - other.mean()
+    scale = np.sqrt(one @ one) * np.sqrt(other @ other)
+    return float(abs(one @ other) / scale) if scale else 0.0
+
+
+def words_of(name: str) -> list[str]:
+    """customerID, Customer.Id and customer_id all give customer and id."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).replace("#", " no").lower()) or [""]
