@@ -9,7 +9,7 @@ import numpy as np
 from mlrun.data.dataset import ArraySplit, Dataset, Wanted
 from mlrun.data.holdout import RowSettings
 from mlrun.data.images.folders import find_images
-from mlrun.data.images.pixels import Pixels, measure
+from mlrun.data.images.pixels import Pixels, fit_scaling
 from mlrun.data.leaks.equal_rows import copies_in_arrays
 from mlrun.data.listing import natural, some
 from mlrun.settings import Positive, Range, SettingError
@@ -68,13 +68,12 @@ class ImageFolder(RowSettings):
         # Three means are for a model that takes colour, even if these images have none.
         channels = self.channels or (3 if any(len(values) == 3 for values in self._scaling.values()) else None)
         size = (self.size, self.size) if isinstance(self.size, int) else self.size
-        images = cached_images([file for _, _, files in groups for file in files], training, size, channels)
+        images = cached_images([file for _, _, files in groups for file in files], training, size, channels, self.rules)
         if holds_out:
             copies = copies_in_arrays(images, labels, training) if self.group_by else None
             kept, held = self.divide_with_copies(training, labels[:training], copies, self.path)
             rows = {"train": kept, "val": held} | {split: rows[split] for split in rows if split != "train"}
-        scaling = dict(zip(("mean", "std"), measure(images, rows["train"]), strict=True))
-        scaling |= {key: list(values) for key, values in self._scaling.items()}
+        scaling = fit_scaling(images, rows["train"], self._scaling, self.rules)
         preprocessing = {"kind": "images", "shape": list(images.shape[1:]), **scaling, "augment": self._augmentations}
 
         counted = some((f"{name} ({len(found['train'][name]):,})" for name in classes), 20)
