@@ -182,7 +182,7 @@ class Words(nn.Embedding):
         return super().forward(x)
 
 def words():
-    return {"train": (np.arange(67) // 15, np.arange(67) % 3)}
+    return {"train": (np.arange(67) // 15 % 4, np.arange(67) % 3)}
 """)
     with pytest.raises(mlrun.InputError, match=line_of("own.py", "Double.apply")):
         mlrun.train("portable.yaml", ["model={_target_:own.Custom,_args_:[4,3]}"])

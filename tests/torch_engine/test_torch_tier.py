@@ -252,7 +252,7 @@ def test_a_handle_works_outside_fit(user):
         (["engine.callbacks=[{_target_:pytorch_lightning.callbacks.EarlyStopping,monitor:a}]"], "early_stop_patience"),
         (["engine.callbacks=[{_target_:nets.Net}]"], "must give a Lightning Callback"),
         (["engine.callbacks=[{_target_:nets.Counter,stop_afer:1}]"], "Did you mean 'stop_after'"),
-        (["loss._target_=torch.nn.CrossEntropyLoss"], 'reduction="none"'),
+        (["loss={_target_:torch.nn.CrossEntropyLoss,reduction:sum}", "trainer.microbatch_size=4"], "is a sum"),
         (["optimizer._target_=torch.optim.LBFGS"], "needs a closure"),
         (["model.features=5"], "cannot run on a batch.*16x4 and 5x8"),
         (["data.num_workers=-1"], "data.num_workers must be"),
@@ -293,12 +293,3 @@ def test_a_fault_in_a_loader_worker_is_explained(fault, message):
     overrides = ["data._target_=rows.faulty", f"data.fault={fault}", "data.num_workers=2", "trainer.shuffle=false"]
     run = start("torch.yaml", overrides)
     assert run.status == "failed" and message in run.error
-
-
-def test_a_last_batch_that_batch_norm_cannot_take_is_refused_before_a_folder_exists(user):
-    (user / "normed.py").write_text(
-        "from torch import nn\ndef net(): return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 10))"
-    )
-    with pytest.raises(mlrun.InputError, match=r"batch of one row. Change trainer.batch_size"):
-        mlrun.train("digits_mlp", ["model._target_=normed.net", "trainer.batch_size=479"])
-    assert not (user / "runs").exists()

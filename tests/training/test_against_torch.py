@@ -36,7 +36,7 @@ def fit(model, optimizer, before_step=None, after_step=None, **loss):
     for step in range(STEPS):
         batch = slice(step % 4 * 16, step % 4 * 16 + 16)
         optimizer.zero_grad()
-        value = torch.nn.functional.cross_entropy(model(x[batch]), y[batch], reduction="none", **loss).mean()
+        value = torch.nn.functional.cross_entropy(model(x[batch]), y[batch], **loss)
         value.backward()
         rows.append({"loss": value.item(), "lr": optimizer.param_groups[0]["lr"]})
         rows[-1] |= (before_step and before_step()) or {}

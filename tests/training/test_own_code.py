@@ -145,9 +145,11 @@ def test_a_runs_config_says_when_it_no_longer_matches_the_code_or_the_run(train,
     assert "That run changed trainer.epochs" in caplog.text
 
 
-def test_a_loss_that_averages_over_the_batch_is_refused(train):
-    with pytest.raises(mlrun.InputError, match="a value for each of the 16 examples"):
-        train(PLAIN, "loss._target_=mlrun.nn.CrossEntropyLoss")
+def test_a_loss_that_is_one_mean_trains_as_the_built_in_one(train):
+    settings = ["dtype=float64", "trainer.microbatch_size=6"]
+    own = train(PLAIN, "loss._target_=mlrun.nn.CrossEntropyLoss", "loss.weight=[1,2,9]", *settings)
+    built_in = train(PLAIN, "loss.class_weights=[1,2,9]", *settings)
+    np.testing.assert_allclose(*([each["loss"] for each in history(run.dir)] for run in (own, built_in)), rtol=1e-12)
 
 
 @pytest.mark.parametrize("microbatch", [16, 6])

@@ -75,9 +75,10 @@ def from_arrays(
             raise InputError(f"{source}: {split} rows are {shape}, but train rows are {shapes['train']}. Match them.")
     task: Task | None = None
     classes: tuple[Any, ...] = ()
+    ignore_index = None if "y" in flat["train"] else wanted.ignore_index
     if "y" in flat["train"]:
         targets = understand({split: each["y"] for split, each in flat.items()}, wanted, source, settings is not None)
-        task, classes = targets.task, targets.classes
+        task, classes, ignore_index = targets.task, targets.classes, targets.ignore_index
         flat = {split: {**arrays, "y": targets.arrays[split]} for split, arrays in flat.items()}
     splits = {split: ArraySplit(arrays, wanted.dtype) for split, arrays in flat.items()}
     if settings:
@@ -88,8 +89,10 @@ def from_arrays(
     require_weight(splits, source)
     y = flat["train"].get("y")
     if settings:
-        return Dataset(splits, task, classes, positive=settings.positive_class(classes, y))
-    return Dataset(splits, task, classes, positive=rarer_class(y) if y is not None and len(classes) == 2 else None)
+        positive = settings.positive_class(classes, y)
+    else:
+        positive = rarer_class(y) if y is not None and len(classes) == 2 else None
+    return Dataset(splits, task, classes, positive=positive, ignore_index=ignore_index)
 
 
 def require_known_labels(y: np.ndarray, trained: np.ndarray, classes: Sequence[Any], source: object) -> None:

@@ -39,6 +39,7 @@ class Wanted:
     dtype: str
     task: Task | None = None  # as the loss implies it
     own_loss: bool = False  # the user's code reads the targets, so they need not make sense to mlrun
+    ignore_index: int | None = None  # a class target that stands for none
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,7 @@ class Dataset:
     decode: Callable[[np.ndarray], np.ndarray] | None = None
     positive: int | None = None  # of two classes, the number of the one that f1 is about
     split: Mapping[str, Any] = field(default_factory=dict)  # as JSON: what chose the validation rows
+    ignore_index: int | None = None  # where the targets may hold it
 
     def example(self) -> Arrays:
         """The first training row, without the batch axis."""

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from mlrun.data.arrays import from_arrays
-from mlrun.data.dataset import SPLITS, Dataset, Wanted, as_batch, flatten
+from mlrun.data.dataset import SPLITS, Dataset, Wanted, as_batch, flatten, rarer_class
 from mlrun.data.keys import Key, reseed_globals
 from mlrun.data.targets import understand
 from mlrun.errors import InputError, suggest
 from mlrun.graph import Arrays
 from mlrun.graph.digest import digest_arrays
+
+Collate = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class SampleSplit:
 
     samples: Any
     dtype: str
-    collate: Callable[[list[Any]], Any] | None = None
+    collate: Collate | None = None
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -85,7 +87,7 @@ def _named(sample: Any) -> Arrays:
 
 
 def from_users_code(
-    returned: Any, wanted: Wanted, source: str, collate: Callable[[list[Any]], Any] | None = None
+    returned: Any, wanted: Wanted, source: str, collates: Mapping[str, Collate] | None = None
 ) -> Dataset:
     if not isinstance(returned, Mapping) or "train" not in returned:
         raise InputError(f"{source} must return a dict such as {{'train': (x, y), 'val': (x, y)}}.")
@@ -94,7 +96,7 @@ def from_users_code(
             raise InputError(f"{source} returned a split named '{name}'. {suggest(name, SPLITS, 'splits')}")
     given = {name: returned[name] for name in SPLITS if returned.get(name) is not None}
     if all(_is_pair(split) for split in given.values()):
-        if collate:
+        if collates:
             raise InputError(f"{source} returns arrays, which have no samples to collate. Remove collate_fn.")
         return from_arrays(given, wanted, source)
     for name, split in given.items():
@@ -105,10 +107,10 @@ def from_users_code(
                 f"{source}: {name} must be like the other splits: a pair (x, y) of arrays, or a data set with "
                 "__getitem__, __len__ and at least one sample."
             )
-    splits = {name: SampleSplit(split, wanted.dtype, collate) for name, split in given.items()}
+    splits = {name: SampleSplit(split, wanted.dtype, (collates or {}).get(name)) for name, split in given.items()}
     first = Dataset(splits, None).example().get("y")
     if first is None or (wanted.own_loss and first.ndim):
-        return Dataset(splits, None)
+        return Dataset(splits, None, ignore_index=wanted.ignore_index)
     if wanted.task == "regression" or (wanted.task is None and first.dtype.kind == "f"):
         return Dataset(splits, "regression")
     if first.dtype.kind == "f":
@@ -116,8 +118,13 @@ def from_users_code(
     targets = understand({name: split.targets() for name, split in splits.items()}, wanted, source, renumber=False)
     if targets.classes != tuple(range(len(targets.classes))):
         raise InputError(f"{source}: a data set's classes must be numbered from 0, but one is {targets.classes[0]}.")
-    return Dataset(splits, targets.task, targets.classes)
+    positive = rarer_class(targets.arrays["train"]) if len(targets.classes) == 2 else None
+    # Any batch may hold the index, since a collate function pads and masks as it goes.
+    return Dataset(splits, targets.task, targets.classes, positive=positive, ignore_index=wanted.ignore_index)
 
 
 def _is_pair(split: Any) -> bool:
-    return isinstance(split, tuple | list) and len(split) == 2 and not isinstance(split[1], tuple)
+    """`(x, y)` or `(x, y, w)`, and not a list of two or three samples."""
+    if not isinstance(split, tuple | list) or len(split) not in (2, 3):
+        return False
+    return not isinstance(split[1], tuple) and not isinstance(split[-1] if len(split) == 3 else None, Mapping)

@@ -67,12 +67,21 @@ class Batches:
     needs_state = False
 
     def __init__(
-        self, data: Dataset, seed: int, dtype: str, batch_size: int, microbatch_size: int, shuffle: bool
+        self,
+        data: Dataset,
+        seed: int,
+        dtype: str,
+        batch_size: int,
+        microbatch_size: int,
+        shuffle: bool,
+        drop_last: bool = False,
     ) -> None:
         self.data, self.seed, self.dtype, self.shuffle = data, seed, dtype, shuffle
-        self.fill = True  # whether a short microbatch is filled up to the shape of the others
+        # The splits whose short microbatches are filled up to the shape of the others, at weight 0. That is right only
+        # where rows cannot affect one another.
+        self.filled: tuple[str, ...] = ()
         self.batch_size, self.microbatch_size = batch_size, microbatch_size
-        self.steps_per_epoch = math.ceil(len(data.splits["train"]) / batch_size)
+        self.steps_per_epoch = (math.floor if drop_last else math.ceil)(len(data.splits["train"]) / batch_size)
         self.scored_splits = tuple(name for name in data.splits if name != "train")
         self.workers = 0  # processes that read ahead while `serving`
         self._order = (-1, np.arange(0))
@@ -130,6 +139,11 @@ class Batches:
             rows = np.linspace(0, len(rows) - 1, max_batches * self.batch_size, dtype=int)
         return self._cut(rows, rows, Key(self.seed, split, 0, 0))
 
+    def spread(self, count: int) -> Microbatch:
+        """Up to `count` training rows from all over the split, for checks at launch."""
+        rows = np.unique(np.linspace(0, len(self.data.splits["train"]) - 1, count, dtype=int))
+        return self.read(Pick(rows, len(rows), 1 / len(rows), Key(self.seed, "train", 0, 0)))
+
     def read(self, pick: Pick) -> Microbatch:
         arrays = self.data.splits[pick.key.split].take(pick.rows, pick.key)
         return Microbatch({**arrays, "weight": self._weights(pick)}, pick.real, pick.key)
@@ -153,7 +167,7 @@ class Batches:
         for start in range(0, len(rows), size):
             part = rows[start : start + size]
             real = len(part)
-            if self.fill and real < size:  # with real examples, since BatchNorm counts them
+            if real < size and key.split in self.filled:  # with real examples, so that every value is finite
                 part = np.concatenate([part, spare.take(np.arange(size - real), mode="wrap")])
             picks.append(Pick(part, real, 1 / len(rows), Key(*key[:3], start)))
         return picks

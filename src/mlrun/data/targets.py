@@ -1,6 +1,6 @@
 """Telling classes from quantities, and numbering the classes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ class Targets:
     task: Task | None
     classes: tuple[Any, ...]
     arrays: dict[str, np.ndarray]  # by split
+    ignore_index: int | None = None  # where the targets hold it
 
 
 def understand(targets: dict[str, np.ndarray], wanted: Wanted, source: str, renumber: bool) -> Targets:
@@ -27,6 +28,8 @@ def understand(targets: dict[str, np.ndarray], wanted: Wanted, source: str, renu
     if wanted.task != "classification" and _are_measurements(targets["train"]):
         return Targets("regression", (), {name: _floats(y, wanted.dtype) for name, y in targets.items()})
     whole = np.concatenate(list(targets.values()))
+    if (ignoring := _ignoring(targets, whole, wanted, source)) is not None:
+        return ignoring
     task = wanted.task or _infer(whole)
     if wanted.own_loss and not any(text) and not (task == "classification" and _are_class_numbers(whole)):
         return Targets(task if task == "regression" else None, (), targets)
@@ -45,6 +48,26 @@ def understand(targets: dict[str, np.ndarray], wanted: Wanted, source: str, renu
         return Targets(task, tuple(range(whole.shape[1])), {name: y.argmax(1) for name, y in targets.items()})
     columns = {name: y[:, 0] if y.shape[1:] == (1,) and not wanted.own_loss else y for name, y in targets.items()}
     return _number(columns, whole, source, renumber and not wanted.own_loss)
+
+
+def _ignoring(targets: dict[str, np.ndarray], whole: np.ndarray, wanted: Wanted, source: str) -> Targets | None:
+    """Where the targets are class numbers and `ignore_index`. They keep their numbers, so that it keeps its meaning."""
+    index = wanted.ignore_index
+    if index is None or wanted.task == "regression" or whole.dtype.kind not in "iuf":
+        return None
+    labels = whole[whole != index]
+    if len(labels) == whole.size:
+        return None
+    if not len(labels):
+        raise InputError(f"{source}: every target is {index}, which is loss.ignore_index. Label some rows.")
+    if labels.min() < 0 or (labels != np.floor(labels)).any():
+        return None
+    if whole.size == len(whole) and (wanted.task or _infer(labels)) != "classification":
+        return None
+    if whole.dtype.kind == "f" and (wanted.own_loss or (wanted.task or _infer(labels)) != "classification"):
+        return None
+    columns = {name: y[:, 0] if y.shape[1:] == (1,) and not wanted.own_loss else y for name, y in targets.items()}
+    return replace(_number(columns, labels, source, renumber=False), ignore_index=index)
 
 
 def _number(targets: dict[str, np.ndarray], whole: np.ndarray, source: str, renumber: bool) -> Targets:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,11 +27,12 @@ from mlrun.experiment.losses import FromModel, PerExample
 from mlrun.experiment.own_code import instantiate, locate, ready_to_call, seeded
 from mlrun.experiment.own_data import OwnData, call_data
 from mlrun.experiment.portable import Compiled, compile_portable
-from mlrun.experiment.scoring import choose_metrics, choose_monitor, term_names
+from mlrun.experiment.scoring import choose_metrics, choose_monitor, describe_f1, term_names
 from mlrun.experiment.shared import Shared
 from mlrun.experiment.tiers import is_datamodule, tier_of
 from mlrun.graph import State
 from mlrun.models.shipped import CNN, MLP, ResNet
+from mlrun.nn.losses import IGNORE_INDEX
 from mlrun.optim.schedules import Constant, OneCycle, Plateau
 from mlrun.optim.timetable import Timetable
 from mlrun.settings import SettingError, build, field_types
@@ -91,6 +93,7 @@ class Experiment:
             "training": f"{loss}, {_name(config.optimizer)} at {rate:g}, {schedule}",
             "length": f"{length} of batch {trainer.batch_size}{parts}",
             "best": best,
+            **describe_f1(recipe.metrics, self.data),
         }
 
 
@@ -110,11 +113,16 @@ def assemble(config: Config, folder: Path, fresh: bool = True, shared: Shared | 
     own = shared.once(("call", origin), lambda: call_data(section, known)) if isinstance(section, Target) else None
     if _is_lightning(config, own, known):
         return _assemble_lightning(config, known, fresh, own)
-    given, wanted = config, _wanted(config)
+    given, wanted = config, _wanted(config, None if fresh else folder)
     unwrapped = shared.once(("unwrap", origin), own.unwrapped) if own else None
-    data = shared.once(("load", origin, wanted), lambda: _understand(given, unwrapped))
+    # A run that records no drop_last has read every split with the training loader's collate_fn.
+    as_train = bool(unwrapped) and not fresh and config.trainer.drop_last is None
+    unwrapped = unwrapped.collated_as_train() if unwrapped and as_train else unwrapped
+    data = shared.once(("load", origin, wanted, as_train), lambda: _understand(given, unwrapped, wanted))
     if not isinstance(config.loss, Target):
         config = dataclasses.replace(config, loss=config.loss.resolved(data))
+        if data.ignore_index is None and wanted.ignore_index not in (None, IGNORE_INDEX):
+            log.warning("loss.ignore_index is %d, which no target is.", wanted.ignore_index)
     if data.preprocessing.get("kind") == "text" and isinstance(config.model, MLP | CNN | ResNet):
         raise SettingError("model", f"is {config.model.name}, which cannot predict text. Use model=gpt.")
     known["data:input_shape"] = data.input_shape
@@ -132,25 +140,21 @@ def assemble(config: Config, folder: Path, fresh: bool = True, shared: Shared | 
     if tier == "lightning":  # from a factory function
         return _assemble_lightning(given, known, fresh, own)
     engine = choose_engine(config, "numpy" if tier == "portable" else "torch")
-    if unwrapped and not config.trainer.batch_size:
-        config = config.with_trainer(batch_size=unwrapped.batch_size)
-    config = _sized(config, engine, len(data.splits["train"]))
-    trainer = config.trainer
-    assert trainer.batch_size and trainer.microbatch_size
-    source = Batches(data, config.seed, config.dtype, trainer.batch_size, trainer.microbatch_size, trainer.shuffle)
+    config = _sized(_with_loader_settings(config, unwrapped, fresh), engine, len(data.splits["train"]))
+    source = _batches(config, data)
     source.workers = unwrapped.workers if unwrapped else 0
 
     loss = build_loss(config, data, known)
     if tier == "portable":
-        forward = Forward(model, loss, config.dtype)
-        config, weights = starting_weights(config, forward.weights(), fresh)
+        forward = Forward(model, loss, config.dtype, data.ignore_index)
+        config, weights = starting_weights(config, forward.weights(), fresh, model)
         compiled = compile_portable(forward, weights, source, with_cycled_momentum(config), engine.traces)
     else:
         from mlrun.experiment.torch_tier import compile_torch, wrap_module
 
-        module = wrap_module(model, loss, source, config)
-        config, weights = starting_weights(config, module.weights(), fresh)
-        compiled = compile_torch(module, weights, source, with_cycled_momentum(config), known)
+        module = wrap_module(model, loss, source, config, data.ignore_index)
+        config, weights = starting_weights(config, module.weights(), fresh, model)
+        compiled = compile_torch(module, weights, source, with_cycled_momentum(config), known, fresh)
     if fresh and config.trainer.init_from:
         compare_data(Path(config.trainer.init_from), data.document())
     engine = equip(engine, known)
@@ -159,23 +163,57 @@ def assemble(config: Config, folder: Path, fresh: bool = True, shared: Shared | 
 
 
 def load_data(config: Config, known: Mapping[str, Any]) -> Dataset:
-    return _understand(config, call_data(config.data, known).unwrapped() if isinstance(config.data, Target) else None)
+    own = call_data(config.data, known).unwrapped() if isinstance(config.data, Target) else None
+    return _understand(config, own, _wanted(config, Path(known["run:dir"])))
 
 
-def _wanted(config: Config) -> Wanted:
-    own_loss = isinstance(config.loss, Target | FromModel)
-    return Wanted(config.dtype, None if isinstance(config.loss, Target) else config.loss.task, own_loss)
+def _wanted(config: Config, begun: Path | None) -> Wanted:
+    """`begun` is the folder of a run that may have recorded its classes already."""
+    loss = config.loss
+    if isinstance(loss, Target):
+        task, index = None, loss.keys.get("ignore_index", IGNORE_INDEX)
+    else:
+        task, index = loss.task, getattr(loss, "ignore_index", None)
+    if begun and index == IGNORE_INDEX and index in _recorded_classes(begun):
+        index = None
+    return Wanted(config.dtype, task, isinstance(loss, Target | FromModel), index if isinstance(index, int) else None)
+
+
+def _recorded_classes(folder: Path) -> list[Any]:
+    try:
+        return list(json.loads((folder / "data.json").read_bytes())["classes"])
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):  # a resume writes a damaged one again
+        return []
+
+
+def _with_loader_settings(config: Config, own: OwnData | None, fresh: bool) -> Config:
+    """What the trainer leaves unset follows a DataModule's training loader."""
+    trainer, loader = config.trainer, own or OwnData(None, "")
+    return config.with_trainer(
+        batch_size=trainer.batch_size or loader.batch_size,
+        shuffle=loader.shuffle if trainer.shuffle is None else trainer.shuffle,
+        drop_last=loader.drop_last if trainer.drop_last is None and fresh else trainer.drop_last,
+    )
+
+
+def _batches(config: Config, data: Dataset) -> Batches:
+    trainer, rows = config.trainer, len(data.splits["train"])
+    assert trainer.batch_size and trainer.microbatch_size
+    if trainer.drop_last and rows < trainer.batch_size:
+        raise SettingError("trainer.drop_last", f"leaves no batch of {rows:,} training rows. Lower trainer.batch_size.")
+    sizes = trainer.batch_size, trainer.microbatch_size
+    return Batches(data, config.seed, config.dtype, *sizes, bool(trainer.shuffle), bool(trainer.drop_last))
 
 
 def _waits_for(resolver: str, section: Target) -> bool:
     return any(is_waiting(value) and resolver in value for _, value in leaves(section.keys))
 
 
-def _understand(config: Config, own: OwnData | None) -> Dataset:
+def _understand(config: Config, own: OwnData | None, wanted: Wanted) -> Dataset:
     if own:
-        return own.dataset(_wanted(config))
+        return own.dataset(wanted)
     assert not isinstance(config.data, Target)
-    return config.data.load(_wanted(config))
+    return config.data.load(wanted)
 
 
 def _is_lightning(config: Config, own: OwnData | None, known: Mapping[str, Any]) -> bool:
@@ -212,12 +250,13 @@ def build_model(config: Config, known: Mapping[str, Any]) -> Any:
         return seeded(make, config.seed, "model", (config.model, "model") if isinstance(config.model, Target) else None)
 
 
-def starting_weights(config: Config, weights: State, fresh: bool) -> tuple[Config, State]:
+def starting_weights(config: Config, weights: State, fresh: bool, model: Any = None) -> tuple[Config, State]:
     """The model's own weights, or those of `init_from`, which the config then names by its file."""
     if not fresh or not config.trainer.init_from:
         return config, weights
     path = weights_file(config.trainer.init_from, Path(config.runs_dir))
-    return config.with_trainer(init_from=str(path.absolute())), transplant(weights, path, config.trainer.init_skip)
+    weights = transplant(weights, path, config.trainer.init_skip, model)
+    return config.with_trainer(init_from=str(path.absolute())), weights
 
 
 def equip(engine: Engine, known: Mapping[str, Any]) -> Engine:
@@ -283,9 +322,8 @@ def _recipe(config: Config, compiled: Compiled, source: Batches, known: Mapping[
     if isinstance(config.scheduler, Target) and (direction := compiled.program.opaque.own.plateau_mode):
         config = dataclasses.replace(config, scheduler=Plateau(mode=direction))  # it needs a monitor as mlrun's does
     monitor, mode = choose_monitor(config, term_names(compiled.sample), metrics, "val" in source.scored_splits)
-    return Recipe(
-        trainer, compiled.program, source, compiled.update, timetable, metrics, monitor, mode, source.data.decode
-    )
+    scoring = metrics, monitor, mode, source.data.decode, source.data.ignore_index
+    return Recipe(trainer, compiled.program, source, compiled.update, timetable, *scoring)
 
 
 def _name(section: Any) -> str:

@@ -8,18 +8,21 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mlrun.errors import InputError
 from mlrun.experiment.config.schema import Config, Target
 from mlrun.graph import State
 from mlrun.runs.run import read_record
 from mlrun.settings import join_key
 from mlrun.training.engine import ENGINE_STATE
+from mlrun.training.unused import MISSED
 
 # These define what the saved weights, counts and best value mean.
 _FIXED = (
     "seed", "dtype", "model*", "loss*", "metrics", "optimizer.name", "optimizer._target_",
     "trainer.batch_size", "trainer.shuffle", "trainer.monitor", "trainer.mode", "trainer.init_*",
-    "data.positive", "data.rules",
+    "trainer.drop_last", "data.positive", "data.rules",
 )  # fmt: skip
 # These say where and how a run is carried out, so they may change even when it has no steps left.
 _INERT = ("tags", "vars*", "engine*", "data.*path", "data.root", "trackers", "launcher*", "environment*")
@@ -64,13 +67,20 @@ def allowed_changes(old: Config, new: Config, folder: Path) -> list[Change]:
 
 def require_same_state(expected: State, saved: State, folder: Path) -> None:
     for name in sorted(expected.keys() | saved.keys()):
-        if name.startswith(ENGINE_STATE):
+        if name.startswith((ENGINE_STATE, MISSED)):
+            continue
+        if name in expected and name in saved and _was_converted(expected[name], saved[name]):
             continue
         now, then = (
             f"{side[name].dtype}{list(side[name].shape)}" if name in side else "absent" for side in (expected, saved)
         )
         if now != then:
             raise refusal(folder, f"The checkpoint does not fit these settings: {name} is {then} there and {now} now.")
+
+
+def _was_converted(expected: np.ndarray, saved: np.ndarray) -> bool:
+    """Some checkpoints hold every float and complex weight as real numbers of the run's dtype."""
+    return expected.shape == saved.shape and expected.dtype.kind not in "iub" and saved.dtype.kind == "f"
 
 
 def refusal(folder: Path, cause: str) -> InputError:

@@ -21,7 +21,7 @@ from mlrun.runs.run import Run
 from mlrun.runs.trackers import tracking
 from mlrun.runs.writer import RunWriter
 from mlrun.training.engine import ENGINE_STATE, Handle, ScoresItself
-from mlrun.training.loop import Loop, state_of
+from mlrun.training.loop import Loop, ScoringInterrupted, state_of
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,8 @@ def starting_state(experiment: Experiment, checkpoint: Checkpoint | None) -> Sta
     state = state_of(checkpoint) if checkpoint else experiment.state
     if experiment.engine.name == "torch":
         return state
-    return {name: array for name, array in state.items() if not name.startswith(ENGINE_STATE)}
+    own = f"{ENGINE_STATE}{experiment.engine.name}/"
+    return {name: array for name, array in state.items() if name.startswith(own) or not name.startswith(ENGINE_STATE)}
 
 
 @contextlib.contextmanager
@@ -139,10 +140,13 @@ def conclude(
         with engine as handle:
             checkpoints = recorder.checkpoints
             handle.load(state_of(read_checkpoint(checkpoints.best if progress.best else checkpoints.last)))
-            if isinstance(handle, ScoresItself):
-                loop.log("test", handle.score("test"))
-            else:
-                loop.log("test", recipe.score(handle.forward_all(loop.scoring("test"))))
+            try:
+                if isinstance(handle, ScoresItself):
+                    loop.log("test", handle.score("test"))
+                else:
+                    loop.log("test", recipe.score(handle.forward_all(loop.scoring("test"))))
+            except ScoringInterrupted:
+                return {"status": "interrupted", "signal": stop.number}
     return {"status": "completed", **progress_facts(vars(progress))}
 
 
@@ -152,9 +156,9 @@ def _train(
     recipe, state = experiment.recipe, starting_state(experiment, checkpoint)
     with contextlib.closing(Recorder(writer, recipe.trainer.keep_checkpoints, checkpoint)) as recorder:
         loop = Loop(recipe, recorder, checkpoint)
-        stop.on_signal = loop.request_stop
+        stop.on_signal = loop.interrupt
         if stop.number:
-            loop.request_stop()
+            loop.interrupt()
         if checkpoint is None:
             loop.save(state)
         with (

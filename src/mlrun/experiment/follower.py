@@ -97,9 +97,9 @@ def _train(job: Job, meeting: "Meeting", stop: StopRequest) -> None:
         with train_share(experiment, meeting, stop) as ranks:
             state, checkpoint = ranks.from_leader(None)
             loop = Loop(experiment.recipe, NoJournal(), checkpoint)
-            stop.on_signal = loop.request_stop
+            stop.on_signal = loop.interrupt
             if stop.number:
-                loop.request_stop()
+                loop.interrupt()
             with experiment.engine.open(experiment.recipe.program, state) as handle:
                 handle.fit(loop)
 

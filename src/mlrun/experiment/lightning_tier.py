@@ -171,7 +171,12 @@ def _project(
             raise SettingError("trainer.batch_size", f"must divide evenly among {processes} devices. Change it.")
         kind = mixed(Loaders, lightning_for([module]).LightningDataModule)
         datamodule = kind(
-            data, config.seed, trainer.batch_size // processes, trainer.shuffle, own.workers if own else 0
+            data,
+            config.seed,
+            trainer.batch_size // processes,
+            trainer.shuffle is not False,
+            bool(trainer.drop_last),
+            own.workers if own else 0,
         )
     return Project(module, datamodule, config.seed, config.dtype, Path(known["run:dir"], "lightning").absolute())
 
@@ -194,8 +199,10 @@ def _refuse_overridden(config: Config, defaults: Config) -> None:
 
 def _refuse_unusable(config: Config, module: Any, data: Dataset | None) -> None:
     trainer = config.trainer
-    if data is None and (trainer.batch_size or not trainer.shuffle):
-        key = "trainer.batch_size" if trainer.batch_size else "trainer.shuffle"
+    if data is None and (trainer.batch_size or trainer.drop_last or trainer.shuffle is False):
+        key = (
+            "trainer.batch_size" if trainer.batch_size else f"trainer.{'drop_last' if trainer.drop_last else 'shuffle'}"
+        )
         raise SettingError(key, "is set, but your own loaders decide that. Pass it to them, as data.<argument>.")
     if not module.automatic_optimization and (trainer.clip_norm or trainer.clip_value):
         key = "trainer.clip_norm" if trainer.clip_norm else "trainer.clip_value"

@@ -1,12 +1,14 @@
-"""A `data` section that names the user's code. mlrun reads two of its keys itself: `num_workers` and `collate_fn`."""
+"""A `data` section that names the user's code. mlrun reads `num_workers`, `collate_fn` and `positive` itself."""
 
+import dataclasses
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
-from mlrun.data.dataset import Dataset, Wanted
-from mlrun.data.own import SampleSplit, from_users_code
+from mlrun.data.dataset import SPLITS, Dataset, Wanted
+from mlrun.data.holdout import DataSettings
+from mlrun.data.own import Collate, SampleSplit, from_users_code
 from mlrun.errors import InputError, users_code
 from mlrun.experiment.config.schema import Target
 from mlrun.experiment.own_code import instantiate, locate, seeded
@@ -15,34 +17,50 @@ from mlrun.settings import Range, SettingError, check
 
 log = logging.getLogger(__name__)
 
-_LOADING = ("num_workers", "collate_fn")
+_LOADING = ("num_workers", "collate_fn", "positive")
 
 
 class OwnData(NamedTuple):
     returned: Any
     source: str  # for messages
     workers: int = 0
-    collate: Callable[[list[Any]], Any] | None = None
-    batch_size: int | None = None  # of a DataModule's loader
+    collates: Mapping[str, Collate] | None = None  # by split
+    positive: str | None = None
+    # Of a DataModule's training loader.
+    batch_size: int | None = None
+    shuffle: bool = True
+    drop_last: bool = False
 
     def unwrapped(self) -> "OwnData":
         """A DataModule as the Datasets behind its loaders, which mlrun samples itself so that a resume is exact."""
         if not is_datamodule(self.returned):
             return self
-        from mlrun.engines.torch.lightning.loaders import loaders_of
+        from mlrun.engines.torch.lightning.loaders import is_shuffled, loaders_of
 
         with users_code(f"{self.source} cannot be set up"):
             loaders = seeded(lambda: loaders_of(self.returned), 0, "setup")
         train = loaders["train"]
         splits = {split: loader.dataset for split, loader in loaders.items()}
-        return OwnData(splits, self.source, train.num_workers, train.collate_fn, train.batch_size)
+        return self._replace(
+            returned=splits,
+            workers=train.num_workers,
+            collates={split: loader.collate_fn for split, loader in loaders.items()},
+            batch_size=train.batch_size,
+            shuffle=is_shuffled(train),
+            drop_last=train.drop_last,
+        )
+
+    def collated_as_train(self) -> "OwnData":
+        return self._replace(collates=dict.fromkeys(SPLITS, self.collates["train"])) if self.collates else self
 
     def dataset(self, wanted: Wanted) -> Dataset:
         with users_code(f"{self.source} cannot be read"):
-            data = from_users_code(self.returned, wanted, self.source, self.collate)
+            data = from_users_code(self.returned, wanted, self.source, self.collates)
         if self.workers and not isinstance(data.splits["train"], SampleSplit):
             log.warning("data.num_workers only slows arrays that are in memory already.")
-        return data
+        if self.positive is None:
+            return data
+        return dataclasses.replace(data, positive=DataSettings(positive=self.positive).positive_class(data.classes))
 
 
 def arguments_of(target: Target) -> dict[str, Any]:
@@ -55,12 +73,14 @@ def call_data(target: Target, known: Mapping[str, Any]) -> OwnData:
     own = {name: value for name, value in target.keys.items() if name not in keys}
     # Not by the run's seed, which must not move the data.
     returned = seeded(lambda: instantiate(Target(keys), "data", known), 0, "data", imports=(target, "data"))
+    positive = None if own.get("positive") is None else str(own["positive"])
+    own.pop("positive", None)
     if is_datamodule(returned):
         if own:
             raise SettingError(
                 f"data.{next(iter(own))}", f"is not an argument of {target}, which makes its own loaders."
             )
-        return OwnData(returned, f"data: {target}")
+        return OwnData(returned, f"data: {target}", positive=positive)
     workers = check(
         Annotated[int, Range(at_least=0, at_most=256)], target.keys.get("num_workers") or 0, "data.num_workers", {}
     )
@@ -71,7 +91,7 @@ def call_data(target: Target, known: Mapping[str, Any]) -> OwnData:
         collate, returned = returned["collate_fn"], {name: returned[name] for name in returned if name != "collate_fn"}
     if collate is not None and not callable(collate):
         raise SettingError("data.collate_fn", f"must be a function of a list of samples, not {type(collate).__name__}.")
-    return OwnData(returned, f"data: {target}", workers, collate)
+    return OwnData(returned, f"data: {target}", workers, dict.fromkeys(SPLITS, collate) if collate else None, positive)
 
 
 def _takes(target: Target, name: str) -> bool:
@@ -81,7 +101,7 @@ def _takes(target: Target, name: str) -> bool:
     except (TypeError, ValueError):
         return False
     passes_on = inspect.isclass(function) and any(each.kind == each.VAR_KEYWORD for each in parameters.values())
-    return name in parameters or passes_on
+    return name in parameters or (passes_on and name != "positive")
 
 
 def _collate(given: Any, known: Mapping[str, Any]) -> Any:

@@ -11,6 +11,7 @@ from mlrun.errors import InputError
 from mlrun.experiment.assemble import Experiment, assemble
 from mlrun.experiment.changes import Change, allowed_changes, find_changes, refusal, require_same_state, settings_text
 from mlrun.experiment.config.schema import AutoEngine, Config, load_config
+from mlrun.experiment.corrections import ARITHMETIC, corrected
 from mlrun.experiment.execute import Watcher, execute, progress_facts
 from mlrun.experiment.own_code import imported_files, importing_from, roots_on_resume
 from mlrun.experiment.ranks import on_every_rank, require_launcher
@@ -90,6 +91,7 @@ def launch_facts(experiment: Experiment) -> dict[str, Any]:
         "monitor": recipe.monitor,
         "mode": recipe.mode,
         "versions": versions(),
+        "arithmetic": ARITHMETIC,
         "fingerprint": experiment.fingerprint,
         "description": checksum(experiment.data.document()),
         "settings": settings_text(experiment.config),
@@ -124,7 +126,7 @@ def _leave_completed(folder: Path, checkpoint: Checkpoint) -> Run:
 
 
 def _inherit(config: Config, saved: Config) -> Config:
-    """What the first launch found out for itself is not found out again: the engine, its threads, and `latest`."""
+    """What the first launch found out for itself is not found out again: the engine, the batches and `latest`."""
     if isinstance(saved.engine, AutoEngine):
         raise InputError("The run's config.yaml no longer names its engine. Restore it from a copy.")
     engine = config.engine
@@ -132,7 +134,8 @@ def _inherit(config: Config, saved: Config) -> Config:
         engine = build(type(saved.engine), engine.keys, "engine")
     if engine.name == saved.engine.name:
         engine = dataclasses.replace(engine, threads=engine.threads or saved.engine.threads)
-    trainer = config.trainer
+    unset = (name for name in ("shuffle", "drop_last") if getattr(config.trainer, name) is None)
+    trainer = dataclasses.replace(config.trainer, **{name: getattr(saved.trainer, name) for name in unset})
     if trainer.init_from and saved.trainer.init_from and _names_the_same(trainer.init_from, saved.trainer.init_from):
         trainer = dataclasses.replace(trainer, init_from=saved.trainer.init_from)
     return dataclasses.replace(config, engine=engine, trainer=trainer)
@@ -180,6 +183,9 @@ def take_over(
     try:
         Checkpoints(folder).tidy()
         checkpoint = checkpoint and _rewind(folder, checkpoint)
+        if checkpoint and writer.record.get("arithmetic") != ARITHMETIC:
+            checkpoint = corrected(experiment, folder, checkpoint)
+            write_atomically(Checkpoints(folder).last, checkpoint.encode())
         restore_description(folder, experiment.data.document())
         if new_code:
             changes = [*changes, *_replace_code(writer, new_code)]

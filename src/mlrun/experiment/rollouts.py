@@ -36,9 +36,10 @@ from mlrun.stochastic.estimators import Baseline
 from mlrun.stochastic.runner import RolloutError, Runner
 from mlrun.stochastic.source import Rollouts
 from mlrun.stochastic.surrogate import Site, Surrogate
-from mlrun.training.forward import RESERVED, Declare, Forward
+from mlrun.training.forward import Declare, Forward
 from mlrun.training.loop import Recipe
 from mlrun.training.program import traced_program, untraced_program
+from mlrun.training.terms import RESERVED
 
 DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, MAX_BATCH_SIZE = 32, 12, 100_000
 
@@ -117,7 +118,8 @@ def _refuse_what_does_not_apply(config: Config) -> None:
     unused = {
         "loss": config.loss != option_class("loss", "auto")(),
         "metrics": config.metrics not in ("auto", ()),
-        "trainer.shuffle": not trainer.shuffle,
+        "trainer.shuffle": trainer.shuffle is False,
+        "trainer.drop_last": trainer.drop_last,
         "trainer.max_val_batches": trainer.max_val_batches,
         "trainer.ema_decay": trainer.ema_decay,
     }

@@ -1,6 +1,8 @@
 """Which metrics a run reports, and which value chooses its best checkpoint."""
 
+import dataclasses
 import functools
+import inspect
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -14,8 +16,8 @@ from mlrun.graph import Arrays
 from mlrun.nn.metrics import METRICS, Metric
 from mlrun.optim.schedules import Mode, Plateau
 from mlrun.settings import SettingError
-from mlrun.training.forward import RESERVED, is_column_against_vector
 from mlrun.training.tally import main_output
+from mlrun.training.terms import RESERVED, is_column_against_vector
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +34,14 @@ def choose_metrics(config: Config, data: Dataset, sample: Arrays, known: Mapping
         )
     if config.metrics == "auto":
         names = ("perplexity",) * (data.preprocessing.get("kind") == "text") + _AUTO[data.task]
-        metrics = [METRICS[name] for name in names if _fits(METRICS[name], data, sample)]
+        metrics = [each for name in names if _fits(each := _built_in(name, data, sample), data, sample)]
         return [metric for metric in metrics if f"term/{metric.name}" not in sample]
     metrics = []
     for index, item in enumerate(config.metrics):
         key = f"metrics.{index}"
-        metric = _own_metric(item, key, known) if isinstance(item, Target) else METRICS[item]
+        metric = _own_metric(item, key, known) if isinstance(item, Target) else _built_in(item, data, sample)
+        if "w" in sample and not metric.weighted:
+            log.warning("The metric %s is not weighted, since it has no argument sample_weight.", metric.name)
         if not _fits(metric, data, sample):
             raise SettingError(
                 key, f"is {metric.name}, which does not suit this model's output and targets. Remove it."
@@ -47,6 +51,21 @@ def choose_metrics(config: Config, data: Dataset, sample: Arrays, known: Mapping
             raise SettingError(key, f"cannot be named '{metric.name}'. Remove it, or give it another `name`.")
         metrics.append(metric)
     return metrics
+
+
+def _built_in(name: str, data: Dataset, sample: Arrays) -> Metric:
+    metric = METRICS[name]
+    if name == "f1" and data.positive is not None:
+        return dataclasses.replace(metric, score=functools.partial(metric.score, positive=data.positive))
+    if name == "perplexity" and "count" in sample and data.task != "regression" and not _fits(metric, data, sample):
+        return dataclasses.replace(metric, each=None, of_loss=True)  # the model pairs its logits and labels itself
+    return metric
+
+
+def describe_f1(metrics: Sequence[Metric], data: Any) -> dict[str, str]:
+    if not any(metric.name == "f1" and metric.task for metric in metrics) or len(data.classes) != 2:
+        return {}
+    return {"f1": f"of the class {data.classes[1 if data.positive is None else data.positive]!r} (data.positive)"}
 
 
 def term_names(outputs: Arrays) -> list[str]:
@@ -59,11 +78,20 @@ def _own_metric(target: Target, key: str, known: Mapping[str, Any]) -> Metric:
         raise SettingError(key, f"must give a function of (predictions, y), not {type(score).__name__}.")
     own_name = None if isinstance(score, functools.partial) else getattr(score, "name", None)
     snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", str(target).rpartition(".")[2]).lower()
-    return Metric(str(target.keys.get("name") or own_name or snake_case), score)
+    return Metric(str(target.keys.get("name") or own_name or snake_case), score, weighted=_takes_weights(score))
+
+
+def _takes_weights(score: Any) -> bool:
+    try:
+        return "sample_weight" in inspect.signature(score).parameters
+    except (TypeError, ValueError):
+        return False
 
 
 def _fits(metric: Metric, data: Dataset, sample: Arrays) -> bool:
     output = nest("prediction", sample)
+    if metric.of_loss:
+        return True
     if output is None or metric.task is None:
         return output is not None
     if metric.task != data.task or "y" not in sample:

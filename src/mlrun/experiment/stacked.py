@@ -104,14 +104,14 @@ def train_together(seats: Sequence[Member | float], stop: StopRequest) -> None:
     members = {seat: each for seat, each in enumerate(seats) if isinstance(each, Member)}
     ends = [math.inf if isinstance(each, Member) else each for each in seats]
 
-    def request_stop() -> None:
+    def interrupt() -> None:
         for member in list(members.values()):
-            member.loop.request_stop()
+            member.loop.interrupt()
 
-    stop.on_signal = request_stop
+    stop.on_signal = interrupt
     try:
         if stop.number:
-            request_stop()
+            interrupt()
         while _end_those_done(members, ends, stop):
             _train_seated(members, ends, stop)
     except Exception as error:

@@ -2,76 +2,135 @@
 
 import dataclasses
 import inspect
+import logging
+import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
+import numpy as np
 import torch
 
-from mlrun.data.source import Batches
-from mlrun.engines.torch.devices import autocast, occupying, snapshot
+from mlrun.data.source import Batches, Microbatch
+from mlrun.engines.torch.accumulation import cannot_carry, changed_tensors
+from mlrun.engines.torch.arrays import load_weights, to_numpy
+from mlrun.engines.torch.devices import HALVES, autocast, occupying, snapshot
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.engines.torch.own_optimizer import OwnParts, rate_holder
 from mlrun.engines.torch.user_module import BuiltInLoss, UserModule
-from mlrun.errors import users_code
+from mlrun.errors import InputError, users_code
 from mlrun.experiment.config.schema import Config, Target
+from mlrun.experiment.cutting import LossProbe, require_rows_apart
 from mlrun.experiment.own_code import instantiate
-from mlrun.experiment.portable import Compiled
-from mlrun.graph import State
+from mlrun.experiment.portable import Compiled, sample_of
+from mlrun.experiment.torch_schedulers import own_scheduler
+from mlrun.graph import Arrays, State
 from mlrun.optim.rules import SGD, Rule
 from mlrun.optim.schedules import OneCycle
-from mlrun.settings import SettingError, check
+from mlrun.settings import SettingError
+from mlrun.training.modes import carried_buffers
 from mlrun.training.program import opaque_program, plan_update
 
-_BY_STEP = (torch.optim.lr_scheduler.OneCycleLR, torch.optim.lr_scheduler.CyclicLR)
+log = logging.getLogger(__name__)
+
+_SCORED = ("term/loss", "count")
 _CANNOT_RUN = "The model cannot run on a batch of this data"
 
 
-def wrap_module(model: Any, loss: Callable[[Any, Any], Any] | None, source: Batches, config: Config) -> UserModule:
+def wrap_module(
+    model: Any, loss: Callable[[Any, Any], Any] | None, source: Batches, config: Config, ignore_index: int | None
+) -> UserModule:
     if not isinstance(config.engine, TorchEngine):
         raise SettingError("engine", "must be torch for a torch.nn.Module. Use engine=torch.")
     if isinstance(loss, torch.nn.Module) and any(each.requires_grad for each in loss.parameters()):
         raise SettingError("loss", "has parameters that would not be trained. Freeze them, or move them to the model.")
     if loss is not None and not isinstance(config.loss, Target):
         loss = BuiltInLoss(loss, config.dtype)
-    source.fill = False  # a short batch runs as it is
     with users_code(_CANNOT_RUN):
-        module = UserModule(model, loss, config.dtype)
+        module = UserModule(model, loss, config.dtype, ignore_index)
+        module.row_is_leftover = source.microbatch_size > 1
         module.materialize(source.draw(0).microbatches[0])
     return module
 
 
 def compile_torch(
-    module: UserModule, weights: State, source: Batches, config: Config, known: Mapping[str, Any]
+    module: UserModule, weights: State, source: Batches, config: Config, known: Mapping[str, Any], fresh: bool
 ) -> Compiled:
     assert isinstance(config.engine, TorchEngine)
     with users_code(_CANNOT_RUN), occupying(config.engine) as device, autocast(config.engine, device):
-        batch = source.draw(0).microbatches[0]
         module.place(device)
-        outputs = module.run("train", batch, {})
-        if not outputs["objective"].requires_grad:
-            raise ValueError("the loss depends on no parameter that requires a gradient")
-        _try_single_row(module, source)
+        load_weights(module.tensors(), weights, module.dtype)
+        sample = _rehearse(module, source, weights, config.engine)
+        module.attributes.restore(None, device)
     trained = {name: tensor.requires_grad for name, tensor in module.parameters.items()}
     optimizer, sample_optimizer = _own_optimizer(config, module, known)
     rule = config.optimizer if isinstance(config.optimizer, Rule) else SGD(lr=float(sample_optimizer.defaults["lr"]))
     update = plan_update(rule, config.trainer, weights, trained, [name for name in weights if name not in trained])
     for path in {name.removeprefix("model/") for name in trained} - update.trained.keys():
         module.parameters[f"model/{path}"].requires_grad_(False)  # which spares their backward pass
-    module.own = dataclasses.replace(
-        _own_scheduler(config, sample_optimizer, known), optimizer=optimizer, update=update
-    )
+    if any(module.parameters[f"model/{path}"].dtype in HALVES for path in update.trained):
+        log.warning(
+            "The model's weights are trained in half precision, as it was built, where small updates are rounded away. "
+            "Build it in float32 and set engine.precision=bf16-mixed to keep them."
+        )
+    parts = OwnParts()
+    if isinstance(config.scheduler, Target):
+        epochs = math.ceil(config.trainer.total_steps(source.steps_per_epoch) / source.steps_per_epoch)
+        parts = own_scheduler(config.scheduler, sample_optimizer, known, epochs if fresh else None)
+    module.own = dataclasses.replace(parts, optimizer=optimizer, update=update)
     program, state = opaque_program("torch", config.dtype, update, weights, module)
-    return Compiled(program, update, state, batch.arrays | {name: snapshot(each) for name, each in outputs.items()})
+    return Compiled(program, update, state, sample)
 
 
-def _try_single_row(module: UserModule, source: Batches) -> None:
-    """This tier runs a short batch as it is, and one row is too few for BatchNorm."""
+def _rehearse(module: UserModule, source: Batches, weights: State, engine: TorchEngine) -> Arrays:
+    """Runs the model on the first and the last microbatch of an epoch, and returns the first with its outputs."""
+    batch = source.draw(0).microbatches[0]
+    outputs = module.run("train", batch, {})
+    if not outputs["objective"].requires_grad and outputs.get("divisor", 1):
+        raise ValueError("the loss depends on no parameter that requires a gradient")
+    if engine.processes > 1:
+        _require_no_state(module, outputs, weights)
+    arrays = {name: snapshot(each) for name, each in outputs.items() if not name.startswith("model/")}
+    sample = sample_of(batch, arrays, None if module.predicted is None else snapshot(module.predicted))
+    del outputs  # and with them the activations
+    module.count_is_inferred = module.last_was_plain_mean
     last = source.picks(source.steps_per_epoch - 1)[-1]
     if last.real == 1:
         with users_code(
-            "An epoch ends with a batch of one row. Change trainer.batch_size, as the model cannot take that"
+            "An epoch ends with a batch of one row. Set trainer.drop_last=true, as the model cannot take it"
         ):
             module.run("train", source.read(last), {})
+    if unsaved := module.attributes.unsaved():
+        log.warning(
+            "A checkpoint cannot hold %s, so a resumed run would differ from an unbroken one.", ", ".join(unsaved)
+        )
+    if module.count_is_inferred:
+        _probe_loss(module, source, sample, engine)
+    return sample
+
+
+def _require_no_state(module: UserModule, outputs: Mapping[str, torch.Tensor], weights: State) -> None:
+    written = {name: outputs[name] for name in carried_buffers(name for name in outputs if name.startswith("model/"))}
+    changed = changed_tensors(module.tensors(), written)
+    changed += [name for name, each in module.parameters.items() if to_numpy(each).tobytes() != weights[name].tobytes()]
+    if changed:
+        raise InputError(cannot_carry(changed[0]))
+
+
+def _probe_loss(module: UserModule, source: Batches, sample: Arrays, engine: TorchEngine) -> None:
+    def score(batch: Microbatch) -> Arrays:
+        with torch.no_grad():
+            return {name: snapshot(each) for name, each in module.run("eval", batch, {}).items() if name in _SCORED}
+
+    def loss(output: np.ndarray, y: np.ndarray) -> Any:
+        assert module.loss is not None
+        return module.loss(*(torch.tensor(each, device=module.device) for each in (output, y)))
+
+    if module.loss:
+        require_rows_apart(loss, sample)
+    rounded = engine.precision or any(each.dtype in HALVES for each in module.parameters.values())
+    probe = LossProbe(score, source, tolerance=3e-2 if rounded else 1e-3)
+    module.follows_means = probe.counts_add_up()
+    probe.check()
 
 
 def _own_optimizer(config: Config, module: UserModule, known: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -90,20 +149,3 @@ def _own_optimizer(config: Config, module: UserModule, known: Mapping[str, Any])
     if closure and closure.default is closure.empty:
         raise SettingError("optimizer._target_", "needs a closure. Use it from a LightningModule.")
     return make, optimizer
-
-
-def _own_scheduler(config: Config, optimizer: torch.optim.Optimizer, known: Mapping[str, Any]) -> OwnParts:
-    if not isinstance(config.scheduler, Target):
-        return OwnParts()
-    keys = {**config.scheduler.keys, "_partial_": True}
-    asked = check(Literal["step", "epoch"] | None, keys.pop("interval", None), "scheduler.interval", {})
-    make = instantiate(Target(keys), "scheduler", known)
-    with users_code(f"scheduler: {config.scheduler} failed"):
-        scheduler = make(optimizer)
-    if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
-        raise SettingError("scheduler._target_", f"must give a torch scheduler, not {type(scheduler).__name__}.")
-    if not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-        return OwnParts(scheduler=make, interval=asked or ("step" if isinstance(scheduler, _BY_STEP) else "epoch"))
-    if asked:
-        raise SettingError("scheduler.interval", "does not apply, since a plateau counts validations. Remove it.")
-    return OwnParts(scheduler=make, interval="validation", plateau_mode=scheduler.mode)

@@ -1,13 +1,16 @@
 """Everything that an engine computes in a run, and the names by which arrays reach it.
 
 State      model/<path>; optimizer/<slot>/<path>, where the slot `ema` holds averaged weights
-batch      x or x/<key>; y or y/<key>; weight (one per row); noise/<module path>/<call>
-train      State + batch -> objective (the weighted sum to differentiate), term/<name> (one per row),
-           prediction or prediction/<key>, and model/<path> for each buffer written
-eval       State + batch -> term/<name>, prediction...
+batch      x or x/<key>; y or y/<key>; weight (one per row: 1 / rows in the whole batch, or 0 for filler);
+           any sample weights w; noise/<module path>/<call>
+train      State + batch -> objective (the weighted sum to differentiate), term/<name> (each row's sum),
+           prediction or prediction/<key>, and model/<path> for each buffer written. Unless each row counts once,
+           also count (the items in each row's sum) and divisor (their weighted sum)
+eval       State + batch -> term/<name>, count, prediction...
 predict    State + x     -> prediction...
-update     State, grad/model/<path> (summed over microbatches), written/model/<path> (their mean),
-           objective (their sum), hyper/<name>, active -> the State entries that change, finite, grad_norm/<path>
+update     State, grad/model/<path> (summed over microbatches, and divided by the sum of any divisors unless that is 0),
+           written/model/<path> (see `carried`), objective (their sum), hyper/<name>, active
+           -> the State entries that change, finite, grad_norm/<path>
 """
 
 from __future__ import annotations
@@ -29,8 +32,7 @@ class Program:
     tier: str  # portable, torch or lightning
     dtype: str
     trainable: tuple[str, ...]  # State names of the parameters that get a gradient
-    # Graphs by the rows of a microbatch. There is one size, unless the model averages its own loss:
-    # then short batches cannot be filled, and each size that occurs has its Graph.
+    # Graphs by the rows of a microbatch: one for each size that occurs, unless short ones are filled.
     train: Mapping[int, Graph]
     eval: Mapping[int, Graph]
     predict: Mapping[int, Graph]

@@ -1,5 +1,6 @@
 """Losses, as functions and as modules. With reduction="none" each gives a value per target."""
 
+from contextvars import ContextVar
 from typing import Any, Literal
 
 import numpy as np
@@ -9,15 +10,36 @@ from mlrun.autograd.tensor import as_tensor
 from mlrun.nn.module import Module
 
 Reduction = Literal["mean", "sum", "none"]
+IGNORE_INDEX = -100
+# While it is a list, each mean cross-entropy adds its targets and their total weight to it.
+CROSS_ENTROPIES: ContextVar[list[tuple[Tensor, Tensor]] | None] = ContextVar("cross_entropies", default=None)
 
 
 def cross_entropy(
-    logits: Any, target: Any, weight: Any = None, label_smoothing: float = 0.0, reduction: Reduction = "mean"
+    logits: Any,
+    target: Any,
+    weight: Any = None,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+    ignore_index: int | None = IGNORE_INDEX,
 ) -> Tensor:
     """Classes lie on the last axis of `logits`, and `target` holds their numbers.
 
-    With class weights, the mean divides by the targets' total weight, as in torch.
+    As in torch, the mean divides by the total class weight of the targets that are not `ignore_index`.
     """
+    losses, counts = cross_entropy_and_counts(logits, target, weight, label_smoothing, ignore_index)
+    if reduction != "mean" or counts is None:
+        return _reduce(losses, reduction)
+    total = counts.sum()
+    if (seen := CROSS_ENTROPIES.get()) is not None:
+        seen.append((as_tensor(target), total))
+    return losses.sum() / where(total > 0, total, 1)
+
+
+def cross_entropy_and_counts(
+    logits: Any, target: Any, weight: Any, label_smoothing: float, ignore_index: int | None
+) -> tuple[Tensor, Tensor | None]:
+    """Each target's loss, and its weight in the mean unless that is always 1."""
     logits, target = as_tensor(logits), as_tensor(target)
     if target.shape != logits.shape[:-1] or target.dtype.kind not in "iu":
         raise ValueError(
@@ -26,7 +48,10 @@ def cross_entropy(
         )
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
-    scores = logits.log_softmax()
+    scores, kept = logits.log_softmax(), None
+    if ignore_index is not None:
+        kept = target != ignore_index
+        target = where(kept, target, 0)
     if weight is not None:
         weight = (
             as_tensor(weight).to(scores.dtype) if isinstance(weight, Tensor) else Tensor(weight, dtype=scores.dtype)
@@ -37,9 +62,10 @@ def cross_entropy(
     losses = -scores.gather(-1, target.unsqueeze(-1)).squeeze(-1)
     if label_smoothing:
         losses = losses * (1 - label_smoothing) - scores.mean(-1) * label_smoothing
-    if weight is not None and reduction == "mean":
-        return losses.sum() / weight[target].sum()
-    return _reduce(losses, reduction)
+    counts = None if weight is None else weight[target]
+    if kept is None:
+        return losses, counts
+    return where(kept, losses, 0), kept.to(scores.dtype) if counts is None else where(kept, counts, 0)
 
 
 def binary_cross_entropy_with_logits(
@@ -89,13 +115,19 @@ class _Loss(Module):
 
 
 class CrossEntropyLoss(_Loss):
-    def __init__(self, weight: Any = None, label_smoothing: float = 0.0, reduction: Reduction = "mean") -> None:
+    def __init__(
+        self,
+        weight: Any = None,
+        label_smoothing: float = 0.0,
+        reduction: Reduction = "mean",
+        ignore_index: int = IGNORE_INDEX,
+    ) -> None:
         super().__init__(reduction)
         self.weight = None if weight is None else np.asarray(weight)
-        self.label_smoothing = label_smoothing
+        self.label_smoothing, self.ignore_index = label_smoothing, ignore_index
 
     def forward(self, logits: Any, target: Any) -> Tensor:
-        return cross_entropy(logits, target, self.weight, self.label_smoothing, self.reduction)
+        return cross_entropy(logits, target, self.weight, self.label_smoothing, self.reduction, self.ignore_index)
 
 
 class BCEWithLogitsLoss(_Loss):

@@ -1,6 +1,7 @@
 """Batch and layer normalisation."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,6 +12,9 @@ from mlrun.autograd.tensor import as_tensor, common
 from mlrun.nn.dense import check_sizes
 from mlrun.nn.init import Rng
 from mlrun.nn.module import Module, Parameter
+
+# Set for a row that is left over at the end of a batch. It has no statistics, so BatchNorm uses the running ones.
+LEFTOVER_ROW: ContextVar[bool] = ContextVar("leftover_row", default=False)
 
 
 class _Normalization(Module):
@@ -50,11 +54,11 @@ class _BatchNorm(_Normalization):
             raise ValueError(
                 f"{type(self).__name__} takes {axes} axes, with {self.num_features} on axis 1, but got shape {x.shape}"
             )
-        if not self.training:
+        count = x.size // self.num_features
+        if not self.training or (count == 1 and LEFTOVER_ROW.get()):
             scale = weight / (self.running_var + self.eps).sqrt()
             per_channel = (-1, *[1] * (x.ndim - 2))
             return x * scale.reshape(per_channel) + (bias - self.running_mean * scale).reshape(per_channel)
-        count = x.size // self.num_features
         if count < 2:
             raise ValueError("BatchNorm needs more than one row to train on: raise the batch or microbatch size")
         mean, variance = x.detach()._op("channel_moments")

@@ -34,9 +34,9 @@ class Checkpoints:
                 continue
             content = checkpoint.encode()
             if is_best:
-                self._replace(self.best, content)
+                self._replace(self.best, content, checkpoint.step)
             if checkpoint is newest:
-                self._replace(self.last, content)
+                self._replace(self.last, content, checkpoint.step)
             elif checkpoint.step in numbered:
                 write_atomically(self._numbered(checkpoint.step), content)
         self._prune(newest, keep)
@@ -85,13 +85,14 @@ class Checkpoints:
     def _earlier(self) -> list[Path]:
         return sorted(self.folder.glob("step-*.safetensors"), reverse=True)
 
-    def _replace(self, path: Path, content: bytes) -> None:
-        self._retire(path)
+    def _replace(self, path: Path, content: bytes, step: int) -> None:
+        self._retire(path, step)
         write_atomically(path, content)
 
-    def _retire(self, path: Path) -> None:
+    def _retire(self, path: Path, successor: int) -> None:
+        """A step is saved twice where a signal cut its validation short. The first is then no fallback."""
         step = _step_in(path)
-        if step < 0 or self._numbered(step).exists():
+        if step in (-1, successor) or self._numbered(step).exists():
             return
         try:
             os.link(path, self._numbered(step))  # so that `path` is never absent

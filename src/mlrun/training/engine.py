@@ -14,12 +14,14 @@ ENGINE_STATE = "engine/"
 
 
 class Step(NamedTuple):
-    """One update: sum the microbatches' gradients, average the buffers they write, and run the update Graph."""
+    """One update: sum the microbatches' gradients, merge the buffers they write, and run the update Graph."""
 
     microbatches: list[Microbatch]
     hyper: Mapping[str, Any]  # floats; for a stack, a vector of each, and `active`
     metrics: Mapping[str, float]
     number: int = 0  # of finished updates
+    # The rule's scalars at a step, for a parameter that has missed some number of the updates before it.
+    rule_scalars: Callable[[int, int], Mapping[str, float]] | None = None
 
 
 class Outcome(NamedTuple):

@@ -2,12 +2,12 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from mlrun.autograd import Tensor, no_grad
+from mlrun.autograd import Tensor, no_grad, where
 from mlrun.autograd.context import FLOAT, MODULE_PATH, setting
 from mlrun.autograd.tracing import Tracer, trace
 from mlrun.data.dataset import flatten, nest
@@ -15,24 +15,31 @@ from mlrun.data.keys import reseed_globals, uniform_rows
 from mlrun.data.source import Microbatch
 from mlrun.graph import Arrays, Graph, State
 from mlrun.nn import Module
+from mlrun.nn.losses import CROSS_ENTROPIES
 from mlrun.nn.module import PATHS
+from mlrun.nn.normalization import LEFTOVER_ROW
 from mlrun.nn.random import NOISE
-from mlrun.training.tally import main_output
+from mlrun.training.modes import kept_in_eval, set_mode
+from mlrun.training.terms import Reducer, apply_loss, is_plain_mean, objective, split_own_loss
 
 Declare = Callable[[str, Tensor], Tensor]
-RESERVED = ("step", "epoch", "split", "time", "lr")
 
 
 class Forward:
     """Without a `loss`, the model computes its own."""
 
-    def __init__(self, model: Module, loss: Callable[[Any, Any], Any] | None, dtype: str) -> None:
+    def __init__(
+        self, model: Module, loss: Callable[[Any, Any], Any] | None, dtype: str, ignore_index: int | None = None
+    ) -> None:
         self.model, self.loss, self.dtype = model.to(dtype), loss, np.dtype(dtype)
         self.parameters = {f"model/{path}": tensor for path, tensor in model.named_parameters()}
         self._buffers = {f"model/{path}": (owner, name) for path, owner, name in model._buffer_places()}
         self._paths = {id(module): path for path, module in model.named_modules()}
-        # True once the model has been seen to average its loss itself, which filler rows would distort.
-        self.averages_loss = False
+        self._reducer, self._kept_in_eval = Reducer(Tensor, self.dtype, where, ignore_index), kept_in_eval(model)
+        self.row_is_leftover = False  # whether a microbatch of one row is the exception
+        # Of the last call: whether the loss was one mean with no stated count, and what its cross-entropy predicted.
+        self.count_is_inferred = False
+        self.predicted: Tensor | None = None
 
     def weights(self) -> State:
         return {f"model/{path}": array for path, array in self.model.state_dict().items()}
@@ -46,7 +53,7 @@ class Forward:
         return trace(record, tracer)
 
     def run(self, mode: str, state: State, batch: Microbatch, wanted: Sequence[str] = ()) -> tuple[Arrays, Arrays]:
-        """The outputs without tracing, and the objective's gradient for each `wanted` parameter."""
+        """The outputs without tracing, and the objective's gradient for each `wanted` parameter that has one."""
         for name, tensor in self._tensors().items():
             tensor.data, tensor.grad = state[name], None
         reseed_globals(*batch.key, "forward")
@@ -57,8 +64,8 @@ class Forward:
         # Any buffer may be written on some batch, so each is reported on all.
         unwritten = {name: state[name] for name in self._buffers} if mode == "train" else {}
         grads = {name: self.parameters[name].grad for name in wanted}
-        filled = {name: np.zeros_like(state[name]) if grad is None else grad for name, grad in grads.items()}
-        return unwritten | {name: tensor.data for name, tensor in outputs.items()}, filled
+        reached = {name: grad for name, grad in grads.items() if grad is not None}
+        return unwritten | {name: tensor.data for name, tensor in outputs.items()}, reached
 
     def _tensors(self) -> dict[str, Tensor]:
         return self.parameters | {name: getattr(*place) for name, place in self._buffers.items()}
@@ -66,8 +73,9 @@ class Forward:
     def _call(self, mode: str, batch: Microbatch, declare: Declare) -> dict[str, Tensor]:
         inputs = {name: declare(name, Tensor(array)) for name, array in batch.arrays.items()}
         x, y = nest("x", inputs), nest("y", inputs)
-        self.model.train(mode == "train")
-        with self._surroundings(batch, declare) as written:
+        set_mode(self.model, mode == "train", self._kept_in_eval)
+        means: list[tuple[Tensor, Tensor]] = []
+        with self._surroundings(batch, declare) as written, setting(CROSS_ENTROPIES, means):
             if self.loss is None:
                 given = () if y is None else (y,)
                 terms, output = split_own_loss(
@@ -76,11 +84,11 @@ class Forward:
             else:
                 output = self.model(**x) if isinstance(x, dict) else self.model(x)
                 terms = {} if mode == "predict" else apply_loss(self.loss, output, y)
-            outputs = {} if mode == "predict" else self._terms(terms, batch.rows)
+            outputs = {} if mode == "predict" else self._terms(terms, inputs, means)
         if written and mode != "train":
             raise ValueError(f"{next(iter(written))} is written while evaluating. Write it only `if self.training`.")
         if mode == "train":
-            outputs["objective"] = (outputs["term/loss"] * inputs["weight"]).sum()
+            outputs |= objective(outputs, inputs["weight"])
         for name, value in flatten("prediction", tuple(output) if isinstance(output, list) else output).items():
             if isinstance(value, Tensor) and value.shape[:1] == (batch.rows,):
                 outputs[name] = value
@@ -99,7 +107,8 @@ class Forward:
 
         before, written = self._tensors(), dict[str, Tensor]()
         try:
-            with setting(NOISE, noise), setting(PATHS, self._paths), setting(FLOAT, self.dtype):
+            leftover = setting(LEFTOVER_ROW, self.row_is_leftover and batch.rows == 1)
+            with setting(NOISE, noise), setting(PATHS, self._paths), setting(FLOAT, self.dtype), leftover:
                 yield written
         finally:
             for name, (owner, attribute) in self._buffers.items():
@@ -109,62 +118,8 @@ class Forward:
             if tensor.shape != before[name].shape:
                 raise ValueError(f"the buffer {name} changes shape, from {before[name].shape} to {tensor.shape}")
 
-    def _terms(self, returned: Any, rows: int) -> dict[str, Tensor]:
-        terms = {}
-        for name, value in named_terms(returned).items():
-            if not isinstance(value, Tensor):
-                raise TypeError(f"'{name}' must be an mlrun Tensor, not {type(value).__name__}")
-            if value.ndim == 0 and self.loss is None:
-                self.averages_loss = True
-                value = value.broadcast_to(rows)
-            require_per_example(name, tuple(value.shape), rows)
-            terms[f"term/{name}"] = value.to(self.dtype).mean(range(1, value.ndim))
-        return terms
-
-
-def is_column_against_vector(output: Any, y: Any) -> bool:
-    """Shapes (n, 1) and (n,), which arithmetic broadcasts to every pair of rows."""
-    rows: Any = getattr(y, "shape", ())
-    return len(rows) == 1 and rows[0] > 1 and tuple(getattr(main_output(output), "shape", ())) == (rows[0], 1)
-
-
-def apply_loss(loss: Callable[[Any, Any], Any], output: Any, y: Any) -> Mapping[str, Any]:
-    terms = named_terms(loss(output, y))
-    for name, value in terms.items() if is_column_against_vector(output, y) else ():
-        if tuple(getattr(value, "shape", ())) == (len(y), len(y)):
-            raise ValueError(
-                f"'{name}' pairs every row's output with every row's target, since the output has shape "
-                f"({len(y)}, 1) and y has ({len(y)},). Use output[:, 0]."
-            )
-    return terms
-
-
-def named_terms(returned: Any) -> Mapping[str, Any]:
-    """What a loss returned, by name. `loss` is minimised and the rest are logged."""
-    terms = returned if isinstance(returned, Mapping) else {"loss": returned}
-    if "loss" not in terms:
-        raise ValueError(f"the loss returned {list(terms)}, and needs one named 'loss' to minimise")
-    for name in terms:
-        if name in RESERVED or not isinstance(name, str) or "/" in name:
-            raise ValueError(f"a loss term cannot be named {name!r}: the metric log uses {RESERVED} and '/' itself")
-    return {"loss": terms["loss"], **terms}
-
-
-def require_per_example(name: str, shape: tuple[int, ...], rows: int) -> None:
-    if shape[:1] != (rows,):
-        raise ValueError(
-            f"the loss must give a value for each of the {rows} examples, but '{name}' has shape {shape}. "
-            'Leave out the mean over the batch (reduction="none").'
-        )
-
-
-def split_own_loss(returned: Any) -> tuple[Any, Any]:
-    """The loss terms and the predictions in what a model returns when it computes its own loss."""
-    if isinstance(returned, tuple | list) and not hasattr(returned, "loss"):
-        return returned[-1], returned[0] if len(returned) == 2 else tuple(returned[:-1])
-    if isinstance(returned, Mapping):
-        single = {name: value for name, value in returned.items() if name == "loss" or getattr(value, "ndim", 1) == 0}
-        return single, {name: value for name, value in returned.items() if name not in single}
-    if hasattr(returned, "loss"):
-        return returned.loss, getattr(returned, "logits", None)
-    return returned, None
+    def _terms(self, returned: Any, inputs: dict[str, Tensor], means: list[tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
+        self.predicted, observed = max(means, key=lambda mean: mean[0].size, default=(None, None))
+        outputs = self._reducer.outputs(returned, inputs, observed)
+        self.count_is_inferred = is_plain_mean(returned)
+        return outputs

@@ -33,6 +33,10 @@ class Divergence(RunError):
         self.step = step
 
 
+class ScoringInterrupted(Exception):
+    """A signal came while a split was being scored. The resumed run scores it from its start."""
+
+
 class Journal(Protocol):
     """Where the Loop's results go."""
 
@@ -64,6 +68,10 @@ class Recipe:
     monitor: str | None  # without one, the newest validation counts as the best
     mode: Mode
     decode: Decode | None = None
+    ignore_index: int | None = None
+
+    def tally(self) -> Tally:
+        return Tally(self.metrics, self.decode, self.ignore_index)
 
     def scoring(self, split: str, max_batches: int | None = None) -> Iterator[Microbatch]:
         batches = self.source.scoring(split, max_batches) if split in self.source.scored_splits else ()
@@ -71,7 +79,7 @@ class Recipe:
 
     def score(self, scored: Iterable[tuple[Microbatch, Arrays]]) -> dict[str, float]:
         """The loss terms and metrics over all of a split's microbatches."""
-        scores = Scores(self.metrics, self.decode)
+        scores = Scores(self.tally())
         for batch, outputs in scored:
             scores.add(batch, outputs)
         return scores.values()
@@ -94,16 +102,18 @@ class Loop:
         self.recipe, self._journal = recipe, journal
         self.total_steps, self.steps_per_epoch = recipe.timetable.total_steps, recipe.source.steps_per_epoch
         self.progress = Progress()
-        self.stop_requested = False
+        self.stop_requested = self.interrupted = False
+        # Ranks replace it, since they must all stop at the same microbatch.
+        self.scoring_must_stop: Callable[[], bool] = lambda: self.interrupted
         self.failure: BaseException | None = None
         self.validation_due = False
         self._period = recipe.trainer.validation_period(self.steps_per_epoch)
         self._log_every = recipe.trainer.log_every_steps or min(50, self.steps_per_epoch)
         self._window = Means()  # since the last training record
-        self._epoch = Tally(recipe.metrics, recipe.decode)
+        self._epoch = recipe.tally()
         if checkpoint:
             self._restore(checkpoint)
-        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+        self._mark_saved()
 
     @property
     def epoch(self) -> int:
@@ -116,13 +126,12 @@ class Loop:
 
     @property
     def finished(self) -> bool:
-        return self.progress.step >= self.total_steps or self.stopped_early
+        return (self.progress.step >= self.total_steps or self.stopped_early) and not self.validation_due
 
     @property
     def done(self) -> bool:
         # A request to stop may come at any instant, and takes effect only once the step is saved.
-        saved = self.progress.step == self._saved_step
-        return self.finished or self.failure is not None or (self.stop_requested and saved)
+        return self.finished or self.failure is not None or (self.stop_requested and self._is_saved)
 
     @property
     def save_due(self) -> bool:
@@ -130,11 +139,7 @@ class Loop:
         counted = step % self._period == 0 or step % self._save_every == 0
         overdue = time.monotonic() - self._saved_at > SAVE_EVERY_SECONDS
         # The weights just before a divergence are finite but past saving, so the checkpoint before them stays.
-        return (
-            step != self._saved_step
-            and self.failure is None
-            and (counted or overdue or self.stop_requested or self.done)
-        )
+        return not self._is_saved and self.failure is None and (counted or overdue or self.stop_requested or self.done)
 
     @property
     def pace(self) -> Hashable:
@@ -151,6 +156,10 @@ class Loop:
     def request_stop(self) -> None:
         """Safe to call from a signal handler."""
         self.stop_requested = True
+
+    def interrupt(self) -> None:
+        """As `request_stop`, but does not wait for the end of a validation or of the test split."""
+        self.stop_requested = self.interrupted = True
 
     def resize(self, steps_per_epoch: int, total_steps: int) -> None:
         """For loaders of the user's own, whose length is certain only once they run."""
@@ -173,7 +182,7 @@ class Loop:
     def step_after(self, step: int, state: State | None = None) -> Step:
         """The update that follows `step` finished ones. It holds until the next validation."""
         draw = self.draw(step, state)
-        return Step(draw.microbatches, self.hyperparameters(step), draw.metrics, step)
+        return Step(draw.microbatches, self.hyperparameters(step), draw.metrics, step, self.rule_scalars)
 
     def draw(self, step: int, state: State | None = None) -> Draw:
         draw = self.recipe.source.draw(step, state)
@@ -182,6 +191,9 @@ class Loop:
     def hyperparameters(self, step: int) -> dict[str, float]:
         lr, momentum = self.recipe.timetable.at(step, self.progress.plateau["reductions"])
         return self.recipe.update.hyperparameters(step, lr, momentum)
+
+    def rule_scalars(self, step: int, missed: int) -> dict[str, float]:
+        return self.recipe.update.rule_scalars(step - missed, self.recipe.timetable.at(step, 0)[1])
 
     def after_steps(self, steps: Sequence[Step], outcomes: Sequence[Outcome]) -> None:
         for step, outcome in zip(steps, outcomes, strict=False):
@@ -218,10 +230,15 @@ class Loop:
             self.log("train", {**self._window.values(), **scores, "lr": lr, **norms})
             self._window = Means()
         if epoch_ends:
-            self._epoch = Tally(self.recipe.metrics, self.recipe.decode)
+            self._epoch = self.recipe.tally()
 
     def scoring(self, split: str) -> Iterator[Microbatch]:
-        return self.recipe.scoring(split, self.recipe.trainer.max_val_batches if split == "val" else None)
+        """Raises ScoringInterrupted between two microbatches, once `interrupt` has been called."""
+        for batch in self.recipe.scoring(split, self.recipe.trainer.max_val_batches if split == "val" else None):
+            if self.scoring_must_stop():
+                self.interrupt()
+                raise ScoringInterrupted
+            yield batch
 
     def after_validation(self, scored: Iterable[tuple[Microbatch, Arrays]]) -> None:
         self.validated(self.recipe.score(scored))
@@ -254,13 +271,23 @@ class Loop:
         epoch, arrays = self._epoch.saved()
         progress = vars(self.progress) | {"metrics": dict(self.progress.metrics)}  # the one part that changes in place
         record = {**progress, "window": self._window.saved(), "epoch": epoch}
+        if self.validation_due:
+            record["validation_due"] = True
         self._journal.save(Checkpoint(state | {f"loop/{name}": array for name, array in arrays.items()}, record))
-        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+        self._mark_saved()
 
     def log(self, split: str, values: Mapping[str, float]) -> None:
         self._journal.log({"step": self.progress.step, "epoch": self.epoch, "split": split, **values})
         self.progress.records += 1
         self.progress.metrics |= {f"{split}/{name}": value for name, value in values.items() if "/" not in name}
+
+    def _mark_saved(self) -> None:
+        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+        self._saved_unvalidated = self.validation_due
+
+    @property
+    def _is_saved(self) -> bool:
+        return self.progress.step == self._saved_step and self.validation_due == self._saved_unvalidated
 
     @property
     def _save_every(self) -> int:
@@ -282,7 +309,7 @@ class Loop:
     def _restore(self, checkpoint: Checkpoint) -> None:
         record = checkpoint.record
         self.progress = Progress(**{each.name: record[each.name] for each in dataclasses.fields(Progress)})
-        self._window = Means(record["window"])
+        self._window, self.validation_due = Means(record["window"]), record.get("validation_due", False)
         self._epoch.restore(record["epoch"], {name.removeprefix("loop/"): a for name, a in checkpoint.arrays.items()})
 
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from mlrun.autograd.tracing import require_same
 from mlrun.data.source import Microbatch
 from mlrun.errors import InputError
-from mlrun.graph import Graph, Program, State
+from mlrun.graph import Graph, Node, Program, State
 from mlrun.optim.rules import Rule
 from mlrun.optim.update import Update, assign_groups
 from mlrun.training.forward import Forward
+from mlrun.training.modes import carried_buffers
 from mlrun.training.settings import TrainerSettings
 
 log = logging.getLogger(__name__)
@@ -36,14 +37,14 @@ def traced_program(
     forward: Forward, samples: Samples, rule: Rule, trainer: TrainerSettings
 ) -> tuple[Program, Update, State]:
     train, evaluate = (dict(_trace(forward, mode, *pair) for pair in samples(mode)) for mode in ("train", "eval"))
-    graph = train[max(train)]
     wanted = [name for name, tensor in forward.parameters.items() if tensor.requires_grad]
-    path = graph.gradient_path("objective", wanted)
-    unused = [name for name in wanted if graph.inputs.get(name) not in path]
+    paths = [(graph, graph.gradient_path("objective", wanted)) for graph in train.values()]
+    unused = [name for name in wanted if not any(graph.inputs.get(name) in path for graph, path in paths)]
     if unused and len(unused) < len(wanted):
         log.warning("The loss does not depend on %s, which will not be trained.", ", ".join(map(_path, unused)))
     parameters = {name: name in wanted and name not in unused for name in forward.parameters}
-    written = [name for name, _ in graph.outputs if name.startswith("model/")]
+    written = list({name: 0 for graph in train.values() for name, _ in graph.outputs if name.startswith("model/")})
+    train = {rows: _writing(graph, written, forward) for rows, graph in train.items()}
     update = plan_update(rule, trainer, forward.weights(), parameters, written)
     program, state = opaque_program("portable", forward.dtype.name, update, forward.weights(), None)
     predict = {rows: pruned for rows, graph in evaluate.items() if (pruned := _without_labels(graph))}
@@ -58,6 +59,7 @@ def untraced_program(forward: Forward, rule: Rule, trainer: TrainerSettings) -> 
     weights = forward.weights()
     parameters = {name: tensor.requires_grad for name, tensor in forward.parameters.items()}
     update = plan_update(rule, trainer, weights, parameters, [name for name in weights if name not in parameters])
+    update = dataclasses.replace(update, uneven=True)
     program, state = opaque_program("portable", forward.dtype.name, update, weights, forward)
     return program, update, state
 
@@ -66,13 +68,25 @@ def opaque_program(tier: str, dtype: str, update: Update, weights: State, opaque
     """A Program in which only the update is a Graph."""
     state = update.initial_state(weights)
     trainable = tuple(f"model/{path}" for path in update.trained)
-    return Program(tier, dtype, trainable, {}, {}, {}, update.graph(state, dtype), opaque), state
+    carried = carried_buffers(f"model/{path}" for path in update.written)
+    return Program(tier, dtype, trainable, {}, {}, {}, update.graph(state, dtype), opaque, carried=carried), state
 
 
 def _trace(forward: Forward, mode: str, first: Microbatch, second: Microbatch) -> tuple[int, Graph]:
     graph = forward.trace(mode, first)
     require_same(graph, forward.trace(mode, second))
     return first.rows, graph
+
+
+def _writing(graph: Graph, written: Sequence[str], forward: Forward) -> Graph:
+    """With an output for each `written` buffer, which is its old value where this size of batch does not write it."""
+    nodes, outputs = list(graph.nodes), dict(graph.outputs)
+    for name in (name for name in written if name not in outputs):
+        if name not in graph.inputs:
+            buffer = forward.weights()[name]
+            nodes.append(Node("input", (), (("name", name),), buffer.shape, buffer.dtype.name))
+        outputs[name] = graph.inputs.get(name, len(nodes) - 1)
+    return Graph(tuple(nodes), tuple(outputs.items()))
 
 
 def _without_labels(graph: Graph) -> Graph | None:

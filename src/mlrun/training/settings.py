@@ -41,7 +41,9 @@ class TrainerSettings:
     max_steps: Count | None = None
     batch_size: Annotated[int, Range(at_least=1, at_most=2**24)] | None = None
     microbatch_size: Count | None = None
-    shuffle: bool = True
+    # Unless they are set, both follow a DataModule's training loader.
+    shuffle: bool | None = None
+    drop_last: bool | None = None
     log_every_steps: Count | None = None
     checkpoint_every_steps: Count | None = None
     keep_checkpoints: Count = 1

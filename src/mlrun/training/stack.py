@@ -16,7 +16,7 @@ from mlrun.data.source import Batches, Microbatch
 from mlrun.graph import Arrays, State
 from mlrun.training.engine import Outcome, Step
 from mlrun.training.loop import Loop
-from mlrun.training.tally import Scores
+from mlrun.training.tally import Scores, is_target
 
 _SPAN = 64  # the most steps, or scored microbatches, whose outputs wait in memory
 
@@ -72,7 +72,7 @@ class Stack:
 
     def after_validation(self, scored: Iterable[tuple[Microbatch, Arrays]]) -> None:
         loops, remaining = self._validating(), iter(scored)
-        scores = {seat: Scores(loop.recipe.metrics, loop.recipe.decode) for seat, loop in loops.items()}
+        scores = {seat: Scores(loop.recipe.tally()) for seat, loop in loops.items()}
         while part := list(itertools.islice(remaining, _SPAN)):
             for seat, batch, outputs in _by_seat(part, loops):
                 with _alone(loops[seat]):
@@ -121,7 +121,7 @@ class _Span:
         self._taken += 1
         self._reports = outcome.reports
         for batch, outputs in zip(step.microbatches, outcome.outputs, strict=True):
-            targets = {name: array for name, array in batch.arrays.items() if name.partition("/")[0] == "y"}
+            targets = {name: array for name, array in batch.arrays.items() if is_target(name)}
             self._scored.append((batch._replace(arrays=targets), outputs))
         finite = outcome.reports["finite"]
         if not finite.all():
@@ -183,8 +183,8 @@ def _by_seat(scored: Scored, seats: Iterable[int]) -> Iterator[tuple[int, Microb
             if name.partition("/")[0] in kinds
         }
 
-    targets = joined([batch.arrays for batch, _ in scored], ("y",))
-    outputs = joined([each for _, each in scored], ("term", "prediction"))
+    targets = joined([batch.arrays for batch, _ in scored], ("y", "w"))
+    outputs = joined([each for _, each in scored], ("term", "count", "prediction"))
     real, key = sum(batch.real for batch, _ in scored), scored[0][0].key
     for seat in seats:
         own_targets, own = ({name: array[seat] for name, array in each.items()} for each in (targets, outputs))

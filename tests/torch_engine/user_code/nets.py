@@ -47,7 +47,7 @@ class Failing(Net):
 
     def forward(self, x):
         self.calls += self.training
-        if self.calls == 8 and os.path.exists("armed") and os.environ.get("RANK", "0") == self.rank:
+        if self.calls == 7 and os.path.exists("armed") and os.environ.get("RANK", "0") == self.rank:
             if self.how == "raises":
                 raise ArithmeticError("planted")
             if self.how == "diverges":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlrun.engines.torch.ranks import Ranks
-from mlrun.training.forward import RESERVED
+from mlrun.training.terms import RESERVED
 
 
 class Logged(NamedTuple):

@@ -1,11 +1,13 @@
 """One `Trainer.fit` over the shared Loop. The Trainer runs epochs and callbacks; the Loop makes every decision."""
 
+import contextlib
 import logging
 import math
 import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from mlrun.data.dataset import nest
@@ -17,7 +19,7 @@ from mlrun.engines.torch.strategy import OneRank, reduction_named
 from mlrun.engines.torch.trainer import Interrupted, lightning_for, mixed, running
 from mlrun.graph import Arrays
 from mlrun.training.engine import Course, Step
-from mlrun.training.loop import Loop
+from mlrun.training.loop import Loop, ScoringInterrupted
 
 if TYPE_CHECKING:
     from mlrun.engines.torch.handle import TorchHandle
@@ -37,8 +39,22 @@ def fit_under_trainer(handle: "TorchHandle", loop: Course) -> None:
         "max_epochs": math.ceil(loop.total_steps / loop.steps_per_epoch) if isinstance(loop, Loop) else -1,
         "num_sanity_val_steps": 0,
     }
-    with running(pl, handle.engine, **arguments) as trainer:
+    with running(pl, handle.engine, **arguments) as trainer, _stopping_together(module.loop):
         trainer.fit(module, _Epoch(module))
+
+
+@contextlib.contextmanager
+def _stopping_together(loop: Loop | None) -> Iterator[None]:
+    """Meanwhile a signal to any rank ends a validation on all, at the same microbatch."""
+    if loop is None:
+        yield
+        return
+    alone, ranks = loop.scoring_must_stop, RANKS.get()
+    loop.scoring_must_stop = lambda: ranks.decide([], [alone()])[0]
+    try:
+        yield
+    finally:
+        loop.scoring_must_stop = alone
 
 
 class _Epoch:
@@ -116,11 +132,15 @@ class Driver:
     def on_fit_start(self) -> None:
         if self.loop:
             progress = self.trainer.fit_loop.epoch_progress.current
-            epoch = self.loop.progress.step // self.loop.steps_per_epoch
+            epoch = (self.loop.progress.step - self.loop.validation_due) // self.loop.steps_per_epoch
             progress.ready = progress.started = progress.processed = progress.completed = epoch
             self._show_progress()
 
     def batches(self) -> Iterator[Any]:
+        if self._course.validation_due:  # a signal has cut it short
+            self._end_step()
+            if self._epoch_ends():
+                return
         while self._going:
             (self._step,) = self._course.next_steps(1, self._handle.state)
             self._in_step = True
@@ -140,14 +160,20 @@ class Driver:
             if self._epoch_ends():
                 own.tick("epoch")
         self._show_progress()
-        return {"loss": torch.tensor(sum(each["objective"] for each in outcome.outputs))}
+        total = sum(each["objective"] for each in outcome.outputs)
+        divisor = sum(each["divisor"] for each in outcome.outputs) if "divisor" in outcome.outputs[0] else np.int8(1)
+        return {"loss": torch.tensor(total / np.where(divisor > 0, divisor, 1))}
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._in_step = False
+        self._end_step()
+
+    def _end_step(self) -> None:
         if self._course.validation_due:
-            self._validate()
+            with contextlib.suppress(ScoringInterrupted), self._handle.undone_if_interrupted():
+                self._validate()
         # At an epoch's end the checkpoint waits for what callbacks do then.
-        if not self._epoch_ends() or (self.loop and self.loop.failure):
+        if not self._epoch_ends() or self._course.validation_due or (self.loop and self.loop.failure):
             self._settle()
         if not self._going and self.loop and not self.loop.finished:
             raise Interrupted
@@ -164,16 +190,19 @@ class Driver:
     def _settle(self) -> None:
         course, loop = self._course, self.loop
         if loop:
-            for split, values in self._logged.take().items():
-                loop.log(split, values)
+            if not loop.validation_due:
+                for split, values in self._logged.take().items():
+                    loop.log(split, values)
             stop, finish = self._ranks.decide([], [loop.stop_requested, self.trainer.should_stop])
             self.trainer.should_stop = False
             if stop:
                 loop.request_stop()
             if finish:
                 loop.finish_early()
-        if course.save_due and self._ranks.rank == 0:
-            course.save(self._handle.state())
+        if self._ranks.decide([course.save_due])[0]:
+            attributes = self._ranks.gather(self._handle.attributes())
+            if self._ranks.rank == 0:
+                course.save(self._handle.state_with(attributes))
         self._going = self.goes_on()
 
     def _validate(self) -> None:
@@ -196,7 +225,9 @@ class Driver:
             if self._handle.callbacks and self._ranks.owns(index):
                 shown, place = self._shown([batch]), index // self._ranks.size
                 tensors = {name: to_tensor(array, self._handle.device) for name, array in outputs.items()}
-                results = {"loss": tensors["term/loss"][: batch.real].mean(), "output": nest("prediction", tensors)}
+                count = tensors["count"][: batch.real].sum() if "count" in tensors else batch.real
+                loss = tensors["term/loss"][: batch.real].sum() / count
+                results = {"loss": loss, "output": nest("prediction", tensors)}
                 self._val_batch = index, batch.real
                 with self.trainer.strategy.alone():
                     self._call("on_validation_batch_start", shown, place)

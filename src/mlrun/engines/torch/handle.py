@@ -1,15 +1,18 @@
 """A portable or torch-tier Program and its State, open on torch."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from mlrun.data.source import Microbatch
+from mlrun.engines.torch.accumulation import add_up_gradients, dense_gradient, divide_gradients, merged_buffers
+from mlrun.engines.torch.arrays import load_weights, to_numpy, to_torch
 from mlrun.engines.torch.devices import autocast, fetch, snapshot, to_tensor, wait
 from mlrun.engines.torch.fitting import fit_under_trainer
 from mlrun.engines.torch.lowering import Tensors
@@ -19,16 +22,20 @@ from mlrun.engines.torch.pace import steps_to_queue
 from mlrun.engines.torch.packing import pack, unpack
 from mlrun.engines.torch.ranks import RANKS, Ranks
 from mlrun.engines.torch.trainer import make_callbacks
-from mlrun.engines.torch.updating import FusedAdam, GraphUpdate, mean_buffers
+from mlrun.engines.torch.updating import FusedAdam, GraphUpdate
 from mlrun.graph import Arrays, Program, State
 from mlrun.optim.update import EMA
 from mlrun.training.driver import drive
 from mlrun.training.engine import ENGINE_STATE, Course, Handle, Outcome, Step
-from mlrun.training.loop import Loop
+from mlrun.training.loop import Loop, ScoringInterrupted
 from mlrun.training.loss_scale import LossScale
+from mlrun.training.tally import is_target
+from mlrun.training.unused import MissedUpdates, without_missed
 
 if TYPE_CHECKING:
     from mlrun.engines.torch.engine import TorchEngine
+
+_TOTALS = ("objective", "divisor")
 
 
 class TorchHandle(Handle):
@@ -37,9 +44,7 @@ class TorchHandle(Handle):
     def __init__(self, engine: "TorchEngine", program: Program, state: State, device: torch.device) -> None:
         self.engine, self.device, self._program = engine, device, program
         self.network: Network = program.opaque or GraphNetwork(program, state, device, engine.compile)
-        if program.opaque:
-            program.opaque.place(device, engine.compile)
-        self._update = GraphUpdate(program, device)
+        self._update = GraphUpdate(program.update, device)
         self.steps_per_call = 1
         self._written = [name.removeprefix("written/") for name in program.update.inputs if name.startswith("written/")]
         self._scale = LossScale() if engine.precision == "16-mixed" else None
@@ -54,7 +59,7 @@ class TorchHandle(Handle):
             if self.engine.needs_trainer or self.own:
                 fit_under_trainer(self, loop)
             else:
-                drive(loop, self)
+                drive(loop, self, self.undone_if_interrupted)
         finally:
             self._wants_predictions = True
 
@@ -95,36 +100,74 @@ class TorchHandle(Handle):
 
     def gradients(self, batch: Microbatch) -> tuple[Arrays, Arrays]:
         self._forget_gradients()
-        outputs = self._backward(batch)
-        grads = {name: snapshot(grad) for name, grad in zip(self._program.trainable, self._gradients(), strict=True)}
+        attributes = self.attributes()
+        outputs = self._backward(batch, {})
+        self._restore_attributes(attributes)
+        grads = {name: snapshot(dense_gradient(parameter)) for name, parameter in self._trained.items()}
         return {name: snapshot(value) for name, value in outputs.items()}, grads
 
     def state(self) -> State:
+        return self.state_with([self.attributes()])
+
+    def state_with(self, attributes: Sequence[Any]) -> State:
+        """`attributes` are those of each rank."""
         kept = {
             "loss_scale": self._scale and dataclasses.asdict(self._scale),
             "own": self.own and self.own.state_dict(),
-            "callbacks": {each.state_key: saved for each in self.callbacks if (saved := each.state_dict())},
-            "extra": {path: module.get_extra_state() for path, module in self._with_extra_state()},
+            **self._user_state(),
+            "attributes": list(attributes) if any(attributes) else None,
         }
-        arrays = {name: snapshot(tensor) for name, tensor in (self.network.tensors() | self._slots).items()}
-        return arrays | pack({name: part for name, part in kept.items() if part})
+        arrays = {name: to_numpy(tensor) for name, tensor in (self.network.tensors() | self._slots).items()}
+        return arrays | self._missed.state() | pack({name: part for name, part in kept.items() if part})
 
     def load(self, state: State) -> None:
-        tensors, kept = self.network.tensors(), unpack(state)
-        with torch.no_grad():
-            for name, tensor in tensors.items():
-                tensor.copy_(torch.tensor(state[name]))
-        self._slots = {
-            name: torch.tensor(array, device=self.device).contiguous()
-            for name, array in state.items()
-            if not name.startswith(("model/", ENGINE_STATE))
-        }
-        self._trained = {name: tensors[name] for name in self._program.trainable}
-        parts = self._program.opaque and self._program.opaque.own
+        program, kept = self._program, unpack(state)
+        if program.opaque:
+            attributes = kept.get("attributes", [None])
+            self._restore_attributes(attributes[RANKS.get().rank % len(attributes)])
+        load_weights(self.network.tensors(), state, getattr(torch, program.dtype))
+        if program.opaque:
+            program.opaque.place(self.device, self.engine.compile)
+        tensors = self.network.tensors()
+        self._slots = {}
+        for name, array in without_missed(state).items():
+            if not name.startswith(("model/", ENGINE_STATE)):
+                slot, weight = to_torch(array).to(self.device), tensors[f"model/{name.split('/', 2)[2]}"]
+                self._slots[name] = slot.to(weight.dtype) if weight.is_complex() else slot
+        self._trained = {name: tensors[name] for name in program.trainable}
+        self._missed = MissedUpdates(program.trainable, state)
+        parts = program.opaque and program.opaque.own
         self.own = OwnOptimization(parts, self._trained) if parts and (parts.optimizer or parts.scheduler) else None
         if self.own and "own" in kept:
             self.own.load_state_dict(kept["own"])
         self._scale = self._scale and LossScale(**kept.get("loss_scale", {}))
+        self._load_user_state(kept)
+
+    @contextlib.contextmanager
+    def undone_if_interrupted(self) -> Iterator[None]:
+        attributes, before = self.attributes(), pack(self._user_state())
+        try:
+            yield
+        except ScoringInterrupted:
+            self._restore_attributes(attributes)
+            self._load_user_state(unpack(before))
+            raise
+
+    def attributes(self) -> Any:
+        """What the user's model and loss have changed in their plain attributes, on this rank."""
+        return self._program.opaque and self._program.opaque.attributes.changes()
+
+    def _restore_attributes(self, changes: Any) -> None:
+        if self._program.opaque:
+            self._program.opaque.attributes.restore(changes, self.device)
+
+    def _user_state(self) -> dict[str, Any]:
+        return {
+            "callbacks": {each.state_key: saved for each in self.callbacks if (saved := each.state_dict())},
+            "extra": {path: module.get_extra_state() for path, module in self._with_extra_state()},
+        }
+
+    def _load_user_state(self, kept: dict[str, Any]) -> None:
         for callback in self.callbacks:
             if saved := kept.get("callbacks", {}).get(callback.state_key):
                 callback.load_state_dict(saved)
@@ -143,55 +186,81 @@ class TorchHandle(Handle):
             outputs, inputs = self._accumulate(step.microbatches, RANKS.get())
             if before_update:
                 before_update()
-            reports = self._apply(step, inputs | given)
-            if self._scale is None:
-                return outputs, reports
-            if reports["finite"].any():  # which waits for the device
-                self._scale.succeed()
-            elif self._scale.back_off():
-                continue
+            # A Graph's parameters are the same in every step, and those without a gradient are not trained at all.
+            used = [each.grad is not None or not self._program.opaque for each in self._trained.values()]
+            reports = self._apply(step, inputs | given, used)
+            if self._scale is not None:
+                if reports["finite"].any():  # which waits for the device
+                    self._scale.succeed()
+                elif self._scale.back_off():
+                    continue
+            if not (self.own and self.own.descends):
+                self._missed.record(used)
             return outputs, reports
 
     def _accumulate(self, batches: Sequence[Microbatch], ranks: Ranks) -> tuple[list[Arrays], Tensors]:
         """Every microbatch's outputs, and the update's inputs. The whole batch's gradients are left in `.grad`."""
         self._forget_gradients()
-        scale = self._scale.scale if self._scale else None
-        reported, written, objectives = [], [], []
+        scale, whole = self._scale.scale if self._scale else None, len(batches) == ranks.size == 1
+        reported, written, totals = [], list[Tensors](), list[Tensors]()
         for batch in batches[ranks.rank :: ranks.size]:
-            outputs = self._backward(batch, scale)
+            carried = {name: written[-1][name] for name in self._program.carried} if written else {}
+            outputs = self._backward(batch, carried, scale, divide=whole)
             # Copies, since one may be a view of a weight that the update overwrites.
             written.append({name: outputs.pop(name).detach().clone() for name in self._written})
             reported.append(self._reported(batch, outputs))
-            objectives.append(outputs["objective"].detach())
-        if ranks.size == 1:
-            objective = sum(objectives[1:], objectives[0])
-        else:
+            totals.append({name: outputs[name].detach() for name in _TOTALS if name in outputs})
+        if ranks.size > 1:
             wait(self.device)
             by_rank = ranks.gather(reported)
             reported = [by_rank[index % ranks.size][index // ranks.size] for index in range(len(batches))]
-            objective = to_tensor(np.asarray(sum(each["objective"] for each in reported)), self.device)
-        for parameter, grad in zip(self._trained.values(), ranks.add_up(self._gradients()), strict=True):
-            parameter.grad = grad / scale if scale else grad
-        before = self.network.tensors()
-        means = mean_buffers({name: before[name] for name in self._written}, written, len(batches), ranks)
-        return reported, {"objective": objective, **{f"written/{name}": mean for name, mean in means.items()}}
+            totals = [
+                {name: to_tensor(each[name], self.device) for name in _TOTALS if name in each} for each in reported
+            ]
+        total = {name: sum((each[name] for each in totals[1:]), first) for name, first in totals[0].items()}
+        parameters = list(self._trained.values())
+        add_up_gradients(parameters, ranks)
+        if "divisor" in total and not whole:
+            divide_gradients(parameters, _nonzero(total["divisor"]) * (scale or 1))
+        elif scale:
+            divide_gradients(parameters, torch.tensor(scale))
+        tensors = self.network.tensors()
+        before = {name: tensors[name] for name in self._written}
+        merged = merged_buffers(before, written, self._program.carried, len(batches), ranks)
+        return reported, {"objective": total["objective"], **{f"written/{name}": each for name, each in merged.items()}}
 
-    def _apply(self, step: Step, inputs: Tensors) -> Tensors:
+    def _apply(self, step: Step, inputs: Tensors, used: Sequence[bool]) -> Tensors:
         weights = self.network.tensors()
-        inputs |= {f"grad/{name}": grad for name, grad in zip(self._trained, self._gradients(), strict=True)}
+        inputs |= {f"grad/{name}": dense_gradient(parameter) for name, parameter in self._trained.items()}
         with torch.no_grad():
-            if self._fused:
-                return self._fused.apply(weights, self._slots, inputs, step.hyper)
             if self.own and self.own.descends:
                 return self.own.descend(weights | self._slots, inputs)
-            return self._update.apply(weights, self._slots, inputs)
+            if self._fused:
+                hypers = self._missed.hyperparameters(step, used)
+                return self._fused.apply(weights, self._slots, inputs, hypers, bool(step.hyper.get("active", True)))
+            if not self._missed.any(used):
+                return self._update.apply(weights, self._slots, inputs)
+            each = self._missed.inputs(step, used, self._program.dtype)
+            inputs |= {name: to_tensor(array, self.device) for name, array in each.items()}
+            return self._uneven_update.apply(weights, self._slots, inputs)
 
-    def _backward(self, batch: Microbatch, scale: float | None = None) -> Tensors:
+    @functools.cached_property
+    def _uneven_update(self) -> GraphUpdate:
+        """Traced when a parameter first goes unused, since it is the slower."""
+        update = dataclasses.replace(self._program.opaque.own.update, uneven=True)
+        state = {name: to_numpy(tensor) for name, tensor in (self.network.tensors() | self._slots).items()}
+        return GraphUpdate(update.graph(dict(sorted(state.items())), self._program.dtype), self.device)
+
+    def _backward(
+        self, batch: Microbatch, carried: Tensors, scale: float | None = None, divide: bool = False
+    ) -> Tensors:
         with torch.enable_grad():
             with autocast(self.engine, self.device):
-                outputs = self.network.run("train", batch, {})
+                outputs = self.network.run("train", batch, carried)
             objective = outputs["objective"]
             if objective.requires_grad:
+                if divide and "divisor" in outputs:
+                    objective = objective / _nonzero(outputs["divisor"])
                 # A stack has an objective for each trial, and no weight affects another trial's.
                 total = objective.sum() if objective.ndim else objective
                 (total * scale if scale else total).backward()
@@ -207,16 +276,11 @@ class TorchHandle(Handle):
     def _reported(self, batch: Microbatch, outputs: Tensors) -> Arrays:
         """What the Loop reads. The targets go along, since other ranks have not read this microbatch."""
         shared = batch.arrays if self._wants_predictions and RANKS.get().size > 1 else {}
-        return self._fetched(outputs) | {name: array for name, array in shared.items() if name.partition("/")[0] == "y"}
+        return self._fetched(outputs) | {name: array for name, array in shared.items() if is_target(name)}
 
     def _fetched(self, outputs: Tensors) -> Arrays:
         wanted = self._wants_predictions
         return {name: fetch(value) for name, value in outputs.items() if wanted or not name.startswith("prediction")}
-
-    def _gradients(self) -> list[torch.Tensor]:
-        return [
-            torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in self._trained.values()
-        ]
 
     def _forget_gradients(self) -> None:
         for parameter in self._trained.values():
@@ -227,3 +291,8 @@ class TorchHandle(Handle):
         return [
             (path, each) for path, each in modules if type(each).get_extra_state is not torch.nn.Module.get_extra_state
         ]
+
+
+def _nonzero(divisor: torch.Tensor) -> torch.Tensor:
+    """A batch whose every target is ignored has no gradient to divide."""
+    return torch.where(divisor > 0, divisor, 1)

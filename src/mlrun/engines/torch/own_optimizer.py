@@ -57,21 +57,20 @@ class OwnOptimization:
             self._scheduler.step(*[monitored] * isinstance(self._scheduler, ReduceLROnPlateau))
 
     def descend(self, state: Tensors, inputs: Mapping[str, Tensor]) -> Tensors:
-        """As the update Graph, from the same inputs, but it changes `state` in place and returns only the reports."""
+        """As the update Graph, but by each parameter's `.grad`, and in place. Returns the reports."""
         update = self._update
         parameters = [state[f"model/{path}"] for path in update.trained]
         grads = [inputs[f"grad/model/{path}"] for path in update.trained]
-        reports = {"finite": torch.nn.utils.get_total_norm(grads).isfinite() & inputs["objective"].isfinite()}
+        total = torch.nn.utils.get_total_norm(grads)
+        reports = {"finite": total.isfinite() & inputs["objective"].isfinite()}
         if update.grad_norm:
             norms = torch.stack([torch.linalg.vector_norm(grad, update.grad_norm) for grad in grads])
             reports["grad_norm"] = torch.linalg.vector_norm(norms, update.grad_norm)
             reports |= {f"grad_norm/{path}": norm for path, norm in zip(update.trained, norms, strict=True)}
         if not reports["finite"]:
             return reports
-        for parameter, grad in zip(parameters, grads, strict=True):
-            parameter.grad = grad
         if update.clip_norm:
-            torch.nn.utils.clip_grad_norm_(parameters, update.clip_norm)
+            torch.nn.utils.clip_grads_with_norm_(parameters, update.clip_norm, total)
         if update.clip_value:
             torch.nn.utils.clip_grad_value_(parameters, update.clip_value)
         self.optimizer.step()
@@ -79,7 +78,8 @@ class OwnOptimization:
             state[f"model/{path}"].copy_(inputs[f"written/model/{path}"])
         for name in state:
             if name.startswith(EMA):
-                state[name].lerp_(state[f"model/{name.removeprefix(EMA)}"], inputs["hyper/ema_intake"])
+                weight = state[f"model/{name.removeprefix(EMA)}"].to(state[name].dtype)
+                state[name].lerp_(weight, inputs["hyper/ema_intake"].to(weight.dtype))
         return reports
 
     def state_dict(self) -> dict[str, Any]:

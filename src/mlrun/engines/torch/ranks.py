@@ -51,14 +51,16 @@ class Ranks:
         return held[0]
 
     def add_up(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Sums tensors of one dtype over the ranks, in a single message."""
-        if self.size == 1:
-            return list(tensors)
-        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        with self.talking():
-            dist.all_reduce(flat)
-        parts = flat.split([tensor.numel() for tensor in tensors])
-        return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+        """Sums tensors over the ranks, in one message for each dtype."""
+        totals = list(tensors)
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors if self.size > 1):
+            places = [place for place, tensor in enumerate(tensors) if tensor.dtype == dtype]
+            flat = torch.cat([tensors[place].reshape(-1) for place in places])
+            with self.talking():
+                dist.all_reduce(flat)
+            for place, part in zip(places, flat.split([tensors[place].numel() for place in places]), strict=True):
+                totals[place] = part.view(tensors[place].shape)
+        return totals
 
     @contextlib.contextmanager
     def talking(self) -> Iterator[None]:

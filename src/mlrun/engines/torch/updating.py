@@ -6,36 +6,28 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from mlrun.engines.torch.devices import to_tensor
+from mlrun.engines.torch.devices import HALVES, to_tensor
 from mlrun.engines.torch.lowering import Lowered, Tensors
-from mlrun.engines.torch.ranks import Ranks
-from mlrun.graph import Program, State
+from mlrun.graph import Graph, Program, State
 from mlrun.optim.rules import Adam, AdamW, Group
 from mlrun.optim.update import Update
 from mlrun.training.engine import Step
 
 
-def mean_buffers(before: Tensors, written: Sequence[Tensors], count: int, ranks: Ranks) -> Tensors:
-    """The buffers' mean over all `count` microbatches, given what this rank's have written."""
-    if not before or (count == 1 and ranks.size == 1):
-        return {name: written[0][name] for name in before}
-    floats = [name for name, buffer in before.items() if buffer.is_floating_point()]
-    # The mean of the changes, so that a buffer that nothing wrote keeps its every bit.
-    changes = [torch.zeros_like(before[name]) for name in floats]
-    for each in written:
-        for name, change in zip(floats, changes, strict=True):
-            change += torch.where(each[name] == before[name], 0, each[name] - before[name])
-    totals = ranks.add_up(changes) if floats else []
-    means = {name: before[name] + total / count for name, total in zip(floats, totals, strict=True)}
-    if counters := [name for name in before if name not in means]:  # they have no mean
-        first = [written[0][name].long() if ranks.rank == 0 else before[name].long() * 0 for name in counters]
-        means |= {name: each.to(before[name]) for name, each in zip(counters, ranks.add_up(first), strict=True)}
-    return means
+def _working(tensor: torch.Tensor) -> torch.Tensor:
+    """As the update Graph sees it: halves as float32, and complex numbers as pairs."""
+    if tensor.dtype in HALVES:
+        return tensor.float()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _like(value: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_complex(value.contiguous()) if tensor.is_complex() else value
 
 
 class GraphUpdate:
-    def __init__(self, program: Program, device: torch.device) -> None:
-        self._device, graph = device, program.update
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self._device = device
         self._lowered = Lowered(graph, device, reuse=True)
         self._given = {
             name: graph.nodes[index]
@@ -56,12 +48,13 @@ class GraphUpdate:
     def apply(self, weights: Tensors, slots: Tensors, inputs: Tensors) -> Tensors:
         """Writes to the weights, replaces the slots, and returns the reports."""
         reports = {}
-        for name, value in self._lowered({**weights, **slots, **inputs}).items():
+        given = {name: _working(tensor) for name, tensor in {**weights, **slots, **inputs}.items()}
+        for name, value in self._lowered(given).items():
             if name in weights:
-                weights[name].copy_(value)
+                weights[name].copy_(_like(value, weights[name]))
             elif name in slots:
                 # In the order that a checkpoint restores, since the order of a sum follows memory.
-                slots[name] = value.contiguous()
+                slots[name] = _like(value, slots[name]).contiguous()
             else:
                 reports[name] = value
         return reports
@@ -81,7 +74,8 @@ class FusedAdam:
     def matching(cls, program: Program, state: State, weights: Tensors) -> "FusedAdam | None":
         """If the update is the very Graph that plain Adam or AdamW gives: no groups, clipping, averaging or stack."""
         graph, paths = program.update, [name.removeprefix("model/") for name in program.trainable]
-        if not all(weights[name].is_cpu and weights[name].is_contiguous() for name in program.trainable):
+        dtype = getattr(torch, program.dtype)
+        if not all(each.is_cpu and each.is_contiguous() and each.dtype == dtype for each in weights.values()):
             return None
         if "hyper/correction" not in graph.inputs or graph.nodes[graph.inputs["active"]].shape:
             return None
@@ -97,32 +91,45 @@ class FusedAdam:
                 return cls(update, rule)
         return None
 
-    def apply(self, weights: Tensors, slots: Tensors, inputs: Tensors, hyper: Mapping[str, float]) -> Tensors:
-        """Writes to the weights and the slots, and returns the reports."""
-        grads = [inputs[f"grad/model/{path}"].contiguous() for path in self._paths]
-        squares = sum(torch.dot(flat := grad.view(-1), flat) for grad in grads)
+    def apply(
+        self,
+        weights: Tensors,
+        slots: Tensors,
+        inputs: Tensors,
+        hypers: Sequence[Mapping[str, float] | None],
+        active: bool,
+    ) -> Tensors:
+        """Writes to the weights and the slots, and returns the reports. `hypers` has None for an unused parameter."""
+        alike: dict[int, tuple[Mapping[str, float], list[str]]] = {}
+        for path, hyper in zip(self._paths, hypers, strict=True):
+            if hyper is not None:
+                alike.setdefault(id(hyper), (hyper, []))[1].append(path)
+        grads = {path: inputs[f"grad/model/{path}"].contiguous() for _, paths in alike.values() for path in paths}
+        squares = sum(torch.dot(flat := grad.view(-1), flat) for grad in grads.values())
         finite = math.isfinite(squares) and math.isfinite(inputs["objective"])
-        if finite and hyper.get("active", True):
-            rule, correction = self._rule, hyper["hyper/correction"]
-            first, second, *largest = (
-                [slots[f"optimizer/{slot}/{path}"] for path in self._paths] for slot in rule.slots
-            )
-            decay = hyper["hyper/weight_decay"] if rule.weight_decay else 0.0
-            self._kernel(
-                [weights[f"model/{path}"] for path in self._paths],
-                grads,
-                first,
-                second,
-                largest[0] if largest else [],
-                self._steps,
-                lr=hyper["hyper/lr"] * correction,
-                beta1=1 - hyper["hyper/intake1"],
-                beta2=hyper["hyper/beta2"],
-                weight_decay=decay / correction if rule.decoupled else decay,
-                eps=hyper["hyper/eps"],
-                amsgrad=rule.amsgrad,
-                maximize=False,
-            )
+        if finite and active:
+            for hyper, paths in alike.values():
+                self._descend(weights, slots, {path: grads[path] for path in paths}, hyper)
             for name in self._written:
                 weights[name].copy_(inputs[f"written/{name}"])
         return {"finite": torch.tensor(finite)}
+
+    def _descend(self, weights: Tensors, slots: Tensors, grads: Tensors, hyper: Mapping[str, float]) -> None:
+        rule, correction = self._rule, hyper["hyper/correction"]
+        first, second, *largest = ([slots[f"optimizer/{slot}/{path}"] for path in grads] for slot in rule.slots)
+        decay = hyper["hyper/weight_decay"] if rule.weight_decay else 0.0
+        self._kernel(
+            [weights[f"model/{path}"] for path in grads],
+            list(grads.values()),
+            first,
+            second,
+            largest[0] if largest else [],
+            self._steps[: len(grads)],
+            lr=hyper["hyper/lr"] * correction,
+            beta1=1 - hyper["hyper/intake1"],
+            beta2=hyper["hyper/beta2"],
+            weight_decay=decay / correction if rule.decoupled else decay,
+            eps=hyper["hyper/eps"],
+            amsgrad=rule.amsgrad,
+            maximize=False,
+        )

@@ -107,7 +107,8 @@ class _Given(DataSettings):
     data: Dataset
 
     def load(self, wanted: Wanted) -> Dataset:
-        return self.data
+        has_labels = self.data.task != "regression" and "kind" not in self.data.preprocessing
+        return dataclasses.replace(self.data, ignore_index=wanted.ignore_index) if has_labels else self.data
 
 
 def _with_training_weights(saved: Saved) -> Config:

@@ -31,7 +31,7 @@ def loaders_of(datamodule: Any) -> dict[str, DataLoader[Any]]:
     }
     for split, loader in loaders.items():
         plain = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-        if not plain or not loader.batch_size or type(loader.sampler) not in (RandomSampler, SequentialSampler):
+        if not plain or not loader.batch_size or not _takes_each_row_once(loader):
             raise TypeError(
                 f"{hooks[split]} must give one DataLoader over a map-style Dataset, without a sampler of its own. "
                 "Other loaders need a LightningModule."
@@ -39,14 +39,31 @@ def loaders_of(datamodule: Any) -> dict[str, DataLoader[Any]]:
     return loaders
 
 
+def is_shuffled(loader: DataLoader[Any]) -> bool:
+    return isinstance(loader.sampler, RandomSampler)
+
+
+def _takes_each_row_once(loader: DataLoader[Any]) -> bool:
+    sampler: Any = loader.sampler
+    plain = type(sampler) in (RandomSampler, SequentialSampler) and not getattr(sampler, "replacement", False)
+    return plain and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]
+
+
 class Loaders:
     """mlrun's data as a DataModule."""
 
-    def __init__(self, data: Dataset, seed: int, batch_size: int, shuffle: bool, workers: int) -> None:
+    def __init__(self, data: Dataset, seed: int, batch_size: int, shuffle: bool, drop_last: bool, workers: int) -> None:
         super().__init__()
         for name, split in data.splits.items():
             rows = _Rows(split, Key(seed, name, 0, 0))
-            loader = DataLoader(rows, batch_size, shuffle and name == "train", num_workers=workers, collate_fn=_as_read)
+            loader = DataLoader(
+                rows,
+                batch_size,
+                shuffle and name == "train",
+                drop_last=drop_last and name == "train",
+                num_workers=workers,
+                collate_fn=_as_read,
+            )
             setattr(self, f"{name}_dataloader", _constant(loader))
 
 
