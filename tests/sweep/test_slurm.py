@@ -289,3 +289,66 @@ def test_a_trial_on_two_ranks_has_one_writer_and_requeues_exactly(lab, ask):
     assert [record["step"] for record in history(unbroken, "val")] == list(range(3, 121, 3))
     assert_same_run(requeued, unbroken)
     assert fields(job_of(requeued))["Restarts"] == "1"
+
+
+# MaxSubmitJobs needs Slurm's accounting database, so this sbatch keeps the limit itself, in Slurm's words.
+LIMITED_SBATCH = """
+last=$(sed -n 's/^#SBATCH --array=0-\\([0-9]*\\).*/\\1/p' "$1")
+if [ $(($(squeue --noheader --array | wc -l) + ${last:-0} + 1)) -gt "$(cat limit)" ]; then
+    echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2
+    echo "sbatch: error: Batch job submission failed: Job violates accounting/QOS policy" >&2
+    exit 1
+fi
+"""
+
+
+@pytest.fixture
+def wrap(lab, monkeypatch):
+    """Puts shell lines before one of Slurm's commands."""
+    (lab / "bin").mkdir()
+
+    def wrapped(program, lines):
+        (lab / "bin" / program).write_text(f'#!/bin/sh\n{lines}\nexec {shutil.which(program)} "$@"\n')
+        (lab / "bin" / program).chmod(0o755)
+        monkeypatch.setenv("PATH", f"{lab / 'bin'}{os.pathsep}{os.environ['PATH']}")
+
+    return wrapped
+
+
+def test_a_detached_sweep_above_the_limit_on_submitted_jobs_runs_to_its_end(lab, ask, wrap):
+    wrap("sbatch", LIMITED_SBATCH)
+    (lab / "limit").write_text("0")
+    assert "QOSMaxSubmitJobPerUserLimit" in ask("sweep", *ON_SLURM, "seed=0,1", status=2)["error"]
+    (lab / "limit").write_text("2")
+    cases = "sweep.cases=[{vars.fate: raise}, {seed: 1}, {seed: 2}, {seed: 3}]"
+    folder = Path(ask("sweep", *ON_SLURM, cases, "--detach")["dir"])
+    drained()
+    assert [trial["status"] for trial in ask("ls", folder)] == ["failed"] + ["completed"] * 3
+    assert len({job_of(trial) for trial in folder.glob("t0*")}) == 2
+    assert (folder / "best.yaml").exists()
+    assert_same_run(folder / "t0003", mlrun.train("lab.yaml", ["seed=3", "engine.threads=1"]).dir)
+
+
+@pytest.mark.long
+def test_trials_without_a_job_are_cancelled_and_where_no_job_may_requeue_are_submitted_in_parts(lab, ask, wrap):
+    wrap("sbatch", LIMITED_SBATCH)
+    wrap("scontrol", '[ "$1" = requeue ] && exit 1')
+    (lab / "limit").write_text("1")
+    held = ask("sweep", *ON_SLURM, "seed=0,1,2", "launcher.sbatch.hold=true", "--detach")
+    assert (held["status"], held["counts"]) == ("queued", {"queued": 3})
+    slurm("scancel", job_of(held["trials"][0]["dir"]))
+    drained()
+    assert ask("show", "latest")["status"] == "interrupted"
+    assert ask("cancel", "latest")["counts"] == {"lost": 1, "interrupted": 2}
+    assert ask("resume", "latest", "launcher.sbatch.hold=false")["counts"] == {"completed": 3}
+
+
+def test_jobs_submitted_while_the_controller_was_slow_are_seen_again(lab, ask, wrap):
+    wrap("scontrol", '[ "$2" = config ] && [ -e busy ] && exit 1')
+    (lab / "busy").touch()
+    sweep = ask("sweep", *ON_SLURM, "seed=0,1", "launcher.sbatch.hold=true", "--detach")
+    (lab / "busy").unlink()
+    slurm("scancel", job_of(sweep["trials"][0]["dir"]))
+    assert [trial["status"] for trial in ask("ls", "latest")] == ["lost", "queued"]
+    assert ask("cancel", "latest")["counts"] == {"lost": 1, "interrupted": 1}
+    assert not slurm("squeue", "--noheader")

@@ -56,6 +56,31 @@ def array_limit() -> int:
     return max(1, min(map(int, limits), default=1000))
 
 
+def own_job() -> str:
+    """The id of the job that this process is in."""
+    array, task = (os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK"))
+    return f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"]
+
+
+def is_running(job: str) -> bool:
+    """False where Slurm itself is cancelling or requeueing the job."""
+    state = call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r") or "RUNNING"
+    return "RUNNING" in state or "TimeLimit" in state
+
+
+def requeue(job: str) -> bool:
+    """From within the job. False if Slurm refuses, or never answers."""
+    for pause in _PAUSES:
+        time.sleep(pause)
+        if call("scontrol", "requeue", job) is not None:
+            return True
+        # The TERM that a requeue sends may end scontrol itself, so its failure alone proves nothing.
+        state = call("squeue", "--noheader", f"--jobs={job}", "--format=%T")
+        if state is not None and "RUNNING" not in state:
+            return True
+    return False
+
+
 def jobs_of(user: str) -> dict[str, Listed] | None:
     """Those that have not ended, by id. None if Slurm does not answer."""
     columns = "--Format=JobArrayID:40,State:40,RestartCnt:20,Reason:200"

@@ -14,6 +14,8 @@ from mlrun.runs.tickets import Queue, Ticket, read_ticket, write_ticket
 from mlrun.runs.writer import ask_to_stop
 from mlrun.sweep.leaderboard import publish
 from mlrun.sweep.ledger import LIVE, Ledger
+from mlrun.sweep.plan import trial_name
+from mlrun.sweep.slurm.backlog import Backlog
 
 
 def cancel(run: Run, seconds: float) -> bool:
@@ -21,15 +23,26 @@ def cancel(run: Run, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     try:
         if not details(run).is_sweep:
-            return _stop([run.dir], deadline)
+            return _withdraw(run.dir.parent, run.id) or _stop([run.dir], deadline)
         driven = _stop([run.dir], deadline)  # a local driver stops its own workers
+        withdrawn = _withdraw(run.dir)  # first, so that no job takes another trial
         ledger = Ledger(run.dir).refresh()
-        if not _stop([ledger.trial_folder(n) for n in ledger.unfinished() if not ledger.trials[n].error], deadline):
+        trials = [ledger.trial_folder(n) for n in ledger.unfinished() if not ledger.trials[n].error]
+        if not _stop(trials, deadline) and not withdrawn:
             return driven
         mark(run.dir, ledger.refresh().outcome(), **publish(ledger))
     except OSError as error:
         raise InputError(f"Cannot write to {run.dir}: {error.strerror}. Only its owner can cancel it.") from error
     return True
+
+
+def _withdraw(sweep: Path, only: str | None = None) -> bool:
+    """Whether any trial was waiting for a job."""
+    backlog = Backlog(sweep)
+    taken = [number for number in backlog.numbers() if only in (None, trial_name(number)) and backlog.take(number)]
+    for number in taken:
+        mark(sweep / trial_name(number), "interrupted")
+    return bool(taken)
 
 
 def _stop(folders: Sequence[Path], deadline: float) -> bool:

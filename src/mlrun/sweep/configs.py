@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from mlrun.experiment.config.compose import Composition
-from mlrun.experiment.config.launching import Local
+from mlrun.experiment.config.launching import Local, Slurm
+from mlrun.experiment.config.options import option_class
 from mlrun.experiment.config.overrides import Override
 from mlrun.experiment.config.schema import AutoEngine, Config, check_config
-from mlrun.settings import Origin, absolute_path, origin_of
+from mlrun.settings import Origin, absolute_path, build, origin_of
 from mlrun.sweep.plan import Plan, Point, trial_name
 
 
@@ -43,6 +44,11 @@ def trial_config(plan: Plan, point: Point, number: int, folder: Path, threads: i
     if init_from := config.trainer.init_from:
         config = config.with_trainer(init_from=plan.weights.get(init_from, init_from))
     return dataclasses.replace(config, runs_dir=str(folder.parent), run_id=trial_name(number), launcher=Local())
+
+
+def launcher_of(plan: Plan) -> Local | Slurm:
+    keys = {key: value for key, value in plan.launcher.items() if key != "name"}
+    return build(option_class("launcher", plan.launcher["name"]), keys, "launcher")
 
 
 def runs_dir_of(plan: Plan) -> Path | None:

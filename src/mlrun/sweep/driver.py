@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 from mlrun.errors import InputError, RunError
 from mlrun.experiment.assemble import assemble
 from mlrun.experiment.config.compose import Composition
-from mlrun.experiment.config.launching import Local, Slurm, SweepSettings
-from mlrun.experiment.config.options import option_class
+from mlrun.experiment.config.launching import Slurm, SweepSettings
 from mlrun.experiment.config.overrides import parse_override
 from mlrun.experiment.config.schema import Config
 from mlrun.experiment.signals import catching_signals
@@ -27,9 +26,9 @@ from mlrun.runs.tickets import Queue, ticket_path
 from mlrun.runs.writer import RunWriter, new_id
 from mlrun.secrecy import conceal
 from mlrun.settings import SettingError, build
-from mlrun.sweep.configs import engine_keys, runs_dir_of
+from mlrun.sweep.configs import engine_keys, launcher_of, runs_dir_of
 from mlrun.sweep.leaderboard import publish
-from mlrun.sweep.ledger import LIVE, Ledger
+from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.local.machine import divide, find_gpus
 from mlrun.sweep.local.pool import Pool
 from mlrun.sweep.plan import Plan, read_plan
@@ -38,16 +37,14 @@ from mlrun.sweep.preflight import quietly
 from mlrun.sweep.ranking import no_validation
 from mlrun.sweep.relocation import following_project, names_data, with_data_at
 from mlrun.sweep.same_data import SameData
-from mlrun.sweep.slurm.job import TrialJob
-from mlrun.sweep.slurm.submit import Rejected, require_cluster, submit
-from mlrun.sweep.slurm.waiting import record_loss, wait_for
+from mlrun.sweep.slurm.backlog import Backlog
+from mlrun.sweep.slurm.submit import Rejected, require_cluster
+from mlrun.sweep.slurm.trials import await_trials, submit_rest
 from mlrun.sweep.snapshot import snapshot
 from mlrun.sweep.trial import Trials
 from mlrun.training.machine import count_cores
 
 log = logging.getLogger(__name__)
-
-SEARCH_PARALLEL = 4  # TPE learns only from trials that have ended, so by default few run at once
 
 
 class Audience:
@@ -117,10 +114,8 @@ def _continue(folder: Path, change: Callable[[Plan], Plan], audience: Audience, 
         followed = following_project(saved, folder, runs_dir_of(saved))
         plan = change(followed)
         _require_launchable(plan, folder, detach)
-        if saved.on_slurm and not plan.on_slurm:
-            counts = Ledger(folder, saved).refresh(queue=Queue()).counts()
-            if any(counts[status] for status in LIVE):
-                raise InputError(f"{folder.name} still has jobs. Stop them first with `mlrun cancel {folder}`.")
+        if saved.on_slurm and not plan.on_slurm and Ledger(folder, saved).refresh(queue=Queue()).with_jobs():
+            raise InputError(f"{folder.name} still has jobs. Stop them first with `mlrun cancel {folder}`.")
         ledger = Ledger(folder, plan).refresh()
         if ledger.unfinished() or plan.compositions != followed.compositions:
             with quietly():
@@ -169,17 +164,12 @@ def _changed(plan: Plan, arguments: Sequence[str]) -> Plan:
         raise SettingError("sweep.trials", f"can only be raised, from {plan.points:,}.")
     require_size(points, plan.axes, plan.repeated)
     plan = dataclasses.replace(plan, points=points, launcher={"name": "local", **composition.tree.get("launcher", {})})
-    launcher = _launcher(plan)
+    launcher = launcher_of(plan)
     return dataclasses.replace(plan, launcher={"name": launcher.name, **dataclasses.asdict(launcher)})
 
 
-def _launcher(plan: Plan) -> Local | Slurm:
-    keys = {key: value for key, value in plan.launcher.items() if key != "name"}
-    return build(option_class("launcher", plan.launcher["name"]), keys, "launcher")
-
-
 def _require_launchable(plan: Plan, folder: Path, detach: bool) -> None:
-    if isinstance(launcher := _launcher(plan), Slurm):
+    if isinstance(launcher := launcher_of(plan), Slurm):
         require_cluster(launcher, plan.layout, folder)
     elif plan.layout["nodes"] > 1:
         raise SettingError(
@@ -199,13 +189,14 @@ def _drive(writer: RunWriter, ledger: Ledger, audience: Audience, detach: bool) 
                 shares = divide(plan, len(numbers), count_cores(), find_gpus() if plan.layout["gpu"] else [])
                 audience.announce(ledger, _described(len(shares), shares[0].threads, len(shares[0].gpus)))
                 for number in numbers:
+                    Backlog(ledger.folder).take(number)
                     ticket_path(ledger.trial_folder(number)).unlink(missing_ok=True)
                 with audience.watching(ledger) as show:
                     Pool(ledger, numbers, shares, stop).run(show)
                 writer.finish(status=ledger.refresh().outcome(), signal=stop.number, **publish(ledger))
                 return Ending(ledger, ledger.outcome(), stop.number)
             try:
-                audience.announce(ledger, _submit_rest(ledger))
+                audience.announce(ledger, submit_rest(ledger))
             finally:
                 writer.finish(status="queued")
         return _await_jobs(ledger, audience, detach, stop.number)
@@ -220,52 +211,18 @@ def _described(workers: int, threads: int, gpus: int) -> str:
     return f"{workers} workers, each with {each}" if workers > 1 else f"1 worker with {each}"
 
 
-def _submit_rest(ledger: Ledger) -> str:
-    """Submits every unfinished trial that has no job."""
-    plan, launcher = ledger.plan, _launcher(ledger.plan)
-    assert isinstance(launcher, Slurm)
-    ledger.refresh(queue=Queue())
-    numbers = [
-        number
-        for number in ledger.unfinished()
-        if ledger.trials[number].status not in LIVE
-        or (ledger.trials[number].status == "queued" and not ticket_path(ledger.trial_folder(number)).exists())
-    ]
-    jobs = [TrialJob(ledger.trial_folder(n), plan.directory, launcher.cpus, launcher.max_requeues, n) for n in numbers]
-    learns = plan.sampler == "tpe" or plan.search["pruner"]
-    parallel = launcher.max_parallel or (SEARCH_PARALLEL if learns else None)
-    try:
-        arrays = submit(jobs, launcher, plan.layout, ledger.folder / "logs", ledger.folder.name, parallel)
-    except Rejected as rejection:
-        for job in jobs[rejection.queued :]:
-            if not has_record(job.folder):
-                mark(job.folder, "interrupted", str(rejection))
-        if rejection.queued:
-            rest = f"{rejection.queued:,} trials are queued; `mlrun resume {ledger.folder}` submits the rest."
-            rejection.args = (f"{rejection}\n{rest}",)
-        raise
-    ledger.refresh(numbers)
-    if not arrays:
-        return "Slurm, with nothing new to submit"
-    return f"Slurm job{'s' * (len(arrays) > 1)} {', '.join(arrays)}" + f", {parallel} at a time" * bool(parallel)
-
-
 def _await_jobs(ledger: Ledger, audience: Audience, detach: bool, number: int | None) -> Ending:
     """A signal ends only the waiting: the jobs go on."""
     if not number and not (detach and ledger.unfinished()):
         with catching_signals() as stop, contextlib.suppress(KeyboardInterrupt), audience.watching(ledger) as show:
 
-            def look(queue: Queue) -> list[str]:
+            def look() -> None:
                 if stop.number:
                     raise KeyboardInterrupt
-                ledger.refresh(queue=queue)
                 show()
-                return list(ledger.counts())
 
-            queue = wait_for(look)
-            for each in ledger.unfinished():
-                record_loss(ledger.run(each, queue))
+            await_trials(ledger, look)
         number = stop.number
-    if not any(ledger.counts()[status] for status in LIVE):
+    if not ledger.with_jobs():
         mark(ledger.folder, ledger.outcome(), **publish(ledger))
     return Ending(ledger, ledger.status(read_run(ledger.folder)), number)

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlrun.errors import InputError
-from mlrun.files import create_json, read_regular
+from mlrun.files import create_json, is_file, read_regular
 from mlrun.runs.details import amended, details
 from mlrun.runs.marks import read_or_unstarted, unstarted
 from mlrun.runs.run import Run
-from mlrun.runs.tickets import Queue
+from mlrun.runs.tickets import Queue, ticket_path
 from mlrun.sweep.plan import Plan, Point, read_plan, trial_name, trial_number
 
 FINISHED = ("completed", "pruned")
@@ -64,6 +64,11 @@ class Ledger:
     def unfinished(self) -> list[int]:
         return [number for number, trial in enumerate(self.trials) if trial.status not in FINISHED]
 
+    def with_jobs(self) -> list[int]:
+        """The trials that run, or that a job is waiting to run."""
+        live = [number for number, trial in enumerate(self.trials) if trial.status in LIVE]
+        return [n for n in live if self.trials[n].status == "running" or is_file(ticket_path(self.trial_folder(n)))]
+
     def repeats_of(self, index: int) -> list[Trial]:
         return self.trials[index * self.plan.repeats : (index + 1) * self.plan.repeats]
 
@@ -81,7 +86,7 @@ class Ledger:
         counts = self.counts()
         if sweep.status == "running" or counts["running"]:
             return "running"
-        if self.plan.on_slurm and counts["queued"]:
+        if self.plan.on_slurm and self.with_jobs():
             return "queued"
         return "lost" if sweep.status == "lost" and self.unfinished() else self.outcome()
 

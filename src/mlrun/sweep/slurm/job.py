@@ -15,7 +15,9 @@ from mlrun.runs import slurm
 from mlrun.runs.details import details
 from mlrun.runs.marks import mark, read_or_unstarted
 from mlrun.runs.run import Run
-from mlrun.runs.tickets import read_ticket
+from mlrun.runs.tickets import read_ticket, write_ticket
+from mlrun.sweep.plan import read_plan, trial_name
+from mlrun.sweep.slurm.backlog import Backlog
 
 if TYPE_CHECKING:
     from submitit.helpers import DelayedSubmission
@@ -48,7 +50,7 @@ class Job:
             if run.status == "interrupted":
                 self._make_way(details(run).signal or stop.number)
             with contextlib.suppress(OSError, MlrunError):  # `mlrun resume` writes the same
-                self.conclude()
+                self.conclude(run)
         if run.error:
             print(f"Error: {run.error}", flush=True)
             raise SystemExit(1)
@@ -60,8 +62,12 @@ class Job:
     def train(self, stop: StopRequest) -> Run:
         raise NotImplementedError
 
-    def conclude(self) -> None:
+    def conclude(self, run: Run) -> None:
         pass
+
+    def requeues(self) -> int:
+        """How often this run has gone back to the queue."""
+        return _restarts()
 
     def checkpoint(self) -> "DelayedSubmission":
         """For a signal that comes before `__call__`, when there is nothing to save: submitit requeues."""
@@ -78,31 +84,35 @@ class Job:
 
     def _make_way(self, number: int | None) -> None:
         print(f"Saved at step {read_or_unstarted(self.folder).step:,} on signal {number}.", flush=True)
-        array, task = (os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK"))
-        job = f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"]
-        # A job that no longer counts as running is being cancelled or requeued by Slurm itself.
-        state = slurm.call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r") or "RUNNING"
-        if self._is_cancelled() or number == signal.SIGINT or not ("RUNNING" in state or "TimeLimit" in state):
+        job = slurm.own_job()
+        if self._is_cancelled() or number == signal.SIGINT or not slurm.is_running(job):
             return
-        if int(os.environ.get("SLURM_RESTART_COUNT", "0")) >= self.max_requeues:
+        if self.requeues() >= self.max_requeues:
             mark(self.folder, "interrupted", f"The job has used its launcher.max_requeues of {self.max_requeues}.")
             return
         mark(self.folder, "queued")
         print(f"Requeueing job {job}.", flush=True)
-        # The TERM that a requeue sends may end scontrol itself, so its failure alone proves nothing.
-        if slurm.call("scontrol", "requeue", job) is None and "RUNNING" in (
-            slurm.call("squeue", "--noheader", f"--jobs={job}", "--format=%T") or ""
-        ):
+        if not slurm.requeue(job):
             mark(self.folder, "interrupted", f"Slurm refused to requeue job {job}.")
 
 
 @dataclass(frozen=True)
 class TrialJob(Job):
     number: int
+    earlier_restarts: int = 0  # those that the job spent on other trials
+
+    def __call__(self) -> None:
+        job = self
+        if turn := Backlog(self.folder.parent).turn_of(slurm.own_job()):
+            folder = self.folder.with_name(trial_name(turn["trial"]))
+            job = dataclasses.replace(self, folder=folder, number=turn["trial"], earlier_restarts=turn["restarts"])
+        Job.__call__(job)
+
+    def requeues(self) -> int:
+        return _restarts() - self.earlier_restarts
 
     def any_config(self) -> "Config":
         from mlrun.sweep.configs import config_at
-        from mlrun.sweep.plan import read_plan
 
         plan = read_plan(self.folder.parent)
         return config_at(plan, tuple(axis.extremes()[0] for axis in plan.axes), 0)
@@ -116,16 +126,29 @@ class TrialJob(Job):
             ledger.refresh()
         return Trials(ledger).run(self.number, self.threads, stop)
 
-    def conclude(self) -> None:
+    def conclude(self, run: Run) -> None:
         """The last job to end writes the leaderboard, since no driver need be left."""
         from mlrun.sweep.leaderboard import publish
         from mlrun.sweep.ledger import LIVE, Ledger
 
+        if run.status in ("completed", "pruned", "failed"):
+            self._take_another()
         ledger = Ledger(self.folder.parent)
         # From the end, where a trial that has yet to run is soonest found.
         if not any(ledger.run(number).status in LIVE for number in reversed(range(ledger.plan.trials))):
             ledger.refresh()
             mark(ledger.folder, ledger.outcome(), **publish(ledger))
+
+    def _take_another(self) -> None:
+        backlog, ticket = Backlog(self.folder.parent), read_ticket(self.folder)
+        if not backlog.numbers() or not ticket or ticket.cancelled or not slurm.is_running(ticket.job):
+            return
+        if (number := backlog.assign(ticket, _restarts() + 1)) is None:
+            return
+        write_ticket(self.folder, ticket._replace(cancelled=True))  # the job is no longer this trial's
+        print(f"Requeueing job {ticket.job} for {trial_name(number)}.", flush=True)
+        if not slurm.requeue(ticket.job):
+            backlog.add(number)
 
 
 @dataclass(frozen=True)
@@ -160,3 +183,7 @@ class RunJob(Job):
         if self.was_completed and first and details(run).owner == owner:
             return mark(self.folder, "completed", run.error)  # a refused change leaves the run as it was
         return run
+
+
+def _restarts() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", "0"))

@@ -4,6 +4,7 @@ import contextlib
 import io
 import math
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -27,14 +28,20 @@ _OPTION_OF = {"TIMELIMIT": "time", "MEM_PER_NODE": "mem", "MEM_PER_CPU": "mem", 
 _OPTION_OF |= {"ARRAY_INX": "array", "NO_REQUEUE": "requeue"}
 # What submitit adds to the script, and what would break a submission.
 _ALWAYS_OURS = ("array", "output", "error", "open-mode", "signal", "wait", "clusters")
+# MaxSubmitJobs of a user, account or QOS, and the cluster's MaxJobCount. Each task of an array counts.
+_TOO_MANY_JOBS = re.compile("MaxSubmit|GrpSubmit|job submit limit|job queue full|temporarily unable to accept")
 
 
 class Rejected(InputError):
-    """sbatch refused a submission. The first `queued` jobs had been accepted."""
+    """sbatch refused a submission. The first `queued` jobs had been accepted, as `arrays`."""
 
-    def __init__(self, reason: str, queued: int) -> None:
+    def __init__(self, reason: str, queued: int, arrays: list[str]) -> None:
         super().__init__(f"Slurm refused the job: {reason}")
-        self.queued = queued
+        self.queued, self.arrays = queued, arrays
+
+
+class QueueFull(Rejected):
+    """The refusal may be only for the number of jobs."""
 
 
 def require_cluster(launcher: Slurm, layout: Mapping[str, Any], folder: Path) -> None:
@@ -58,40 +65,62 @@ def require_cluster(launcher: Slurm, layout: Mapping[str, Any], folder: Path) ->
 def submit(
     jobs: Sequence[Job], launcher: Slurm, layout: Mapping[str, Any], logs: Path, name: str, parallel: int | None = None
 ) -> list[str]:
-    """Returns the id of each array. Arrays past the cluster's limit follow one another if `parallel` is limited."""
+    """Returns the id of each array. Arrays past the cluster's size follow one another if `parallel` is limited.
+
+    Under a limit on submitted jobs, which few users can look up, the array is halved until Slurm accepts it.
+    """
+    from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+    slurm.await_configuration()
+    size, cluster = slurm.array_limit(), slurm.cluster_name()
+    arrays, queued, refusal = list[str](), 0, ""
+    while queued < len(jobs):
+        if refusal and parallel:
+            size = min(size, parallel - queued)
+        if size < 1:
+            raise QueueFull(refusal, queued, arrays)
+        part = jobs[queued : queued + size]
+        after = arrays[-1] if arrays and parallel and not refusal else None
+        parameters = _parameters(launcher, layout, name, after) | {"array_parallelism": parallel or len(part)}
+        try:
+            arrays.append(_submit_array(part, launcher, logs, parameters, cluster))
+            queued += len(part)
+        except (FailedJobError, FailedSubmissionError) as error:
+            if not _TOO_MANY_JOBS.search(str(error)):
+                raise Rejected(_reason(error), queued, arrays) from error
+            size, refusal = len(part) // 2, _reason(error)
+    return arrays
+
+
+def _submit_array(
+    jobs: Sequence[Job], launcher: Slurm, logs: Path, parameters: Mapping[str, Any], cluster: str | None
+) -> str:
     import submitit
     from submitit.core.utils import FailedJobError, FailedSubmissionError
 
     python = shlex.quote(os.path.expanduser(launcher.python or sys.executable))
-    slurm.await_configuration()
-    limit, cluster, arrays = slurm.array_limit(), slurm.cluster_name(), list[str]()
-    for start in range(0, len(jobs), limit):
-        part = jobs[start : start + limit]
-        # -P keeps the working directory, and so the user's later edits, off the import path.
-        executor = submitit.SlurmExecutor(logs, max_num_timeout=launcher.max_requeues, python=f"{python} -P")
-        after = arrays[-1] if arrays and parallel else None
-        parameters = _parameters(launcher, layout, name, after)
-        executor.update_parameters(**parameters, array_parallelism=parallel or len(part))
-        for job in part:
-            ticket_path(job.folder).unlink(missing_ok=True)
-        before = [_requeued(job.folder) for job in part]
-        try:
-            # submitit repeats sbatch's reason on stderr.
-            with _only_site_defaults(parameters), contextlib.redirect_stderr(io.StringIO()):
-                accepted = executor.submit_array(part)
-        except (FailedJobError, FailedSubmissionError) as error:
-            for job, (status, cause) in zip(part, before, strict=True):
-                if status:
-                    mark(job.folder, status, cause)
-            for path in (*logs.glob("?" * 32 + ".pkl"), *logs.glob(".submission_file_*")):
-                if not path.is_symlink():
-                    path.unlink()
-            raise Rejected(_reason(error), start) from error
-        for job, queued in zip(part, accepted, strict=True):
-            log = str(queued.paths.stdout)
-            write_ticket(job.folder, Ticket(queued.job_id, cluster, str(os.getuid()), log, time.time()))
-        arrays.append(accepted[0].job_id.partition("_")[0])
-    return arrays
+    # -P keeps the working directory, and so the user's later edits, off the import path.
+    executor = submitit.SlurmExecutor(logs, max_num_timeout=launcher.max_requeues, python=f"{python} -P")
+    executor.update_parameters(**parameters)
+    for job in jobs:
+        ticket_path(job.folder).unlink(missing_ok=True)
+    before = [_requeued(job.folder) for job in jobs]
+    try:
+        # submitit repeats sbatch's reason on stderr.
+        with _only_site_defaults(parameters), contextlib.redirect_stderr(io.StringIO()):
+            accepted = executor.submit_array(jobs)
+    except (FailedJobError, FailedSubmissionError):
+        for job, (status, cause) in zip(jobs, before, strict=True):
+            if status:
+                mark(job.folder, status, cause)
+        for path in (*logs.glob("?" * 32 + ".pkl"), *logs.glob(".submission_file_*")):
+            if not path.is_symlink():
+                path.unlink()
+        raise
+    for job, queued in zip(jobs, accepted, strict=True):
+        log = str(queued.paths.stdout)
+        write_ticket(job.folder, Ticket(queued.job_id, cluster, str(os.getuid()), log, time.time()))
+    return accepted[0].job_id.partition("_")[0]
 
 
 @contextlib.contextmanager
