@@ -1,10 +1,15 @@
 """Reading microbatches in other processes, ahead of their use. What is read does not depend on who reads it."""
 
 import contextlib
+import functools
+import importlib
+import logging
 import multiprocessing
 import os
+import pickle
 import queue
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -13,7 +18,9 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
-from mlrun.errors import RunError
+from mlrun.errors import RunError, explain
+
+log = logging.getLogger(__name__)
 
 # Starts reading, and returns the function that waits for the result.
 Order = Callable[[Any], Callable[[], Any]]
@@ -24,6 +31,18 @@ _SECONDS_TO_LEAVE = 5
 @contextlib.contextmanager
 def reading_in_workers(read: Callable[[Any], Any], count: int) -> Iterator[Order]:
     """Each worker has a pipe of its own. A ProcessPoolExecutor shares one, and hangs if a worker dies mid-answer."""
+    worker = functools.partial(_forked, read)
+    if sys.platform == "darwin":  # whose system libraries, Accelerate among them, may crash in a forked process
+        import cloudpickle
+
+        try:
+            worker = functools.partial(_spawned, cloudpickle.dumps(read))
+        except Exception as error:  # the user's __reduce__ may raise anything
+            log.warning("The data cannot be sent to loader workers (%s), so it is read without them.", explain(error))
+            count = 0
+    if not count:
+        yield lambda pick: functools.partial(read, pick)
+        return
     idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
     askers = ThreadPoolExecutor(count, "loader")
 
@@ -45,7 +64,7 @@ def reading_in_workers(read: Callable[[Any], Any], count: int) -> Iterator[Order
     with contextlib.ExitStack() as stack:
         stack.callback(askers.shutdown, wait=False, cancel_futures=True)
         for _ in range(count):
-            idle.put(stack.enter_context(_worker(read)))
+            idle.put(stack.enter_context(worker()))
         yield order
         askers.shutdown(cancel_futures=True)
 
@@ -63,7 +82,7 @@ def die_with(parent: int, tidy: Callable[[], None] = lambda: None) -> None:
 
 
 @contextlib.contextmanager
-def _worker(read: Callable[[Any], Any]) -> Iterator[Connection]:
+def _forked(read: Callable[[Any], Any]) -> Iterator[Connection]:
     ours, theirs = multiprocessing.Pipe()
     # Forked, so that a data set need not be picklable, nor be copied.
     process = multiprocessing.get_context("fork").Process(target=_serve, args=(read, theirs, os.getpid()))
@@ -79,6 +98,39 @@ def _worker(read: Callable[[Any], Any]) -> Iterator[Connection]:
         process.join()
 
 
+@contextlib.contextmanager
+def _spawned(pickled_read: bytes) -> Iterator[Connection]:
+    """Not by multiprocessing's spawn, which would run the user's main script again."""
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        command = [sys.executable, "-P", "-B", "-m", __name__, str(theirs.fileno()), str(os.getpid())]
+        # In a session of its own, so that Ctrl-C cannot reach it before it ignores that.
+        process = subprocess.Popen(
+            command,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+    try:
+        with contextlib.suppress(OSError):  # the first request finds it dead
+            ours.send(("torch" in sys.modules, pickled_read))
+        yield ours
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            ours.send(None)
+            process.wait(_SECONDS_TO_LEAVE)
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _serve_spawned(pipe: Connection, parent: int) -> None:
+    uses_torch, pickled_read = pipe.recv()
+    if uses_torch:  # its generator is seeded only once it is imported
+        importlib.import_module("torch")
+    _serve(pickle.loads(pickled_read), pipe, parent)
+
+
 def _serve(read: Callable[[Any], Any], pipe: Connection, parent: int) -> None:
     # A terminal or a scheduler signals every process, and the run still needs its workers to reach a checkpoint.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
@@ -92,3 +144,7 @@ def _serve(read: Callable[[Any], Any], pipe: Connection, parent: int) -> None:
                 pipe.send(read(pick))
             except (Exception, SystemExit):
                 pipe.send(None)
+
+
+if __name__ == "__main__":
+    _serve_spawned(Connection(int(sys.argv[1])), int(sys.argv[2]))

@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import logging
+import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -15,6 +18,9 @@ from mlrun.errors import InputError
 from mlrun.graph import Program, State
 from mlrun.training.allocator import keep_freed_memory
 from mlrun.training.engine import Engine, Handle
+from mlrun.training.machine import count_cores
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +38,14 @@ class NumpyEngine(Engine):
 
     def resolved(self) -> Self:
         pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
-        return dataclasses.replace(self, threads=self.threads or min(pools, default=1))
+        if pools:
+            return dataclasses.replace(self, threads=self.threads or min(pools))
+        # threadpoolctl cannot see or limit Apple's Accelerate, which reads its limit once, from the environment.
+        limit = os.environ.get("VECLIB_MAXIMUM_THREADS", "")
+        threads = int(limit) if limit.isdecimal() and int(limit) else count_cores()
+        if sys.platform == "darwin" and self.threads and self.threads < threads:
+            log.warning("engine.threads does not reach Accelerate. Export VECLIB_MAXIMUM_THREADS=%d.", self.threads)
+        return dataclasses.replace(self, threads=self.threads or threads)
 
     def check(self, program: Program) -> None:
         if program.tier != "portable":
