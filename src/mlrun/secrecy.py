@@ -11,6 +11,9 @@ _SECRET_NAME = re.compile(
 _LOGIN = re.compile(r"(?<=://)[^/\s:@]*:[^/\s]+@")  # in a URL
 # Anything shorter would be met by chance in text that has nothing to do with it.
 _SHORTEST_SECRET, _SHORTEST_REFERRED = 10, 6
+# Not a path, nor a marker such as <|endoftext|>, nor words such as input_ids, which keys of such names also hold.
+_OPAQUE, _PLAIN_WORDS = re.compile(r"[^\s<\[/~.]\S{9,}"), re.compile(r"[a-z]{1,12}([_/.][a-z]{1,12})+")
+_HIDDEN = "(hidden)"
 
 _referred: set[str] = set()
 
@@ -50,6 +53,16 @@ def conceal_in(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(conceal_in, value))
     return conceal(value) if type(value) is str else value
+
+
+def for_sharing(key: str, value: Any) -> Any:
+    """A config's value as a report or a table may show it: without a credential that was typed in."""
+    if not isinstance(value, str) or "${" in value:
+        return value
+    name = key.rpartition(".")[2]
+    if named_like_a_secret(name) and _OPAQUE.fullmatch(value) and not _PLAIN_WORDS.fullmatch(value):
+        return _HIDDEN
+    return _LOGIN.sub(f"{_HIDDEN}@", value)
 
 
 def _secrets() -> list[str]:

@@ -20,7 +20,7 @@ def test_runs_on_a_file_that_changed_between_them_are_not_averaged(plants, cli, 
     plants(QUICK, "run_id=a", *repeats[0])
     plants(QUICK, "run_id=b", *repeats[1])
     assert rows_of(cli("compare", "--json")) == [["a", "b"]]
-    plants(QUICK, "run_id=c", *repeats[2], labels=("fern", "ivy"))
+    plants(QUICK, "run_id=c", *repeats[2], labels=("fern", "ivy", "moss", "oak", "yew"))
     found = cli("compare", "--json")
     assert rows_of(found) == [["a", "b"], ["c"]]
     assert found["keys"] == ["data.fingerprint"]

@@ -1,5 +1,7 @@
 import json
 import logging
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -76,3 +78,18 @@ def test_each_trial_keeps_the_notes_of_shared_data_and_its_own(gaps, cli, projec
     shown = cli("show", "s").stdout
     assert shown.count(LEFT_OUT) == 1
     assert f"t0001, t0003, t0005 and 1 more: {CUT_SHORT}" in shown
+
+
+@pytest.mark.long
+def test_a_slurm_run_keeps_the_notes_of_its_submission_and_of_its_job(gaps, project, monkeypatch):
+    script = runpy.run_path(str(Path(__file__).parents[1] / "sweep/slurm_cluster.py"))
+    if missing := script["missing"]():
+        pytest.skip(f"{missing[0]} is missing")
+    (project / "c.yaml").write_text("launcher: slurm\nsweep: {params: {seed: [0, 1]}}")
+    with script["cluster"]() as conf:
+        monkeypatch.setenv("SLURM_CONF", str(conf))
+        for name in ("train", "sweep"):
+            done = command(name, "conf=c.yaml", *TABLE, f"run_id={name}")
+            assert done.returncode == 0, done.stderr
+    assert "this trains one run" in kept(project / "runs/train")
+    assert all(LEFT_OUT in kept(project / "runs" / name) for name in ("train", "sweep/t0000", "sweep/t0001"))

@@ -20,8 +20,17 @@ def rows_of(text):
 def by_hand(run, rows):
     """The MLP's outputs, from data.json and the checkpoint alone."""
     columns = json.loads((run.dir / "data.json").read_text())["preprocessing"]["columns"]
+
+    def limited(value, column):
+        lowest, low, high, highest = column["limits"]
+        return min(max(value, low), high) if lowest <= value <= highest else column["mean"]
+
     x = [
-        [(row[each["name"]] - each["mean"]) / each["std"] for each in columns if each["kind"] == "number"]
+        [
+            (limited(row[each["name"]], each) - each["mean"]) / each["std"]
+            for each in columns
+            if each["kind"] == "number"
+        ]
         + [row[each["name"]] == label for each in columns for label in each.get("categories", ())]
         for row in rows
     ]
@@ -71,7 +80,7 @@ def test_regression_is_in_the_targets_units(plants):
 
 
 def test_a_lone_logit_gives_both_probabilities(plants):
-    run = plants("loss=bce", labels=("no", "yes"))
+    run = plants("loss=bce", "data.keep=soil", labels=("no", "yes"))
     yes = 1 / (1 + np.exp(-by_hand(run, ROWS)))
     np.testing.assert_allclose(mlrun.load(run).predict_proba(ROWS), np.hstack([1 - yes, yes]), atol=1e-6)
 

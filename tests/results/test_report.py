@@ -105,3 +105,16 @@ def test_a_long_curve_keeps_its_spike(plants):
     steps, values = report_data([Entry.of(run)])["runs"][0]["curves"]["train/loss"]
     assert len(steps) <= 4000
     assert values[steps.index(12_345)] == 50
+
+
+def test_what_is_passed_on_hides_a_credential_that_was_typed_in(plants, cli, project):
+    harmless = ["vars.pad_token='<|endoftext|>'", "vars.key=attention_mask"]
+    for name in ("Ab12", "Cd34"):
+        plants(f"vars.api_key=k{name}Zq9x81Lm", "vars.url='https://me:Zq9x81Lm@db.invalid/x'", *harmless)
+    cli("report")
+    page = (project / "report.html").read_text()
+    assert all(text in page for text in ("https://(hidden)@db.invalid/x", "|endoftext|", "attention_mask"))
+    tables = [cli("compare", *form).stdout for form in ([], ["--format", "csv"])]
+    for text in (page, *tables, json.dumps(cli("compare", "--json"))):
+        assert "vars.api_key" in text
+        assert "Zq9x81Lm" not in text

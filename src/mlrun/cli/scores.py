@@ -9,12 +9,16 @@ from mlrun.runs.run import Run
 
 
 def scores(run: Run) -> dict[str, str]:
-    """The last, best and test results, a line each."""
+    """The last, best, baseline and test results, a line each."""
     split = "val/" if any(name.startswith("val/") for name in run.metrics) else "train/"
     lines = {"last": _listed(run.metrics, split)}
     if run.best and details(run).monitor:
         lines["best"] = f"{_listed(run.best['metrics'], split)}  (step {run.best['step']:,})"
+    if run.best and (baseline := details(run).baseline) and (line := _listed(baseline["metrics"], split)):
+        lines["baseline"] = f"{line}  (always {baseline['answer']})"
     lines["test"] = _listed(run.metrics, "test/")
+    if run.best and (positive := details(run).positive):
+        lines["f1"] = f"is of the class {positive}; data.positive chooses another"
     return {name: line for name, line in lines.items() if line}
 
 

@@ -71,7 +71,7 @@ def evaluate(
     from mlrun.results.viewing.outcomes import keep_outcomes
     from mlrun.runs.run import summary
 
-    with reporting(as_json), stdout_to_stderr():
+    with reporting(as_json) as notes, stdout_to_stderr():
         file, settings = _file_and_settings(arguments)
         if file and split:
             raise InputError("--split names a part of the run's own data, and a FILE is scored whole. Give one.")
@@ -81,18 +81,28 @@ def evaluate(
         found = evaluate_file(saved, file, reading) if file else evaluate_splits(saved, split or ())
         if not file and checkpoint is Which.best:
             keep_outcomes(saved.run, saved.checkpoint.step, found.outcomes)
-    say_facts({"run": _weights(saved), "engine": str(found.engine)})
+    baseline = {"answer": found.answer, "metrics": found.baseline} if found.baseline else None
+    facts = {"run": _weights(saved), "engine": str(found.engine)}
+    if len(saved.classes) == 2 and any(key.endswith("/f1") for key in found.metrics):
+        facts["f1"] = f"is of the class '{saved.classes[saved.described.get('positive', 1)]}'"
+    say_facts(facts | ({"baseline": f"always {found.answer}"} if baseline else {}))
     if as_json:
         engine = {"engine": found.engine.name, "simulated": found.engine.simulated}
-        print_json(summary(saved.run) | engine | {"step": saved.checkpoint.step, "metrics": found.metrics})
-        return
-    scores: dict[str, dict[str, float]] = {}
-    for key, value in found.metrics.items():
-        scores.setdefault(key.partition("/")[0], {})[key.partition("/")[2]] = value
-    names = list(dict.fromkeys(name for each in scores.values() for name in each))
+        scored = {"step": saved.checkpoint.step, "metrics": found.metrics, "baseline": baseline, "notes": notes}
+        print_json(summary(saved.run) | engine | scored)
+    else:
+        _print_scores(found.metrics, found.baseline, file)
+
+
+def _print_scores(metrics: dict[str, float], baseline: dict[str, float], file: Path | None) -> None:
+    """A row for each split, with the baseline's below it."""
+    splits = dict.fromkeys(key.partition("/")[0] for key in metrics)
+    names = dict.fromkeys(key.partition("/")[2] for key in metrics)
     table = new_table("file" if file else "split", *names)
-    for part, values in scores.items():
-        table.add_row(plain(file or part), *(plain(number(values.get(name))) for name in names))
+    for split in splits:
+        for label, scores in ((file or split, metrics), ("  baseline", baseline)):
+            if any(key.startswith(f"{split}/") for key in scores):
+                table.add_row(plain(label), *(plain(number(scores.get(f"{split}/{name}"))) for name in names))
     print_table(table)
 
 
@@ -120,7 +130,7 @@ def predict(
 
     sampling = {"length": length, "temperature": temperature, "seed": seed}
     sampling = {name: value for name, value in sampling.items() if value is not None}
-    with reporting(as_json), tempfile.TemporaryFile() as spool:
+    with reporting(as_json) as notes, tempfile.TemporaryFile() as spool:
         with stdout_to_stderr():
             file, settings = _file_and_settings(arguments)
             saved = read_saved(_trained(run, runs_dir), checkpoint)
@@ -144,7 +154,8 @@ def predict(
             return
     say(f"Wrote {rows:,} prediction{'s' * (rows != 1)} to {out}, by {_weights(saved)}.", "green")
     if as_json:
-        print_json({"id": saved.run.id, "step": saved.checkpoint.step, "rows": rows, "out": str(out.absolute())})
+        written = {"rows": rows, "out": str(out.absolute()), "notes": notes}
+        print_json({"id": saved.run.id, "step": saved.checkpoint.step, **written})
 
 
 def export(

@@ -8,13 +8,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mlrun.data.holdout import RowSettings
 from mlrun.errors import InputError, users_code
 from mlrun.experiment.assemble import Experiment, assemble
 from mlrun.experiment.config.schema import Config
+from mlrun.experiment.data_facts import data_facts
 from mlrun.experiment.execute import Watcher, execute
 from mlrun.experiment.own_code import imported_files, importing_from
 from mlrun.experiment.ranks import on_every_rank, require_launcher
-from mlrun.experiment.resume import continue_run, launch_facts
+from mlrun.experiment.resume import continue_run, launch_facts, saved_config
 from mlrun.experiment.signals import catching_signals
 from mlrun.experiment.source_checksum import source_checksum
 from mlrun.files import to_json
@@ -22,7 +24,7 @@ from mlrun.runs import notes
 from mlrun.runs.details import details
 from mlrun.runs.marks import read_or_unstarted
 from mlrun.runs.provenance import git_state
-from mlrun.runs.run import Run
+from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter, new_id
 from mlrun.training.loop import Loop, NoJournal
 
@@ -36,11 +38,21 @@ def start_run(config: Config, roots: Sequence[Path], watcher: Watcher, folder: P
 def _start_run(config: Config, roots: Sequence[Path], watcher: Watcher, folder: Path | None) -> Run:
     folder = folder or Path(config.runs_dir, config.run_id or new_id())
     if os.path.exists(folder / "run.json"):
-        return continue_run(folder, config, watcher)
+        return continue_run(folder, _under_stored_rules(config, folder), watcher)
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"run_id: {folder} already exists and is no run. Choose another run_id.")
     with importing_from(roots if config.uses_own_code else []):
         return begin_run(assemble(config, folder), folder, roots, watcher)
+
+
+def _under_stored_rules(config: Config, folder: Path) -> Config:
+    """A run keeps the rules for reading and splitting data that it began with, which the command does not spell out."""
+    if not isinstance(config.data, RowSettings) or details(read_run(folder)).is_sweep:
+        return config
+    stored = saved_config(folder).data
+    if not isinstance(stored, RowSettings):
+        return config
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, rules=stored.rules))
 
 
 def begin_run(experiment: Experiment, folder: Path, roots: Sequence[Path], watcher: Watcher) -> Run:
@@ -62,6 +74,7 @@ def create_run(experiment: Experiment, folder: Path, roots: Sequence[Path], fact
     }
     record = {
         **launch_facts(experiment),
+        **data_facts(experiment),
         **facts,
         "code": {"roots": list(map(str, roots)), "files": {name: str(path) for name, path in code.items()}},
         "changes": [],

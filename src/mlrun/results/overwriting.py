@@ -16,7 +16,7 @@ from mlrun.runs.run import PENDING, Run, list_runs, read_record
 
 # What mlrun keeps in the folder of a run or a sweep. Other names there are free for the user's results.
 _OWN_NAMES = {
-    "run.json", "config.yaml", "data.json", "inputs.json", "metrics.jsonl", "evaluation.json", "traceback.txt",
+    "run.json", "config.yaml", "data.json", "metrics.jsonl", "evaluation.json", "traceback.txt",
     "plan.json", "leaderboard.csv", "best.yaml", "checkpoints", "code", "logs", "lightning", "tensorboard", "wandb",
 }  # fmt: skip
 # The keys of a config, or of a sweep's plan, whose text may name something that training reads.

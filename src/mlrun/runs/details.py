@@ -25,11 +25,15 @@ class Details:
     fingerprint: str | None = None
     source: str | None = None  # with data.folds, the checksum of what every fold is cut from
     description: str | None = None  # the checksum of data.json
+    arithmetic: int = 1  # rises when mlrun corrects how it averages a loss
     versions: dict[str, str] = field(default_factory=dict)
     git: dict[str, Any] | None = None  # commit and dirty
     code: dict[str, Any] = field(default_factory=lambda: {"roots": [], "files": {}})
     changes: list[dict[str, Any]] = field(default_factory=list)  # step, key, old and new
     notes: list[str] = field(default_factory=list)  # the warnings of its launch, resumes and training
+    baseline: dict[str, Any] | None = None  # the `answer` that ignores the inputs, in words, and its `metrics`
+    positive: str | None = None  # of two classes, the one that f1 is about, quoted
+    statistics: str = "{}"  # of the training data, as JSON: that answer, and the inputs' ranges
     pid: int | None = None
     owner: str = ""  # differs for each process that has held the run
     signal: int | None = None  # the one that interrupted it
@@ -65,7 +69,7 @@ def settings(run: Run) -> str | None:
 
 def document(run: Run) -> dict[str, Any]:
     """All of run.json that is of use to a reader."""
-    return {key: value for key, value in run._record.items() if key not in ("owner", "settings")}
+    return {key: value for key, value in run._record.items() if key not in ("owner", "settings", "statistics")}
 
 
 def amended(run: Run, status: str | None = None, **facts: Any) -> Run:

@@ -41,15 +41,16 @@ def _are_texts(values: Any, kind: type) -> bool:
 _SOUND: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("created", "heartbeat"), lambda value: 0 <= value < 1e11),
     **dict.fromkeys(
-        ("kind", "model", "data", "tier", "mode", "fingerprint", "owner", "command", "settings"),
+        ("kind", "model", "data", "tier", "mode", "fingerprint", "owner", "command", "settings", "statistics"),
         lambda value: isinstance(value, str),
     ),
-    **dict.fromkeys(("error", "monitor", "source"), lambda value: isinstance(value, str | None)),
+    **dict.fromkeys(("error", "monitor", "source", "positive"), lambda value: isinstance(value, str | None)),
     "winner": lambda value: value is None or (isinstance(value, str) and value.isalnum()),
     **dict.fromkeys(("total_steps", "pid"), lambda value: isinstance(value, int)),
     "signal": lambda value: value is None or (isinstance(value, int) and 0 < value < 128),
     "status": lambda value: value in STATUSES,
     "metrics": _are_scores,
+    "baseline": lambda value: _has(value, answer=str) and _are_scores(value.get("metrics")),
     "best": lambda value: value is None or (_has(value, step=int) and _are_scores(value.get("metrics"))),
     **dict.fromkeys(("tags", "stack", "notes"), lambda value: _are_texts(value, list)),
     "versions": lambda value: isinstance(value, dict),

@@ -10,6 +10,7 @@ import numpy as np
 
 import mlrun
 from mlrun.errors import InputError, users_code
+from mlrun.experiment.config.interpolation import map_leaves
 from mlrun.files import to_json
 from mlrun.graph import Arrays
 from mlrun.results.exporting.free_batch import SIZES, generalise
@@ -18,6 +19,7 @@ from mlrun.results.output import format_of, writing
 from mlrun.results.using.network import Network
 from mlrun.results.using.saved import Saved
 from mlrun.runs.details import details
+from mlrun.secrecy import for_sharing
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +34,10 @@ _RECIPES = {
     "text": "x is `context` token numbers: UTF-8 bytes, or places in `vocabulary`, where 0 is any other character.",
     "table": (
         "For each of `columns` that is not a category, in order: (value - mean) / std, or 0 if it is missing; then, if "
-        "`flag_missing`, 1 if it is missing; then the sine and cosine of its phase in each of `cycles`. A date's value "
-        "is seconds since 1970. Then each category column, in order, one-hot over its `categories`."
+        "`flag_missing`, 1 if it is missing; then the sine and cosine of its phase in each of `cycles`. With `limits` "
+        "[a, b, c, d], a value outside a to d is scaled as the mean, and any other is first clipped to b to c. A "
+        "date's value is seconds since 1970, and a time's is seconds. Then each category column, in order, one-hot "
+        "over its `categories`."
     ),
 }
 
@@ -66,7 +70,7 @@ def _description(saved: Saved, form: str) -> dict[str, Any]:
         "run": saved.run.id,
         "checkpoint": saved.which,
         "step": saved.checkpoint.step,
-        "model": saved.config.tree()["model"],
+        "model": map_leaves(saved.config.tree()["model"], for_sharing),
         "inputs": {name: {"shape": ["batch", *x.shape[1:]], "dtype": x.dtype.name} for name, x in inputs.items()},
         "to_prepare_inputs": _RECIPES.get(saved.kind),
         "to_read_outputs": meaning,

@@ -16,6 +16,7 @@ from mlrun.results.viewing.comparison import BOOKKEEPING, Group, changes_text, c
 from mlrun.results.viewing.curves import read_curves, thinned
 from mlrun.results.viewing.entries import Entry, as_text
 from mlrun.results.viewing.notes import notes_of, notes_of_sweeps
+from mlrun.secrecy import for_sharing
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ def report_data(entries: Sequence[Entry]) -> dict[str, Any]:
     sweeps = {entry.name.rpartition("/")[0] for entry in entries}
     title = featured.name if len(entries) == 1 else (len(sweeps) == 1 and sweeps.pop()) or f"{len(entries):,} runs"
     outcomes, note = outcomes_for(featured.run) if len(entries) == 1 or each_run.goal else ({}, None)
+    shared = {key: value for key, value in featured.config.items() if _is_shared(key, value, entries)}
     return {
         "title": title,
         "made": f"mlrun {mlrun.__version__}, {datetime.now():%Y-%m-%d %H:%M}",
@@ -57,7 +59,7 @@ def report_data(entries: Sequence[Entry]) -> dict[str, Any]:
         "goal": each_run.goal,
         "runs": [_run(row, name, each_run.keys, len(names)) for row, name in zip(each_run.groups, names, strict=True)],
         "groups": by_setting.cells() if by_setting.grouped else None,
-        "shared": {key: as_text(value) for key, value in featured.config.items() if _is_shared(key, value, entries)},
+        "shared": {key: as_text(for_sharing(key, value)) for key, value in shared.items()},
         "facts": _facts(featured) if len(entries) == 1 else {},
         "notes": [*each_run.notes, *_notes(entries)],
         "outcomes": outcomes,
@@ -96,9 +98,10 @@ def _run(row: Group, name: str, keys: Sequence[str], runs: int) -> dict[str, Any
         "tags": entry.tags,
         "step": entry.run.step,
         "bestStep": entry.run.best and entry.run.best["step"],
-        "settings": {key: [row.config[key], row.setting(key)] for key in keys if key in row.config},
+        "settings": {key: [row.shown[key], row.setting(key)] for key in keys if key in row.config},
         "changed": changes_text(entry),
         "scores": entry.scores,
+        "baseline": entry.details.baseline,
         "last": entry.run.metrics,
         "curves": drawn,
     }
@@ -113,6 +116,7 @@ def _facts(entry: Entry) -> dict[str, str]:
         "versions": ", ".join(f"{name} {version}" for name, version in known.versions.items()),
         "commit": git and git["commit"][:12] + " with uncommitted changes" * git["dirty"],
         "tags": ", ".join(entry.tags),
+        "positive": known.positive and f"f1 is of the class {known.positive}",
     }
     return {name: fact for name, fact in facts.items() if fact}
 

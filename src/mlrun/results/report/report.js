@@ -107,13 +107,15 @@ function heading() {
   if (run.changed) add(main, "p", {}, `Changed on the way: ${run.changed}. The config below is that of the best step.`);
   if (run.error) add(main, "pre", {}, run.error);
   const tiles = add(main, "div", { className: "tiles" });
-  const facts = report.metrics.map((name) => [name, figure(run.scores[name])]);
+  const facts = report.metrics.map((name) => [name, figure(run.scores[name]), run.baseline?.metrics[name]]);
   if (run.bestStep != null) facts.push(["best step", run.bestStep.toLocaleString("en")]);
-  for (const [name, value] of facts) {
+  for (const [name, value, baseline] of facts) {
     const tile = add(tiles, "div", { className: "tile" });
     add(tile, "span", {}, name);
     add(tile, "b", {}, value);
+    if (baseline != null) add(tile, "span", {}, `baseline ${figure(baseline)}`);
   }
+  if (run.baseline) add(main, "p", {}, `The baseline always answers ${run.baseline.answer}.`);
 }
 
 function notes() {
@@ -125,6 +127,7 @@ function notes() {
 function runsTable() {
   const tagged = runs.some((run) => run.tags.length);
   const changed = runs.some((run) => run.changed);
+  const measured = report.metrics.filter((name) => name.startsWith("val/") && runs.some((run) => run.baseline?.metrics[name] != null));
   const rows = runs.map((run, index) => {
     const box = Object.assign(document.createElement("input"), { type: "checkbox", checked: true, id: `show-${index}` });
     box.setAttribute("aria-label", `Show ${run.name}`);
@@ -135,14 +138,19 @@ function runsTable() {
       { text: run.status + (run.simulated ? " (simulated)" : ""), value: run.status, className: run.status, title: run.error ?? "" },
       ...(tagged ? [{ text: run.tags.join(", "), value: run.tags.join(", ") }] : []),
       ...report.keys.map((key) => ({ text: run.settings[key]?.[1] ?? "-", value: run.settings[key]?.[0] })),
-      ...report.metrics.map((name) => ({ text: figure(run.scores[name]), value: run.scores[name] })),
+      ...report.metrics.flatMap((name) => {
+        const [value, baseline] = [run.scores[name], run.baseline?.metrics[name]];
+        const beside = { text: figure(baseline), value: baseline, className: "baseline", title: run.baseline ? `always ${run.baseline.answer}` : "" };
+        return [{ text: figure(value), value }, ...(measured.includes(name) ? [beside] : [])];
+      }),
       { text: run.step.toLocaleString("en"), value: run.step },
       ...(changed ? [{ text: run.changed, value: run.changed || null }] : []),
     ];
   });
   const parent = section("Runs, and the keys that differ", "");
   toggle(parent.heading, "show all", true, (shown) => showRuns([...runs.keys()], shown));
-  table(parent, "runs", ["run", "status", ...(tagged ? ["tags"] : []), ...report.keys, ...report.metrics, "step", ...(changed ? ["changed"] : [])], rows);
+  const scores = report.metrics.flatMap((name) => (measured.includes(name) ? [name, "baseline"] : [name]));
+  table(parent, "runs", ["run", "status", ...(tagged ? ["tags"] : []), ...report.keys, ...scores, "step", ...(changed ? ["changed"] : [])], rows);
   if (!report.groups) return;
   const [headings, ...groups] = report.groups;
   const cell = (text) => ({ text, value: text === "-" ? null : /^-?\d[\d.e+-]*( ± .*)?$/.test(text) ? parseFloat(text) : text });
@@ -150,12 +158,12 @@ function runsTable() {
 }
 
 function scoresTable() {
-  const [{ scores, last }] = runs;
+  const [{ scores, last, baseline }] = runs;
   const rows = Object.keys({ ...scores, ...last }).map((name) => [
     { text: name, value: name },
-    ...[scores[name], name.startsWith("test/") ? null : last[name]].map((value) => ({ text: figure(value), value })),
+    ...[scores[name], name.startsWith("test/") ? null : last[name], ...(baseline ? [baseline.metrics[name]] : [])].map((value) => ({ text: figure(value), value })),
   ]);
-  table(section("Scores", ""), "scores", ["metric", "at the best checkpoint", "last"], rows);
+  table(section("Scores", ""), "scores", ["metric", "at the best checkpoint", "last", ...(baseline ? ["baseline"] : [])], rows);
 }
 
 function line([x, y], name, color, extra = {}) {

@@ -16,6 +16,7 @@ from mlrun.data.source import Microbatch
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.errors import InputError, suggest, users_code
 from mlrun.experiment.assemble import Experiment, assemble, load_data
+from mlrun.experiment.baseline import describe_answer, fit_answer, score_answer
 from mlrun.experiment.config.schema import Config, Target
 from mlrun.graph import Arrays, State
 from mlrun.results.using.labelled import read_labelled
@@ -34,6 +35,8 @@ class Evaluation(NamedTuple):
     engine: Any
     metrics: dict[str, float]  # by names such as "val/loss"
     outcomes: dict[str, Any]  # for each split, what a report draws
+    baseline: dict[str, float]  # named as the metrics are
+    answer: str | None = None  # the baseline's, in words
 
 
 def check_overrides(overrides: Sequence[str]) -> None:
@@ -64,7 +67,8 @@ def evaluate_splits(saved: Saved, splits: Sequence[str] = ()) -> Evaluation:
             if not isinstance(data, Dataset) or not data.splits:
                 raise InputError("A LightningModule's training loader cannot be scored. Use --split val or test.")
             again = _score_rows(saved, saved.config, data, data.splits["train"], "train")
-            found = Evaluation(found.engine, again.metrics | found.metrics, again.outcomes | found.outcomes)
+            metrics, outcomes = again.metrics | found.metrics, again.outcomes | found.outcomes
+            found = Evaluation(found.engine, metrics, outcomes, again.baseline | found.baseline, again.answer)
         return found
 
 
@@ -115,7 +119,9 @@ def _with_training_weights(saved: Saved) -> Config:
     """Balanced weights follow from the training rows, not from the file that is scored."""
     config, weights = saved.config, None
     loss: Any = config.loss
-    try:
+    if recorded := saved.statistics.get("class_weights"):
+        return dataclasses.replace(config, loss=dataclasses.replace(loss, class_weights=tuple(recorded)))
+    try:  # an older run has not recorded them
         data = load_data(config, {"run:dir": str(saved.run.dir)})
         weights = tuple(loss.weights(data)) if data.fingerprint() == details(saved.run).fingerprint else None
     except InputError:
@@ -141,7 +147,9 @@ def _assemble(saved: Saved, config: Config) -> Experiment:
 
 def _score(saved: Saved, experiment: Experiment, names: dict[str, str]) -> Evaluation:
     """`names` gives each split to score the name that it is reported under."""
-    recipe, found = experiment.recipe, Evaluation(experiment.engine, {}, {})
+    recipe, answer = experiment.recipe, _baseline_answer(saved, experiment)
+    words = None if answer is None else describe_answer(answer, saved.dataset())
+    found = Evaluation(experiment.engine, {}, {}, {}, words)
     if not names:
         return found
     with users_code("Scoring failed"), experiment.engine.open(recipe.program, _state(saved, experiment)) as handle:
@@ -153,7 +161,15 @@ def _score(saved: Saved, experiment: Experiment, names: dict[str, str]) -> Evalu
                 scores = recipe.score(outcomes.watch(_forwards(handle, experiment, split)))
                 found.outcomes.update({name: drawn} if (drawn := outcomes.document()) else {})
             found.metrics.update({f"{name}/{key}": value for key, value in scores.items()})
+            baseline = score_answer(answer, experiment, split)
+            found.baseline.update({f"{name}/{key}": value for key, value in baseline.items()})
     return found
+
+
+def _baseline_answer(saved: Saved, experiment: Experiment) -> np.ndarray | None:
+    if "answer" in saved.statistics:
+        return np.array(saved.statistics["answer"])
+    return None if isinstance(experiment.config.data, _Given) else fit_answer(experiment.data)
 
 
 def _state(saved: Saved, experiment: Experiment) -> State:

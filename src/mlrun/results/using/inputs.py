@@ -21,6 +21,7 @@ from mlrun.data.shipped import Standardise
 from mlrun.errors import InputError
 from mlrun.experiment.losses import FromModel
 from mlrun.graph import Arrays
+from mlrun.results.using.input_check import InputCheck
 from mlrun.results.using.saved import Saved
 from mlrun.runs.details import details
 
@@ -169,10 +170,13 @@ def _array_parts(saved: Saved, source: Any, rows: int, keep: Sequence[str]) -> I
     for name in keep:
         if name not in stored or stored[name].shape != (count,):
             raise InputError(f"--keep: {source} has no array '{name}' of one value a row. It has: {some(stored)}.")
+    check = InputCheck(saved)
     for start in range(0, count, rows):
         part = slice(start, start + rows)
         inputs = prepared(saved, {name: array[part] for name, array in x.items()}, source, start)
+        check.add(inputs)
         kept = {name: stored[name][part] for name in keep}
         yield Part(
             inputs, {name: each if each.dtype.kind in "fiub" else each.astype(str) for name, each in kept.items()}
         )
+    check.warn(source)

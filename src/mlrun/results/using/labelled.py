@@ -1,5 +1,6 @@
 """A new file with its targets, as a split to score."""
 
+import logging
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,16 +9,19 @@ from pathlib import Path
 import numpy as np
 
 from mlrun.data.array_files import read_npy_set
-from mlrun.data.arrays import first_unusable_row
-from mlrun.data.dataset import ArraySplit, Split, digest_array
+from mlrun.data.arrays import checked_weights, first_unusable_row
+from mlrun.data.dataset import ArraySplit, Split, digest_array, slabs
 from mlrun.data.images.pixels import Pixels
 from mlrun.data.keys import Key
 from mlrun.data.listing import shown, some
 from mlrun.data.text import Windows, read_text, tokens
 from mlrun.errors import InputError
 from mlrun.graph import Arrays
+from mlrun.results.using.input_check import InputCheck
 from mlrun.results.using.inputs import array_inputs, image_files, pick, prepared, refuse_table_options, stored_arrays
 from mlrun.results.using.saved import Saved
+
+log = logging.getLogger(__name__)
 
 
 def read_labelled(saved: Saved, path: Path, settings: Sequence[str]) -> Split:
@@ -83,9 +87,16 @@ def _arrays(saved: Saved, path: Path) -> Split:
         if (row := first_unusable_row(y, saved.config.dtype)) is not None:
             raise InputError(f"{path}: {name} has a missing or infinite value in row {row}. Fill it in or drop it.")
         arrays = arrays | {key: y.reshape(rows, *like.shape[1:]).astype(like.dtype, copy=False)}
+    if "w" in saved.described["arrays"]:
+        if name := pick(stored, "w"):
+            arrays = arrays | {"w": checked_weights(stored[name], rows, saved.config.dtype, f"{path}: {name}")}
+        else:
+            log.warning("%s has no weights, 'w', as training had, so its rows count alike.", path)
+    check = InputCheck(saved)
     for name, array in x.items():
-        if (row := first_unusable_row(array, saved.config.dtype)) is not None:
-            prepared(saved, {name: array[row : row + 1]}, path, row)  # which says what is wrong
+        for start, slab in slabs(array):
+            check.add(prepared(saved, {name: slab}, path, start))
+    check.warn(path)
 
     def transform(batch: Arrays, key: Key) -> Arrays:
         return batch | prepared(saved, {name: batch[name] for name in x}, path)
@@ -97,6 +108,8 @@ def _numbered(saved: Saved, y: np.ndarray, path: Path) -> np.ndarray:
     places = {label: place for place, label in enumerate(saved.classes)}
     if saved.kind == "standardise":  # these sets name their classes, but their files number them
         places |= {place: place for place in range(len(saved.classes))}
+    if (ignored := saved.ignore_index) is not None:
+        places.setdefault(ignored, ignored)
     distinct, which = np.unique(y, return_inverse=True)
     labels = [each.decode(errors="replace") if isinstance(each, bytes) else each for each in distinct.tolist()]
     for label in labels:

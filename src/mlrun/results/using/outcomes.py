@@ -33,7 +33,8 @@ class Outcomes:
         if answers.values.shape != y.shape:
             return
         if answers.probabilities is not None:
-            pairs, counts = np.unique(np.stack([y.ravel(), answers.values.ravel()], 1), return_counts=True, axis=0)
+            counted = y != self._saved.ignore_index
+            pairs, counts = np.unique(np.stack([y[counted], answers.values[counted]], 1), return_counts=True, axis=0)
             self._counts.update(dict(zip(map(tuple, pairs.round().astype(int).tolist()), counts.tolist(), strict=True)))
         elif self._saved.described["task"] == "regression":
             both = [each.reshape(len(y), -1)[:, 0] for each in (interpret(self._saved, y).values, answers.values)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -48,6 +49,19 @@ class Saved:
     @property
     def classes(self) -> tuple[Any, ...]:
         return tuple(self.described["classes"])
+
+    @property
+    def statistics(self) -> dict[str, Any]:
+        """Of the training data: the baseline's `answer`, `class_weights` and the ranges of the `inputs`, if known."""
+        try:
+            return dict(json.loads(details(self.run).statistics))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"{self.run.dir / 'run.json'} is damaged. Restore it from a copy.") from error
+
+    @property
+    def ignore_index(self) -> int | None:
+        """The target that counts in no score."""
+        return getattr(self.config.loss, "ignore_index", None)
 
     def zeros(self, part: str, rows: int) -> Arrays:
         """A batch's arrays for `x` or `y`."""

@@ -27,7 +27,7 @@ class Ranking(NamedTuple):
 def hidden_differences(entries: Sequence[Entry]) -> Hidden:
     """Stand-ins for config keys, where runs differ in their data, their code or the mlrun that trained them."""
     begun = [entry for entry in entries if entry.config]
-    versions = [str(entry.details.versions.get("mlrun")) for entry in begun]
+    versions = [f"{each.details.versions.get('mlrun')}, arithmetic {each.details.arithmetic}" for each in begun]
     found: Hidden = {entry.run.dir: {} for entry in entries}
     columns = {DATA: _data_versions(begun), CODE: _code_versions(begun), VERSION: versions}
     for key, values in columns.items():
@@ -39,14 +39,17 @@ def hidden_differences(entries: Sequence[Entry]) -> Hidden:
 
 def rankings(entries: Sequence[Entry], hidden: Hidden) -> list[Ranking]:
     """Runs on the same data are ranked by a score that means the same in all, or else apart by what they monitor."""
-    paths: dict[str | None, Any] = {}  # by fingerprint, since data that has only moved is the same
+    splits: dict[str | None, Any] = {}  # by fingerprint, since other settings can give the very same rows
 
     def question(entry: Entry) -> str:
         config = _set_keys(entry)
         deciding = differences([config, {}])
-        keys = {*deciding.targets, *deciding.rows, "data.positive"} - {"data.path", "data.val_path", "data.root"}
-        path = paths.setdefault(entry.details.fingerprint, config.get("data.val_path") or config.get("data.path"))
-        return json.dumps([path, hidden[entry.run.dir].get(DATA), {key: config.get(key) for key in sorted(keys)}])
+        rows = {key: config[key] for key in deciding.rows if key in config and key != "data.root"}
+        if "data.val_path" in rows:
+            rows.pop("data.path", None)
+        rows = splits.setdefault(entry.details.fingerprint, rows)
+        targets = {key: config.get(key) for key in (*deciding.targets, "data.positive")}
+        return json.dumps([entry.details.data, rows, targets, hidden[entry.run.dir].get(DATA)], sort_keys=True)
 
     found = []
     begun = [entry for entry in entries if entry.details.mode]
@@ -89,6 +92,8 @@ def _measure(entry: Entry, code: str | None) -> Hashable:
             definition |= {key: config.get(key) for key in differences([config, {}], model_has_loss=True).own_loss}
         if "model" in definition or "loss._target_" in definition:
             definition["code"] = code
+        if "code" in definition or "loss.class_weights" in definition:
+            definition["arithmetic"] = entry.details.arithmetic
     return entry.monitor, entry.details.mode, json.dumps(definition, sort_keys=True)
 
 

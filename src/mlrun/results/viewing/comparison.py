@@ -15,6 +15,7 @@ from mlrun.results.viewing.comparable import CODE, DATA, Goal, Hidden, Ranking, 
 from mlrun.results.viewing.entries import Entry, as_text, is_number
 from mlrun.results.viewing.history import changes_of
 from mlrun.results.viewing.query import ordered
+from mlrun.secrecy import for_sharing
 
 REPEATS = ("seed", "data.fold")
 BOOKKEEPING = ("runs_dir", "run_id", "tags", "launcher", "sweep", "trackers")
@@ -60,8 +61,13 @@ class Group:
             config |= {key: " or ".join(values)} if len(values) > 1 else {}
         return config
 
+    @functools.cached_property
+    def shown(self) -> dict[str, Any]:
+        """Tables and reports are passed on, so a credential in the config is left out of them."""
+        return {key: for_sharing(key, value) for key, value in self.config.items()}
+
     def setting(self, key: str) -> str:
-        return as_text(self.config[key]) if key in self.config else ABSENT
+        return as_text(self.shown[key]) if key in self.config else ABSENT
 
 
 @dataclass(frozen=True)
@@ -95,8 +101,8 @@ class Comparison:
                 "status": group.first.run.status,
                 "simulated": group.first.details.simulated,
                 "tags": group.tags,
-                "config": {key: group.config[key] for key in self.keys if key in group.config},
-                "changes": changes_of(group.first.source),
+                "config": {key: group.shown[key] for key in self.keys if key in group.config},
+                "changes": _shown_changes(group.first),
                 "ranked_by": group.ranked_by and group.ranked_by[0],
                 "metrics": {
                     name: dict(zip(("mean", "std", "count"), group.score(name), strict=True)) for name in self.metrics
@@ -139,7 +145,7 @@ class Comparison:
         rows: list[list[Any]] = [["run", "status", "tags", *self.keys, "count"]]
         rows[0] += [name + part for name in self.metrics for part in parts]
         for group in self.groups:
-            config, names = group.config, " ".join(entry.name for entry in group.entries)
+            config, names = group.shown, " ".join(entry.name for entry in group.entries)
             settings = [config.get(key, "") for key in self.keys]
             settings = [each if is_number(each) else as_text(each) for each in settings]
             scores = [value for name in self.metrics for value in group.score(name)[: len(parts)]]
@@ -237,9 +243,14 @@ def short_names(entries: Sequence[Entry]) -> list[str]:
 def changes_text(entry: Entry) -> str:
     """What a run's resumes changed. The keys beside its score hold their values at the best step."""
     return "; ".join(
-        f"{each['key']} {as_text(each.get('old'))} to {as_text(each['new'])} after step {each['step']:,}"
-        for each in changes_of(entry.source)
+        f"{each['key']} {as_text(each['old'])} to {as_text(each['new'])} after step {each['step']:,}"
+        for each in _shown_changes(entry)
     )
+
+
+def _shown_changes(entry: Entry) -> list[dict[str, Any]]:
+    changes = changes_of(entry.source)
+    return [each | {side: for_sharing(each["key"], each.get(side)) for side in ("old", "new")} for each in changes]
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:

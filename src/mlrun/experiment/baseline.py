@@ -1,0 +1,148 @@
+"""The baseline: what a model would score that ignores its inputs and answers as the training targets suggest.
+
+For classes it answers their frequencies, and so predicts the most common one. For quantities it answers the mean.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mlrun.autograd import Tensor
+from mlrun.autograd.context import FLOAT, setting
+from mlrun.data.dataset import ArraySplit, Dataset, Split
+from mlrun.data.keys import Key
+from mlrun.data.listing import shown
+from mlrun.data.own import SampleSplit
+from mlrun.data.source import Batches
+from mlrun.data.text import Windows
+from mlrun.experiment.assemble import Experiment
+from mlrun.experiment.config.schema import Target
+from mlrun.nn.metrics import per_target
+from mlrun.training.terms import Weighted
+
+# Of targets that are read or of logits that are made at once. Past it there is no baseline, which must stay cheap.
+MAX_VALUES = 2**24
+
+
+def fit_answer(data: Any) -> np.ndarray | None:
+    """Each class's share of the training targets, or else each target's mean."""
+    if not isinstance(data, Dataset) or data.task is None:
+        return None
+    train = data.splits["train"]
+    if isinstance(train, Windows):
+        counts = np.bincount(train.tokens[:: len(train.tokens) // MAX_VALUES + 1], minlength=len(data.classes))
+    elif (targets := _targets(data, train, None)) is None:
+        return None
+    elif not data.classes:
+        return np.asarray(np.average(targets[0].astype(np.float64), 0, targets[1]))
+    else:
+        counts = _class_totals(data, *targets)
+    return counts / counts.sum() if counts.any() else None
+
+
+def describe_answer(answer: np.ndarray, data: Dataset) -> str:
+    if data.classes:
+        return "the most common token" if data.preprocessing.get("kind") == "text" else _class_name(answer, data)
+    return "the training mean" if data.task == "regression" else "each label's more common value"
+
+
+def score_answer(answer: np.ndarray | None, experiment: Experiment, split: str) -> dict[str, float]:
+    """The built-in loss and metrics of the run, over the rows of `split` that the model is scored on."""
+    data = experiment.data
+    if answer is None or not isinstance(data, Dataset) or not isinstance(experiment.recipe.source, Batches):
+        return {}
+    targets = _targets(data, data.splits[split], _scored_rows(experiment, split))
+    if targets is None:
+        return {}
+    with np.errstate(all="ignore"):
+        return dict(_scores(answer, experiment, data, *targets))
+
+
+def _scores(
+    answer: np.ndarray, experiment: Experiment, data: Dataset, y: np.ndarray, w: np.ndarray | None
+) -> Iterator[tuple[str, float]]:
+    if data.classes:  # one row for each class stands for all of its targets
+        totals = _class_totals(data, y, w)
+        y, w = np.flatnonzero(totals), totals[totals > 0]
+        if not len(y) or len(y) * len(answer) > MAX_VALUES:
+            return
+    elif answer.shape != y.shape[1:]:
+        return
+    logits = _as_output(answer, experiment, data)
+    output = np.broadcast_to(logits, (len(y), *logits.shape))
+    if (loss := _loss(experiment, data, output, y, w)) is not None:
+        yield "loss", loss
+    if data.decode:
+        output, y = data.decode(output), data.decode(y)
+    for metric in experiment.recipe.metrics:
+        if metric.each:
+            values = metric.each(output, y)
+            mean = np.average(values, None, None if w is None else per_target(w, values))
+            yield metric.name, float(metric.score(mean))
+        elif metric.task and not metric.of_loss:
+            yield metric.name, float(metric.score(output, y, w))
+
+
+def _as_output(answer: np.ndarray, experiment: Experiment, data: Dataset) -> np.ndarray:
+    """The answer as the model would give it for one row."""
+    if data.task == "regression":
+        return answer
+    # What training never saw is rare rather than impossible, or one such target would make the loss infinite.
+    rare = 0.5 / len(data.splits["train"]) if answer.all() else answer[answer > 0].min(initial=1) / 2
+    if not data.classes:
+        shares = np.where(answer == 0, rare, np.where(answer == 1, 1 - rare, answer))
+        return np.log(shares / (1 - shares))
+    logits = np.log(np.where(answer > 0, answer, rare))
+    return np.diff(logits) if getattr(experiment.config.loss, "name", "") == "bce" else logits
+
+
+def _loss(experiment: Experiment, data: Dataset, output: np.ndarray, y: np.ndarray, w: Any) -> float | None:
+    settings = experiment.config.loss
+    if isinstance(settings, Target) or (loss := settings.per_example(data)) is None:
+        return None
+    with setting(FLOAT, np.dtype("float64")):
+        found = loss(Tensor(np.array(output)), Tensor(y if data.classes else y.astype(np.float64)))
+    losses = (found.losses if isinstance(found, Weighted) else found).data
+    counts = found.counts.data if isinstance(found, Weighted) else np.ones(losses.shape)
+    weights = 1 if w is None else per_target(w, losses)
+    return float((losses * weights).sum() / (counts * weights).sum())
+
+
+def _targets(data: Dataset, split: Split, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None] | None:
+    """The targets and any weights of these rows, or of all, where they are at hand."""
+    if isinstance(split, Windows):
+        rows = np.arange(len(split)) if rows is None else rows
+        return None if len(rows) * split.context > MAX_VALUES else (split.take(rows, Key(0, "val", 0, 0))["y"], None)
+    if isinstance(split, SampleSplit) and "_targets" not in vars(split):  # they would take an epoch to read
+        return None
+    w = None
+    if isinstance(split, ArraySplit):
+        if "y" not in split.arrays or len(split) * math.prod(split.arrays["y"].shape[1:]) > MAX_VALUES:
+            return None
+        if "w" in split.arrays:
+            w = split.arrays["w"][slice(None) if split.rows is None else split.rows].astype(np.float64)
+    y = split.targets()
+    if rows is not None:
+        if len(y) != len(split):  # rows of different lengths, end to end
+            return None
+        y, w = y[rows], None if w is None else w[rows]
+    return (y, w) if w is None or w.any() else None
+
+
+def _scored_rows(experiment: Experiment, split: str) -> np.ndarray | None:
+    source, limit = experiment.recipe.source, experiment.recipe.trainer.max_val_batches
+    if split != "val" or not limit or not isinstance(source, Batches):
+        return None
+    return np.concatenate([pick.rows[: pick.real] for pick in source.scoring_picks(split, limit)])
+
+
+def _class_totals(data: Dataset, y: np.ndarray, w: np.ndarray | None) -> np.ndarray:
+    counted = (y >= 0) & (y < len(data.classes)) & (y != data.ignore_index)
+    weights = None if w is None else per_target(w, y)[counted]
+    return np.bincount(y[counted].astype(np.int64), weights, len(data.classes)).astype(np.float64)
+
+
+def _class_name(answer: np.ndarray, data: Dataset) -> str:
+    return f"the most common class, {shown(data.classes[int(answer.argmax())])}"
