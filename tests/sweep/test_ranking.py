@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from mlrun.errors import InputError
+from mlrun.runs.details import details
+from mlrun.runs.run import read_run
 from mlrun.sweep import driver
 from mlrun.sweep.ledger import Ledger, Trial
 from mlrun.sweep.local.machine import divide, find_gpus
@@ -132,6 +134,24 @@ def test_own_data_without_validation_has_no_winner(ask):
     sweep = ask("sweep", "data._target_=own.rows", "optimizer.lr=0.1,0.2", "launcher.workers=1", status=1)
     assert sweep["best"] is None
     assert all("memorises" in trial["error"] and trial["step"] == 0 for trial in sweep["trials"])
+
+
+def test_a_swept_key_that_moves_the_validation_rows_is_refused():
+    lines = Path("a.csv").read_text().splitlines()
+    Path("a.csv").write_text("\n".join([*lines[:5], "1,2,-999", *lines[5:]]))
+    with pytest.raises(InputError, match="missing changes which rows are held out"):
+        plan_of(f"{TABLE} data.missing=[],['-999']")
+    assert plan_of(f"{TABLE} data.ignore=[],[u]").monitor is None
+
+
+def test_a_trial_that_was_resumed_alone_is_ranked_with_the_settings_that_earned_its_score(ask):
+    quick = ["conf=digits_mlp", "trainer.epochs=1", "trainer.batch_size=500", "scheduler=constant"]
+    sweep = ask("sweep", *quick, "optimizer.lr=1e-6,1e-3", "launcher.workers=1", "run_id=s")
+    assert sweep["best"]["id"] == "t0001"
+    ask("resume", "s/t0000", "optimizer.lr=0.01", "trainer.epochs=4")
+    best = ask("show", "s")["best"]
+    assert (best["overrides"], best["changed"]) == ({"optimizer.lr": 0.01, "trainer.epochs": 4}, True)
+    assert details(read_run(Path("runs/s"))).winner == best["id"] == "t0000"
 
 
 def test_tpe_keeps_away_from_the_trials_that_are_running(project):

@@ -70,6 +70,7 @@ def print_leaderboard(ledger: Ledger, console: Console, limit: int) -> None:
         settings = [_brief(row.overrides.get(key, "-")) for key in keys] if in_columns else [briefly(row.overrides)]
         cells = [rank, *settings, number(row.mean), *[number(row.std), row.runs] * repeated]
         names = trial_name(row.trials[0]) + f"-{trial_name(row.trials[-1])}" * repeated
+        names += " (changed)" if row.changed else ""
         table.add_row(*map(plain, cells), status_text(row.status), plain(names))
     if len(rows) > limit:
         table.add_row(plain("..."))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 _TARGETS = ("data.target", "data.task", "data.weight", "data.unit", "loss.ignore_index")
 _ROWS = (
     "data.name", "data._target_", "data.path", "data.root", "data.sheet", "data.val_path", "data.group_by",
-    "data.time_by",
+    "data.time_by", "data.rules",
 )  # fmt: skip
 _TRAINING_ROWS = ("data.path", "data.root")
 # Where a model computes its own loss: its class, and the usual names of the arguments that shape that loss.

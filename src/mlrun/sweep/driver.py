@@ -31,10 +31,10 @@ from mlrun.sweep.leaderboard import publish
 from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.local.machine import divide, find_gpus
 from mlrun.sweep.local.pool import Pool
-from mlrun.sweep.plan import Plan, read_plan
-from mlrun.sweep.planning import require_size
+from mlrun.sweep.plan import FORMAT, Plan, read_plan
+from mlrun.sweep.planning import corner_configs, require_size
 from mlrun.sweep.preflight import quietly
-from mlrun.sweep.ranking import no_validation
+from mlrun.sweep.ranking import no_validation, notice_unshared
 from mlrun.sweep.relocation import following_project, names_data, with_data_at
 from mlrun.sweep.same_data import SameData
 from mlrun.sweep.slurm.backlog import Backlog
@@ -108,6 +108,7 @@ def resume_sweep(folder: Path, overrides: Sequence[str], audience: Audience, det
     return _continue(folder, lambda saved: _changed(saved, overrides), audience, detach)
 
 
+@notes.collecting()
 def _continue(folder: Path, change: Callable[[Plan], Plan], audience: Audience, detach: bool) -> Ending:
     with contextlib.closing(RunWriter.reopen(folder, sweep=True)) as writer:
         saved = read_plan(folder)
@@ -121,6 +122,8 @@ def _continue(folder: Path, change: Callable[[Plan], Plan], audience: Audience, 
             with quietly():
                 roots = Trials(ledger).roots
             SameData(ledger).check_on_resume(roots)
+        if plan.format < FORMAT and plan.points > 1 and (corners := corner_configs(plan)):
+            notice_unshared(corners, ledger.monitor)
         if plan != saved:
             write_atomically(folder / "plan.json", plan.encode())
         if plan.on_slurm and not saved.on_slurm:

@@ -1,12 +1,16 @@
 """Ranking a sweep's settings by their best monitored value, averaged over seeds and folds."""
 
+import contextlib
 import csv
 import io
 import statistics
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from mlrun.errors import InputError
 from mlrun.files import read_regular, write_atomically
-from mlrun.runs.run import summary
+from mlrun.runs.marks import mark
+from mlrun.runs.run import read_run, summary
 from mlrun.runs.tickets import Queue
 from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.plan import as_text, trial_name
@@ -21,6 +25,7 @@ class Row(NamedTuple):
     mean: float | None
     std: float | None  # of the sample
     runs: int  # how many values were averaged
+    changed: bool = False  # whether `overrides` holds settings that a trial was given on a resume of its own
 
 
 def ranked(ledger: Ledger) -> list[Row]:
@@ -34,7 +39,8 @@ def ranked(ledger: Ledger) -> list[Row]:
         status = min((each.status for each in trials), key=_WORST_FIRST.index)
         mean, std = statistics.fmean(values) if values else None, statistics.stdev(values) if values[1:] else None
         numbers = range(index * repeats, (index + 1) * repeats)
-        rows.append(Row(numbers, ledger.plan.settings(point), status, mean, std, len(values)))
+        changes = {key: value for each in trials for key, value in each.changed}
+        rows.append(Row(numbers, ledger.plan.settings(point) | changes, status, mean, std, len(values), bool(changes)))
     sign = 1 if ledger.mode == "min" else -1
     return sorted(rows, key=lambda row: (not _is_whole(row), row.mean is None, sign * (row.mean or 0)))
 
@@ -60,6 +66,15 @@ def publish(ledger: Ledger) -> dict[str, Any]:
     return {"winner": best and trial_name(best.trials[0]), "step": sum(trial.step for trial in ledger.trials)}
 
 
+def republish(trial: Path) -> None:
+    """After a trial was resumed by its own folder, so that the sweep names the winner that its listing shows."""
+    if (trial.parent / "plan.json").is_file():
+        with contextlib.suppress(OSError, InputError):  # `mlrun resume` writes the same
+            ledger = Ledger(trial.parent).refresh(queue=Queue())
+            if not ledger.with_jobs() and read_run(ledger.folder).status != "running":
+                mark(ledger.folder, ledger.outcome(), **publish(ledger))
+
+
 def _config_file(ledger: Ledger, number: int) -> bytes:
     path, point = ledger.trial_folder(number) / "config.yaml", ledger.point(number // ledger.plan.repeats)
     if not ledger.plan.moved or point is None:
@@ -77,7 +92,7 @@ def document(ledger: Ledger, status: str, queue: Queue | None = None, brief: boo
         return {**summary(ledger.run(number, queue)), "overrides": ledger.overrides(number)}
 
     def entry(row: Row) -> dict[str, Any]:
-        scores = {"mean": row.mean, "std": row.std, "count": row.runs}
+        scores = {"mean": row.mean, "std": row.std, "count": row.runs} | ({"changed": True} if row.changed else {})
         return {"overrides": row.overrides, "status": row.status, **scores, "trials": [*map(trial_name, row.trials)]}
 
     rows, file = ranked(ledger), ledger.folder / "best.yaml"
@@ -107,7 +122,8 @@ def _csv(ledger: Ledger, rows: list[Row]) -> bytes:
         settings = [row.overrides.get(key, "") for key in keys]
         scores = ["" if score is None else score for score in (row.mean, row.std, row.runs)]
         names = " ".join(map(trial_name, row.trials))
-        table.writerow(map(_cell, [rank, *settings, ledger.monitor, *scores, row.status, names]))
+        status = f"{row.status}, changed" if row.changed else row.status
+        table.writerow(map(_cell, [rank, *settings, ledger.monitor, *scores, status, names]))
     return text.getvalue().encode(errors="replace")
 
 

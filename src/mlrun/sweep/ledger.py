@@ -1,10 +1,11 @@
 """How each trial of a sweep stands, read from the folder. Only a few numbers are kept for each."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlrun.errors import InputError
 from mlrun.files import create_json, is_file, read_regular
@@ -16,6 +17,7 @@ from mlrun.sweep.plan import Plan, Point, read_plan, trial_name, trial_number
 
 FINISHED = ("completed", "pruned")
 LIVE = ("queued", "running")
+_PLACEMENT = re.compile(r"tags|trackers|(launcher|engine)(\..*)?|data\..*(path|root|dir|file|folder)")
 
 
 class Trial(NamedTuple):
@@ -25,6 +27,7 @@ class Trial(NamedTuple):
     value: float | None = None  # the best monitored one
     error: str | None = None
     stack: tuple[int, ...] = ()
+    changed: tuple[tuple[str, Any], ...] = ()  # what a resume of this trial alone had set by its best step
 
 
 class Ledger:
@@ -45,7 +48,8 @@ class Ledger:
                 self.monitor, self.mode = monitor, facts.mode
             value = run.best["metrics"].get(monitor) if run.best else None
             stack = tuple(map(trial_number, facts.stack))
-            self.trials[number] = Trial(run.status, run.step, facts.total_steps or 0, value, run.error, stack)
+            changed = _changed_before_best(run)
+            self.trials[number] = Trial(run.status, run.step, facts.total_steps or 0, value, run.error, stack, changed)
         return self
 
     def run(self, number: int, queue: Queue | None = None) -> Run:
@@ -117,3 +121,9 @@ class Ledger:
 
     def _point_file(self, index: int) -> Path:
         return self.folder / ".points" / f"{index}.json"
+
+
+def _changed_before_best(run: Run) -> tuple[tuple[str, Any], ...]:
+    best = run.best["step"] if run.best else 0
+    changes = (each for each in details(run).changes if each["step"] < best and not _PLACEMENT.fullmatch(each["key"]))
+    return tuple((each["key"], each["new"]) for each in changes)

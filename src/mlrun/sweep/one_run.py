@@ -10,8 +10,10 @@ from mlrun.experiment.config.schema import Config
 from mlrun.experiment.execute import Watcher
 from mlrun.experiment.resume import resume_run
 from mlrun.experiment.start import start_run
+from mlrun.runs.details import details
 from mlrun.runs.run import Run, has_record, read_run
 from mlrun.runs.tickets import Queue, read_ticket, ticket_path
+from mlrun.sweep.leaderboard import republish
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +58,10 @@ def resume(
         return submitted(single.submit_again(run, config, overrides))
     _refuse_queued(run.dir)
     if (run.dir / "run.json").exists():
-        return resume_run(run.dir, overrides, watcher, current_code)
+        resumed = resume_run(run.dir, overrides, watcher, current_code)
+        if not details(resumed).followed:
+            republish(run.dir)
+        return resumed
     config = dataclasses.replace(config, runs_dir=str(run.dir.parent), run_id=run.id)
     return start_run(config, single.roots_as_submitted(run.dir), watcher)
 

@@ -41,7 +41,7 @@ class Plan:
     monitor: str | None = None  # given to every trial, where their losses are not comparable
     needs_validation: bool = False  # whether a trial that would be ranked by its training loss is refused
     moved: bool = False  # whether the paths differ from those that its first trials recorded
-    format: int = 1  # 1 leaves the data's split to the defaults of version 0.1.0
+    format: int = 1  # in 1, nothing made sure that the trials are ranked by a score that they share
 
     @functools.cached_property
     def repeats(self) -> int:

@@ -22,7 +22,7 @@ from mlrun.settings import Origin, SettingError, build, check, origin_of
 from mlrun.sweep.axis import CASES, Axis
 from mlrun.sweep.configs import config_at, layout_of, name_of, overrides_at
 from mlrun.sweep.plan import FORMAT, Plan, Point, as_arguments, size_of, trial_name
-from mlrun.sweep.preflight import Preflight, model_tier, preflight
+from mlrun.sweep.preflight import Preflight, is_program, model_tier, preflight
 from mlrun.sweep.ranking import no_validation, shared_monitor
 from mlrun.sweep.spaces import flatten, read_space
 
@@ -179,14 +179,12 @@ def _validated(plan: Plan, conf: str | None, fixed: list[Override], checks: Pref
         if number % plan.repeats == 0:
             unlike.setdefault(_scoring(config), config)
     assert first
-    for point in _corners(plan) if plan.sampler == "random" else ():
-        with contextlib.suppress(InputError):  # a corner that is never drawn need not be valid
-            config = config_at(plan, point, 0)
-            unlike.setdefault(_scoring(config), config)
+    if plan.sampler == "random":
+        unlike |= {_scoring(config): config for config in corner_configs(plan)}
     if isinstance(first.launcher, Slurm) and len({(each["devices"], each["nodes"]) for each in layouts}) > 1:
         raise InputError("On Slurm all trials need the same engine.devices and num_nodes. Start a sweep for each.")
     # A program has no rows to memorise: its loss is the cost of fresh rollouts.
-    needs_validation = size_of(plan.axes) > 1 and getattr(first.data, "name", "") != "rollouts"
+    needs_validation = size_of(plan.axes) > 1 and not is_program(first)
     unvalidated = any(isinstance(each.data, DataSettings) and each.data.val_fraction == 0 for each in unlike.values())
     if needs_validation and unvalidated and not first.trainer.monitor:
         raise no_validation()
@@ -197,6 +195,15 @@ def _validated(plan: Plan, conf: str | None, fixed: list[Override], checks: Pref
     layout = {key: max(each[key] for each in layouts) for key in layouts[0]}
     found = {"launcher": first.tree()["launcher"], "layout": layout, "weights": checks.weights, "code": checks.code()}
     return dataclasses.replace(plan, **found, monitor=monitor, needs_validation=needs_validation), first
+
+
+def corner_configs(plan: Plan) -> list[Config]:
+    """One for each choice, and for both ends of each interval."""
+    configs = []
+    for point in _corners(plan):
+        with contextlib.suppress(InputError):  # a corner that is never drawn need not be valid
+            configs.append(config_at(plan, point, 0))
+    return configs
 
 
 def _scoring(config: Config) -> str:

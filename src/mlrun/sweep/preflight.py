@@ -52,9 +52,14 @@ def preflight(roots: Sequence[Path]) -> Iterator[Preflight]:
         yield Preflight(roots, stack)
 
 
+def is_program(config: Config) -> bool:
+    """Whether it trains on rollouts, and so has no rows."""
+    return not isinstance(config.data, Target) and config.data.name == "rollouts"
+
+
 def model_tier(config: Config) -> Tier | None:
     """None if only building the model would tell. The user's code must be importable."""
-    if not isinstance(config.model, Target) or getattr(config.data, "name", "") == "rollouts":
+    if not isinstance(config.model, Target) or is_program(config):
         return "portable"
     named = locate(str(config.model), "model._target_")
     if isinstance(named, type):

@@ -1,8 +1,15 @@
 """Choosing what a sweep ranks by: a validation score that means the same in every trial."""
 
 import logging
+import tempfile
+from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
+from mlrun.data.dataset import Dataset
+from mlrun.data.table.settings import Table
+from mlrun.errors import InputError
 from mlrun.experiment.assemble import load_data
 from mlrun.experiment.comparable import differences
 from mlrun.experiment.config.interpolation import leaves
@@ -10,7 +17,7 @@ from mlrun.experiment.config.schema import Config, Target
 from mlrun.experiment.losses import FromModel
 from mlrun.nn.metrics import METRICS
 from mlrun.settings import SettingError
-from mlrun.sweep.preflight import model_tier, quietly
+from mlrun.sweep.preflight import is_program, model_tier, quietly
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +41,12 @@ def shared_monitor(configs: Sequence[Config]) -> str | None:
             found.rows[0],
             "differs between trials, so they would be ranked on different rows. Give all one data.val_path, or rank "
             "them as they are with trainer.monitor=val/loss.",
+        )
+    if asked is None and (moving := _moving_the_split(configs)):
+        raise SettingError(
+            moving,
+            "changes which rows are held out, so the trials would be ranked on different rows. Fix the split with "
+            "data.group_by, data.time_by or data.val_path, or rank them as they are with trainer.monitor=val/loss.",
         )
     if unlike := [*found.targets, *found.rows]:
         log.warning("%s differs between trials, so their %s is not measured alike.", unlike[0], asked)
@@ -65,9 +78,46 @@ def no_validation() -> SettingError:
     )
 
 
+def notice_unshared(configs: Sequence[Config], monitor: str) -> None:
+    """For a sweep that began without `shared_monitor`, and keeps the ranking that it has recorded."""
+    found = differences([dict(leaves(each.tree())) for each in configs])
+    if "loss" in monitor and (keys := [*found.loss, *found.targets]):
+        log.warning(
+            "%s differs between trials, so the %s that this sweep ranks by is not comparable. "
+            "`mlrun compare SWEEP --sort METRIC` ranks them by a metric.",
+            keys[0],
+            monitor,
+        )
+    if monitor == "train/loss" and not configs[0].trainer.monitor and not is_program(configs[0]):
+        log.warning("This sweep has no validation, so its ranking favours the trial that memorises most.")
+
+
+def _moving_the_split(configs: Sequence[Config]) -> str | None:
+    """A swept key that changes a table's validation rows, as leaving out a column may where mlrun splits by it."""
+    first: dict[tuple[object, ...], tuple[Config, np.ndarray]] = {}
+    tables = {repr(each.data): each for each in configs if isinstance(each.data, Table) and not each.data.val_path}
+    alike = Counter(map(_division, tables.values()))
+    for config in (each for each in tables.values() if alike[_division(each)] > 1):
+        try:
+            data = _load(config)
+        except InputError:  # which that trial reports
+            continue
+        if "val" not in data.splits:
+            continue
+        targets = data.splits["val"].targets()
+        other, others = first.setdefault(_division(config), (config, targets))
+        if targets.shape != others.shape or not np.allclose(targets, others, atol=1e-5):
+            return next(f"data.{key}" for key, value in vars(config.data).items() if value != vars(other.data)[key])
+    return None
+
+
+def _division(config: Config) -> tuple[object, ...]:
+    return tuple(getattr(config.data, key) for key in ("val_fraction", "folds", "fold", "split_seed"))
+
+
 def _shared_metric(configs: Sequence[Config]) -> str | None:
     """The first built-in metric that every trial logs."""
-    if any(model_tier(each) == "lightning" or getattr(each.data, "name", "") == "rollouts" for each in configs):
+    if any(model_tier(each) == "lightning" or is_program(each) for each in configs):
         return None
     listed = [each.metrics for each in configs if each.metrics != "auto"]
     if len(listed) < len(configs):
@@ -88,5 +138,9 @@ def _task(configs: Sequence[Config]) -> str | None:
             return loss.task
     if isinstance(data, Target):
         return None
-    with quietly():
-        return load_data(configs[0], {}).task
+    return _load(configs[0]).task
+
+
+def _load(config: Config) -> Dataset:
+    with quietly(), tempfile.TemporaryDirectory() as scratch:
+        return load_data(config, {"run:dir": scratch})

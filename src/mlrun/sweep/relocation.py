@@ -76,10 +76,13 @@ def config_on_resume(folder: Path, planned: Config) -> Config | None:
 
 
 def config_file_now(path: Path, planned: Config) -> bytes:
-    """A trial's config.yaml, with the paths that the plan now has."""
+    """A trial's config.yaml, with the paths that the plan now has. One from the environment stays a reference."""
     paths = data_paths(planned) | {"runs_dir": planned.runs_dir}
-    tree = map_leaves(read_tree(path), lambda key, value: escape(paths[key]) if key in paths else value)
-    return to_yaml(tree).encode()
+
+    def now(key: str, value: Any) -> Any:
+        return escape(paths[key]) if key in paths and "${oc.env:" not in str(value) else value
+
+    return to_yaml(map_leaves(read_tree(path), now)).encode()
 
 
 def _moved(plan: Plan, old: Path, new: Path) -> Plan:

@@ -26,7 +26,7 @@ from mlrun.settings import Index, conforms
 from mlrun.sweep.configs import config_at, engine_keys
 from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.plan import trial_name
-from mlrun.sweep.preflight import quietly
+from mlrun.sweep.preflight import is_program, quietly
 from mlrun.sweep.relocation import data_paths
 
 _STAMPED_ENTRIES = 1000  # of a folder
@@ -79,13 +79,13 @@ class SameData:
             self._remember(config, seen)
 
     def _require_unchanged(self, seen: _Seen) -> None:
-        config = self._config(seen["trial"])
+        config, folder = self._config(seen["trial"]), self._ledger.trial_folder(seen["trial"])
         try:
             with quietly(), tempfile.TemporaryDirectory() as scratch:
                 if seen["tier"] == "lightning":  # whose loaders only a Trainer can measure
                     fingerprint = assemble(config, Path(scratch), fresh=False).fingerprint
                 else:
-                    fingerprint = load_data(config, {"run:dir": scratch}).fingerprint()
+                    fingerprint = load_data(config, {"run:dir": str(folder)}).fingerprint()
         except InputError as error:
             raise InputError(f"{error}\n{_IF_MOVED}") from error
         if fingerprint != seen["fingerprint"]:
@@ -97,10 +97,10 @@ class SameData:
             return seen
         tree = config.tree()
         # The loss says whether targets are classes, and Lightning's loaders are known only by their length.
-        settings = [tree["data"], tree["dtype"], tree["loss"].get("name")]
+        settings = [tree["data"], tree["dtype"], tree["loss"].get("name"), tree["loss"].get("ignore_index")]
         if seen["tier"] == "lightning":
             engine = {key: value for key, value in engine_keys(config).items() if key != "threads"}
-            settings += [tree["model"], tree["seed"], config.trainer.batch_size, engine]
+            settings += [tree["model"], tree["seed"], tree["trainer"], engine]
         for path in (self._path(settings), *([self._path(files)] if (files := data_paths(config)) else [])):
             if not _read(path):
                 create_json(path, seen)
@@ -130,7 +130,7 @@ def _source(config: Config) -> str:
 
 def _has_rows(config: Config) -> bool:
     """False for rollouts, and for data that is told its run's folder and so is that run's own."""
-    return _source(config) != "rollouts" and "${run:dir}" not in str(config.tree()["data"])
+    return not is_program(config) and "${run:dir}" not in str(config.tree()["data"])
 
 
 def _read(path: Path) -> _Seen | None:

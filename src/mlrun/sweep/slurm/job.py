@@ -184,6 +184,11 @@ class RunJob(Job):
             return mark(self.folder, "completed", run.error)  # a refused change leaves the run as it was
         return run
 
+    def conclude(self, run: Run) -> None:
+        from mlrun.sweep.leaderboard import republish
+
+        republish(self.folder)
+
 
 def _restarts() -> int:
     return int(os.environ.get("SLURM_RESTART_COUNT", "0"))
