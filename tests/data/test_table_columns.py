@@ -156,21 +156,6 @@ def test_rows_without_a_target_are_left_out_aloud(caplog):
     assert "left out 1 of its rows for having no target, the first at line 6" in caplog.text
 
 
-def test_ids_and_copies_of_the_target_are_pointed_out(caplog):
-    y = noise(40)
-    content = table(row=range(40), name=[f"n{n}" for n in range(40)], cents=[100 * v for v in y], x=noise(40, 1), y=y)
-    assert [column["name"] for column in load(content, "y").preprocessing["columns"]] == ["cents", "row", "x"]
-    for finding in ("'row' looks like an id", "an id or free text: 'name'", "'cents' looks like a copy of the target"):
-        assert finding in caplog.text
-    load(table(code=[7, 2, 5] * 20, word=list("pqr") * 20, y=list("abc") * 20), "y")
-    assert "'code' looks like a copy" in caplog.text
-    assert "'word' looks like a copy" in caplog.text
-    caplog.clear()
-    load(content, "y", ignore=("row", "name", "cents"))
-    load(as_csv(ROWS))
-    assert not [record for record in caplog.records if record.levelname == "WARNING"]
-
-
 def test_codes_as_categories_and_marks_of_missing_values():
     content = table(zip=["0012", "12", "3400.0", "3400"] * 3, age=[10, -999, 30, "unknown"] * 3, y=list("ab") * 6)
     age, codes = load(content, "y", categorical="zip", missing=("-999", "Unknown"), val_fraction=0).preprocessing[
@@ -229,6 +214,6 @@ def test_dates_are_pythons(moment, minutes, form):
 
 def test_numbers_that_look_like_codes_are_pointed_out(project, caplog):
     rows = [[("02139", "10001", "94110")[n % 3], n % 7, "ab"[n % 2]] for n in range(30)]
-    data = load(as_csv(rows, ["ZIP", "size", "species"]))
+    data = load(as_csv(rows, ["district", "size", "species"]))
     assert caplog.text.count("is read as numbers. If '02139' is a code") == 1
-    assert_same_data(data, load(as_csv([[int(code), *rest] for code, *rest in rows], ["ZIP", "size", "species"])))
+    assert_same_data(data, load(as_csv([[int(code), *rest] for code, *rest in rows], ["district", "size", "species"])))

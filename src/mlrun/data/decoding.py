@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import math
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,9 +55,12 @@ def find_encoding(raw: bytes, legacy: str = "cp1252") -> str | None:
     from charset_normalizer import from_bytes
 
     unmarked = ["utf_16_le", "utf_16_be"] if b"\0" in raw else []
-    # The default threshold suits prose, and would refuse a table that is full of signs such as £ and °.
-    matches = from_bytes(raw, cp_isolation=[*_UNICODE, legacy, *unmarked], threshold=1, preemptive_behaviour=False)
-    return min((match.encoding for match in matches), key=lambda name: name not in _UNICODE, default=None)
+    # Its own ranking suits prose: it finds some tables so messy that it would pass over valid UTF-8.
+    matches = from_bytes(
+        raw, cp_isolation=[*_UNICODE, legacy, *unmarked], threshold=math.inf, preemptive_behaviour=False
+    )
+    fitting = (each for each in matches if each.bom or each.chaos < 1 or (each.encoding in _UNICODE and not unmarked))
+    return min((each.encoding for each in fitting), key=lambda name: name not in _UNICODE, default=None)
 
 
 class TextFile:
@@ -74,7 +78,7 @@ class TextFile:
             if encoding is None:
                 raise NotText(
                     f"{self.path} is not a text file in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8, or "
-                    "set data.encoding, for example to cp1251, shift_jis or gbk."
+                    "set data.encoding, for example to latin-1, cp1251, shift_jis or gbk."
                 )
             if self.encoding is None and block.isascii() and encoding in ("ascii", "utf_8"):
                 yield block

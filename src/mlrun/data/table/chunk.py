@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -20,6 +21,38 @@ MAX_CELLS = 2_000_000_000
 MAX_ROW_BYTES = 2**25
 VERSION = 2  # of the rules that tell rows of data from the rest. A run keeps to those that it began with.
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "nil", "-", "--", "?", ".")
+# A spreadsheet's error values, as its export spells them. In a workbook they are empty cells.
+ERRORS: tuple[str, ...] = (
+    "#n/a",
+    "#div/0!",
+    "#value!",
+    "#ref!",
+    "#name?",
+    "#num!",
+    "#null!",
+    "#spill!",
+    "#calc!",
+    "#error!",
+    "err:502",
+)
+ERRORS += ("#nv", "#wert!", "#bezug!", "#zahl!", "#valeur!", "#¡div/0!", "#¡valor!", "#n/d")
+_GAPS = (
+    "\u2013",
+    "\u2014",
+    "\u2026",
+    "---",
+    "..",
+    "...",
+    ":",
+    "*",
+    "**",
+    "n.a.",
+    "n.a",
+    "n/d",
+    "n.d.",
+    "\\n",
+    "(null)",
+)
 
 Cells = Any  # a pyarrow Array or ChunkedArray
 Mark = Literal[".", ","]
@@ -45,6 +78,11 @@ class Reading:
     expected: tuple[str, ...] = ()  # names that tell the header from a title
     verbatim: tuple[str, ...] = ()  # columns that must stay as they were typed
 
+    @property
+    def gaps(self) -> tuple[str, ...]:
+        """What marks a missing value outside categories, in lower case, without the user's own marks."""
+        return (*MISSING, *ERRORS, *_GAPS) if self.version > 1 else MISSING
+
 
 def folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
@@ -62,6 +100,7 @@ class Chunk:
     form: str  # what kind of file this was taken to be
     decimal: Mark | None = "."  # None if the file does not settle it
     sparse: bool = False  # a column that has no value in these rows may be absent
+    laid_out: bool = False  # text or a sheet, whose rows may be names, totals or notes
 
     @cached_property
     def _by_folded_name(self) -> dict[str, list[str]]:
@@ -87,9 +126,18 @@ class Chunk:
             hint = "Write several names as [a,b]. " if key and "," in name else hint
             raise InputError(
                 f"{self.path} has no column {shown(name)}, which {f'{key} names' if key else 'the model needs'}. "
-                f"{hint}Its columns are: {some(self.columns, 30)}."
+                f"{hint}Its columns are: {some(self.columns, 30)}.{'' if hint else self._header_advice()}"
             )
         return found
+
+    def _header_advice(self) -> str:
+        if not self.laid_out or self.reading.header is not None:
+            return ""
+        if all(name.startswith("column_") for name in self.columns):
+            return (
+                " It seems to have no row of names, as with data.header=false. If it has, set data.header to its line."
+            )
+        return " If those are not its names, set data.header to their line, or data.header=false if it has none."
 
     def cells(self, name: str) -> Cells:
         if self.sparse and self.find(name) is None:
@@ -114,6 +162,12 @@ class Chunk:
 
     def first(self, rows: int) -> "Chunk":
         return replace(self, rows=rows, columns={name: cells[:rows] for name, cells in self.columns.items()})
+
+    def without(self, unwanted: np.ndarray) -> "Chunk":
+        """`unwanted` has a flag for each row."""
+        kept, locate = np.flatnonzero(~unwanted), self.locate
+        columns = {name: cells.take(kept) for name, cells in self.columns.items()}
+        return replace(self, rows=len(kept), columns=columns, locate=lambda row: locate(int(kept[row])))
 
 
 def as_text(cells: Cells, decimal: Mark | None = ".") -> Cells:

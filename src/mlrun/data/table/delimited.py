@@ -1,13 +1,13 @@
-"""CSV and its kin. pyarrow parses each block of rows; Python's csv takes over for a block that pyarrow refuses."""
+"""CSV and its kin, cut into blocks of whole rows for pyarrow to parse."""
 
 import contextlib
-import csv
 import functools
-import io
 import itertools
+import logging
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,47 +15,53 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from mlrun.data.decoding import TextFile
-from mlrun.data.table.chunk import MAX_ROW_BYTES, MISSING, Cells, Chunk, Reading, folded
+from mlrun.data.listing import shown
+from mlrun.data.table.chunk import MAX_COLUMNS, MAX_ROW_BYTES, Cells, Chunk, Reading, folded
 from mlrun.data.table.header import BLANKS, SAMPLE_CELLS, SAMPLE_ROWS, Row, find_header, is_blank
 from mlrun.data.table.numbers import find_decimal
+from mlrun.data.table.rows import is_note
 from mlrun.data.table.settings import SEPARATORS
 from mlrun.errors import InputError
 
-_NULLS = sorted({spelling for mark in MISSING for spelling in (mark, mark.upper(), mark.title())} | {"NaN"})
+log = logging.getLogger(__name__)
+
+# A possessive group needs the `|(?!)` before Python 3.11.5, or it keeps part of a repeat that failed.
+_QUOTED = r'"[^"]*+(?:""[^"]*+|(?!))*+"'
 
 
 class Delimited:
     def __init__(self, file: TextFile, start: bytes, reading: Reading) -> None:
         """`start` is the file's first block."""
         self.file, self.reading = file, reading
-        csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_BYTES))
+        self.nulls = {spelling for mark in reading.gaps for spelling in (mark, mark.upper(), mark.title())} | {"NaN"}
         declared = re.match(rb'"?sep=([ -~\t])"?[\r\n]', start)  # a line that Excel reads
         self.separator = reading.separator or (declared[1].decode() if declared else _find_separator(start, reading))
         rows = _sample(start, self.separator)[bool(declared) :]
         self.names, self.least, body = find_header(file.path, rows, reading)
         self.above = rows[body].line - 1 if body < len(rows) else len(start.splitlines())  # lines before the data
         sample = [row.cells for row in rows[body:]]
-        found = find_decimal(itertools.chain(*sample), "," if self.separator == ";" else ".")
+        found = find_decimal(itertools.chain(*sample), "," if self.separator == ";" else ".", reading.version)
         self.decimal = reading.decimal or found or reading.usual_decimal
         self.numeric = self._plain_numbers(sample)
+        self.width = max(self.least, *(width for width, _ in Counter(map(len, sample)).most_common(1)), 1)
 
     def chunks(self) -> Iterator[Chunk]:
         word = next((word for word, mark in SEPARATORS.items() if mark == self.separator), repr(self.separator))
         for index, block in enumerate(self._blocks()):
-            columns = self._by_arrow(block) or self._by_python(block, index)
+            columns = self._even(block) or self._ragged(block, index)
             details = [f"{word}-separated", self.file.encoding, "decimal comma" * (self.decimal == ",")]
             details += [f"data from line {self.above + 1}" * (self.above != 1)]
             form, locate = ", ".join(filter(None, details)), functools.partial(self._locate, index)
             named = dict(zip(self.names, columns, strict=True))
-            yield Chunk(self.file.path, self.reading, named, len(columns[0]), locate, form, self.decimal)
+            yield Chunk(self.file.path, self.reading, named, len(columns[0]), locate, form, self.decimal, laid_out=True)
 
     def _plain_numbers(self, sample: list[list[str]]) -> set[str]:
         """The columns that pyarrow can convert as it parses, which is several times faster than doing so after."""
         verbatim = set(map(folded, self.reading.verbatim))
         fraction = rf"(?:{re.escape(self.decimal)}[0-9]*)?" if self.decimal else ""
         # Not 02139, which may be a code, and whose zero would be lost.
-        number, nulls = re.compile(rf"(?!0[0-9]{{2}})[-+]?[0-9]+{fraction}(?:[eE][-+]?[0-9]+)?"), set(_NULLS)
-        columns = (set(map(str.strip, cells)) - nulls for cells in itertools.zip_longest(*sample, fillvalue=""))
+        number = re.compile(rf"(?!0[0-9]{{2}})[-+]?[0-9]+{fraction}(?:[eE][-+]?[0-9]+)?")
+        columns = (set(map(str.strip, cells)) - self.nulls for cells in itertools.zip_longest(*sample, fillvalue=""))
         return {
             name
             for name, cells in zip(self.names, columns, strict=False)
@@ -69,7 +75,7 @@ class Delimited:
             if not number:
                 raw = raw[sum(map(len, itertools.islice(_lines(raw), self.above))) :]
             data = rest + raw
-            block = data[: self._whole_rows(data)]
+            block = data[: _whole_rows(data, self.separator)]
             rest = data[len(block) :]
             if block:
                 count += 1
@@ -79,60 +85,59 @@ class Delimited:
                     f"{self.file.path}, line {self._revisit(count)[0] + 1}: the row is longer than the limit of "
                     f"{MAX_ROW_BYTES:,} bytes. Is a closing quote missing?"
                 )
-        if self._whole_rows(rest + b"\n") <= len(rest):
+        if _whole_rows(rest + b"\n", self.separator) <= len(rest):
             line = self._revisit(count)[0] + 1
             raise InputError(f"{self.file.path}, line {line}: a quote is opened and never closed. Close it.")
         if rest:
             yield rest
 
-    def _whole_rows(self, data: bytes) -> int:
-        end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
-        if b'"' not in data or not data.count(b'"', 0, end) % 2:
-            return end
-        # That line ends within quotes, or a cell has a lone quote, as in 5" disk.
-        mark = re.escape(self.separator)
-        # A possessive group needs the `|(?!)` before Python 3.11.5, or it keeps part of a repeat that failed.
-        cell = rf'(?: *+"[^"]*+(?:""[^"]*+|(?!))*+"|(?! *"))[^{mark}\r\n]*+'
-        rows = re.compile(rf"(?:{cell}(?:{mark}{cell}|(?!))*+(?:\r\n|\r|\n)|(?!))*+".encode()).match(data, 0, end)
-        return rows.end() if rows else 0
-
-    def _by_arrow(self, block: bytes) -> list[Cells] | None:
-        padded_quotes = b'"' in block and f'{self.separator} "'.encode() in block
-        for numeric in () if padded_quotes or self.separator == " " else (self.numeric, set()):
+    def _even(self, block: bytes) -> list[Cells] | None:
+        """The columns, if every row has the usual number of cells."""
+        block, options = _unpadded(block, self.separator), {"null_values": self.nulls}
+        places = [place for place, name in enumerate(self.names[: self.width]) if name in self.numeric]
+        for numeric in (places, []) if places else ([],):
             with contextlib.suppress(pa.ArrowInvalid):
-                table = pyarrow.csv.read_csv(
-                    pa.BufferReader(block),
-                    pyarrow.csv.ReadOptions(column_names=self.names, block_size=max(2**20, 2**12 * len(self.names))),
-                    pyarrow.csv.ParseOptions(delimiter=self.separator, newlines_in_values=b'"' in block),
-                    pyarrow.csv.ConvertOptions(
-                        column_types={name: pa.float64() if name in numeric else pa.string() for name in self.names},
-                        null_values=_NULLS,
-                        decimal_point=self.decimal or ".",
-                        check_utf8=False,
-                    ),
-                )
+                table = _parse(block, self.separator, self.width, numeric, decimal_point=self.decimal or ".", **options)
+                beyond = _blank_rows(table.select(range(len(self.names), self.width)))
+                if beyond is None or not beyond.all():
+                    return None
                 blank = _blank_rows(table)
-                if blank is None:
-                    return table.columns
-                if not numeric:  # only as text is a row of NA different from an empty one
-                    return table.filter(~blank).columns
+                if blank is None or not numeric:  # only as text is a row of NA different from an empty one
+                    columns = (table if blank is None else table.filter(~blank)).columns
+                    columns += [pa.repeat("", len(columns[0]))] * (len(self.names) - self.width)
+                    return self._with_numbers(columns[: len(self.names)])
         return None
 
-    def _by_python(self, block: bytes, index: int) -> list[Cells]:
+    def _ragged(self, block: bytes, index: int) -> list[Cells]:
         rows, width = [], len(self.names)
+        before = functools.cache(lambda: self._revisit(index)[0])
         for line, cells in _rows(block, self.separator):
-            if len(cells) < self.least or not is_blank(cells[width:]):
+            if self._fits(cells):
+                rows.append(cells[:width] + [""] * (width - len(cells)))
+                continue
+            place = f"{self.file.path}, line {before() + line}"
+            if not is_note(cells):
+                has = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
                 fix = (
                     "Fill the row, or delete it."
                     if len(cells) < width
                     else "Quote a cell that has the separator in it."
                 )
-                raise InputError(
-                    f"{self.file.path}, line {self._revisit(index)[0] + line}: the row has {len(cells)} "
-                    f"cell{'s' * (len(cells) > 1)}, but the table has {self.least} columns. {fix}"
-                )
-            rows.append(cells[:width] + [""] * (width - len(cells)))
-        return [pa.array([row[column] for row in rows], pa.string()) for column in range(width)]
+                raise InputError(f"{place}: the row has {has}, but the table has {self.least} columns. {fix}")
+            log.warning("%s: left out the note %s.", place, shown(self.separator.join(cells)))
+        return self._with_numbers([pa.array([row[column] for row in rows], pa.string()) for column in range(width)])
+
+    def _fits(self, cells: list[str]) -> bool:
+        return len(cells) >= self.least and is_blank(cells[len(self.names) :])
+
+    def _with_numbers(self, columns: list[Cells]) -> list[Cells]:
+        """One block of text would turn the whole of a long column into text, which is slow to read."""
+        for place, name in enumerate(self.names):
+            if name in self.numeric and self.decimal == "." and columns[place].type == pa.string():
+                missing = pc.is_in(columns[place], pa.array(self.nulls))
+                with contextlib.suppress(pa.ArrowInvalid):
+                    columns[place] = pc.if_else(missing, None, columns[place]).cast(pa.float64())
+        return columns
 
     def _revisit(self, index: int, read: bool = False) -> tuple[int, bytes]:
         """How many lines come before a block, and the block. Counting as the file is read would slow every run."""
@@ -142,7 +147,47 @@ class Delimited:
 
     def _locate(self, index: int, row: int) -> str:
         lines, block = self._revisit(index, read=True)
-        return f"line {lines + next(itertools.islice(_rows(block, self.separator), row, None)).line}"
+        rows = (each for each in _rows(block, self.separator) if self._fits(each.cells))
+        return f"line {lines + next(itertools.islice(rows, row, None)).line}"
+
+
+def _parse(
+    block: bytes, separator: str, width: int, numeric: Sequence[int] = (), misfit: Any = None, **options: Any
+) -> pa.Table:
+    """`misfit` is called with each row of another width, and then empty lines count as rows too."""
+    types = dict.fromkeys(map(str, range(width)), pa.string()) | dict.fromkeys(map(str, numeric), pa.float64())
+    size = max(2**20, 2**12 * width) if numeric else len(block) + 1  # a row must not span more than two
+    return pyarrow.csv.read_csv(
+        pa.BufferReader(block),
+        pyarrow.csv.ReadOptions(column_names=list(types), block_size=size, use_threads=bool(numeric)),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator,
+            newlines_in_values=b'"' in block,
+            ignore_empty_lines=not misfit,
+            invalid_row_handler=misfit,
+        ),
+        pyarrow.csv.ConvertOptions(column_types=types, check_utf8=False, **options),
+    )
+
+
+def _whole_rows(data: bytes, separator: str) -> int:
+    """How many of the bytes they take."""
+    end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
+    if b'"' not in data or not data.count(b'"', 0, end) % 2:
+        return end
+    # That line ends within quotes, or a cell has a lone quote, as in 5" disk.
+    mark = re.escape(separator)
+    cell = rf'(?: *+{_QUOTED}|(?! *"))[^{mark}\r\n]*+'
+    rows = re.compile(rf"(?:{cell}(?:{mark}{cell}|(?!))*+(?:\r\n|\r|\n)|(?!))*+".encode()).match(data, 0, end)
+    return rows.end() if rows else 0
+
+
+def _unpadded(block: bytes, separator: str) -> bytes:
+    """Without the spaces before a quote, or between aligned columns, which pyarrow would take for text."""
+    if separator != " " and (b'"' not in block or (f'{separator} "'.encode() not in block and b'  "' not in block)):
+        return block
+    start = rf"(?<![^{re.escape(separator)}\r\n])"
+    return re.sub(rf"{start}(?: *+({_QUOTED})| ++)".encode(), rb"\1", block)
 
 
 def _blank_rows(table: pa.Table) -> np.ndarray | None:
@@ -161,19 +206,45 @@ def _lines(block: bytes) -> Iterator[bytes]:
     return (line[0] for line in re.finditer(rb"[^\r\n]*(?:\r\n|\r|\n|\Z)", block))
 
 
-def _rows(block: bytes, separator: str, most: int | None = None) -> Iterator[Row]:
-    text = io.TextIOWrapper(io.BytesIO(block), "utf-8", "replace", newline="")
-    reader, line = csv.reader(text, delimiter=separator, skipinitialspace=True), 1
-    for cells in itertools.islice(reader, most):
-        if not is_blank(cells):
-            yield Row(line, cells)
-        line = reader.line_num + 1
+def _rows(block: bytes, separator: str) -> Iterator[Row]:
+    """Those that are not blank, whatever their widths. They are parsed a few at a time, as they are asked for."""
+    start, size, line = 0, 2**14, 1
+    while start < len(block):
+        piece = block[start : start + size]
+        piece = piece[: _whole_rows(piece, separator)] if start + size < len(block) else piece
+        start, size = start + len(piece), 2 * size
+        for cells in _cells(_unpadded(piece, separator), separator) if piece else ():
+            if not is_blank(cells):
+                yield Row(line, cells)
+            text = ",".join(cells)
+            line += 1 + text.count("\n") + text.count("\r") - text.count("\r\n")
+
+
+def _cells(piece: bytes, separator: str) -> list[list[str]]:
+    """pyarrow reads rows of one width, so the others are set aside and read width by width."""
+    misfits = defaultdict(list)
+
+    def set_aside(row: Any) -> str:
+        misfits[row.actual_columns].append(row)
+        return "skip"
+
+    single = _parse(piece, separator, 1, misfit=set_aside)[0].to_pylist() if piece else []
+    wider = {}
+    for width, rows in misfits.items():
+        if width > MAX_COLUMNS:  # to be refused for its width alone
+            wider |= {row.number: ["?"] * width for row in rows}
+            continue
+        table = _parse("\n".join(row.text for row in rows).encode(), separator, width)
+        parsed = zip(*(column.to_pylist() for column in table.columns), strict=True)
+        wider |= {row.number: list(cells) for row, cells in zip(rows, parsed, strict=True)}
+    rest = iter(single)
+    return [wider.get(number) or [next(rest)] for number in range(1, len(single) + len(wider) + 1)]
 
 
 def _sample(start: bytes, separator: str) -> list[Row]:
     rows: list[Row] = []
     cells = 0
-    for row in itertools.islice(_rows(start, separator, 100 * SAMPLE_ROWS), SAMPLE_ROWS):
+    for row in itertools.islice(_rows(start, separator), SAMPLE_ROWS):
         rows.append(row)
         cells += len(row.cells)
         if cells > SAMPLE_CELLS and (len(rows) > 5 or cells > 10 * SAMPLE_CELLS):
@@ -186,7 +257,7 @@ def _find_separator(start: bytes, reading: Reading) -> str:
     expected = set(map(folded, reading.expected))
 
     def score(separator: str) -> tuple[int, float]:
-        rows = _sample(start[: 2**21], separator)
+        rows = _sample(start, separator)
         widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
         even = max(widths.values(), default=0) / max(len(rows), 1)
         return max((len(expected.intersection(map(folded, row.cells))) for row in rows[:30]), default=0), even

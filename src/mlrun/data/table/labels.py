@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from mlrun.data.listing import natural
-from mlrun.data.table.chunk import Chunk
+from mlrun.data.table.chunk import ERRORS, Chunk
 
 _WHOLE = re.compile(r"(-?[0-9]+)\.0+")
 _SIGNED = re.compile(r"[-+]?[0-9]{1,15}([.,][0-9]+)?")
@@ -22,6 +22,7 @@ class Labels(NamedTuple):
 def read_labels(chunk: Chunk, name: str) -> Labels:
     text = chunk.text(name)
     distinct, missing = text.unique(), {mark.strip().lower() for mark in chunk.reading.missing}
+    missing.update(ERRORS if chunk.reading.version > 1 else ())
     typed = [" ".join(unicodedata.normalize("NFC", cell).replace("\0", "").split()) for cell in distinct.to_pylist()]
     return Labels(["" if cell.lower() in missing else cell for cell in typed], np.asarray(pc.index_in(text, distinct)))
 

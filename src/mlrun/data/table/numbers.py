@@ -2,13 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlrun.data.table.chunk import MISSING, Cells, Chunk, Mark
+from mlrun.data.listing import shown
+from mlrun.data.table.amounts import NOTHING, PARTS, Notation, factor, notation, split_amount
+from mlrun.data.table.chunk import VERSION, Cells, Chunk, Mark
 
 # Excel writes TRUE and FALSE in the user's language.
 TRUE = ("true", "yes", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar")
@@ -40,6 +43,12 @@ def is_number(cell: str, unit: str | None = None) -> bool:
     return len(cell) < 400 and any(pattern.match(cell) for pattern in _NUMBER.values())
 
 
+def as_amount(cell: str) -> tuple[str, Notation] | None:
+    """The digits of a number in any notation, and that notation."""
+    found = split_amount(plain(cell))
+    return found if found and any(pattern.match(found[0]) for pattern in _NUMBER.values()) else None
+
+
 def common_unit(cells: Iterable[str]) -> str | None:
     """What most often stands beside a number among different cells, as in 5 kg, $5 or 5%."""
     units: Counter[str] = Counter()
@@ -50,17 +59,22 @@ def common_unit(cells: Iterable[str]) -> str | None:
     return next((unit for unit, count in units.most_common(1) if count > 1), None)
 
 
-def find_decimal(cells: Iterable[str], likely: Mark) -> Mark | None:
+def find_decimal(cells: Iterable[str], likely: Mark, version: int = VERSION) -> Mark | None:
     """By the cells that can be read in only one way. `likely` settles those such as 1.234, if they all have it."""
     votes: Counter[Mark] = Counter()
     doubtful: set[Mark] = set()
-    for cell in {plain(cell).strip("%$€£ ") for cell in cells if len(cell) < 40 and ("." in cell or "," in cell)}:
-        fitting = [mark for mark, pattern in _NUMBER.items() if pattern.match(cell)]
+    marked = {plain(cell) for cell in cells if len(cell) < 40 and ("." in cell or "," in cell)}
+    # Dollars and pounds have no third decimal after a comma.
+    if version > 1 and any(re.fullmatch(r"[-(]?[$£] *[0-9]+,[0-9]{3}\)?", cell) for cell in marked):
+        votes["."] += 1
+    for cell in {cell.strip("%$€£ ") for cell in marked}:
+        amount = split_amount(cell) if version > 1 else None
+        fitting = [mark for mark, pattern in _NUMBER.items() if pattern.match(amount[0] if amount else cell)]
         if len(fitting) == 1:
             votes[fitting[0]] += 1
-        elif fitting:
+        elif fitting and not (amount and (amount[1].unit or amount[1].inexact)):  # which may be just words
             doubtful.add("." if "." in cell else ",")
-    if votes:
+    if votes.total():
         return "," if votes[","] > votes["."] else "."
     return likely if doubtful == {likely} or (not doubtful and likely == ".") else None
 
@@ -76,7 +90,7 @@ def present_text(chunk: Chunk, name: str) -> Cells:
     if not pc.all(pc.string_is_ascii(text)).as_py():
         for odd, usual in _PLAIN.items():
             text = pc.replace_substring(text, odd, usual)
-    marks = pa.array([*MISSING, *(mark.strip().lower() for mark in chunk.reading.missing)])
+    marks = pa.array([*chunk.reading.gaps, *(mark.strip().lower() for mark in chunk.reading.missing)])
     return pc.if_else(pc.is_in(pc.utf8_lower(text), marks), pa.scalar(None, pa.string()), text)
 
 
@@ -90,13 +104,13 @@ def to_floats(cells: Cells) -> np.ndarray:
     return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
-def read_numbers(chunk: Chunk, name: str, unit: str | None = None, fix: str = "") -> np.ndarray:
-    """As float64, with NaN for a missing value."""
+def read_numbers(chunk: Chunk, name: str, column: Mapping[str, Any] | None = None, fix: str = "") -> np.ndarray:
+    """As float64, with NaN for a missing value. `column` has the `common_style` of its amounts."""
     cells = chunk.cells(name)
     if holds_numbers(cells):
         values = to_floats(cells.cast(pa.string()) if pa.types.is_decimal(cells.type) else cells)
     else:
-        values = _parse(chunk, name, unit, fix)
+        values = _parse(chunk, name, column or {}, fix)
     codes = [float(mark) for mark in chunk.reading.missing if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", mark)]
     if codes:
         values = np.where(np.isin(values, codes), np.nan, values)
@@ -116,23 +130,29 @@ def read_booleans(chunk: Chunk, name: str) -> np.ndarray:
     return np.where(yes | no, yes, np.nan)
 
 
-def _parse(chunk: Chunk, name: str, unit: str | None, fix: str) -> np.ndarray:
-    text, divisor = present_text(chunk, name), np.ones(1)
-    if unit:
-        if unit == "%":  # as a workbook stores it
-            divisor = np.where(np.asarray(pc.ends_with(text, "%").fill_null(False)), 100, 1)
+def _parse(chunk: Chunk, name: str, column: Mapping[str, Any], fix: str) -> np.ndarray:
+    text = cells = present_text(chunk, name)
+    if unit := column.get("unit"):
         text = pc.replace_substring_regex(text, _unit_pattern(unit), r"\1")
-    first = chunk.decimal or "."
+    first, factors = chunk.decimal or ".", np.ones(1)
+    wrong = _misfits(text, first)
+    if amounts := wrong.any():
+        text, factors = _split_amounts(chunk, name, pc.if_else(wrong, cells, text), column)
+        wrong = _misfits(text, first)
+    divisor = np.ones(1)
+    if unit == "%" or amounts:  # as a workbook stores it
+        percent = np.asarray(pc.match_substring(cells, "%").fill_null(False))
+        divisor = np.where(percent | column.get("bare_percent", False), 100, 1)
     readings, faults = [], []
     for mark in [first] if chunk.reading.decimal else [first, _OTHER[first]]:
-        wrong = ~np.asarray(pc.match_substring_regex(text, _NUMBER[mark].pattern).fill_null(True))
+        wrong = wrong if mark == first else _misfits(text, mark)
         if wrong.any():
             faults.append(np.flatnonzero(wrong))
             continue
         digits = text
         for old, new in ((_OTHER[mark], ""), (" ", ""), ("'", ""), (mark, ".")):
             digits = pc.replace_substring(digits, old, new)
-        readings.append(to_floats(digits) / divisor)
+        readings.append(to_floats(digits) * factors / divisor)
         if chunk.decimal:
             break
     if not readings:
@@ -145,3 +165,28 @@ def _parse(chunk: Chunk, name: str, unit: str | None, fix: str) -> np.ndarray:
         problem = "could have a decimal mark or a thousands mark. Set data.decimal=point or data.decimal=comma."
         raise chunk.fault(name, int(differ.argmax()), problem)
     return readings[0]
+
+
+def _misfits(text: Cells, mark: Mark) -> np.ndarray:
+    return ~np.asarray(pc.match_substring_regex(text, _NUMBER[mark].pattern).fill_null(True))
+
+
+def _split_amounts(chunk: Chunk, name: str, text: Cells, column: Mapping[str, Any]) -> tuple[Cells, np.ndarray]:
+    """Each cell's digits, and what they are to be multiplied by. A cell that is no amount stays as it is."""
+    parts = pc.extract_regex(pc.replace_substring_regex(text, NOTHING, "0"), PARTS)
+    before, digits, after = (pc.struct_field(parts, part) for part in ("before", "digits", "after"))
+    # However long the column, few cells differ in more than their digits.
+    around = pc.binary_join_element_wise(before, after, "0").fill_null("?0")
+    distinct = around.unique()
+    which, factors, currencies = np.asarray(pc.index_in(around, distinct)), [], set()
+    for index, each in enumerate(distinct.to_pylist()):
+        found = notation(*each.split("0", 1))
+        size = found and factor(found, column)
+        currencies |= {found.currency} - {""} if found else set()
+        if found and (len(currencies) > 1 or (size is None and "unit" in column)):
+            others = shown(column.get("unit") or min(currencies - {found.currency}))
+            problem = f"is not in {others}, as the rest are. Convert it, or add the column to data.categorical."
+            raise chunk.fault(name, int(np.argmax(which == index)), problem)
+        factors.append(size or np.nan)
+    sizes = np.array(factors)[which]
+    return pc.if_else(np.isnan(sizes), text, digits), sizes

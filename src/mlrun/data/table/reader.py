@@ -6,19 +6,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from mlrun.data.decoding import TextFile
 from mlrun.data.decoding import reading as reading_file
+from mlrun.data.listing import shown
 from mlrun.data.table.chunk import Chunk, Reading, check_size, joined
 from mlrun.data.table.delimited import Delimited
-from mlrun.data.table.numbers import holds_numbers, is_number
+from mlrun.data.table.rows import data_rows
 from mlrun.errors import InputError
 
 log = logging.getLogger(__name__)
-
-_TOTALS = re.compile(r"((grand )?totals?|sum|summe|gesamt|totaal|totale|итого|合计|合計):?", re.IGNORECASE)
 
 
 def read_table(path: Path, reading: Reading) -> Chunk:
@@ -32,15 +28,19 @@ def read_table(path: Path, reading: Reading) -> Chunk:
 
 def read_chunks(path: Path, reading: Reading) -> Iterator[Chunk]:
     """At least one, each with rows. JSON may lack a key in some, so the last is only given if the file had them all."""
-    last, absent = None, set(reading.expected)
+    held, absent, first = list[Chunk](), set(reading.expected), True
     for chunk in _by_format(path, reading):
         if chunk.rows:
-            if last:
-                yield last
-            last, absent = chunk, {name for name in absent if chunk.find(name) is None}
-    if last is None:
+            held.append(chunk)
+            absent = {name for name in absent if chunk.find(name) is None}
+        # A short last chunk is joined to the one before, so that what stands under the table is seen whole.
+        if len(held) > (2 if chunk.laid_out and reading.version > 1 else 1):
+            ready, first = data_rows(held.pop(0), first, last=False), False
+            yield from [ready] if ready.rows else []
+    last = data_rows(joined(held), first, last=True) if held else None
+    if last is None or not last.rows:
         raise InputError(f"{path} has no rows of data. Export it again.")
-    yield dataclasses.replace(_without_totals(last), sparse=last.sparse and not absent)
+    yield dataclasses.replace(last, sparse=last.sparse and not absent)
 
 
 def _by_format(path: Path, reading: Reading) -> Iterator[Chunk]:
@@ -61,6 +61,10 @@ def _by_format(path: Path, reading: Reading) -> Iterator[Chunk]:
         return workbook_chunks(path, reading)
     file = TextFile(path, reading.encoding, reading.usual_encoding, reading.block_bytes)
     start = next(file.blocks(), b"")
+    if file.encoding == "cp1252" and not (reading.encoding or reading.usual_encoding):
+        word = re.search(rb"[A-Za-z]{0,20}(?:[\x80-\xff]++[A-Za-z]{0,20}){1,9}", start)
+        message = "%s is not Unicode. Read as Windows-1252, it has %s. If that is garbled, set data.encoding."
+        log.warning(message, path, shown(word[0].decode() if word else ""))
     is_json = re.match(rb'\s*(\[\s*)?\{\s*["}]', start)
     if is_json or {".json", ".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes[-2:])):
         from mlrun.data.table.records import json_chunks
@@ -75,20 +79,3 @@ def _refuse(path: Path, reading: Reading, form: str, *keys: str) -> None:
     for key in keys:
         if getattr(reading, key) is not None and not reading.shared:
             raise InputError(f"data.{key} does nothing, since {path} is {form}. Remove it.")
-
-
-def _without_totals(chunk: Chunk) -> Chunk:
-    """A last row is one of totals if it begins with such a word, no other row does, and it has no other text."""
-    last = {name: cells[-1] for name, cells in chunk.columns.items() if cells[-1].is_valid}
-    if not all(holds_numbers(cell) or cell.type in (pa.string(), pa.large_string()) for cell in last.values()):
-        return chunk
-    cells = ((name, str(cell.as_py()).strip()) for name, cell in last.items())
-    filled = [(name, cell) for name, cell in cells if cell]
-    if chunk.rows < 3 or not filled or not _TOTALS.fullmatch(filled[0][1]):
-        return chunk
-    name, word = filled[0]
-    repeated = pc.sum(pc.equal(pc.utf8_trim_whitespace(chunk.text(name)), word)).as_py() > 1
-    if repeated or not all(is_number(cell.strip("%$€£ ")) for _, cell in filled[1:]):
-        return chunk
-    log.warning("%s, %s: left out this row of totals.", chunk.path, chunk.locate(chunk.rows - 1))
-    return chunk.first(chunk.rows - 1)

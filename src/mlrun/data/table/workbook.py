@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+from python_calamine import CalamineError, CalamineWorkbook, MergedCellsNotSupported, SheetTypeEnum, SheetVisibleEnum
 
 from mlrun.data.listing import shown, some
 from mlrun.data.table.chunk import Cells, Chunk, Reading, folded
@@ -28,7 +28,8 @@ def workbook_chunks(path: Path, reading: Reading) -> Iterator[Chunk]:
     try:
         _check_limits(path)
         with path.open("rb") as file:  # by content, whatever the extension
-            name, rows = _choose_sheet(path, CalamineWorkbook.from_filelike(file), reading)
+            name, sheet = _choose_sheet(path, CalamineWorkbook.from_filelike(file), reading)
+            rows = sheet.to_python(skip_empty_area=False)
     except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, ValueError) as error:
         raise InputError(
             f"{path} is not a whole, unprotected workbook ({error}). Unpack it, or save it again as xlsx or CSV."
@@ -37,22 +38,24 @@ def workbook_chunks(path: Path, reading: Reading) -> Iterator[Chunk]:
     names, _, body = find_header(path, sample, reading)
     first = sample[body].line if body < len(sample) else len(rows) + 1
     lines = [line for line in range(first, len(rows) + 1) if not all(_is_empty(cell) for cell in rows[line - 1])]
+    if reading.version > 1:
+        _fill_merged(rows, sheet, first - 1)
     typed = (cell for line in lines[:SAMPLE_ROWS] for cell in rows[line - 1] if isinstance(cell, str))
-    decimal = reading.decimal or find_decimal(typed, ".") or reading.usual_decimal
+    decimal = reading.decimal or find_decimal(typed, ".", reading.version) or reading.usual_decimal
     for start in range(0, max(len(lines), 1), _CHUNK_ROWS):
         part = lines[start : start + _CHUNK_ROWS]
         columns = {
             column: _cells([rows[line - 1][index] for line in part], decimal) for index, column in enumerate(names)
         }
         locate = functools.partial(_locate, name, part)
-        yield Chunk(path, reading, columns, len(part), locate, f"sheet {shown(name)}", decimal)
+        yield Chunk(path, reading, columns, len(part), locate, f"sheet {shown(name)}", decimal, laid_out=True)
 
 
 def _locate(sheet: str, lines: Sequence[int], row: int) -> str:
     return f"sheet {shown(sheet)}, row {lines[row]}"
 
 
-def _choose_sheet(path: Path, workbook: CalamineWorkbook, reading: Reading) -> tuple[str, list[list[Any]]]:
+def _choose_sheet(path: Path, workbook: CalamineWorkbook, reading: Reading) -> tuple[str, Any]:
     """The named one, or else the only one that has the expected columns."""
     sheets = [each for each in workbook.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
     if reading.sheet:
@@ -64,7 +67,10 @@ def _choose_sheet(path: Path, workbook: CalamineWorkbook, reading: Reading) -> t
         names = [each.name for each in sheets if each.visible == SheetVisibleEnum.Visible]
     expected, scored = set(map(folded, reading.expected)), {}
     for name in names:
-        sheet = workbook.get_sheet_by_name(name)
+        try:
+            sheet = workbook.get_sheet_by_name(name, load_merged_cells=True)
+        except MergedCellsNotSupported:  # OpenDocument
+            sheet = workbook.get_sheet_by_name(name, load_merged_cells=False)
         sample = _sample(sheet.to_python(skip_empty_area=False, nrows=SAMPLE_ROWS) if sheet.height else [])
         if sample:
             scored[name] = max(len(expected.intersection(map(folded, row.cells))) for row in sample), sheet
@@ -74,7 +80,20 @@ def _choose_sheet(path: Path, workbook: CalamineWorkbook, reading: Reading) -> t
     best = [name for name, (score, _) in scored.items() if score == most]
     if len(best) > 1 and most:
         raise InputError(f"{path}: the table could be on any of the sheets {some(best)}. Set data.sheet.")
-    return best[0], scored[best[0]][1].to_python(skip_empty_area=False)
+    return best[0], scored[best[0]][1]
+
+
+def _fill_merged(rows: list[list[Any]], sheet: Any, first: int) -> None:
+    """From the row `first` on, gives each cell of a merged range its value, which is stored in the top left one."""
+    try:
+        ranges = sheet.merged_cell_ranges
+    except CalamineError:
+        return
+    for (top, left), (bottom, right) in ranges:
+        if first <= top < len(rows) and left < len(rows[top]):
+            value, heading = rows[top][left], sum(not _is_empty(cell) for cell in rows[top]) == 1
+            for row in rows[top : bottom + 1] if not heading else ():
+                row[left : right + 1] = [value] * len(row[left : right + 1])
 
 
 def _sample(rows: list[list[Any]]) -> list[Row]:
