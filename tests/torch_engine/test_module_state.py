@@ -26,7 +26,7 @@ def test_a_queue_gets_every_microbatchs_entries():
 
 
 def test_a_queue_cannot_be_kept_across_ranks(user):
-    with pytest.raises(mlrun.InputError, match="changes queue as it runs.*engine.devices=1"):
+    with pytest.raises(mlrun.InputError, match=r"changes queue as it runs.*engine.devices=1"):
         train("Queue", "engine.devices=2")
     assert not (user / "runs").exists()
 
@@ -61,7 +61,7 @@ def test_the_rehearsal_leaves_no_trace_in_attributes_and_predictions_use_them():
     ("signal_at", "more"),
     [
         (2, []),
-        (18, []),
+        (10, ["trainer.validate_every_epochs=2"]),
         (10, ["optimizer._target_=torch.optim.Adam"]),
         (2, ["optimizer._target_=torch.optim.Adam", "trainer.validate_every_steps=3"]),
         (2, ["engine.callbacks=[{_target_:nets.Counter}]"]),
@@ -112,6 +112,6 @@ def test_a_transformers_schedule_counts_steps():
 )
 def test_a_scheduler_that_may_count_either_is_asked(scheduler):
     scheduler = f"scheduler={{_target_:torch.optim.lr_scheduler.{scheduler}}}"
-    with pytest.raises(mlrun.InputError, match="scheduler.interval must say"):
+    with pytest.raises(mlrun.InputError, match=r"scheduler\.interval must say"):
         train("Normed", scheduler)
     assert train("Normed", scheduler, "scheduler.interval=step").status == "completed"

@@ -180,7 +180,8 @@ def check_call(keys: Mapping[str, Any], key: str, takes: int = 0) -> list[str]:
             raise SettingError(f"{key}.{name}", f"is not an argument of {keys['_target_']}. {hint}")
     unfilled = named[len(keys.get("_args_", ())) :]
     missing = [each.name for each in unfilled if each.default is each.empty and each.name not in given]
-    if missing and not keys.get("_partial_") and not (len(missing) == takes and inspect.isfunction(function)):
+    passed = [name for name in missing if name != "sample_weight" or not key.startswith("metrics")]
+    if missing and not keys.get("_partial_") and not (len(passed) == takes and inspect.isfunction(function)):
         raise SettingError(
             f"{key}.{missing[0]}",
             f"is missing: {keys['_target_']} needs it. (Another _target_ drops the earlier one's keys.)",

@@ -87,6 +87,9 @@ def _rehearse(module: UserModule, source: Batches, weights: State, engine: Torch
     outputs = module.run("train", batch, {})
     if not outputs["objective"].requires_grad and outputs.get("divisor", 1):
         raise ValueError("the loss depends on no parameter that requires a gradient")
+    if module.device.type == "cuda" and engine.deterministic and outputs["objective"].requires_grad:
+        outputs["objective"].backward()  # which shows whether its kernels are repeatable
+        module.module.zero_grad()
     if engine.processes > 1:
         _require_no_state(module, outputs, weights)
     arrays = {name: snapshot(each) for name, each in outputs.items() if not name.startswith("model/")}

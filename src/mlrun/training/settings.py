@@ -24,8 +24,9 @@ _ELSEWHERE = {
     **{name: f"engine.{name}" for name in ("accelerator", "devices", "num_nodes", "precision", "callbacks")},
     **{
         name: f"engine.trainer_args.{name}"
-        for name in ("deterministic", "benchmark", "detect_anomaly", "profiler", "limit_train_batches")
+        for name in ("benchmark", "detect_anomaly", "profiler", "limit_train_batches")
     },
+    "deterministic": "engine.deterministic",
     "strategy": "engine.devices and engine.num_nodes",
     "gpus": "engine.devices",
     "logger": "trackers",

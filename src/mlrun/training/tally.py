@@ -92,7 +92,7 @@ class Tally:
             return metric.score(output, y, w) if len(y) else math.nan
         if self._ignore_index is not None and "y" in whole and whole["y"].ndim == 1:
             whole = {name: array[whole["y"] != self._ignore_index] for name, array in whole.items()}
-        weights = {"sample_weight": whole["w"]} if "w" in whole and metric.weighted else {}
+        weights = {"sample_weight": whole.get("w")} if metric.weighted else {}
         return metric.score(nest("prediction", whole), nest("y", whole), **weights)
 
     def _counted(self, arrays: Arrays) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:

@@ -1,6 +1,7 @@
 """Which device a process trains on, and moving arrays to it and back."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -54,8 +55,21 @@ def occupying(engine: "TorchEngine") -> Iterator[torch.device]:
     keep_freed_memory()
     if kind == "cuda":
         torch.cuda.set_device(device)
+    if kind == "cuda" and engine.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     try:
         yield device
+    except RuntimeError as error:
+        kernel, found, _ = str(error).partition(" does not have a deterministic implementation")
+        if found and engine.deterministic:
+            raise SettingError(
+                "engine.deterministic",
+                f"is true, but torch's {kernel} gives other bytes each time. Set it to false: the run then resumes "
+                "only to within rounding.",
+            ) from error
+        raise
     finally:
         torch.set_num_threads(threads)
         cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32 = switches

@@ -50,6 +50,7 @@ class TorchEngine(Engine):
     num_nodes: Processes = 1
     precision: Literal["bf16-mixed", "16-mixed"] | None = None
     compile: bool = False
+    deterministic: bool = True
     callbacks: tuple[dict[str, Any], ...] | dict[str, Any] = ()
     trainer_args: dict[str, Any] = field(default_factory=dict)
 

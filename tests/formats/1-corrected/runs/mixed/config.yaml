@@ -1,0 +1,75 @@
+seed: 0
+dtype: float32
+runs_dir: /example/project/runs
+run_id: null
+tags: []
+vars: {}
+engine:
+  name: torch
+  threads: 1
+  accelerator: cpu
+  devices: 1
+  num_nodes: 1
+  precision: null
+  compile: false
+  callbacks: []
+  trainer_args: {}
+model:
+  _target_: mixed.Net
+data:
+  _target_: mixed.Data
+optimizer:
+  name: adam
+  lr: 0.05
+  weight_decay: 0.0
+  groups: []
+  betas: [0.9, 0.999]
+  eps: 1.0e-08
+  amsgrad: false
+scheduler:
+  name: cosine
+  interval: step
+  warmup_steps: 0
+  T_max: null
+  eta_min: 0.0
+loss:
+  name: cross_entropy
+  class_weights: [1.0, 9.0]
+  label_smoothing: 0.0
+metrics: auto
+trainer:
+  epochs: 4
+  max_steps: null
+  batch_size: 4
+  microbatch_size: 4
+  shuffle: true
+  log_every_steps: 1
+  checkpoint_every_steps: null
+  keep_checkpoints: 1
+  validate_every_epochs: null
+  validate_every_steps: null
+  max_val_batches: null
+  monitor: null
+  mode: null
+  early_stop_patience: null
+  clip_norm: null
+  clip_value: null
+  track_grad_norm: null
+  ema_decay: null
+  init_from: null
+  init_skip: []
+trackers: []
+launcher:
+  name: local
+  workers: null
+sweep:
+  params: {}
+  cases: []
+  trials: null
+  sampler: auto
+  pruner: null
+  seed: 0
+  startup_trials: 5
+  warmup_validations: 1
+  reduction_factor: 3
+  stack: auto
