@@ -78,7 +78,7 @@ def _of_classes(
         means = np.bincount(y, values) / np.maximum(np.bincount(y), 1)
         if correlation(means[y], values) >= 0.998:
             yield "is the target as a number", True
-        elif _is_cut(values, y):
+        elif _is_cut(values, y) or (len(labels) == 2 and _best_threshold(levels, y) >= 0.99):
             yield "settles the class by a threshold", large or related
 
 
@@ -101,10 +101,10 @@ def _of_quantity(column: Column, target: Column, related: bool, large: bool, tim
     pairs = [(values, y)] + [(np.log(a), b) for a, b in ((values, y), (y, values)) if a.min() > 0]
     closeness = max(correlation(*pair) for pair in (pairs if trending else [*pairs, (order, target_order)]))
     if closeness >= (0.99999 if trending else 0.999 if timed else 0.995):
-        least = 0.99995 if timed else 0.995 if related else 0.9995 if large else 0.9999
+        least = 0.99995 if timed else 0.995 if related else 0.998 if large else 0.9999
         yield "is the target on another scale", closeness >= least
     # Cells that were corrected since hide a copy from a correlation, but leave most neighbours in order.
-    steps = np.diff(values[np.lexsort((values, y))])[np.diff(np.sort(y)) > 0]
+    steps = np.diff(values[np.unique(y, return_index=True)[1]])
     if len(steps) >= 100 and not trending and max(np.mean(steps > 0), np.mean(steps < 0)) >= 0.93:
         yield "is the target on another scale, in nearly every row", True
 
@@ -118,6 +118,12 @@ def _agreement(levels: np.ndarray, y: np.ndarray) -> tuple[float, float]:
     usual[cells[order] // width] = cells[order] % width  # the last one written stays
     right = usual[levels] == y
     return float(right.mean()), float((np.bincount(y, right)[sizes > 0] / sizes[sizes > 0]).mean())
+
+
+def _best_threshold(levels: np.ndarray, y: np.ndarray) -> float:
+    """The accuracy of the best cut between ordered levels, on average over two classes."""
+    below = np.cumsum(np.bincount(levels, np.where(y, 1 / y.sum(), -1 / (len(y) - y.sum()))))
+    return float(0.5 + np.abs(below).max() / 2)
 
 
 def _is_cut(values: np.ndarray, levels: np.ndarray) -> bool:

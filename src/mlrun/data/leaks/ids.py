@@ -39,6 +39,7 @@ class Id(NamedTuple):
     name: str
     groups: np.ndarray | None = None  # where it repeats: a number for each row of the table, or -1 for none
     likeness: float = 0.0  # of the targets within a group
+    is_input: bool = False  # it tells the groups apart, but may also measure them, as the size of a school does
 
 
 def is_code(column: Column) -> bool:
@@ -71,7 +72,8 @@ def find_id(sample: Sample, column: Column, timed: bool) -> Id | None:
     if sizes.max() == 1 or (len(sizes) > 0.9 * sizes.sum() and not named and not individual):
         return Id(column.name) if named or individual or serial or text else None
     one, other = _pairs(sample, groups[sample.rows])
-    found = Id(column.name, groups, sample.likeness(one, other))
+    is_input = not (named or individual or text) and np.ptp(column.known) >= 1.5 * len(sizes)
+    found = Id(column.name, groups, sample.likeness(one, other), bool(is_input))
     return found if named or _are_individuals(sample, column, sizes, (one, other), individual, found.likeness) else None
 
 
@@ -126,7 +128,7 @@ def _are_individuals(
     if balanced or (_in_runs(column) and even and dense):
         panel = balanced and dense and _in_runs(column) and likeness >= 0.3
         return bool(panel or likeness > 0.99 or _fixed_columns(sample, column, *pairs) >= 1)
-    return bool(even and len(sizes) >= 100 and sizes.mean() >= 2 and _fixed_columns(sample, column, *pairs) >= 3)
+    return bool(even and len(sizes) >= 100 and sizes.mean() >= 2 and _fixed_columns(sample, column, *pairs) >= 2)
 
 
 def _fixed_columns(sample: Sample, column: Column, one: np.ndarray, other: np.ndarray) -> int:

@@ -30,6 +30,9 @@ class Survey:
     codes: list[str] = field(default_factory=list)  # columns of numbers that are categories
     trending: list[str] = field(default_factory=list)  # columns of numbers that grow or shrink with time
 
+    def is_id(self, name: str) -> bool:
+        return name in self.ids and not self.ids[name].is_input
+
 
 def survey_table(table: Chunk, roles: Mapping[str, str], target: Target, rows: np.ndarray) -> Survey:
     """`roles` has the key that names each column that one does. Refuses a column that gives the target away."""
@@ -75,7 +78,7 @@ def _inputs(found: Survey, roles: Mapping[str, str]) -> list[Column]:
     asked = ("data.keep", "data.categorical", "data.time_by")
     columns = found.sample.columns.values()
     return [
-        each for each in columns if roles.get(each.name) in asked or not (each.name in roles or each.name in found.ids)
+        each for each in columns if roles.get(each.name) in asked or not (each.name in roles or found.is_id(each.name))
     ]
 
 

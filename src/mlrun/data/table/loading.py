@@ -151,7 +151,7 @@ def _fit(table: Chunk, roles: dict[str, str], rows: np.ndarray, target: Target, 
     codes = found.codes if found else []
     for name in table.columns:
         role = roles.get(name)
-        if found and not role and name in found.ids:
+        if found and not role and found.is_id(name):
             kinds.setdefault(IDS, []).append(name)
         elif role in inputs:
             trends = bool(found and name in found.trending)
