@@ -10,7 +10,7 @@ from mlrun.data.dataset import ArraySplit, Dataset, Wanted
 from mlrun.data.holdout import RowSettings
 from mlrun.data.images.folders import find_images
 from mlrun.data.images.pixels import Pixels, fit_scaling
-from mlrun.data.leaks.equal_rows import copies_in_arrays
+from mlrun.data.leaks.equal_rows import copies_in_arrays, warn_of_shared_rows
 from mlrun.data.listing import natural, some
 from mlrun.settings import Positive, Range, SettingError
 
@@ -69,6 +69,10 @@ class ImageFolder(RowSettings):
         channels = self.channels or (3 if any(len(values) == 3 for values in self._scaling.values()) else None)
         size = (self.size, self.size) if isinstance(self.size, int) else self.size
         images = cached_images([file for _, _, files in groups for file in files], training, size, channels, self.rules)
+        if others := {
+            f"{self.paths.get(split, self.path)}, {split}": rows[split] for split in rows if split != "train"
+        }:
+            warn_of_shared_rows(copies_in_arrays(images, labels, len(images)), training, others)
         if holds_out:
             copies = copies_in_arrays(images, labels, training) if self.group_by else None
             kept, held = self.divide_with_copies(training, labels[:training], copies, self.path)

@@ -72,7 +72,7 @@ def _by_what_was_found(
         choice = _by_group(settings, found, group, rows, classes)
     elif time and not by_group and settings.time_by == AUTO:
         choice = _by_time(settings, found, time, rows, classes)
-    if time and by_group and settings.time_by == AUTO:
+    if time and time.names and by_group and settings.time_by == AUTO:
         message = "%s: the rows also follow time. To score later rows instead, set data.time_by to %s."
         log.warning(message, path, shown(time.names[0]))
     if group and not by_group and settings.group_by == AUTO:
@@ -110,7 +110,7 @@ def _by_group(settings: Table, found: Survey, group: Id, rows: np.ndarray, class
 
 
 def _by_time(settings: Table, found: Survey, time: Time, rows: np.ndarray, classes: np.ndarray | None) -> Choice | None:
-    path, names = found.sample.table.path, " and ".join(map(shown, time.names))
+    path, names = found.sample.table.path, " and ".join(map(shown, time.names)) or "the order of the rows"
     times = np.nan_to_num(read_times(found.sample, time)[rows], nan=-1e300)  # a row without a time trains
     try:
         kept, held = settings.divide_by_time(times)

@@ -1,10 +1,13 @@
 """Finding rows that are copies of one another."""
 
+import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
+
+log = logging.getLogger(__name__)
 
 # For some rows, by their numbers: a number for each, which is the same where their cells are.
 Column = Callable[[np.ndarray], np.ndarray]
@@ -52,6 +55,14 @@ def copies_in_arrays(x: np.ndarray, y: np.ndarray | None, count: int) -> np.ndar
     columns = [x[(slice(None), *index)] for index in np.ndindex(x.shape[1:])]
     columns += [y] if y is not None and y.ndim == 1 else []
     return find_copies(np.arange(count), [column.__getitem__ for column in columns])
+
+
+def warn_of_shared_rows(copies: np.ndarray | None, training: int, files: Mapping[str, np.ndarray]) -> None:
+    """`files` has the places of the rows of each file that the user set aside. The first `training` places are not."""
+    for path, places in files.items():
+        if copies is not None and (count := np.count_nonzero(copies[places] < training)):
+            message = "%s: %s of its %s rows are also training rows, so its score will be too good. Remove them."
+            log.warning(message, path, f"{count:,}", f"{len(places):,}")
 
 
 def _expected_equals(rows: np.ndarray, asked: np.ndarray, columns: Sequence[Column]) -> np.ndarray:

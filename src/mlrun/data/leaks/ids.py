@@ -136,8 +136,8 @@ def _fixed_columns(sample: Sample, column: Column, one: np.ndarray, other: np.nd
     rows, where = np.unique(sample.rows[np.concatenate([one, other])], return_inverse=True)
     names = [name for name in sorted(sample.columns) if name != column.name][:100]
     count = 0
-    for name in names:
-        cells = numbered_cells(take(sample.table.cells(name), rows))[where]
+    for taken in take(sample.table, names, rows).values():
+        cells = numbered_cells(taken)[where]
         commonest = np.bincount(cells + 1).max() / len(cells)
         count += commonest < 0.92 and np.mean(cells[: len(one)] == cells[len(one) :]) >= 0.995
     return int(count)

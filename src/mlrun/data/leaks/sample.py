@@ -73,8 +73,7 @@ def take_sample(table: Chunk, names: list[str], rows: np.ndarray, y: np.ndarray,
             members = np.flatnonzero(y == label)
             parts.append(members[:: max(1, len(members) // 100)])
     places = np.unique(np.concatenate(parts))
-    cells = {name: take(table.cells(name), rows[places]) for name in names}
-    part = dataclasses.replace(table, columns=cells, rows=len(places), locate=str)
+    part = dataclasses.replace(table, columns=take(table, names, rows[places]), rows=len(places), locate=str)
     columns = {}
     for name in names:
         with contextlib.suppress(InputError):  # refused later with its line, unless the column is left out
@@ -90,14 +89,16 @@ def _read(part: Chunk, name: str) -> Column:
     return Column(name, "category", np.where(codes < 0, np.nan, codes))
 
 
-def take(cells: Cells, rows: np.ndarray) -> Cells:
-    """The cells of `rows`, which are in order. pyarrow's own `take` would first join a column's pieces in a copy."""
-    if len(rows) == len(cells):
-        return cells
-    pieces = getattr(cells, "chunks", [cells])
-    starts = np.cumsum([0, *map(len, pieces)])
-    parts = np.split(rows, np.searchsorted(rows, starts[1:-1]))
-    return pa.concat_arrays([piece.take(part - at) for piece, part, at in zip(pieces, parts, starts, strict=False)])
+def take(table: Chunk, names: list[str], rows: np.ndarray) -> dict[str, Cells]:
+    """The cells of `rows`, which are in order. pyarrow's own `take` would first join each column's pieces in a copy."""
+    columns = {name: table.cells(name) for name in names}
+    if len(rows) == table.rows or not names:
+        return columns
+    batches = pa.table(columns).to_batches()
+    starts = np.cumsum([0, *map(len, batches)])
+    parts = zip(batches, np.split(rows, np.searchsorted(rows, starts[1:-1])), starts, strict=False)
+    taken = pa.Table.from_batches([batch.take(part - start) for batch, part, start in parts]).combine_chunks()
+    return dict(zip(names, taken.columns, strict=True))
 
 
 def numbered_cells(cells: Cells) -> np.ndarray:

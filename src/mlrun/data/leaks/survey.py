@@ -83,15 +83,16 @@ def _inputs(found: Survey, roles: Mapping[str, str]) -> list[Column]:
 
 
 def _trending(found: Survey, roles: Mapping[str, str]) -> list[str]:
-    columns, trending = found.sample.columns, []
-    clocks = [name for name in columns if roles.get(name) == "data.time_by"] or (
-        found.time.names[:1] if found.time else []
-    )
-    for clock in clocks:
-        for name, column in columns.items():
-            known = ~np.isnan(column.values + columns[clock].values)
-            if known.any() and correlation(column.values[known], columns[clock].values[known]) > 0.7:
-                trending.append(name)
+    columns = found.sample.columns
+    clock = next((name for name in columns if roles.get(name) == "data.time_by"), None)
+    if not clock and not found.time:
+        return []
+    clock = clock or next(iter(found.time.names if found.time else []), None)
+    times, trending = columns[clock].values if clock else found.sample.places.astype(float), []
+    for name, column in columns.items():
+        known = ~np.isnan(column.values + times)
+        if known.any() and correlation(column.values[known], times[known]) > 0.7:
+            trending.append(name)
     return trending
 
 

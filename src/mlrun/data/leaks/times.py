@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlrun.data.leaks.sample import ENOUGH_ROWS, HEAD, Column, Sample
+from mlrun.data.leaks.sample import ENOUGH_ROWS, HEAD, Column, Sample, correlation, ranks
 from mlrun.data.table.kinds import infer_input, read_values
 
 # These match a name's words, joined by spaces.
@@ -18,7 +18,7 @@ _FEW = 5  # different times, below which the latest would be too large a part to
 
 
 class Time(NamedTuple):
-    names: list[str]  # the column, and any that count within its years
+    names: list[str]  # the column, and any that count within its years; none if only the rows' order tells
     likeness: float  # of the targets in rows that are close in time
 
 
@@ -68,11 +68,43 @@ def find_time(sample: Sample) -> Time | None:
         series = dated or column.known.min() > 2100 or forward >= 0.8 or distinct >= 0.9 * len(times)
         if (forward >= 0.98 and distinct >= ENOUGH_ROWS) or (series and likeness >= 0.1):
             found.append((forward >= 0.98, dated, likeness, Time([column.name, *parts], likeness)))
-    return max(found)[-1] if found else None
+    return max(found)[-1] if found else _unmarked(sample)
+
+
+def _unmarked(sample: Sample) -> Time | None:
+    """A series without a column of times, in which the target and most measurements stay close to the row before's."""
+    head = np.arange(min(HEAD, len(sample.rows)))
+    if sample.classes or len(head) < 100 or not _wanders(sample.y[head]):
+        return None
+    measured = [each.values[head] for each in sample.columns.values() if each.kind == "number" and each.distinct >= 50]
+    if sum(map(_wanders, measured)) < max(2, len(measured) / 2) or any(map(_is_sorted_in_blocks, measured)):
+        return None
+    return Time([], 0.0)  # so that a repeated id, which would explain it too, comes first
+
+
+def _is_sorted_in_blocks(values: np.ndarray) -> bool:
+    values = values[~np.isnan(values)]
+    steps = np.diff(values)
+    return len(steps) > 50 and any(
+        np.mean(each >= 0) > 0.85 and each.min() < -np.ptp(values) / 2 for each in (steps, -steps)
+    )
+
+
+def _wanders(values: np.ndarray) -> bool:
+    """Smoothly, and neither always one way, as in a sorted file, nor in runs, as in a grid."""
+    values = ranks(values[~np.isnan(values)])
+    steps = np.diff(values)
+    return (
+        len(steps) > 50
+        and min(np.mean(steps > 0), np.mean(steps < 0)) > 0.15
+        and correlation(values[:-1], values[1:]) > 0.9
+    )
 
 
 def read_times(sample: Sample, time: Time) -> np.ndarray:
     """For each row of the table, with NaN for none."""
+    if not time.names:
+        return np.arange(sample.table.rows, dtype=float)
     values = {name: read_values(sample.table, infer_input(sample.table, name)) for name in time.names}
     return _combined(sample, time.names, values)
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from mlrun.data.arrays import require_known_labels, require_weight
 from mlrun.data.dataset import ArraySplit, Dataset, Task, Wanted
 from mlrun.data.leaks.choosing import choose_split
+from mlrun.data.leaks.equal_rows import find_copies, warn_of_shared_rows
 from mlrun.data.leaks.survey import Survey, survey_table
 from mlrun.data.listing import natural, shown, some
 from mlrun.data.table.chunk import Chunk, Reading
@@ -20,6 +21,7 @@ from mlrun.data.table.reader import read_table
 from mlrun.data.table.settings import Table, listed
 from mlrun.data.table.target import Target, check_classes, read_target, read_weights, warn_of_rows_without
 from mlrun.errors import InputError
+from mlrun.graph import Arrays
 from mlrun.settings import SettingError
 
 log = logging.getLogger(__name__)
@@ -79,6 +81,8 @@ def _load(settings: Table, wanted: Wanted) -> Dataset:
     if settings.weight:
         preprocessing["weight"] = table.require(settings.weight)
         arrays["w"] = read_weights(tables, preprocessing["weight"], target.known, wanted.dtype)
+    if len(files) > 1:
+        _check_overlap(files, arrays, rows)
     whole = ArraySplit(arrays, wanted.dtype, transform=preprocessor.expand)
     splits = {split: whole.subset(numbers) for split, numbers in rows.items()}
     require_weight(splits, table.path)
@@ -143,6 +147,16 @@ def _rows_with_targets(settings: Table, files: dict[str, Chunk], target: Target)
         if target.classes and split != "train" and settings.rules > 1:
             require_known_labels(target.y[rows[split]], target.y[rows["train"]], target.classes, table.path)
     return rows
+
+
+def _check_overlap(files: dict[str, Chunk], arrays: Arrays, rows: dict[str, np.ndarray]) -> None:
+    others = [split for split in files if split != "train"]
+    ends = np.cumsum([len(rows[split]) for split in ("train", *others)])
+    y = arrays["y"].reshape(len(arrays["y"]), -1)
+    columns = [column.__getitem__ for part in (arrays["dense"], arrays["codes"], y) for column in part.T]
+    copies = find_copies(np.concatenate([rows[split] for split in ("train", *others)]), columns)
+    places = {str(files[split].path): np.arange(ends[index], ends[index + 1]) for index, split in enumerate(others)}
+    warn_of_shared_rows(copies, ends[0], places)
 
 
 def _fit(table: Chunk, roles: dict[str, str], rows: np.ndarray, target: Target, found: Survey | None) -> dict[str, Any]:
