@@ -97,8 +97,11 @@ def from_arrays(
 
 def require_known_labels(y: np.ndarray, trained: np.ndarray, classes: Sequence[Any], source: object) -> None:
     """A split that shares no class with training can only score 0."""
-    if y is not trained and not np.isin(y, trained).any():
-        ours, theirs = (some(shown(classes[label]) for label in np.unique(each)[:9]) for each in (y, trained))
+    if y is trained:
+        return
+    labels = [np.unique(each[(each >= 0) & (each < len(classes))]) for each in (y, trained)]  # without ignored ones
+    if len(labels[0]) and not np.isin(*labels).any():
+        ours, theirs = (some(shown(classes[label]) for label in each[:9]) for each in labels)
         raise InputError(f"{source}: none of its labels ({ours}) is a training label ({theirs}). Spell them alike.")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from mlrun.data.arrays import require_known_labels, require_weight
-from mlrun.data.dataset import ArraySplit, Dataset, Task, Wanted
+from mlrun.data.dataset import ArraySplit, Dataset, Wanted
 from mlrun.data.leaks.choosing import choose_split
 from mlrun.data.leaks.equal_rows import find_copies, warn_of_shared_rows
 from mlrun.data.leaks.survey import Survey, survey_table
@@ -49,7 +49,7 @@ def _load(settings: Table, wanted: Wanted) -> Dataset:
     alike = dataclasses.replace(table.reading, usual_decimal=table.decimal, shared=True)
     files = {split: table if split == "train" else read_table(path, alike) for split, path in settings.paths.items()}
     tables = list(files.values())
-    target = _target(settings, tables, roles, settings.task or wanted.task)
+    target = _target(settings, tables, roles, wanted)
     rows = _rows_with_targets(settings, files, target)
     found = survey_table(table, roles, target, rows["train"]) if settings.rules > 1 else None
     how: dict[str, Any] = {}
@@ -124,7 +124,8 @@ def _roles(settings: Table, table: Chunk) -> dict[str, str]:
     return roles
 
 
-def _target(settings: Table, tables: list[Chunk], roles: dict[str, str], task: Task | None) -> Target:
+def _target(settings: Table, tables: list[Chunk], roles: dict[str, str], wanted: Wanted) -> Target:
+    task = settings.task or wanted.task
     names = [name for name, key in roles.items() if key == "data.target"]
     for other in tables[1:]:
         for name in names:
@@ -132,7 +133,14 @@ def _target(settings: Table, tables: list[Chunk], roles: dict[str, str], task: T
     as_typed = any(tables[0].find(name) in names for name in listed(settings.categorical))
     if as_typed and (len(names) > 1 or task == "regression"):
         raise SettingError("data.categorical", "names a target, which is only for one column of classes. Remove it.")
-    return read_target(tables, names, task, as_typed)
+    target = read_target(tables, names, task, as_typed)
+    if as_typed or settings.rules == 1:
+        return target
+    target = target.without(wanted.ignore_index)
+    if target.ignored is not None:
+        message = "%s: the label %d is loss.ignore_index, so it counts as no target. Change that to keep it as a class."
+        log.warning(message, tables[0].path, target.ignored)
+    return target
 
 
 def _rows_with_targets(settings: Table, files: dict[str, Chunk], target: Target) -> dict[str, np.ndarray]:
@@ -189,7 +197,7 @@ def _fit(table: Chunk, roles: dict[str, str], rows: np.ndarray, target: Target, 
         "reading": read | ({"version": reading.version} if found else {}),
         # By name, so that weights still fit a file whose columns have been moved.
         "columns": sorted(columns, key=lambda column: natural(column["name"])),
-        "target": {"names": list(target.names)},
+        "target": {"names": list(target.names)} | ({} if target.ignored is None else {"ignored": target.ignored}),
     }
 
 

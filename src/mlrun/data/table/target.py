@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,16 @@ class Target:
     classes: tuple[Any, ...]
     y: np.ndarray  # for the rows of all files: class numbers, or float64 values
     known: np.ndarray  # whether each row has its target
+    ignored: int | None = None  # a label that was taken for none
+
+    def without(self, label: int | None) -> "Target":
+        """With the rows of a class number that stands for none, such as -100, as rows without a target."""
+        others = [each for each in self.classes if each != label]
+        if label not in self.classes or len(others) < 2 or min(others) < 0:
+            return self
+        place = self.classes.index(label)
+        y = np.where(self.y == place, -1, self.y - (self.y > place)).astype(self.y.dtype)
+        return replace(self, classes=tuple(others), y=y, known=y >= 0, ignored=label)
 
     def scaled(self, rows: np.ndarray, table: Chunk) -> tuple[np.ndarray, dict[str, Any]]:
         """`y` in standard deviations of the training rows, and what undoes that."""
