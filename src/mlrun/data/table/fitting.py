@@ -11,7 +11,7 @@ from mlrun.data.leaks.sample import ENOUGH_ROWS
 from mlrun.data.listing import shown
 from mlrun.data.table.chunk import Chunk
 from mlrun.data.table.header import unnamed
-from mlrun.data.table.kinds import infer_input, read_values, spread
+from mlrun.data.table.kinds import infer_input, read_values, spread, warn_of_bounds
 from mlrun.data.table.labels import identity, in_order, lookalikes
 from mlrun.data.table.numbers import holds_numbers
 from mlrun.data.table.preprocessor import CYCLES, caseless, read_categories
@@ -52,6 +52,7 @@ def fit_column(chunk: Chunk, name: str, role: str | None, rows: np.ndarray, tren
         std, low, high = 0.0, mean, mean
     if not std and not missing.any():
         return Fitted(None, "left out as constant")
+    warn_of_bounds(chunk, column)
     column |= {"mean": mean, "std": std or 1.0, "flag_missing": bool(missing.any())}
     if column["kind"] == "date":
         column["cycles"] = [cycle for cycle, period in CYCLES.items() if _turns(known, period)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlrun.data.keys import Key
 from mlrun.data.listing import shown
-from mlrun.data.table.chunk import MISSING, Chunk, Reading
+from mlrun.data.table.chunk import Chunk, Reading
 from mlrun.data.table.kinds import read_values
 from mlrun.data.table.labels import Labels, identity, numbered, read_labels
 from mlrun.data.table.reader import read_chunks
@@ -26,14 +26,18 @@ _FAR = 1e6  # standard deviations; keeps a wild cell from overflowing the model
 def read_categories(chunk: Chunk, column: Column) -> Labels:
     """In a column of codes, 02139, 2139 and 2139.0 are one, since programs save them in each of these ways."""
     labels = read_labels(chunk, column["name"])
-    return labels._replace(typed=list(map(_as_code, labels.typed))) if column.get("codes") else labels
+    if not column.get("codes"):
+        return labels
+    return labels._replace(
+        typed=["" if label.lower() in chunk.reading.gaps else _as_code(label) for label in labels.typed]
+    )
 
 
 def _as_code(label: str) -> str:
     try:
-        return f"{float(label):.17g}".replace("nan", "")
+        return f"{float(label):.17g}"
     except ValueError:
-        return "" if label.lower() in MISSING else label
+        return label
 
 
 def caseless(label: str) -> str:

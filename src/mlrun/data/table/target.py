@@ -11,9 +11,9 @@ import numpy as np
 from mlrun.data.arrays import first_bad_weight
 from mlrun.data.dataset import Task
 from mlrun.data.listing import shown, some
-from mlrun.data.table.chunk import MISSING, Chunk
+from mlrun.data.table.chunk import Chunk
 from mlrun.data.table.fitting import mean_and_std, warn_of_lookalikes
-from mlrun.data.table.kinds import infer_kind, read_values
+from mlrun.data.table.kinds import infer_kind, read_values, warn_of_bounds
 from mlrun.data.table.labels import identity, in_order, numbered, read_labels
 from mlrun.data.table.numbers import is_number, present_text
 from mlrun.errors import InputError
@@ -68,6 +68,7 @@ def read_target(tables: Sequence[Chunk], names: Sequence[str], task: Task | None
         return _classes(tables, names[0], numeric=columns[0]["kind"] != "category")
     values = []
     for column in columns:
+        warn_of_bounds(tables[0], column)
         parts = [read_values(table, as_quantity(column), _NOT_A_NUMBER if len(names) == 1 else "") for table in tables]
         for table, part in zip(tables, parts, strict=True):
             wrong = (part != 0) & (part != 1) & ~np.isnan(part)
@@ -140,7 +141,7 @@ def _classes(tables: Sequence[Chunk], name: str, numeric: bool) -> Target:
     parts, path = [read_labels(table, name) for table in tables], tables[0].path
     spellings: dict[str, str] = {}
     for label in (label for part in parts for label in part.typed):
-        if label and not (numeric and label.lower() in MISSING):
+        if label and not (numeric and label.lower() in tables[0].reading.gaps):
             spellings.setdefault(identity(label), label)
     if len(spellings) > MAX_CLASSES:
         raise InputError(
@@ -161,7 +162,9 @@ def warn_of_rows_without(table: Chunk, names: Sequence[str], known: np.ndarray, 
     if known.all():
         return
     cells = (table.text(name).filter(~known).unique()[:100].to_pylist() for name in names)
-    marks = sorted({cell.strip() for each in cells for cell in each if cell.strip().lower() in MISSING} - {""})
+    marks = sorted(
+        {cell.strip() for each in cells for cell in each if cell.strip().lower() in table.reading.gaps} - {""}
+    )
     text = f"{table.path}: left out {np.count_nonzero(~known)} of its rows for having no target, the first at "
     text += f"{table.locate(int(known.argmin()))}."
     if marks:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from mlrun.data.arrays import require_weight
 from mlrun.data.dataset import ArraySplit
 from mlrun.data.listing import shown, some
-from mlrun.data.table.chunk import MISSING, Chunk, Reading
+from mlrun.data.table.chunk import Chunk, Reading
 from mlrun.data.table.kinds import infer_kind, read_values
 from mlrun.data.table.labels import identity, numbered, read_labels
 from mlrun.data.table.preprocessor import Preprocessor
@@ -118,7 +118,7 @@ def labelled_table(saved: Saved, path: Path, settings: Sequence[str]) -> ArraySp
 def _classes(saved: Saved, chunk: Chunk, name: str) -> tuple[np.ndarray, np.ndarray]:
     labels = read_labels(chunk, name)
     y = numbered(labels, list(map(str, saved.classes)))
-    marks = (*MISSING, str(saved.preprocessing["target"].get("ignored", "")))
+    marks = (*chunk.reading.gaps, str(saved.preprocessing["target"].get("ignored", "")))
     strange = (y < 0) & ~np.array([identity(label).lower() in marks for label in labels.typed])[labels.which]
     if strange.any():
         problem = f"is none of the model's classes: {some(saved.classes, 20)}. Correct it or delete the row."
