@@ -65,10 +65,10 @@ def test_two_ranks_match_one_process(user, tier):
     assert len(list((user / "runs").iterdir())) == 2 and not dist.is_initialized()
 
 
-def test_what_callbacks_log_covers_every_batch_and_rank(caplog):
+def test_what_callbacks_log_covers_every_batch_and_rank():
     overrides = [*SAME_PARTS, "engine.callbacks=[{_target_:nets.Pooling}]"]
     alone = mlrun.train("torch.yaml", overrides)
-    assert caplog.text.count("on_epoch=True") == 1
+    assert alone.metrics["train/before_epoch"] == pytest.approx(np.average(range(10, 15), weights=[16] * 4 + [3]))
     assert alone.metrics["val/mean"] == pytest.approx(alone.metrics["val/loss"], rel=1e-12)
     counts = [alone.metrics[f"val/{name}"] for name in ("largest", "total", "synced", "gathered", "reduced")]
     assert counts == [4, 5, 5, 5, 5]

@@ -118,7 +118,7 @@ class Reader:
         if torch.is_tensor(value) and (value.is_meta or value.is_quantized or value.layout != torch.strided):
             return _other(value)
         rows = value[:: 1 + value.nbytes // _MANY_BYTES] if value.ndim and self._sampling else value
-        stamp = str(value.dtype), tuple(value.shape), zlib.crc32(_bytes_of(rows))
+        stamp = str(value.dtype), tuple(value.shape), checksum(rows)
         if self._first and value.nbytes <= _MANY_BYTES:  # to go back to, if it is written in place
             value = value.detach().clone() if torch.is_tensor(value) else value.copy()
         return Node("array", stamp=stamp, value=value)
@@ -214,9 +214,8 @@ def attributes_of(owner: Any, weights: bool) -> dict[str, Any]:
     attributes = {name: value for name, value in attributes.items() if name not in _MODULE_INTERNALS}
     names = owner._non_persistent_buffers_set
     transient = {name + BUFFER: each for name, each in owner._buffers.items() if name in names}
-    if weights:
-        kept = {name: each for name, each in (owner._parameters | owner._buffers).items() if name not in names}
-        attributes |= {name + WEIGHT: each for name, each in kept.items() if each is not None}
+    kept = {name: each for name, each in (owner._parameters | owner._buffers).items() if name not in names}
+    attributes |= {name + WEIGHT: each for name, each in kept.items() if weights or each is None}
     return attributes | transient | dict(owner._modules.items())
 
 
@@ -287,11 +286,11 @@ def _other(value: Any, content: Any = None) -> Node:
     return Node("other", type(value).__name__, stamp=(identity, content), value=value)
 
 
-def _bytes_of(array: Any) -> np.ndarray:
+def checksum(array: Any) -> int:
     if not torch.is_tensor(array):
-        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
     flat = array.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()
+    return zlib.crc32(flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy())
 
 
 def _is_key(value: Any) -> bool:

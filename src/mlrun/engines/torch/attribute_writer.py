@@ -151,7 +151,11 @@ class Writer:
 def _set_attribute(owner: Any, name: str, value: Any) -> None:
     """Without `__setattr__`, which frozen dataclasses, loaders and metrics use to refuse."""
     if name.endswith(WEIGHT):
-        getattr(owner, name.removesuffix(WEIGHT)).data = value
+        name = name.removesuffix(WEIGHT)
+        if owner._parameters.get(name) is None:
+            owner._buffers[name] = value
+        elif value is not None:
+            owner._parameters[name].data = value
     elif name.endswith(BUFFER):
         vars(owner).pop(name.removesuffix(BUFFER), None)
         owner.register_buffer(name.removesuffix(BUFFER), value, persistent=False)

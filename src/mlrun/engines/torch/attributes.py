@@ -4,7 +4,8 @@ Only what differs from the objects as they were built is saved, since a resume b
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ import torch
 from mlrun.engines.torch.attribute_tree import Node, Place, Reader, Skip
 from mlrun.engines.torch.attribute_writer import Writer
 from mlrun.secrecy import conceal_secrets
+
+log = logging.getLogger(__name__)
 
 _CONTAINERS = ("sequence", "dict", "object", "stateful")
 _UNSAVED = ("other", "ignored")
@@ -31,9 +34,14 @@ class Attributes:
         """For `pack`, or None if nothing has changed. It holds copies, and equal objects give equal bytes."""
         return _difference(self._built, self._reader.read())
 
-    def restore(self, changes: list[Any] | None, device: torch.device = _CPU) -> None:
-        """Makes the objects as they were when `changes` was taken. Tensors that were off the CPU go to `device`."""
+    def restore(self, changes: list[Any] | None, device: torch.device = _CPU, only: str | None = None) -> None:
+        """Makes the objects as they were when `changes` was taken. Tensors that were off the CPU go to `device`.
+
+        With `only`, the other roots stay as they are.
+        """
         wanted, now = _applied(self._built, changes), self._reader.read()
+        if only:
+            wanted = dataclasses.replace(now, parts=now.parts | {only: wanted.parts[only]})
         if wanted != now:
             Writer(self._roots, device).write(wanted, now, dict(self._roots), ())
 
@@ -45,6 +53,15 @@ class Attributes:
         """What has changed and cannot be saved, as in `model.batches (generator)`."""
         lost = _lost(self._remade, self._reader.read(), ())
         return [f"{'.'.join(map(str, place))} ({kind})" for place, kind in lost]
+
+
+def say_unsaved(names: Iterable[str]) -> None:
+    if listed := ", ".join(sorted(names)):
+        log.warning(
+            "Training changes %s, which no checkpoint can hold, so a resumed run may differ from an unbroken one. "
+            "If that matters, keep it as numbers, text, tensors or generators, in lists and dicts.",
+            listed,
+        )
 
 
 def _difference(old: Node | None, new: Node) -> list[Any] | None:

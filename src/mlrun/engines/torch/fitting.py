@@ -1,7 +1,6 @@
 """One `Trainer.fit` over the shared Loop. The Trainer runs epochs and callbacks; the Loop makes every decision."""
 
 import contextlib
-import logging
 import math
 import sys
 from collections.abc import Iterator, Mapping
@@ -12,8 +11,8 @@ import torch
 
 from mlrun.data.dataset import nest
 from mlrun.data.source import Microbatch
-from mlrun.engines.torch.callback_log import CallbackLog, Logged
-from mlrun.engines.torch.devices import to_tensor
+from mlrun.engines.torch.callback_log import Entry, Logged, reduced
+from mlrun.engines.torch.devices import reseed, to_tensor
 from mlrun.engines.torch.ranks import RANKS
 from mlrun.engines.torch.strategy import OneRank, reduction_named
 from mlrun.engines.torch.trainer import Interrupted, lightning_for, mixed, running
@@ -23,8 +22,6 @@ from mlrun.training.loop import Loop, ScoringInterrupted
 
 if TYPE_CHECKING:
     from mlrun.engines.torch.handle import TorchHandle
-
-log = logging.getLogger(__name__)
 
 
 def fit_under_trainer(handle: "TorchHandle", loop: Course) -> None:
@@ -84,7 +81,10 @@ class Driver:
         self.loop = course if isinstance(course, Loop) else None
         self._step: Step | None = None
         self._going, self._split = True, "train"
-        self._logged, self._warned = CallbackLog(self._ranks), set[str]()
+        self._kept, self._logged = handle.callback_state, handle.callback_state.log
+        # The hooks that start a fit and an epoch run again on a resume, and then what they changed is put back.
+        resumes = handle.callbacks and self.loop and self.loop.progress.step
+        self._resumed = handle.state_with([handle.attributes()]) if resumes else None
         # Which batch's hooks are running: a training step's, or a validation batch's, by its index and rows.
         self._in_step = False
         self._val_batch: tuple[int, int] | None = None
@@ -110,20 +110,25 @@ class Driver:
         rank_zero_only: bool = False,
         **options: Any,
     ) -> None:
-        """A callback's value joins the metric log after the step."""
+        """A callback's value joins the metric log after the step, or after the epoch that it is reduced over."""
+        per_batch = self._in_step or self._val_batch is not None
+        on_step, on_epoch = (
+            self._in_step if on_step is None else on_step,
+            not self._in_step if on_epoch is None else on_epoch,
+        )
+        if not (on_step or on_epoch) or (on_step and not per_batch):
+            raise ValueError(f"self.log({name!r}) needs on_epoch=True, or on_step=True in a batch's hook")
+        entry, reduction = Entry(name, on_step, on_epoch, logger is not False, per_batch), reduction_named(reduce_fx)
         if self._val_batch:
             index, rows = self._val_batch
-            self._logged.add_batch(index, name, Logged(float(value), batch_size or rows, reduction_named(reduce_fx)))
+            self._logged.add_batch(index, entry, Logged(float(value), batch_size or rows, reduction))
             return
-        if on_epoch and self._in_step and name not in self._warned and self._ranks.rank == 0:
-            self._warned.add(name)
-            log.warning(
-                "A callback logs %r with on_epoch=True, but it is written at each step. "
-                "For an epoch's figure, log it in on_train_epoch_end.",
-                name,
-            )
-        logged = Logged(float(value), batch_size or 1, reduction_named(reduce_fx))
-        self._show(self._logged.add(self._split, name, logged, every_rank=sync_dist and not rank_zero_only))
+        rows = sum(each.real for each in self._step.microbatches) if self._step and per_batch else 1
+        logged = Logged(float(value), batch_size or rows, reduction)
+        if sync_dist and not rank_zero_only:
+            logged = reduced(self._ranks.gather(logged))
+        self._logged.add(self._split, entry, logged)
+        self._show(self._logged.shown)
 
     def log_dict(self, dictionary: Mapping[str, Any], *arguments: Any, **options: Any) -> None:
         for name, value in dictionary.items():
@@ -136,16 +141,25 @@ class Driver:
             progress.ready = progress.started = progress.processed = progress.completed = epoch
             self._show_progress()
 
+    def on_train_start(self) -> None:
+        if self._epoch_ends() and not self._course.validation_due:
+            self._put_back()
+        self._reseed("epoch")
+
     def batches(self) -> Iterator[Any]:
+        self._put_back()
+        self._kept.accept()
         if self._course.validation_due:  # a signal has cut it short
+            self.trainer.should_stop, self._kept.should_stop = self._kept.should_stop, False
             self._end_step()
-            if self._epoch_ends():
+            if self._last_of_epoch():
                 return
         while self._going:
             (self._step,) = self._course.next_steps(1, self._handle.state)
             self._in_step = True
+            self._reseed("step")
             yield self._shown(self._step.microbatches[self._ranks.rank :])
-            if self._epoch_ends():
+            if self._last_of_epoch():
                 return
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, torch.Tensor]:
@@ -170,10 +184,13 @@ class Driver:
 
     def _end_step(self) -> None:
         if self._course.validation_due:
-            with contextlib.suppress(ScoringInterrupted), self._handle.undone_if_interrupted():
+            with contextlib.suppress(ScoringInterrupted), self._undone_if_interrupted():
                 self._validate()
+        if self._last_of_epoch() and not self._course.validation_due:
+            self._logged.show_epoch("train")
+            self._show(self._logged.shown)
         # At an epoch's end the checkpoint waits for what callbacks do then.
-        if not self._epoch_ends() or self._course.validation_due or (self.loop and self.loop.failure):
+        if not self._last_of_epoch() or self._course.validation_due or (self.loop and self.loop.failure):
             self._settle()
         if not self._going and self.loop and not self.loop.finished:
             raise Interrupted
@@ -182,6 +199,7 @@ class Driver:
         if self._going:
             self._settle()
         self.trainer.should_stop = not self._going
+        self._reseed("epoch")
 
     def goes_on(self) -> bool:
         """Signals and clocks differ between ranks, so rank 0 decides for all."""
@@ -190,43 +208,69 @@ class Driver:
     def _settle(self) -> None:
         course, loop = self._course, self.loop
         if loop:
-            if not loop.validation_due:
-                for split, values in self._logged.take().items():
-                    loop.log(split, values)
             stop, finish = self._ranks.decide([], [loop.stop_requested, self.trainer.should_stop])
             self.trainer.should_stop = False
             if stop:
                 loop.request_stop()
-            if finish:
-                loop.finish_early()
+            self._kept.should_stop = finish and loop.validation_due
+            if not loop.validation_due:
+                if finish:
+                    loop.finish_early()
+                for split, values in self._logged.take(self._last_of_epoch(), self._epoch_ends()):
+                    loop.log(split, values)
         if self._ranks.decide([course.save_due])[0]:
-            attributes = self._ranks.gather(self._handle.attributes())
+            parts = self._ranks.gather((self._handle.attributes(), self._kept.changes()))
             if self._ranks.rank == 0:
-                course.save(self._handle.state_with(attributes))
+                self._kept.say_unsaved()
+                course.save(self._handle.state_with(*zip(*parts, strict=True)))
         self._going = self.goes_on()
+
+    def _put_back(self) -> None:
+        if self._resumed:
+            self._handle.load(self._resumed)
+            self._kept.restore_loaded()
+            self._resumed = None
+            self._show_progress()
+
+    @contextlib.contextmanager
+    def _undone_if_interrupted(self) -> Iterator[None]:
+        should_stop = self.trainer.should_stop
+        try:
+            with self._kept.undone_if_interrupted(), self._handle.undone_if_interrupted():
+                yield
+        except ScoringInterrupted:
+            self.trainer.should_stop = should_stop
+            raise
+
+    def _reseed(self, moment: str) -> None:
+        """For callbacks that draw random numbers."""
+        if self.loop and self._handle.callbacks:
+            reseed(self._handle.device, getattr(self.loop.recipe.source, "seed", 0), self.loop.progress.step, moment)
 
     def _validate(self) -> None:
         self._split = "val"
+        self._reseed("validation")
         self._call("on_validation_start")
         self._call("on_validation_epoch_start")
         self._course.after_validation(self._scored())
         if self._handle.callbacks:
-            self._logged.pool_batches()
+            self._logged.pool_batches(self._ranks)
         loop = self.loop
         if self._handle.own and loop and loop.recipe.monitor:
             self._handle.own.tick("validation", loop.progress.metrics.get(loop.recipe.monitor, math.nan))
         self._show_progress()
         self._call("on_validation_epoch_end")
         self._call("on_validation_end")
+        self._logged.end_validation()
         self._split = "train"
 
     def _scored(self) -> Iterator[tuple[Microbatch, Arrays]]:
         for index, (batch, outputs) in enumerate(self._handle.scored(self._course.scoring("val"))):
             if self._handle.callbacks and self._ranks.owns(index):
                 shown, place = self._shown([batch]), index // self._ranks.size
-                tensors = {name: to_tensor(array, self._handle.device) for name, array in outputs.items()}
-                count = tensors["count"][: batch.real].sum() if "count" in tensors else batch.real
-                loss = tensors["term/loss"][: batch.real].sum() / count
+                tensors = self._without_filler(batch, outputs)
+                count = tensors["count"].sum() if "count" in tensors else batch.real
+                loss = tensors["term/loss"].sum() / count
                 results = {"loss": loss, "output": nest("prediction", tensors)}
                 self._val_batch = index, batch.real
                 with self.trainer.strategy.alone():
@@ -248,17 +292,25 @@ class Driver:
         """The first microbatch, as the (x, y) that a callback expects."""
         if not self._handle.callbacks or not batches:
             return ()
-        tensors = {name: to_tensor(array, self._handle.device) for name, array in batches[0].arrays.items()}
+        tensors = self._without_filler(batches[0], batches[0].arrays)
         return nest("x", tensors), nest("y", tensors)
+
+    def _without_filler(self, batch: Microbatch, arrays: Arrays) -> dict[str, torch.Tensor]:
+        real = {name: each[: batch.real] if each.shape[:1] == (batch.rows,) else each for name, each in arrays.items()}
+        return {name: to_tensor(array, self._handle.device) for name, array in real.items()}
 
     def _show_progress(self) -> None:
         if self.loop and self._handle.callbacks:
             progress = self.loop.progress
             self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = progress.step
-            self._show(progress.metrics | self._logged.shown())
+            self._show(progress.metrics | self._logged.shown)
 
     def _show(self, metrics: Mapping[str, float]) -> None:
         self.trainer.callback_metrics.update({name: torch.tensor(each) for name, each in metrics.items()})
+
+    def _last_of_epoch(self) -> bool:
+        """A run's end is its last epoch's too, as callbacks see it."""
+        return self._epoch_ends() or bool(self.loop and self.loop.finished)
 
     def _epoch_ends(self) -> bool:
         return self.loop is not None and self.loop.progress.step % self.loop.steps_per_epoch == 0

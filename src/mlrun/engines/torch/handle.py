@@ -13,6 +13,7 @@ import torch
 from mlrun.data.source import Microbatch
 from mlrun.engines.torch.accumulation import add_up_gradients, dense_gradient, divide_gradients, merged_buffers
 from mlrun.engines.torch.arrays import load_weights, to_numpy, to_torch
+from mlrun.engines.torch.callback_state import CallbackState
 from mlrun.engines.torch.devices import autocast, fetch, snapshot, to_tensor, wait
 from mlrun.engines.torch.fitting import fit_under_trainer
 from mlrun.engines.torch.lowering import Tensors
@@ -49,6 +50,7 @@ class TorchHandle(Handle):
         self._written = [name.removeprefix("written/") for name in program.update.inputs if name.startswith("written/")]
         self._scale = LossScale() if engine.precision == "16-mixed" else None
         self.callbacks = make_callbacks(engine)
+        self.callback_state = CallbackState(self.callbacks, self.network.module, device)
         self._wants_predictions = True  # they can be far larger than all else that leaves the device
         self.load(state)
         self._fused = None if self.own and self.own.descends else FusedAdam.matching(program, state, self._trained)
@@ -109,13 +111,14 @@ class TorchHandle(Handle):
     def state(self) -> State:
         return self.state_with([self.attributes()])
 
-    def state_with(self, attributes: Sequence[Any]) -> State:
-        """`attributes` are those of each rank."""
+    def state_with(self, attributes: Sequence[Any], callback_states: Sequence[Any] = ()) -> State:
+        """Both have an item for each rank."""
         kept = {
             "loss_scale": self._scale and dataclasses.asdict(self._scale),
             "own": self.own and self.own.state_dict(),
             **self._user_state(),
             "attributes": list(attributes) if any(attributes) else None,
+            "callback_states": list(callback_states) if any(callback_states) else None,
         }
         arrays = {name: to_numpy(tensor) for name, tensor in (self.network.tensors() | self._slots).items()}
         return arrays | self._missed.state() | pack({name: part for name, part in kept.items() if part})
@@ -142,6 +145,8 @@ class TorchHandle(Handle):
             self.own.load_state_dict(kept["own"])
         self._scale = self._scale and LossScale(**kept.get("loss_scale", {}))
         self._load_user_state(kept)
+        if states := kept.get("callback_states"):
+            self.callback_state.load(states[RANKS.get().rank % len(states)])
 
     @contextlib.contextmanager
     def undone_if_interrupted(self) -> Iterator[None]:

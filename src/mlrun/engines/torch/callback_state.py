@@ -1,0 +1,91 @@
+"""What a checkpoint keeps of callbacks beside their `state_dict`, in the portable and torch tiers."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from mlrun.engines.torch.attributes import Attributes, say_unsaved
+from mlrun.engines.torch.callback_log import CallbackLog
+from mlrun.engines.torch.trainer import PACKAGES, package_of
+from mlrun.training.loop import ScoringInterrupted
+
+
+def users_callbacks(callbacks: Sequence[Any]) -> dict[str, Any]:
+    """By name. Lightning's own keep what matters in their `state_dict`, and clock readings beside it."""
+    named: dict[str, Any] = {}
+    for callback in callbacks:
+        if not type(callback).__module__.startswith((*PACKAGES, "mlrun.")):
+            name = type(callback).__name__
+            named[f"{name}#{len(named)}" if name in named else name] = callback
+    return named
+
+
+def defines_hook(instance: Any, hook: str) -> bool:
+    return not getattr(type(instance), hook).__module__.startswith(PACKAGES)
+
+
+def is_trainers(value: Any) -> bool:
+    """Whether this is the Trainer or a part of it, which a resume makes anew."""
+    homes = [base.__module__ for base in type(value).__mro__]
+    parts = tuple(f"{package}.{part}" for package in PACKAGES for part in ("trainer", "loggers", "core.optimizer"))
+    return homes[0].startswith("mlrun.") or any(home.startswith(parts) for home in homes)
+
+
+class CallbackState:
+    """One rank's: the callbacks' plain attributes, and the sums of what they have logged in this epoch."""
+
+    def __init__(self, callbacks: Sequence[Any], model: torch.nn.Module, device: torch.device) -> None:
+        def skip(owner: Any, name: str, value: Any) -> bool:
+            attached = name in ("log", "log_dict") and package_of(owner) is not None
+            return owner is model or attached or is_trainers(value)
+
+        self.log, self.should_stop = CallbackLog(), False  # the latter, while a validation is owed
+        self._model, self._device, self._loaded = model, device, dict[str, Any]()
+        watched = users_callbacks(callbacks)
+        # The model is there so that a callback's references to its parts are known as such.
+        self._attributes = Attributes({"model": model, **watched} if watched else {}, skip)
+        hooks = ("on_validation_start", "on_validation_epoch_start")
+        self._may_swap_weights = any(defines_hook(each, hook) for each in watched.values() for hook in hooks)
+        self._named: set[str] = set()
+
+    def changes(self) -> dict[str, Any] | None:
+        parts = {"attributes": self._attributes.changes(), "log": self.log.saved(), "should_stop": self.should_stop}
+        return {name: part for name, part in parts.items() if part} or None
+
+    def load(self, changes: dict[str, Any] | None) -> None:
+        self._loaded = changes or {}
+
+    def restore_loaded(self) -> None:
+        """Once the hooks that start a fit have made what they make."""
+        if self._loaded:
+            self._restore(self._loaded)
+        self._loaded = {}
+
+    def accept(self) -> None:
+        """After hooks that a resume runs again."""
+        self._attributes.accept()
+
+    def say_unsaved(self) -> None:
+        unsaved = set(self._attributes.unsaved()) - self._named
+        say_unsaved(unsaved)
+        self._named |= unsaved
+
+    @contextlib.contextmanager
+    def undone_if_interrupted(self) -> Iterator[None]:
+        """Around a validation, for which a callback may put an average in the place of the weights."""
+        before, tensors = self.changes(), [*self._model.parameters(), *self._model.buffers()]
+        weights = [(each, each.detach().clone()) for each in tensors if self._may_swap_weights]
+        try:
+            yield
+        except ScoringInterrupted:
+            for tensor, values in weights:
+                tensor.data = values
+            self._restore(before or {})
+            raise
+
+    def _restore(self, changes: dict[str, Any]) -> None:
+        self._attributes.restore(changes.get("attributes"), self._device)
+        self.log.restore(changes.get("log", {}))
+        self.should_stop = changes.get("should_stop", False)
