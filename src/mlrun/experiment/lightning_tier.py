@@ -2,14 +2,19 @@
 
 import dataclasses
 import hashlib
+import logging
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mlrun.data.dataset import Dataset, Wanted
+from mlrun.data.keys import Key
 from mlrun.data.source import Draw, Microbatch
+from mlrun.engines.torch.attributes import say_unsaved
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.engines.torch.lightning.loaders import Loaders, defines
 from mlrun.engines.torch.lightning.probe import Findings, probe
@@ -28,6 +33,8 @@ from mlrun.optim.timetable import Timetable
 from mlrun.optim.update import Update
 from mlrun.settings import SettingError
 from mlrun.training.loop import Recipe
+
+log = logging.getLogger(__name__)
 
 _EPOCHS = 10
 _DECIDED_IN = {
@@ -134,7 +141,15 @@ def assemble_lightning(config: Config, known: dict[str, Any], fresh: bool, own: 
             raise SettingError(f"trainer.{key}", "does nothing, since the module has no validation. Remove it.")
     monitor, mode = _monitor(config, found.logged)
     project.train_batch, project.monitored = found.batch, found.logged.get(monitor or "")
-    config, state = starting_weights(config, project.weights(), fresh)
+    project.unsaved = found.unsaved
+    say_unsaved(found.unsaved)
+    if found.woken:
+        log.warning(
+            "%s is in eval mode, as from_pretrained leaves it, but is being trained, so it trains with its dropout. "
+            "To train it without, call its eval() in on_train_start.",
+            " and ".join(found.woken),
+        )
+    config, state = starting_weights(config, project.weights(), fresh, project.module)
     trainable = tuple(f"model/{path}" for path, each in project.module.named_parameters() if each.requires_grad)
     program = Program("lightning", config.dtype, trainable, {}, {}, {}, Graph((), ()), project)
     engine = equip(engine, known)
@@ -199,6 +214,12 @@ def _refuse_overridden(config: Config, defaults: Config) -> None:
 
 def _refuse_unusable(config: Config, module: Any, data: Dataset | None) -> None:
     trainer = config.trainer
+    if data and "w" in data.splits["train"].take(np.zeros(1, int), Key(config.seed, "train", 0, 0)):
+        raise SettingError(
+            "data",
+            "has sample weights, but a LightningModule gets (x, y) batches and computes its own loss. "
+            "Remove them, or yield them from a loader of your own.",
+        )
     if data is None and (trainer.batch_size or trainer.drop_last or trainer.shuffle is False):
         key = (
             "trainer.batch_size" if trainer.batch_size else f"trainer.{'drop_last' if trainer.drop_last else 'shuffle'}"

@@ -14,6 +14,7 @@ from mlrun.graph import State
 from mlrun.training.engine import ENGINE_STATE
 
 _TREE = f"{ENGINE_STATE}tree"
+_SHARED_BYTES = 4096
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 _MAPPINGS: dict[str, Any] = {
     "Counter": collections.Counter,
@@ -22,12 +23,21 @@ _MAPPINGS: dict[str, Any] = {
 }
 
 
-def pack(tree: Mapping[str, Any]) -> State:
+def pack(tree: Mapping[str, Any], share: bool = False) -> State:
+    """With `share`, an array that occurs several times, as on every rank, is stored once."""
     arrays: State = {}
+    alike: dict[Any, str] = {}
 
     def store(array: np.ndarray) -> str:
-        name = f"{ENGINE_STATE}{len(arrays)}"
-        arrays[name] = np.array(array, order="C")
+        name, array = f"{ENGINE_STATE}{len(arrays)}", np.array(array, order="C")
+        if share and array.nbytes > _SHARED_BYTES:
+            raw = array.reshape(-1).view(np.uint8)
+            earlier = alike.setdefault(
+                (array.dtype, array.shape, array.reshape(-1)[:: 1 + array.size // 64].tobytes()), name
+            )
+            if earlier != name and np.array_equal(raw, arrays[earlier].reshape(-1).view(np.uint8)):
+                return earlier
+        arrays[name] = array
         return name
 
     def encode(value: Any, place: str) -> Any:
@@ -64,7 +74,9 @@ def pack(tree: Mapping[str, Any]) -> State:
     return {_TREE: np.frombuffer(text.encode(), np.uint8), **arrays} if tree else {}
 
 
-def unpack(state: State) -> dict[str, Any]:
+def unpack(state: State, only: str | None = None) -> Any:
+    """The tree, or `only` one of its parts, which is None if there is none such."""
+
     def decode(value: Any) -> Any:
         if not isinstance(value, list):
             return value
@@ -81,4 +93,5 @@ def unpack(state: State) -> dict[str, Any]:
             return _MAPPINGS.get(detail[0], dict)({decode(key): decode(item) for key, item in content})
         return Path(content) if kind == "path" else _SEQUENCES[kind](map(decode, content))
 
-    return decode(json.loads(state[_TREE].tobytes())) if _TREE in state else {}
+    tree = json.loads(state[_TREE].tobytes()) if _TREE in state else ["mapping", [], "dict"]
+    return decode(tree if only is None else dict(tree[1]).get(only))

@@ -4,99 +4,76 @@ Lightning saves from inside its hooks, when its counters are half advanced, and 
 generator. So the Bridge saves between steps, keeps the position itself, and seeds each step from that position.
 """
 
+import dataclasses
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from mlrun.engines.torch.devices import reseed
-from mlrun.engines.torch.lightning.loops import set_epoch, set_totals
+from mlrun.engines.torch.callback_state import defines_hook, users_callbacks
+from mlrun.engines.torch.lightning import loops
+from mlrun.engines.torch.lightning.checkpoints import Store
+from mlrun.engines.torch.lightning.loops import Stock
+from mlrun.engines.torch.lightning.parameters import train_pretrained_parts
 from mlrun.engines.torch.lightning.probe import ends_epoch, ends_update, first_rate, stop_with_validation
 from mlrun.engines.torch.lightning.project import Project
 from mlrun.engines.torch.lightning.records import Records
-from mlrun.engines.torch.lightning.totals import add_logged_sums, logged_sums, metric_states, restore_metrics
+from mlrun.engines.torch.lightning.replay import Replay
+from mlrun.engines.torch.lightning.totals import add_logged_sums
+from mlrun.engines.torch.lightning.watching import watch_objects
 from mlrun.engines.torch.ranks import RANKS
 from mlrun.engines.torch.trainer import Interrupted
 from mlrun.errors import RunError
+from mlrun.graph import State
 from mlrun.training.loop import Loop
 from mlrun.training.tally import Means
-
-
-@dataclass
-class Position:
-    epoch: int = 0  # finished ones
-    batch: int = 0  # finished ones, in this epoch
-    batches: int = 0  # in all epochs
-    global_step: int = 0
-    steps_per_epoch: int | None = None
-    window: list[Any] = field(default_factory=list)  # the losses since the last training record
-    metrics: dict[str, float] = field(default_factory=dict)  # which schedulers and callbacks may read
-    torchmetrics: dict[str, Any] = field(default_factory=dict)
-    sums: dict[str, Any] = field(default_factory=dict)  # of what this epoch has logged
 
 
 class Bridge:
     """The first of the Trainer's callbacks."""
 
-    def __init__(
-        self,
-        project: Project,
-        loop: Loop,
-        records: Records,
-        device: torch.device,
-        position: Position,
-        save: Callable[[Any, dict[str, Any]], None],
-    ) -> None:
-        self._project, self._loop, self._records, self._device, self._save = project, loop, records, device, save
-        self.position, self._ranks, self._settings = position, RANKS.get(), loop.recipe.trainer
+    def __init__(self, project: Project, loop: Loop, records: Records, store: Store) -> None:
+        self._project, self._loop, self._records, self._store = project, loop, records, store
+        self.position, self._ranks, self._settings = store.position(), RANKS.get(), loop.recipe.trainer
         shortened = loop.total_steps != loop.recipe.timetable.total_steps  # as for a dry run
         self._max_steps = loop.total_steps if shortened else self._settings.max_steps
-        self._window, self._step_values = Means(position.window), dict[str, float]()
+        self._window, self._step_values = Means(self.position.window), dict[str, float]()
         self._unsettled = self._validated = self._diverged = False
-        # Each rank adds up its own share, and only one saves.
-        self._keeps_totals = self._ranks.size == 1
-        self._earlier_metrics, self._earlier_sums = (
-            (position.torchmetrics, position.sums) if self._keeps_totals else ({}, {})
-        )
+        self._earlier_sums, self.position.sums = self.position.sums if self.position.batch else {}, {}
+        self._before_validation: State | None = None
+        self._final: State | None = None  # waits for the user's `on_train_end`
         self._measure(1)
         self.going = self._ranks.decide([not loop.done])[0]
 
-    def reseed(self, *names: int | str) -> None:
-        reseed(self._device, self._project.seed, self._ranks.rank, self.position.epoch, *names)
+    def attach(self, trainer: Any, device: torch.device) -> None:
+        self._trainer, self.replay = trainer, Replay(self._project, self._store, trainer, device)
+        epochs = trainer.fit_loop.epoch_loop
+        loops.around(trainer.fit_loop, "on_advance_start", self._starting_epoch)
+        loops.around(trainer.fit_loop, "on_run_end", self._ending)
+        loops.around(epochs, "on_run_start", self._starting_batches)
+        loops.around(epochs, "advance", self._advancing)
+        loops.around(epochs.val_loop, "run", self._validating)
+        loops.around(epochs.val_loop, "_store_dataloader_outputs", self._ending_loader)
+
+    def save_final(self) -> None:
+        if self._final:
+            self._save(self._final)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        position = self.position
-        # The loaders are made next, and must be those of the epoch in which an unbroken run last made them.
-        period = trainer.reload_dataloaders_every_n_epochs
-        made_in = position.epoch - position.epoch % period if period else 0
-        set_epoch(trainer, made_in)
-        reseed(self._device, self._project.seed, self._ranks.rank, made_in, "order")
-        set_totals(trainer, position.batches, self._loop.progress.step, position.global_step)
+        train_pretrained_parts(trainer)
+        self.replay.on_fit_start()
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        set_epoch(trainer, self.position.epoch)
-        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in self.position.metrics.items()})
+        position = self.position
+        self.replay.on_train_start(position)
+        # Lightning counts an update after its validation, and starts no epoch once it has counted the last.
+        behind = bool(position.owed and position.owed["unsettled"])
+        loops.set_totals(trainer, position.batches, self._loop.progress.step - behind)
+        loops.set_global_step(trainer, position.global_step - behind)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        if self.position.epoch != trainer.current_epoch:  # the module cut the last epoch short
-            self.position.epoch, self.position.batch = trainer.current_epoch, 0
-        if self.position.batch == 0:
-            self._earlier_sums = {}
-            self._restore_metrics(module)
-        self._measure_epoch(trainer)
-        self.between_steps(trainer)
-
-    def before_batches(self, trainer: Any) -> None:
-        """After every other `on_train_epoch_start`, which may reset metrics or change the accumulation."""
-        self._restore_metrics(trainer.lightning_module)
-        self._measure_epoch(trainer)
-        self.reseed("order")
-
-    def after_batch(self, trainer: Any) -> None:
-        if self._earlier_sums:
-            add_logged_sums(trainer, self._earlier_sums)
+        self.replay.reseed_alike(trainer.current_epoch, "epoch")
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         self._step_values = {"lr": first_rate(trainer)}
@@ -126,6 +103,10 @@ class Bridge:
             if loop.progress.step >= loop.total_steps:
                 stop_with_validation(trainer)
 
+    def on_validation_batch_end(self, trainer: Any, module: Any, *batch: Any, **options: Any) -> None:
+        if not loops.loop_of(trainer, "val").batch_progress.is_last_batch:
+            self._poll()
+
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         self._validated |= not trainer.sanity_checking
 
@@ -133,14 +114,95 @@ class Bridge:
         if self.going:  # Lightning has ended the run: by its length, or for a callback
             self._loop.total_steps, self._unsettled = self._loop.progress.step, True
             self._settle(trainer)
+        if self._user_acts_at_end():
+            self._before_end = watch_objects(trainer)
 
-    def between_steps(self, trainer: Any) -> None:
+    def _starting_epoch(self, hooks: Stock) -> None:
+        trainer, position = self._trainer, self.position
+        if position.place[0] != trainer.current_epoch:  # the module cut the last epoch short
+            position.epoch, position.batch = trainer.current_epoch, 0
+        if position.batch == 0:
+            self._earlier_sums = {}
+        self._between_steps()
+        self.replay.starting_epoch(position, hooks)
+
+    def _starting_batches(self, start: Stock) -> None:
+        """After every `on_train_epoch_start`, which may change the accumulation."""
+        trainer, position = self._trainer, self.position
+        fetcher = trainer.fit_loop._data_fetcher
+        self.replay.starting_batches(position, fetcher, start, self._poll)
+        if not math.isinf(trainer.num_training_batches):
+            position.steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        self._measure(trainer.accumulate_grad_batches)
+        if owed := position.owed:
+            loops.set_global_step(trainer, position.global_step)
+            trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = owed["last"]
+            trainer.should_stop, self._unsettled = owed["should_stop"], owed["unsettled"]
+            self._step_values, self._records.pending = owed["step_values"], owed["records"]
+            self._validated = owed["validated"]
+            if self._loop.progress.step >= self._loop.total_steps:
+                stop_with_validation(trainer)
+            trainer.fit_loop.epoch_loop.on_advance_end(fetcher)
+            position.owed, self._loop.validation_due = None, False
+
+    def _advancing(self, advance: Stock) -> None:
+        self._between_steps()
+        self.replay.reseed("batch", self.position.batch)
+        advance()
+        if self._earlier_sums:
+            add_logged_sums(self._trainer, self._earlier_sums)
+
+    def _validating(self, validate: Stock) -> Any:
+        """Validation may change attributes and even weights, so what a signal would save is taken before it."""
+        trainer, loop = self._trainer, self._loop
+        if trainer.sanity_checking:
+            return validate()
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        if not self.position.owed:
+            owed = {"epoch": trainer.current_epoch, "batch": progress.current.ready, "last": progress.is_last_batch}
+            owed |= {"should_stop": trainer.should_stop and loop.progress.step < loop.total_steps}
+            owed |= {"unsettled": self._unsettled, "validated": self._validated}
+            self._before_validation = self._snapshot(
+                owed | {"step_values": self._step_values, "records": self._records.pending}
+            )
+        self.replay.reseed("validation", progress.current.ready)
+        results = validate()
+        self._before_validation = None
+        return results
+
+    def _ending_loader(self, pool: Stock) -> None:
+        """A loader that shares out its own rows may give another rank more batches, and that rank still polls."""
+        while self._poll(reading=False):
+            pass
+        pool()
+
+    def _poll(self, reading: bool = True) -> bool:
+        """Stops all ranks if one has had a signal. Returns whether any is still reading."""
+        interrupted, diverged, reading = self._ranks.decide([], [self._loop.interrupted, self._diverged, reading])
+        if interrupted and reading and not diverged:
+            self._loop.request_stop()
+            if self._before_validation:
+                self._loop.validation_due = True
+                self._save(self._before_validation)
+            raise Interrupted
+        return reading
+
+    def _ending(self, hooks: Stock) -> None:
+        hooks()
+        if self._user_acts_at_end() and self._ranks.decide([self._final is not None])[0]:
+            self._final = self._store.after_end(self._trainer, self._final, self._before_end.changes())
+
+    def _user_acts_at_end(self) -> bool:
+        hooked = [self._project.module, *users_callbacks(self._trainer.callbacks).values()]
+        return any(defines_hook(each, "on_train_end") for each in hooked)
+
+    def _between_steps(self) -> None:
         if self._unsettled:
-            self._settle(trainer)
+            self._settle(self._trainer)
         if not self.going and not self._ranks.decide([self._loop.finished])[0]:
             raise Interrupted
         if not self.going:
-            trainer.should_stop = True
+            self._trainer.should_stop = True
             raise StopIteration  # how Lightning's loops are left
 
     def _settle(self, trainer: Any) -> None:
@@ -162,14 +224,22 @@ class Bridge:
         if stop:
             loop.request_stop()
         self._unsettled = self._validated = False
-        if self._ranks.decide([judged or loop.save_due])[0]:
-            self.position.global_step, self.position.window = trainer.global_step, self._window.saved()
-            self.position.metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
-            if self._keeps_totals:
-                self.position.torchmetrics = metric_states(trainer.lightning_module)
-                self.position.sums = logged_sums(trainer) | self._earlier_sums if self.position.batch else {}
-            self._save(trainer, asdict(self.position))
+        if self._ranks.decide([judged or loop.save_due])[0] and (state := self._snapshot()):
+            if loop.finished and self._user_acts_at_end():
+                self._final = state
+            else:
+                self._save(state)
         self.going = self._ranks.decide([not loop.done])[0]
+
+    def _snapshot(self, owed: dict[str, Any] | None = None) -> State | None:
+        """Every rank takes part, and rank 0 gets it."""
+        trainer, window = self._trainer, self._window.saved()
+        position = dataclasses.replace(self.position, global_step=trainer.global_step, window=window, owed=owed)
+        return self._store.snapshot(trainer, position, lambda: self.replay.saved(position.place[1] > 0))
+
+    def _save(self, state: State) -> None:
+        self._store.state, self._final = state, None
+        self._loop.save(state)
 
     def _log(self, trainer: Any, judged: bool) -> None:
         loop, pending = self._loop, self._records.pending
@@ -185,16 +255,6 @@ class Bridge:
             loop.log(split, values)
             if monitor and monitor.removeprefix(f"{split}/") in values:  # the Loop passes over names with a slash
                 loop.progress.metrics[monitor] = values[monitor.removeprefix(f"{split}/")]
-
-    def _restore_metrics(self, module: Any) -> None:
-        if self._earlier_metrics:
-            restore_metrics(module, self._earlier_metrics)
-            self._earlier_metrics = {}
-
-    def _measure_epoch(self, trainer: Any) -> None:
-        if not math.isinf(trainer.num_training_batches):
-            self.position.steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-        self._measure(trainer.accumulate_grad_batches)
 
     def _measure(self, window: int) -> None:
         """The run's length follows the loader that Lightning really has, which may be split or reloaded."""

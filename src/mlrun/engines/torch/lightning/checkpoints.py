@@ -1,16 +1,21 @@
 """Lightning's checkpoint as a State, and its way into and out of a Trainer without a file."""
 
 import os
-import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mlrun.engines.torch.lightning.project import weights_of
+from mlrun.engines.torch.arrays import to_torch
+from mlrun.engines.torch.lightning.position import Position
+from mlrun.engines.torch.lightning.project import Project, weights_of
 from mlrun.engines.torch.packing import pack, unpack
+from mlrun.engines.torch.ranks import RANKS
+from mlrun.engines.torch.trainer import mixed
 from mlrun.graph import State
 from mlrun.secrecy import conceal_in
+from mlrun.training.engine import ENGINE_STATE
 
 IN_MEMORY = "mlrun-checkpoint"
 # The Bridge keeps the position, and the config rebuilds the objects, whose arguments only pickle could hold.
@@ -19,30 +24,84 @@ _NOT_KEPT = ("loops", "hyper_parameters", "hparams_name", "hparams_type")
 _RUN_FOLDER = "${run:dir}"
 
 
-def as_state(checkpoint: dict[str, Any], position: dict[str, Any], run: Path) -> State:
-    weights = weights_of(checkpoint["state_dict"])
-    rest = {name: part for name, part in checkpoint.items() if name.removeprefix("datamodule_") not in _NOT_KEPT}
-    rest["state_dict"] = {path: each for path, each in rest["state_dict"].items() if f"model/{path}" not in weights}
-    for folder in (os.path.realpath(run), str(run)):
-        rest["callbacks"] = _rebased(rest["callbacks"], folder, _RUN_FOLDER)
-    return weights | pack({"checkpoint": rest, "position": position})
+class Store:
+    """A Handle's State, as last saved or loaded, and the plugin through which Trainers read and write it."""
 
+    def __init__(self, project: Project, state: State) -> None:
+        self.state, self._run = state, project.folder.parent
+        self.io = mixed(MemoryIO, project.lightning.plugins.io.TorchCheckpointIO)()
 
-def as_checkpoint(state: State, run: Path) -> dict[str, Any] | None:
-    """None before the first step."""
-    checkpoint = unpack(state).get("checkpoint")
-    return checkpoint and checkpoint | {
-        "state_dict": checkpoint["state_dict"] | tensors_of(state),
-        "callbacks": _rebased(checkpoint["callbacks"], _RUN_FOLDER, os.path.realpath(run)),
-    }
+    @property
+    def has_checkpoint(self) -> bool:
+        """False before the first step."""
+        return any(name.startswith(ENGINE_STATE) for name in self.state)
+
+    def position(self) -> Position:
+        return Position(**(unpack(self.state, "position") or {}))
+
+    def own_part(self) -> dict[str, Any] | None:
+        """This rank's. If there are more ranks than there were, they start as copies of the first."""
+        parts = unpack(self.state, "ranks")
+        return self._placed(parts[RANKS.get().rank % len(parts)]) if parts else None
+
+    def ending(self) -> Any:
+        """What `on_train_end` changed in the attributes."""
+        return self._placed(unpack(self.state, "ending"))
+
+    def offer(self, training: bool = False) -> str | None:
+        """A `ckpt_path` for the Trainer."""
+        checkpoint = unpack(self.state, "checkpoint")
+        if not checkpoint:
+            return None
+        weights = (training and unpack(self.state, "before_end")) or tensors_of(self.state)
+        self.io.held = checkpoint | {
+            "state_dict": checkpoint["state_dict"] | weights,
+            "callbacks": self._placed(checkpoint["callbacks"]),
+        }
+        return IN_MEMORY
+
+    def snapshot(self, trainer: Any, position: Position, own_part: Callable[[], dict[str, Any]]) -> State | None:
+        checkpoint, parts = self._dump(trainer), RANKS.get().gather(own_part())
+        if checkpoint is None:
+            return None
+        weights = weights_of(checkpoint["state_dict"])
+        rest = {name: part for name, part in checkpoint.items() if name.removeprefix("datamodule_") not in _NOT_KEPT}
+        rest["state_dict"] = {path: each for path, each in rest["state_dict"].items() if f"model/{path}" not in weights}
+        rest["callbacks"] = self._movable(rest["callbacks"])
+        return weights | pack({"checkpoint": rest, "position": vars(position), "ranks": self._movable(parts)}, True)
+
+    def after_end(self, trainer: Any, state: State | None, changes: Any) -> State | None:
+        """The last State, with what `on_train_end` has changed. A run that is made longer goes on from before that."""
+        checkpoint = self._dump(trainer)
+        if checkpoint is None or state is None:
+            return None
+        before = {name: array for name, array in state.items() if name.startswith("model/")}
+        after, added = weights_of(checkpoint["state_dict"]), {"ending": self._movable(changes)} if changes else {}
+        if before.keys() != after.keys() or any(before[name].tobytes() != after[name].tobytes() for name in after):
+            added["before_end"] = tensors_of(before)
+        return after | pack(unpack(state) | added, True) if added else state
+
+    def _dump(self, trainer: Any) -> dict[str, Any] | None:
+        """None except on rank 0."""
+        trainer.save_checkpoint(IN_MEMORY, weights_only=False)
+        checkpoint, self.io.held = self.io.held, None
+        return checkpoint if RANKS.get().rank == 0 else None
+
+    def _movable(self, value: Any) -> Any:
+        for folder in dict.fromkeys((os.path.realpath(self._run), str(self._run))):
+            value = _rebased(value, folder, _RUN_FOLDER)
+        return value
+
+    def _placed(self, value: Any) -> Any:
+        return _rebased(value, _RUN_FOLDER, os.path.realpath(self._run))
 
 
 def tensors_of(state: State) -> dict[str, torch.Tensor]:
-    return {name.removeprefix("model/"): torch.tensor(state[name]) for name in state if name.startswith("model/")}
+    return {name.removeprefix("model/"): to_torch(state[name]) for name in state if name.startswith("model/")}
 
 
 def _rebased(value: Any, old: str, new: str) -> Any:
-    if isinstance(value, str | Path) and re.match(f"{re.escape(old)}(/|$)", str(value)):
+    if isinstance(value, str | Path) and f"{value}/".startswith(f"{old}/"):
         return type(value)(new + str(value).removeprefix(old))
     if type(value) is dict:
         return {_rebased(key, old, new): _rebased(item, old, new) for key, item in value.items()}

@@ -9,20 +9,20 @@ import torch
 
 from mlrun.data.dataset import flatten, nest
 from mlrun.data.source import Microbatch
+from mlrun.engines.torch.attributes import Attributes
 from mlrun.engines.torch.devices import reseed, snapshot, to_tensor
-from mlrun.engines.torch.lightning.bridge import Bridge, Position
-from mlrun.engines.torch.lightning.checkpoints import IN_MEMORY, MemoryIO, as_checkpoint, as_state, tensors_of
-from mlrun.engines.torch.lightning.loops import attach
-from mlrun.engines.torch.lightning.project import Project
+from mlrun.engines.torch.lightning.bridge import Bridge
+from mlrun.engines.torch.lightning.checkpoints import Store, tensors_of
+from mlrun.engines.torch.lightning.loops import Stock, after_setup, around
+from mlrun.engines.torch.lightning.project import Project, keep_dtypes
 from mlrun.engines.torch.lightning.records import Records
 from mlrun.engines.torch.lightning.strategy import strategy_for
-from mlrun.engines.torch.packing import unpack
-from mlrun.engines.torch.ranks import RANKS
+from mlrun.engines.torch.lightning.watching import watch_objects
 from mlrun.engines.torch.trainer import make_callbacks, mixed, running
 from mlrun.errors import InputError
 from mlrun.graph import Arrays, Program, State
-from mlrun.training.engine import ENGINE_STATE, Course, Handle
-from mlrun.training.loop import Loop
+from mlrun.training.engine import Course, Handle
+from mlrun.training.loop import Loop, ScoringInterrupted
 from mlrun.training.settings import TrainerSettings
 
 if TYPE_CHECKING:
@@ -33,40 +33,52 @@ class LightningHandle(Handle):
     def __init__(self, engine: "TorchEngine", program: Program, state: State, device: torch.device) -> None:
         self._engine, self._device = engine, device
         self._project: Project = program.opaque
-        self._io = mixed(MemoryIO, self._project.lightning.plugins.io.TorchCheckpointIO)()
+        self._store = Store(self._project, state)
+        self._loop: Loop | None = None
+        self._trained: Attributes | None = None
+        self._ending: Any = None
         self.load(state)
 
     def fit(self, loop: Course) -> None:
         if not isinstance(loop, Loop):
             raise InputError("A LightningModule trains one run at a time. Set sweep.stack=false.")
-
-        def save(trainer: Any, position: dict[str, Any]) -> None:
-            trainer.save_checkpoint(IN_MEMORY, weights_only=False)
-            if RANKS.get().rank == 0:
-                self._state = as_state(self._io.held, position, self._project.folder.parent)
-                self._io.held = None
-                loop.save(self._state)
-
-        project, pl, records = self._project, self._project.lightning, self._records()
-        position = Position(**unpack(self._state).get("position", {}))
-        bridge = mixed(Bridge, pl.Callback)(project, loop, records, self._device, position, save)
+        self._loop, project, records = loop, self._project, self._records()
+        bridge = mixed(Bridge, project.lightning.Callback)(project, loop, records, self._store)
         if not bridge.going:
             return
         with self._trainer(loop.recipe.trainer, records, bridge) as trainer:
-            attach(bridge, trainer)
+            bridge.attach(trainer, self._device)
             if self._engine.compile:
                 _compile_parts(project.module)
             reseed(self._device, project.seed, "setup")
-            trainer.fit(project.module, datamodule=project.datamodule, ckpt_path=self._offer_checkpoint())
+            try:
+                trainer.fit(project.module, datamodule=project.datamodule, ckpt_path=self._store.offer(training=True))
+            finally:
+                bridge.save_final()
+        self._trained, self._ending = bridge.replay.watched["objects"], self._store.ending()
 
     def score(self, split: str) -> dict[str, float]:
         """What the module logs over its `val` or `test` loader."""
-        project, records = self._project, self._records()
+        project, records, part = self._project, self._records(), self._store.own_part()
+        trained = part and part["now"]["objects"]
+        if self._trained:  # as a new process would find it
+            self._trained.restore(trained, self._device, only="model")
         with self._trainer(TrainerSettings(epochs=1), records) as trainer, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # `eval` leaves callbacks out
+
+            def loading(load: Stock) -> None:
+                if part and self._store.io.held:  # layers that only a fit's hooks make
+                    for path in set(part["late"]) - set(project.module.state_dict()):
+                        self._store.io.held["state_dict"].pop(path, None)
+                load()
+                for changes in (trained, self._ending):
+                    watch_objects(trainer).restore(changes, self._device)
+
+            after_setup(trainer, loading)
+            around(trainer.test_loop, "_evaluation_step", self._stop_if_interrupted)
             reseed(self._device, project.seed, "setup")
             run = trainer.test if split == "test" else trainer.validate
-            run(project.module, datamodule=project.datamodule, ckpt_path=self._offer_checkpoint(), verbose=False)
+            run(project.module, datamodule=project.datamodule, ckpt_path=self._store.offer(), verbose=False)
         return records.pending.get(split, {})
 
     def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
@@ -87,12 +99,18 @@ class LightningHandle(Handle):
 
     def state(self) -> State:
         """As last saved or loaded."""
-        return dict(self._state)
+        return dict(self._store.state)
 
     def load(self, state: State) -> None:
-        self._state = dict(state)
+        self._store.state = dict(state)
+        self._ending = self._store.ending() or self._ending  # the last checkpoint's holds for the best one too
         # Layers that `setup` makes are not there yet; Lightning loads those.
         self._project.module.load_state_dict(tensors_of(state), strict=False)
+
+    def _stop_if_interrupted(self, step: Stock) -> None:
+        step()
+        if self._loop and self._loop.interrupted:
+            raise ScoringInterrupted
 
     def _records(self) -> Any:
         return mixed(Records, self._project.lightning.loggers.Logger)(self._project.lightning, self._project.folder)
@@ -103,19 +121,16 @@ class LightningHandle(Handle):
         callbacks = [*first, *make_callbacks(engine)]
         arguments = self._project.trainer_arguments(engine, settings)
         arguments |= strategy_for(pl, engine, self._device, self._project.seed)
-        arguments |= {"logger": records, "callbacks": callbacks, "plugins": [self._io]}
+        arguments |= {"logger": records, "callbacks": callbacks, "plugins": [self._store.io]}
         # The switch allows the user's ModelCheckpoint, but without one it adds Lightning's own.
         arguments["enable_checkpointing"] = any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks)
         # On a resume, the sanity check would disturb what callbacks have restored.
-        if any(name.startswith(ENGINE_STATE) for name in self._state):
+        if self._store.has_checkpoint:
             arguments["num_sanity_val_steps"] = 0
         with running(pl, engine, **arguments) as trainer:
             records.trainer = trainer
+            keep_dtypes(trainer)
             yield trainer
-
-    def _offer_checkpoint(self) -> str | None:
-        self._io.held = as_checkpoint(self._state, self._project.folder.parent)
-        return IN_MEMORY if self._io.held else None
 
 
 def _compile_parts(module: torch.nn.Module) -> None:

@@ -1,5 +1,6 @@
 """One step and one validation of a throwaway copy, to learn before a run begins what only Lightning can tell."""
 
+import inspect
 import math
 from collections.abc import Sized
 from dataclasses import dataclass, field
@@ -7,9 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from mlrun.engines.torch.attributes import Attributes
 from mlrun.engines.torch.devices import occupying, reseed
-from mlrun.engines.torch.lightning.project import Project
+from mlrun.engines.torch.lightning.parameters import train_pretrained_parts
+from mlrun.engines.torch.lightning.project import Project, keep_dtypes
 from mlrun.engines.torch.lightning.records import Records, filed_as
+from mlrun.engines.torch.lightning.watching import watch_loaders, watch_objects
 from mlrun.engines.torch.trainer import lightning_for, make_callbacks, mixed, running
 from mlrun.errors import InputError
 from mlrun.training.settings import TrainerSettings
@@ -27,6 +31,8 @@ class Findings:
     lr: float = 0.0
     size: int = 0  # trained values
     logged: dict[str, str] = field(default_factory=dict)  # from mlrun's name to the module's
+    unsaved: tuple[str, ...] = ()  # attributes that change and cannot be saved
+    woken: list[str] = field(default_factory=list)  # parts that arrived in eval mode, and are trained
 
 
 def probe(project: Project, engine: "TorchEngine", settings: TrainerSettings) -> Findings:
@@ -43,6 +49,7 @@ def probe(project: Project, engine: "TorchEngine", settings: TrainerSettings) ->
         arguments |= {"enable_model_summary": False}
         with running(pl, engine, **arguments) as trainer:
             records.trainer = trainer
+            keep_dtypes(trainer)
             reseed(device, project.seed, "probe")
             trainer.fit(project.module, datamodule=project.datamodule)
     found = observer.found
@@ -66,20 +73,28 @@ def _steps_per_epoch(trainer: Any, engine: "TorchEngine") -> int | None:
 class _Observer:
     def __init__(self) -> None:
         self.found = Findings()
+        self._watched: list[Attributes] = []
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         averaging = lightning_for([module]).callbacks.StochasticWeightAveraging
         if any(isinstance(each, averaging) for each in trainer.callbacks):
             raise InputError(
-                "StochasticWeightAveraging puts its weights in place after the last checkpoint, so they would be lost. "
+                "StochasticWeightAveraging lengthens the run and replaces its scheduler, so it could not be resumed. "
                 "Use Lightning's WeightAveraging."
             )
+        if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+            raise InputError("training_step takes dataloader_iter, whose place no checkpoint holds. Take a batch.")
         # Those that the module configures for itself would write this copy's weights where the user's belong.
         trainer.callbacks = [each for each in trainer.callbacks if each not in trainer.checkpoint_callbacks]
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        self.found.woken = train_pretrained_parts(trainer)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         found = self.found
         if found.batch is None:
+            # A resume runs the hooks up to here again.
+            self._watched = [watch_objects(trainer), watch_loaders(trainer, "train")]
             found.batch = module.transfer_batch_to_device(batch, torch.device("cpu"), 0)
             dataset = getattr(trainer.train_dataloader, "dataset", None)
             found.rows = len(dataset) if isinstance(dataset, Sized) else None
@@ -90,6 +105,9 @@ class _Observer:
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if ends_update(trainer, batch_idx):
             stop_with_validation(trainer)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self.found.unsaved = tuple(name for watched in self._watched for name in watched.unsaved())
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         self.note(trainer, "train")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from mlrun.engines.torch.devices import snapshot
+from mlrun.engines.torch.arrays import convert_module, to_numpy
 from mlrun.engines.torch.lightning.loaders import defines
 from mlrun.engines.torch.trainer import lightning_for
 from mlrun.graph import State
@@ -27,11 +27,11 @@ class Project:
     folder: Path  # for what Lightning and the user's code write
     train_batch: Any = None  # the first, as `training_step` gets it, on the CPU
     monitored: str | None = None  # as the module logs it
+    unsaved: tuple[str, ...] = ()  # what the launch has named as changing but not saved
 
     def __post_init__(self) -> None:
         self.lightning = lightning_for([self.module, self.datamodule])
-        if self.dtype == "float64":
-            self.module.double()
+        convert_module(self.module, getattr(torch, self.dtype))
 
     def has_split(self, split: str) -> bool:
         step = "validation_step" if split == "val" else f"{split}_step"
@@ -60,9 +60,20 @@ class Project:
         return arguments
 
 
+def keep_dtypes(trainer: Any) -> None:
+    """Lightning's float64 would also widen a part that the module keeps in half precision, and no complex one."""
+    if trainer.precision == "64-true":
+
+        def convert(module: Any) -> Any:
+            module._dtype = torch.float64
+            return convert_module(module, torch.float64)
+
+        trainer.precision_plugin.convert_module = convert
+
+
 def weights_of(state_dict: dict[str, Any]) -> State:
     return {
-        f"model/{path}": snapshot(value)
+        f"model/{path}": to_numpy(value)
         for path, value in state_dict.items()
         if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
     }

@@ -1,55 +1,60 @@
-"""What an epoch has added up so far, which Lightning's checkpoint leaves out. A scheduler may be watching it."""
+"""What `self.log` has added up so far in an epoch. Lightning's checkpoint leaves it out; a scheduler may watch it."""
 
-from collections.abc import Iterator
+import sys
 from typing import Any
 
 import torch
-from torchmetrics import Metric
+from lightning_utilities import apply_to_collection
+
+_SUMS = ("value", "cumulated_batch_size", "_forward_cache", "_update_count", "_defaults", "has_reset")
 
 
-def metric_states(module: torch.nn.Module) -> dict[str, Any]:
-    """Of the torchmetrics that have been updated since their last reset."""
-    states = {}
-    for path, metric in _metrics(module):
-        state = metric.metric_state
-        parts = [part for value in state.values() for part in (value if isinstance(value, list) else [value])]
-        if metric.update_called and all(map(torch.is_tensor, parts)):
-            states[path] = metric.update_count, _moved(state, torch.device("cpu"))
-    return states
+def moved(values: Any, device: torch.device | str) -> Any:
+    """A copy."""
+    return apply_to_collection(values, torch.Tensor, lambda tensor: tensor.detach().to(device, copy=True))
+
+
+def logged_values(trainer: Any) -> dict[str, Any]:
+    """A logged torchmetric is given by its path. Its own state is among the module's attributes."""
+    paths = {id(module): path for path, module in trainer.lightning_module.named_modules()}
+    saved = {}
+    for key, entry in _results(trainer).items():
+        meta, path = entry.meta, paths.get(id(entry.value))
+        if meta.sync.group is None and (entry.is_tensor or path):
+            sums = {name: getattr(entry, name) for name in _SUMS[bool(path) :] if hasattr(entry, name)}
+            arguments = vars(meta) | {"reduce_fx": meta.reduce_fx.__name__, "_sync": None}
+            saved[key] = [arguments, [meta.sync.should, meta.sync.rank_zero_only], path, moved(sums, "cpu")]
+    return saved
+
+
+def restore_logged_values(trainer: Any, saved: dict[str, Any], device: torch.device) -> None:
+    results = _results(trainer)
+    home: Any = sys.modules[type(results).__module__]
+    results.clear()
+    for key, (arguments, (synced, rank_zero_only), path, sums) in saved.items():
+        meta = home._Metadata(**arguments)
+        meta.sync = home._Sync(trainer.strategy.reduce, synced and trainer.world_size > 1, rank_zero_only)
+        entry = results[key] = home._ResultMetric(meta, path is None)
+        vars(entry).update(moved(sums, device))
+        if path:
+            entry.value = trainer.lightning_module.get_submodule(path)
 
 
 def restore_metrics(module: torch.nn.Module, states: dict[str, Any]) -> None:
-    for path, metric in _metrics(module):
-        if path in states:
-            metric._update_count, state = states[path]
-            for name, value in _moved(state, metric.device).items():
-                setattr(metric, name, value)
-
-
-def _metrics(module: torch.nn.Module) -> Iterator[tuple[str, Metric]]:
-    return ((path, each) for path, each in module.named_modules() if isinstance(each, Metric))
-
-
-def _moved(state: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    def move(value: Any) -> Any:
-        return list(map(move, value)) if isinstance(value, list) else value.detach().to(device, copy=True)
-
-    return {name: move(value) for name, value in state.items()}
-
-
-def logged_sums(trainer: Any) -> dict[str, Any]:
-    """Of the values logged with `on_epoch=True`."""
-    return {key: _moved(entry.metric_state, torch.device("cpu")) for key, entry in _entries(trainer).items()}
+    """From a Position's `torchmetrics`."""
+    for path, (count, state) in states.items():
+        metric: Any = module.get_submodule(path)
+        vars(metric).update(moved(state, metric.device), _update_count=count)
 
 
 def add_logged_sums(trainer: Any, sums: dict[str, Any]) -> None:
-    """Takes from `sums` those that have been logged again, since only then has Lightning a place for them."""
-    for key, entry in _entries(trainer).items():
-        for name, earlier in _moved(sums.pop(key, {}), entry.value.device).items():
-            extreme = entry.meta.is_max_reduction or entry.meta.is_min_reduction
-            setattr(entry, name, (entry.meta.reduce_fx if extreme else torch.add)(earlier, getattr(entry, name)))
+    """Takes from a Position's `sums` those that have been logged again, since only then is there a place for them."""
+    for key, entry in _results(trainer).items():
+        if key in sums:
+            for name, earlier in moved(sums.pop(key), entry.value.device).items():
+                extreme = entry.meta.is_max_reduction or entry.meta.is_min_reduction
+                setattr(entry, name, (entry.meta.reduce_fx if extreme else torch.add)(earlier, getattr(entry, name)))
 
 
-def _entries(trainer: Any) -> dict[str, Any]:
-    results = trainer.fit_loop.epoch_loop._results
-    return {key: each for key, each in results.items() if each.is_tensor and each.meta.on_epoch and not each.has_reset}
+def _results(trainer: Any) -> Any:
+    return trainer.fit_loop.epoch_loop._results

@@ -1,4 +1,4 @@
-"""Slurm sends TERM to every process of a job. torch's loader workers die of it, and that would fail the last step."""
+"""Loader workers that a run can stop and resume with."""
 
 import os
 import signal
@@ -11,10 +11,18 @@ from torch.utils.data import DataLoader
 
 
 class KeepingWorkers:
-    """A strategy whose loaders' workers heed TERM only from their owner, since that is how torch ends them."""
+    """A strategy whose loaders' workers last one epoch, and heed TERM only from their owner.
+
+    Slurm sends TERM to every process of a job. torch's workers die of it, and that would fail the last step.
+    """
 
     def process_dataloader(self, loader: Any) -> Any:
-        if isinstance(loader, DataLoader) and loader.num_workers and not isinstance(loader.worker_init_fn, _Start):
+        if not isinstance(loader, DataLoader) or not loader.num_workers:
+            return loader
+        # Workers that stay carry their generators from epoch to epoch, where no checkpoint can reach them.
+        vars(loader)["persistent_workers"] = False
+        # macOS cannot tell who sent a signal, and has no Slurm to send one.
+        if hasattr(signal, "sigwaitinfo") and not isinstance(loader.worker_init_fn, _Start):
             loader.worker_init_fn = _Start(os.getpid(), loader.worker_init_fn)
         return loader
 
