@@ -173,7 +173,7 @@ REFUSED = {
     "a value as target": (CLEAN, {"target": "setosa"}, "no column 'setosa'.* Its columns are: length, Leaf colour"),
     "unknown ignored": (CLEAN, {"ignore": ("idd",)}, "no column 'idd', which data.ignore names"),
     "one class": (as_csv(ROWS[::3]), {}, "one class only, 'setosa'"),
-    "same name twice": (as_csv(ROWS, ["a", "a", *NAMES[2:]]), {}, "line 1: 2 columns are named 'a'"),
+    "same name twice": (as_csv(ROWS, ["species", *NAMES[1:]]), {}, "line 1: 2 columns are named 'species'"),
     "empty": ("", {}, "is empty"),
     "header only": (LINES[0], {}, "no rows of data"),
     "binary": (bytes(range(256)) * 9, {}, "not a text file"),

@@ -160,6 +160,11 @@ def test_a_header_of_two_rows(header, ranges, target, names):
     assert cells(as_csv([*header, *FILLED], None), target) == expected
 
 
+def test_columns_of_one_name_are_numbered(caplog):
+    assert cells("As of,,May\nx,x,y\n1,2,a\n")[0] == ["x (1)", "x (2)", "y"]
+    assert "several columns are named 'x'" in caplog.text
+
+
 def test_row_names_as_r_writes_them():
     assert cells('"x" "y"\n"1" 5 "a"\n"2" 6 "b"\n', separator=" ")[:2] == [["column_1", "x", "y"], ["1", "5", "a"]]
 

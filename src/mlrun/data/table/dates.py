@@ -79,6 +79,11 @@ def is_date(cell: str, version: int = VERSION) -> bool:
     return bool(_NAMED.fullmatch(_MONTH.sub("@", day))) or any(form.fullmatch(day) for form in _PERIODS)
 
 
+def is_day_number(cell: str) -> bool:
+    """Whether, among dates, it is one that has lost its format in a spreadsheet."""
+    return bool(re.fullmatch("[2-5][0-9]{4}", cell))
+
+
 def holds_dates(cells: Cells) -> bool:
     return bool(pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type))
 
@@ -175,6 +180,8 @@ def _read_day(day: str, day_first: bool, column: Mapping[str, Any]) -> datetime.
 
     if re.fullmatch(r"[0-9]{4}(-?)[0-9]{2}\1[0-9]{2}", day):
         return datetime.date.fromisoformat(day)
+    if is_day_number(day):
+        return datetime.date(1970, 1, 1) + datetime.timedelta(int(day) - _SPREADSHEET_1970)
     if re.fullmatch(_LONG_YEAR, day):  # among dates that are better known
         return datetime.date(int(day), 1, 1)
     if not is_date(day):

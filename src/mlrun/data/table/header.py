@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mlrun.data.listing import shown
+from mlrun.data.listing import shown, some
 from mlrun.data.table.chunk import Reading, check_size, folded
 from mlrun.data.table.dates import is_date
 from mlrun.data.table.numbers import as_amount, is_number
@@ -80,7 +80,8 @@ def find_header(path: Path, rows: Sequence[Row], reading: Reading) -> Header:
         cells, body = _whole_header(path, rows, index, reading)
     least = max(column for column, name in enumerate(cells) if name) + 1
     names = [name or unnamed(column) for column, name in enumerate(cells)]
-    return Header(distinct_names(f"{path}, line {rows[index].line}", names), least, body)
+    place = f"{path}, line {rows[index].line}"
+    return Header(distinct_names(place, _numbered(place, names, reading)), least, body)
 
 
 def distinct_names(place: str, names: list[str]) -> list[str]:
@@ -142,7 +143,8 @@ def _whole_header(path: Path, rows: Sequence[Row], index: int, reading: Reading)
     names, body = _tidy(rows[index].cells), index + 1
     if index and rows[index - 1].line == rows[index].line - 1 and sum(map(bool, _tidy(rows[index - 1].cells))) > 1:
         above = _tidy(rows[index - 1].cells, len(names))
-        names = _joined(above, names) if _has_gaps_or_repeats(names) else names
+        joined = _joined(above, names)
+        names = joined if _has_gaps_or_repeats(names) and not _repeats(joined) else names
     count = next((count for count in (2, 1) if _are_more_names(names, rows[body:], count, reading)), 0)
     for row in rows[body : body + count]:
         log.warning("%s, line %d: this row is taken as part of the header, not as data.", path, row.line)
@@ -204,7 +206,22 @@ def _mostly_values(column: Counter[str], reading: Reading) -> bool:
 
 
 def _has_gaps_or_repeats(names: list[str]) -> bool:
-    return "" in names or len(set(names)) < len(names)
+    return "" in names or bool(_repeats(names))
+
+
+def _repeats(names: list[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if name and count > 1]
+
+
+def _numbered(place: str, names: list[str], reading: Reading) -> list[str]:
+    """Columns of one name are told apart by their order, unless that name is wanted: then nothing says which."""
+    expected = set(map(folded, reading.expected))
+    counts = {name: itertools.count(1) for name in _repeats(names) if folded(name) not in expected}
+    if counts:
+        log.warning(
+            "%s: several columns are named %s, so (1), (2) and so on are added.", place, some(map(shown, counts))
+        )
+    return [f"{name} ({next(counts[name])})" if name in counts else name for name in names]
 
 
 def _joined(upper: list[str], lower: list[str]) -> list[str]:

@@ -12,7 +12,15 @@ import pyarrow as pa
 from mlrun.data.listing import shown
 from mlrun.data.table.amounts import Notation, common_style, factor, is_measure
 from mlrun.data.table.chunk import Cells, Chunk
-from mlrun.data.table.dates import are_day_numbers, date_style, find_day_first, holds_dates, is_date, read_dates
+from mlrun.data.table.dates import (
+    are_day_numbers,
+    date_style,
+    find_day_first,
+    holds_dates,
+    is_date,
+    is_day_number,
+    read_dates,
+)
 from mlrun.data.table.numbers import (
     FALSE,
     TRUE,
@@ -57,7 +65,10 @@ def infer_kind(chunk: Chunk, name: str) -> dict[str, Any]:
     if not len(present):
         return {"name": name, "kind": "number"}
     sample = _sample(present, version)
-    if _mostly(sample, (cell for cell in sample if is_date(cell, version))) and not _are_seasons(sample, version):
+    dates = [cell for cell in sample if is_date(cell, version)]
+    if dates and version > 1:
+        dates += filter(is_day_number, sample)
+    if _mostly(sample, dates) and not _are_seasons(sample, version):
         style = date_style(sample) if version > 1 else {}
         return {"name": name, "kind": "date", "day_first": find_day_first(chunk, name), **style}
     if version > 1 and _mostly(sample, filter(is_time, sample)) and (style := time_style(sample) or {}):
