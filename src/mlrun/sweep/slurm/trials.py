@@ -72,7 +72,7 @@ def _submit(ledger: Ledger, numbers: Sequence[int], may_wait: bool) -> str:
         words = "Slurm, with no new job"
     else:
         words = f"Slurm {'jobs' if arrays[1:] else 'job'} {', '.join(arrays)}"
-        words += f", {parallel} at a time" if parallel else ""
+        words += f"; at most {parallel} at a time" if parallel else ""
     return f"{words}; {len(waiting):,} more will follow, under your limit on submitted jobs" if waiting else words
 
 

@@ -44,7 +44,7 @@ def wait_for(look: Callable[[Queue], Sequence[str]]) -> Queue:
 
 def _news(queue: Queue) -> Iterator[str]:
     for run, job in queue.pending.values():
-        if job.requeued:
+        if job.requeued and run.step:
             yield f"{run.id} is back in the queue, and will go on from step {run.step:,}."
         if job.reason not in _ROUTINE:
             yield f"Waiting in the queue. Slurm's reason: {job.reason}"
