@@ -15,6 +15,7 @@ from popxl_engine.target import NUMPY, engine
 RNG = np.random.default_rng(0)
 TIED, IMAGES = RNG.integers(-1, 2, (3, 4)).astype(float), RNG.integers(0, 2, (2, 3, 7, 6)).astype(float)
 WHOLE, FLAGS = RNG.integers(-5, 5, (3, 3)), RNG.random((3, 3)) > 0.5
+GAPS = np.array([[1, np.nan, 2], [-np.inf, -np.inf, -np.inf], [np.inf, -np.inf, 0]])
 WIDE = np.concatenate([np.linspace(-30, 30, 61), [-1e4, 1e4]])
 
 
@@ -41,6 +42,17 @@ CASES = {
     "pool-blank": (pool((2, 3), (1, 2), (1, 0)), IMAGES * 0),
     "pool-detached": (lambda x: pool((3, 2), (2, 1), (1, 0))(x.detach()), IMAGES - 2),
     "clip-on-bounds": (lambda x: x.clip(-1, 0), TIED),
+    "root-of-clipped": (lambda x: x.clip(min=0).sqrt(), np.array([-1.0, 4.0])),
+    "root-of-relu": (lambda x: x.relu().sqrt(), np.array([-1.0, 4.0])),
+    "root-of-maximum": (lambda x: np.maximum(x, 0).sqrt(), np.array([-1.0, 4.0])),
+    "root-of-pooled": (lambda x: pool((1, 2), (1, 2), (0, 0))(x).sqrt(), np.array([[[[-1.0, 0.0, 1.0, 4.0]]]])),
+    "nan-in-relu": (lambda x: x.detach().relu(), GAPS),
+    "nan-in-maximum": (lambda x: np.maximum(x.detach(), x.detach().T), GAPS),
+    "nan-in-max": (lambda x: x.detach().max(1), GAPS),
+    "nan-in-argmax": (lambda x: x.argmax(1), GAPS),
+    "nan-in-pool": (lambda x: pool((1, 2), (1, 1), (0, 0))(x.detach()), GAPS[None, None]),
+    "detour": (lambda x: (x.exp() * 2).detach().sin() * x.exp() + (x.exp() > 1) * x, TIED),
+    "used-and-given-out": (lambda x: (y := x * 2).relu() + y * y, TIED),
     "kinks-at-zero": (lambda x: x.abs() + x.relu() * 2 + x.sigmoid() * 4 + x.softplus() * 8 + x**0 + x**2, TIED),
     "sigmoid-tails": (lambda x: x.sigmoid().log(), WIDE[:-2]),
     "softplus-tails": (lambda x: x.softplus().log(), WIDE[:-2]),
@@ -102,6 +114,16 @@ def test_value_and_gradient_equal_numpy(results, case):
     assert len(names) >= 2
     for name in names:
         np.testing.assert_allclose(ours[name], expected[name], rtol=1e-5, atol=1e-5, strict=True, err_msg=name)
+
+
+def test_an_infinite_gradient_stops_where_a_value_was_not_chosen():
+    def record(tracer):
+        return {"objective": tracer.declare("model/x", Tensor(x, requires_grad=True)).clip(min=0).sqrt().sum()}
+
+    x = np.array([-1, 4], "f")
+    program = Program("portable", "float32", ("model/x",), {1: trace(record)}, {}, {}, Graph((), ()))
+    with engine().open(program, {"model/x": x}) as handle:
+        assert handle.gradients(Microbatch({"weight": np.ones(1, "f")}, 1, None))[1]["model/x"].tolist() == [0, 0.25]
 
 
 def test_every_primitive_is_lowered():

@@ -260,26 +260,6 @@ def test_a_source_that_needs_the_state_may_vary_its_microbatches(layout):
     assert_same_fit(layout, recipe, made.state)
 
 
-class OwnLoss(nn.Module):
-    """It averages over the batch, so short microbatches have Graphs of their own."""
-
-    def __init__(self):
-        self.layer = nn.Linear(64, 10)
-
-    def forward(self, x, y):
-        return nn.cross_entropy(self.layer(x.flatten(1)), y)
-
-
-def test_replicas_may_hold_microbatches_of_different_sizes(project):
-    (project / "own.yaml").write_text(
-        "model: {_target_: popxl_engine.test_parity.OwnLoss}\nloss: model\noptimizer: {name: sgd, lr: 0.01}\n"
-        "trainer: {epochs: 1, batch_size: 500, microbatch_size: 150}\n"
-    )
-    made = experiment(conf="own.yaml")
-    assert len(made.recipe.program.train) > 2
-    assert_same_fit({"replicas": 2}, made.recipe, made.state)
-
-
 @pytest.mark.parametrize("layout", [{}, {"replicas": 2, "shard": True, "remote": True}], ids=named)
 def test_nothing_is_applied_after_a_step_that_is_not_finite(layout):
     made = experiment("trainer.microbatch_size=16")

@@ -163,7 +163,7 @@ class Session:
         """Walks `tensors` twice and returns views of the host's buffers, as the SDK does."""
         for t in tensors:
             if not isinstance(t, (Constant, Variable)):
-                raise TypeError(f"Only a Variable or a Constant has data on the host, not {t}.")
+                raise TypeError(f"{t} is not of type Constant or Variable, so it has no data on the host.")
             if isinstance(t, Variable):
                 self._require_compiled(t)
                 if self.is_attached and self._host_is_stale:
@@ -184,7 +184,7 @@ class Session:
         """When attached this uploads every variable, so the others return to their last downloaded values."""
         for variable, data in tensors.items():
             if not isinstance(variable, Variable):
-                raise TypeError(f"Only a Variable can be written, not {variable}.")
+                raise TypeError(f"Tensor {variable.id} is not of type Variable, so it cannot be written.")
             self._require_compiled(variable)
             if isinstance(data, numbers.Number):
                 data = np.array(data).astype(variable.dtype.as_numpy())

@@ -130,6 +130,11 @@ class Tensor:
     def rank(self) -> int:
         return len(self._shape)
 
+    def strides(self, shape: Sequence[int] | None = None) -> tuple[int, ...]:
+        """In bytes."""
+        sizes = self.shape if shape is None else shape
+        return tuple(math.prod(sizes[axis + 1 :]) * self._dtype._numpy.itemsize for axis in range(len(sizes)))
+
     @property
     def nelms(self) -> int:
         return math.prod(self._shape)

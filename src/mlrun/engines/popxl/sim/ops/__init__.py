@@ -42,6 +42,7 @@ from .indexing import dynamic_slice, dynamic_update, dynamic_update_, gather, on
 from .layers import batch_norm_inference, group_norm, layer_norm, nll_loss, nll_loss_with_softmax_grad, softmax
 from .logic import equal, greater, isfinite, isinf, isnan, logical_and, logical_not, logical_or, where
 from .pools import average_pool, max_pool
+from .printing import print_tensor
 from .products import conv, matmul
 from .randomness import dropout, random_normal, random_uniform, split_random_seed
 from .reductions import (
@@ -157,6 +158,7 @@ __all__ = [
     "nll_loss_with_softmax_grad",
     "onehot",
     "pow",
+    "print_tensor",
     "prod",
     "random_normal",
     "random_uniform",

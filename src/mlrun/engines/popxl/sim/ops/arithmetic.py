@@ -38,6 +38,11 @@ def _floating_in_place(name: str, kernel: Kernel, t: Tensor) -> Tensor:
     return update(name, kernel, [t])
 
 
+def _binary(*rules: Kernel) -> list[Vjp]:
+    """As in the SDK, each gradient takes both operands and the result, so all three are kept as activations."""
+    return [Vjp(lambda dy, a, b, _, rule=rule: rule(dy, a, b), 0, 1, OUTPUT) for rule in rules]
+
+
 def add(lhs: Tensor, rhs: Tensor) -> Tensor:
     return _numeric("add", np.add, [lhs, rhs], PASS, PASS)
 
@@ -52,14 +57,14 @@ def sub(lhs: Tensor, rhs: Tensor) -> Tensor:
 
 
 def mul(lhs: Tensor, rhs: Tensor) -> Tensor:
-    return _numeric("mul", np.multiply, [lhs, rhs], Vjp(np.multiply, 1), Vjp(np.multiply, 0))
+    return _numeric("mul", np.multiply, [lhs, rhs], *_binary(lambda dy, a, b: dy * b, lambda dy, a, b: dy * a))
 
 
 def div(lhs: Tensor, rhs: Tensor) -> Tensor:
     """Integers round towards zero, as in C."""
     require_in_graph("div", lhs)
     kernel: Kernel = (lambda a, b: (a - np.fmod(a, b)) // b) if lhs.dtype.is_int else np.divide
-    return _numeric("div", kernel, [lhs, rhs], Vjp(np.divide, 1), Vjp(lambda dy, a, b: -dy * a / (b * b), 0, 1))
+    return _numeric("div", kernel, [lhs, rhs], *_binary(lambda dy, a, b: dy / b, lambda dy, a, b: -dy * a / (b * b)))
 
 
 def fmod(lhs: Tensor, rhs: Tensor) -> Tensor:

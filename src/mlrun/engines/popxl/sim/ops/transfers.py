@@ -38,7 +38,7 @@ def host_store(d2h_stream: DeviceToHostStream, t: Tensor) -> None:
         device.next_row(d2h_stream)[...] = value
         return []
 
-    record(Op("host_store", [t], run=run, access=Access(d2h_stream, writes=True)))
+    record(Op("host_store", [t], run=run, access=Access(d2h_stream, writes=True)), crosses_ipus=True)
 
 
 def _address(name: str, buffer: RemoteBuffer, offset: int | Tensor, writes: bool) -> tuple[Tensor, Access]:
