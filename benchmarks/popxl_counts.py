@@ -1,6 +1,5 @@
 """What the popxl simulator can honestly count, for digits_mlp. It says nothing about an IPU's speed."""
 
-import time
 from pathlib import Path
 
 from mlrun.experiment.assemble import assemble
@@ -11,6 +10,7 @@ LAYOUTS = [
     "steps_per_call=1",
     "steps_per_call=8",
     "steps_per_call=45",
+    "precision=16-mixed",
     "replicas=2 shard=true",
     "replicas=4",
     "replicas=4 shard=true",
@@ -32,26 +32,20 @@ class Discard:
 def measure(layout: str) -> dict[str, float]:
     settings = ["engine=popxl", "engine.device=sim", *(f"engine.{each}" for each in layout.split())]
     experiment = assemble(load_config("digits_mlp", settings)[0], Path("unused"))
-    loop, start = Loop(experiment.recipe, Discard()), time.perf_counter()
+    loop = Loop(experiment.recipe, Discard())
     with experiment.engine.open(experiment.recipe.program, experiment.state) as handle:
         handle.fit(loop)
         counts = handle.counters()
-    seconds = time.perf_counter() - start
-    return {**counts, "epochs": loop.epoch, "accuracy": loop.progress.metrics["val/accuracy"], "seconds": seconds}
+    return {**counts, "epochs": loop.epoch, "accuracy": loop.progress.metrics["val/accuracy"]}
 
 
 if __name__ == "__main__":
     print(
-        "| `engine.` settings, simulated | Compilations | Host calls per epoch | State bytes per replica, on chip "
-        "| Remote | Share of the whole | Accuracy | Simulator's seconds |\n" + "| --- " * 8 + "|"
+        "| `engine.` settings, simulated | Compilations | Host calls per epoch | Peak bytes per replica, on chip "
+        "| Of which State | Remote | Accuracy |\n" + "| --- " * 7 + "|"
     )
-    whole = 0
     for layout in LAYOUTS:
         found = measure(layout)
-        on_chip, remote = found["on_chip_bytes_per_replica"], found["remote_bytes_per_replica"]
-        whole = whole or on_chip
-        print(
-            f"| `{layout}` | {found['compilations']} | {found['host_calls'] / found['epochs']:g} | {on_chip:,} | "
-            f"{remote:,} | {(on_chip + remote) / whole:.3f} | {found['accuracy']:.3f} | {found['seconds']:.1f} |",
-            flush=True,
-        )
+        sizes = " | ".join(f"{found[f'{place}_bytes_per_replica']:,}" for place in ("on_chip", "variable", "remote"))
+        calls = found["host_calls"] / found["epochs"]
+        print(f"| `{layout}` | {found['compilations']} | {calls:g} | {sizes} | {found['accuracy']:.3f} |", flush=True)

@@ -127,6 +127,12 @@ def test_tied_embeddings_have_the_same_gradients():
     assert_same_gradients(*transformer(), text(2))
 
 
+def test_ignored_labels_have_the_same_gradients():
+    batch = text(2)
+    batch.arrays["y"] = np.where(batch.arrays["y"] % 3, batch.arrays["y"], -100)
+    assert_same_gradients(*transformer(), batch)
+
+
 @pytest.mark.parametrize(("name", "value"), [("x", 11), ("x", -1), ("y", 11), ("y", -1)])
 def test_an_index_out_of_range_is_refused(name, value):
     batch = text(2)
@@ -171,6 +177,8 @@ class Counting(nn.Module):
 @pytest.mark.parametrize("layout", [{}, {"replicas": 2, "shard": True, "remote": True}], ids=named)
 def test_state_of_every_type_is_kept_and_loaded(layout):
     program, state, hyper = program_of(Counting(), nn.MSELoss("none"), text(0), text(1))
+    if layout:  # replicas cannot carry buffers, so these are treated as BatchNorm's are
+        program = dataclasses.replace(program, carried=())
     state["engine/of_another"] = np.array(0.1)
     step, found = Step([text(seed) for seed in range(3)], hyper, {}), []
     for each in (engine(**layout), NUMPY):
@@ -179,7 +187,8 @@ def test_state_of_every_type_is_kept_and_loaded(layout):
             handle.load(handle.state() | {"model/spare": np.ones(3, "f")})
             handle.train([step]), handle.train([step])
             found.append(handle.state())
-    assert found[0]["model/seen"].tolist() == [3 * text(0).arrays["x"].sum()] * 2
+    counted = step.microbatches[:1] if layout else step.microbatches
+    assert found[0]["model/seen"].tolist() == [3 * sum(batch.arrays["x"].sum() for batch in counted)] * 2
     for name, expected in found[1].items():
         np.testing.assert_allclose(found[0][name], expected, rtol=1e-5, strict=True)
 

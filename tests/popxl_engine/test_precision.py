@@ -21,13 +21,13 @@ def test_digits_are_learnt_as_in_float32(project):
 
 
 def test_a_resume_keeps_the_loss_scale(project):
-    settings = ["model.hidden=[15]", "scheduler=constant", "trainer.epochs=null", "trainer.validate_every_steps=10"]
-    settings += overrides(**MIXED, replicas=2, shard=True)
-    unbroken = mlrun.train("digits_mlp", [*settings, "trainer.max_steps=30"])
-    resumed = mlrun.resume(mlrun.train("digits_mlp", [*settings, "trainer.max_steps=10"]), ["trainer.max_steps=30"])
-    assert saved(resumed.dir)[SCALE][1] > 20
+    settings = ["model.hidden=[15]", "scheduler=constant", "trainer.batch_size=256"]
+    settings += overrides(**MIXED, replicas=2, shard=True, steps_per_call=3)
+    unbroken = mlrun.train("digits_mlp", [*settings, "trainer.epochs=2"])
+    resumed = mlrun.resume(mlrun.train("digits_mlp", [*settings, "trainer.epochs=1"]), ["trainer.epochs=2"])
+    assert saved(resumed.dir)[SCALE].tolist() == [2**16, 12]
     assert_same_run(resumed.dir, unbroken.dir)
-    assert SCALE not in saved(mlrun.resume(resumed, ["trainer.max_steps=31", "engine.precision=null"]).dir)
+    assert SCALE not in saved(mlrun.resume(resumed, ["trainer.epochs=3", "engine.precision=null"]).dir)
 
 
 @pytest.mark.parametrize(

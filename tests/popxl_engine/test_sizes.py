@@ -45,6 +45,18 @@ def test_a_step_may_hold_microbatches_of_two_sizes(project, layout):
     assert_same_fit(layout, made.recipe, made.state)
 
 
+@pytest.mark.parametrize("left_over", [1, 2])
+def test_batch_norm_and_class_weights_with_a_short_last_batch(left_over):
+    made = experiment(
+        *("model.hidden=[5]", "model.batch_norm=true", "loss=cross_entropy", "loss.class_weights=balanced"),
+        *("optimizer=sgd", "trainer.epochs=2", "trainer.microbatch_size=256"),
+        f"trainer.batch_size={len(experiment().data.splits['train']) - left_over}",
+    )
+    assert min(made.recipe.program.train) == left_over
+    assert "divisor" in dict(made.recipe.program.train[256].outputs)
+    assert_same_fit({"replicas": 2, "shard": True, "steps_per_call": 2}, made.recipe, made.state)
+
+
 WEIGHT, TRAIL = "model/w", "model/trail"
 
 

@@ -20,7 +20,7 @@ def test_gradients_follow_the_requested_order():
         assert info.fwd_parent_ins_to_grad_parent_outs(site, grad_site) == dict(
             zip((b, a), grad_site.outputs, strict=True)
         )
-        assert [each.connection_type.name for each in info.expected_inputs] == ["FwdGrad", "FwdGrad", "Fwd", "Fwd"]
+        assert [each.connection_type.name for each in info.expected_inputs] == ["FwdGrad"] * 2 + ["Fwd"] * 3
         return grad_site.outputs
 
     assert evaluate(build, 2.0, 3.0) == [21, 31]

@@ -62,6 +62,9 @@ def require_fit(program: Program, layout: Layout, accumulates: bool = False) -> 
     if not program.train:
         return
     needed, activations = training_bytes(program, layout, accumulates)
+    if not layout.remote:  # scoring shards nothing
+        weights = [node for name, node in input_nodes(program.train[max(program.train)]).items() if is_state(name)]
+        needed = max(needed, sum(4 * node.size for node in weights))
     if needed <= IPU_BYTES:
         return
     fixes = []
@@ -77,6 +80,6 @@ def require_fit(program: Program, layout: Layout, accumulates: bool = False) -> 
             "Use a smaller model, freeze part of it, or use engine=torch"
         )
     raise InputError(
-        f"Training needs at least {needed / 1e6:,.0f} MB on each IPU, which has {IPU_BYTES // 10**6} MB:"
+        f"This model needs at least {needed / 1e6:,.0f} MB on each IPU, which has {IPU_BYTES // 10**6} MB:"
         + "".join(f"\n  {fix}." for fix in fixes)
     )

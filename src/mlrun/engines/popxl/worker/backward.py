@@ -32,7 +32,7 @@ class Stretch:
 
         self._forward = ir.create_empty_graph(name)
         with self._forward:
-            lowering = Lowering(graph, {}.__getitem__)
+            lowering = Lowering(graph, _no_input)
             for each in self._inputs:
                 node = nodes[each]
                 lowering.values[each] = popxl.graph_input(node.shape, computed_type(node.dtype), f"node_{each}")
@@ -119,3 +119,7 @@ def _cut(graph: Graph, path: AbstractSet[int]) -> list[list[int]]:
         elif node.op != "input":
             parts[-1].append(index)
     return [part for part in parts if part]
+
+
+def _no_input(name: str) -> Tensor:
+    raise AssertionError(f"{name} reaches a stretch only through its graph inputs")

@@ -25,7 +25,7 @@ def serve(channel: socket.socket, device_name: str, counters: object) -> None:
             send(channel, _failure(error))
             return
         send(channel, {"python": platform.python_version(), "numpy": np.__version__})
-        footprints: list[dict[str, int]] = []  # the simulator's counters after each compilation
+        footprints: list[dict[str, int]] = []  # of each program, as the simulator counts them
         while True:
             request, arrays = receive(channel)
             reply: dict[str, Any] = {}
@@ -39,7 +39,7 @@ def serve(channel: socket.socket, device_name: str, counters: object) -> None:
                 elif request["do"] == "compile":
                     device.compile(_task(*request["task"]))
                     if counters:
-                        footprints.append(dict(vars(counters)))
+                        footprints.append({name: size for name, size in vars(counters).items() if "bytes" in name})
                 elif request["do"] == "run":
                     results = device.run(_task(*request["task"]), arrays)
                 elif request["do"] == "read":
@@ -47,7 +47,8 @@ def serve(channel: socket.socket, device_name: str, counters: object) -> None:
                 elif request["do"] == "write":
                     device.write(arrays)
                 elif request["do"] == "count" and counters:
-                    reply = {name: max(each[name] for each in [vars(counters), *footprints]) for name in vars(counters)}
+                    largest = max(footprints, key=lambda each: each["on_chip_bytes_per_replica"], default={})
+                    reply = {**vars(counters), **largest}
             except Exception as error:
                 reply = _failure(error)
             send(channel, reply, results)
