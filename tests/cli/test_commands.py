@@ -37,7 +37,7 @@ def test_json_is_alone_on_stdout_and_piped_progress_is_plain(project):
     )
     result = command("train", "conf=digits_mlp", "model._target_=loud.net", "trainer.epochs=2", "--json")
     run = json.loads(result.stdout)
-    assert run.keys() == {"id", "dir", "status", "engine", "simulated", "step", "metrics", "best"}
+    assert run.keys() == {"id", "dir", "status", "engine", "simulated", "step", "metrics", "best", "baseline"}
     assert (run["status"], run["engine"], run["simulated"], run["step"]) == ("completed", "numpy", False, 90)
     assert "epoch 2/2" in result.stderr
     assert "\x1b" not in result.stderr

@@ -42,3 +42,9 @@ offer pre; offer show fi; offer train conf = digits; offer train engine =
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, env=environment)
     assert done.stdout.splitlines() == ["predict", "first", "digits_cnn digits_mlp", "auto numpy popxl torch"]
+
+
+def test_the_same_command_again_keeps_the_rules_that_a_run_began_with(plants, cli):
+    first = plants("run_id=one", "data.rules=1", "trainer.epochs=1")
+    assert plants("run_id=one", "trainer.epochs=2").step == 2 * first.step
+    assert cli("show", "one", "--json")["config"]["data.rules"] == 1

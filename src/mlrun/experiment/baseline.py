@@ -124,6 +124,8 @@ def _targets(data: Dataset, split: Split, rows: np.ndarray | None) -> tuple[np.n
         if "w" in split.arrays:
             w = split.arrays["w"][slice(None) if split.rows is None else split.rows].astype(np.float64)
     y = split.targets()
+    if data.classes and y.dtype.kind == "f" and (y != np.floor(y)).any():  # soft labels name no class
+        return None
     if rows is not None:
         if len(y) != len(split):  # rows of different lengths, end to end
             return None

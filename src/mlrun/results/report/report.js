@@ -135,7 +135,7 @@ function runsTable() {
     box.onchange = () => showRuns([index], box.checked);
     return [
       { text: run.name, value: run.name, before: box },
-      { text: run.status + (run.simulated ? " (simulated)" : ""), value: run.status, className: run.status, title: run.error ?? "" },
+      { text: run.status + (run.simulated ? " (simulated)" : "") + (run.changed ? " (changed)" : ""), value: run.status, className: run.status, title: run.error ?? run.changed },
       ...(tagged ? [{ text: run.tags.join(", "), value: run.tags.join(", ") }] : []),
       ...report.keys.map((key) => ({ text: run.settings[key]?.[1] ?? "-", value: run.settings[key]?.[0] })),
       ...report.metrics.flatMap((name) => {
