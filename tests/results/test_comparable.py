@@ -23,7 +23,7 @@ def test_runs_on_a_file_that_changed_between_them_are_not_averaged(plants, cli, 
     plants(QUICK, "run_id=c", *repeats[2], labels=("fern", "ivy", "moss", "oak", "yew"))
     found = cli("compare", "--json")
     assert rows_of(found) == [["a", "b"], ["c"]]
-    assert found["keys"] == ["data.fingerprint"]
+    assert found["keys"] == ["data_fingerprint"]
     assert "The data differs" in cli("compare").stderr
 
 
@@ -35,7 +35,7 @@ def test_runs_of_edited_code_are_not_averaged(cli, project):
             (project / "model.py").write_text((project / "model.py").read_text().replace("relu", "tanh"))
     found = cli("compare", "--json")
     assert sorted(rows_of(found)) == [["s0", "s1"], ["s2"]]
-    assert found["keys"] == ["code.fingerprint"]
+    assert found["keys"] == ["code_fingerprint"]
     assert "The code differs" in found["notes"][0]
 
 

@@ -36,6 +36,26 @@ class Mixed(nn.Module):
         x = self.brain(x.to(torch.bfloat16)).float() * self.half_scale.float() + self.codes * self.mask / 100
         return self.head((x * self.turn * self.phase).imag)
 
+def lit():
+    import pytorch_lightning as pl
+
+    class Lit(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.scale = Tied(), 1.0
+
+        def forward(self, x):
+            return self.net(x) * self.scale
+
+        def training_step(self, batch, index):
+            self.scale = 3.0
+            return nn.functional.cross_entropy(self(batch[0]), batch[1].long())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0)
+
+    return Lit()
+
 def rows():
     x = torch.randn(48, 4).numpy()
     return {"train": (x[:32], x[:32, 0] > 0), "val": (x[32:], x[32:, 0] > 0)}
@@ -86,6 +106,16 @@ def test_a_tied_weight_comes_in_under_any_name_and_goes_out_under_all(models, cl
     again = models["Tied"]()
     again.load_state_dict(load_file("out.safetensors"))
     assert_same(again.state_dict(), module.state_dict())
+
+
+def test_a_lightning_module_keeps_its_ties_and_predicts_with_its_changed_attributes(models, cli):
+    module = models["lit"]()
+    save_file(copied(module, "net.first.weight"), "in.safetensors")
+    given = [each for each in settings("lit", "trainer.init_from=in.safetensors") if not each.startswith("optimizer")]
+    run = mlrun.train(None, given)
+    assert np.array_equal(mlrun.load(run).outputs(X), 3 * module(torch.from_numpy(X)).detach().numpy())
+    cli("export", run.id, "--out", "out.safetensors")
+    assert_same(load_file("out.safetensors"), module.state_dict())
 
 
 def test_a_bfloat16_file_starts_a_float32_model(plants, cli):

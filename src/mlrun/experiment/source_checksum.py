@@ -28,4 +28,4 @@ def source_checksum(data: Any) -> str | None:
 @functools.lru_cache(4)  # a sweep's worker starts many trials on one file
 def _file_checksum(path: Path, size: int, changed: int) -> str:
     with open_regular(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]

@@ -34,7 +34,8 @@ def _rest_of_state_dict(saved: Saved, weights: Arrays) -> Arrays:
 
     from mlrun.engines.torch.arrays import to_numpy
 
-    module, rest = Network(saved).module, {}
+    module = Network(saved).module
+    rest: Arrays = {}
     for names in tied_names(module):
         if stored := next((name for name in names if name in weights), None):
             rest |= dict.fromkeys(names, weights[stored])

@@ -31,6 +31,9 @@ class TorchNetwork(torch.nn.Module):
                 module.setup("predict")  # type: ignore[operator]
             if details(saved.run).tier == "torch" and "attributes" in kept:
                 Attributes({"model": module, "loss": None}).restore(kept["attributes"][0])
+            if details(saved.run).tier == "lightning" and "ranks" in kept:
+                for changes in (kept["ranks"][0]["now"]["objects"], kept.get("ending")):
+                    Attributes({"model": module}).restore(changes)
             live = module.state_dict(keep_vars=True)
             whole = {
                 path: live[path] for path in tensors if path in live and _has_shape(live[path], tensors[path].shape)

@@ -10,7 +10,7 @@ from mlrun.experiment.comparable import differences
 from mlrun.files import read_regular
 from mlrun.results.viewing.entries import Entry
 
-DATA, CODE, VERSION = "data.fingerprint", "code.fingerprint", "mlrun.version"
+DATA, CODE, VERSION = "data_fingerprint", "code_fingerprint", "mlrun_version"
 _DIGITS = 8
 
 Goal = tuple[str, str]  # a score's name, and whether min or max is better
@@ -117,7 +117,7 @@ def _data_versions(entries: Sequence[Entry]) -> list[str]:
         keys = [key for key in entry.config if key.startswith(deciding)]
         return json.dumps({key: entry.config[key] for key in keys if key != "data.fold"}, sort_keys=True)
 
-    found = {}
+    found: dict[Path, str] = {}
     for cohort in _parted(entries, settings):
         versions = _versions_in(cohort)
         if len(set(versions)) > 1 and cohort[0].details.data != "rollouts":  # which a program makes for itself

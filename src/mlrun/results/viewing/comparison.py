@@ -224,7 +224,7 @@ def differing_keys(groups: Sequence[Group]) -> list[str]:
         alike = len({json.dumps(config[key]) for config in configs if key in config}) == 1
         having = {str(config.get(target, config.get(name))) for config in configs if key in config}
         lacking = {str(config.get(target, config.get(name))) for config in configs if key not in config}
-        return key not in (name, DATA) and not key.endswith("_target_") and alike and having.isdisjoint(lacking)
+        return key != name and not key.endswith("_target_") and alike and having.isdisjoint(lacking)
 
     def follows_data(key: str) -> bool:
         return all(_FILLED_IN.fullmatch(str(config[key])) for config in configs if key in config)
