@@ -281,12 +281,15 @@ def build_loss(config: Config, data: Dataset, known: Mapping[str, Any]) -> PerEx
 
 
 def choose_engine(config: Config, automatic: str) -> Engine:
-    if isinstance(config.engine, AutoEngine):
-        for key in config.engine.keys if automatic == "numpy" else ():
-            if key in field_types(TorchEngine) and key not in field_types(Engine):
+    engine = config.engine
+    if isinstance(engine, AutoEngine):
+        for key in engine.keys:
+            if automatic == "numpy" and key in field_types(TorchEngine) and key not in field_types(Engine):
                 raise SettingError(f"engine.{key}", "is for torch, and this model runs on NumPy. Add engine=torch.")
-        return build(option_class("engine", automatic), config.engine.keys, "engine").resolved()
-    return config.engine.resolved()
+        engine = build(option_class("engine", automatic), engine.keys, "engine")
+    if isinstance(engine, TorchEngine) and config.dtype == "float64":
+        engine = engine.with_float64()
+    return engine.resolved()
 
 
 def _sized(config: Config, engine: Engine, rows: int) -> Config:

@@ -13,6 +13,7 @@ import torch
 from mlrun.data.source import Batches, Microbatch
 from mlrun.engines.torch.accumulation import cannot_carry, changed_tensors
 from mlrun.engines.torch.arrays import load_weights, to_numpy
+from mlrun.engines.torch.attributes import say_unsaved
 from mlrun.engines.torch.devices import HALVES, autocast, occupying, snapshot
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.engines.torch.own_optimizer import OwnParts, rate_holder
@@ -102,10 +103,7 @@ def _rehearse(module: UserModule, source: Batches, weights: State, engine: Torch
             "An epoch ends with a batch of one row. Set trainer.drop_last=true, as the model cannot take it"
         ):
             module.run("train", source.read(last), {})
-    if unsaved := module.attributes.unsaved():
-        log.warning(
-            "A checkpoint cannot hold %s, so a resumed run would differ from an unbroken one.", ", ".join(unsaved)
-        )
+    say_unsaved(module.attributes.unsaved())
     if module.count_is_inferred:
         _probe_loss(module, source, sample, engine)
     return sample

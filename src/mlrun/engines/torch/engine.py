@@ -89,6 +89,11 @@ class TorchEngine(Engine):
         root = {"default_root_dir": run.absolute() / "lightning"}
         return dataclasses.replace(self, trainer_args=self.trainer_args | root)
 
+    def with_float64(self) -> Self:
+        """MPS has no float64, so `auto` then means the CPU."""
+        on_mps = self.accelerator == "auto" and self.resolved().accelerator == "mps"
+        return dataclasses.replace(self, accelerator="cpu") if on_mps else self
+
     def resolved(self) -> Self:
         require_torch()
         import torch
