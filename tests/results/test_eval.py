@@ -108,3 +108,14 @@ def test_torch_and_lightning_models_score_predict_and_export(cli, project, model
     cli("export", "latest", "--out", "m.onnx")
     (found,), expected = onnxruntime.InferenceSession("m.onnx").run(None, {"x": x}), trained.outputs(x)
     assert np.abs(found - expected).max() <= 1e-5 * np.abs(expected).max()
+
+
+def test_a_gpu_run_is_scored_on_a_machine_without_one(plants, cli, monkeypatch):
+    run = plants("engine=torch", "engine.accelerator=cpu", "trainer.epochs=1")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    cli("eval", "latest", "engine.accelerator=cuda", status=2)
+    config = run.dir / "config.yaml"
+    config.write_text(config.read_text().replace("accelerator: cpu", "accelerator: cuda"))
+    found = cli("eval", "latest", "--json")
+    assert found["metrics"]["val/loss"] == run.best["metrics"]["val/loss"]
+    assert "on the CPU" in found["notes"][0]

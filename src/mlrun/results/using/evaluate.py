@@ -23,7 +23,9 @@ from mlrun.results.using.labelled import read_labelled
 from mlrun.results.using.network import require_fit
 from mlrun.results.using.outcomes import Outcomes
 from mlrun.results.using.saved import Saved
+from mlrun.results.viewing.entries import read_config
 from mlrun.runs.details import details
+from mlrun.settings import SettingError
 from mlrun.training.engine import Handle, ScoresItself
 from mlrun.training.loop import state_of
 from mlrun.training.noise import with_noise
@@ -142,7 +144,17 @@ def _assemble(saved: Saved, config: Config) -> Experiment:
     engine = config.engine
     if isinstance(engine, TorchEngine):
         engine = dataclasses.replace(engine, devices=1, num_nodes=1, callbacks=(), compile=False)
+        if engine.accelerator == read_config(saved.run.dir).get("engine.accelerator"):  # and so not asked for now
+            engine = _on_this_machine(engine)
     return assemble(dataclasses.replace(config, engine=engine), saved.run.dir, fresh=False)
+
+
+def _on_this_machine(engine: TorchEngine) -> TorchEngine:
+    try:
+        return engine.resolved()
+    except SettingError:
+        log.warning("This machine has no %s device, so it scores on the CPU in full precision.", engine.accelerator)
+        return dataclasses.replace(engine, accelerator="cpu", precision=None)
 
 
 def _score(saved: Saved, experiment: Experiment, names: dict[str, str]) -> Evaluation:
