@@ -35,7 +35,7 @@ def stopped_at(step, conf, overrides=()):
 def assert_close_runs(one, other, tolerance=1e-8):
     first, second = saved(one.dir), saved(other.dir)
     assert first.keys() == second.keys()
-    for name in first:
+    for name in first.keys() - {"engine/tree"}:  # which is text, and has a part for each rank
         np.testing.assert_allclose(first[name], second[name], rtol=0, atol=tolerance, err_msg=name)
     for ours, theirs in zip(history(one.dir), history(other.dir), strict=True):
         assert ours.keys() == theirs.keys() and ours.pop("split") == theirs.pop("split")

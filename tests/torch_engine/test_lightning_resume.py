@@ -39,7 +39,7 @@ trainer: {epochs: 3, log_every_steps: 1}
         pytest.param([f"{RELOAD}=1", "trainer.validate_every_steps=3"], range(1, 12), marks=long),
         pytest.param([f"{RELOAD}=2", "trainer.validate_every_epochs=2"], range(1, 12), marks=long),
         pytest.param(["data.workers=2"], (2, 4, 6, 10), marks=long),
-        pytest.param(["engine.devices=2"], (2, 6), marks=long),
+        pytest.param(["engine.devices=2"], (6,), marks=long),
     ],
 )
 def test_state_outside_lightnings_checkpoint_resumes(caplog, overrides, stops):

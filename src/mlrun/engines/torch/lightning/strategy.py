@@ -19,9 +19,8 @@ def strategy_for(pl: Any, engine: "TorchEngine", device: torch.device, seed: int
     environment = mixed(_Launched, plain_environment(pl))()
     environment.devices = engine.devices
     # Stock DDP fails on a parameter that a step leaves unused, as each half of a GAN does.
-    strategy = mixed(_WholeValidation, mixed(KeepingWorkers, pl.strategies.DDPStrategy))(
-        cluster_environment=environment, find_unused_parameters=True
-    )
+    kind = mixed(_Unfreezing, mixed(_WholeValidation, mixed(KeepingWorkers, pl.strategies.DDPStrategy)))
+    strategy = kind(cluster_environment=environment, find_unused_parameters=True)
     strategy.seed = seed
     return {"strategy": strategy, "devices": engine.devices, "num_nodes": engine.num_nodes}
 
@@ -44,6 +43,28 @@ class _Launched:
 
     def teardown(self) -> None:
         """The environment is not Lightning's to clear."""
+
+
+class _Unfreezing:
+    """DDP averages only the gradients that it saw at the start, so a part unfrozen later would drift apart on ranks."""
+
+    lightning_module: Any
+    model: Any
+
+    def configure_ddp(self) -> None:
+        super().configure_ddp()  # type: ignore[misc]
+        self._averaged = self._trainable()
+
+    def training_step(self, *arguments: Any, **options: Any) -> Any:
+        trainable = self._trainable()
+        if trainable and trainable != self._averaged:
+            self.model._remove_autograd_hooks()
+            self.model = self.lightning_module
+            self.configure_ddp()
+        return super().training_step(*arguments, **options)  # type: ignore[misc]
+
+    def _trainable(self) -> list[int]:
+        return [id(each) for each in self.lightning_module.parameters() if each.requires_grad]
 
 
 class _WholeValidation:
