@@ -55,11 +55,17 @@ def check_model(config: Config, roots: Sequence[Path], full: bool = False, rows:
 
 
 def single(engine: Any) -> Any:
-    """The engine in one process and at full precision."""
+    """The engine at full precision. For torch, also in one process and on a device that has float64."""
     plain: dict[str, Any] = {"devices": 1, "num_nodes": 1, "precision": None, "compile": False}
     if isinstance(engine, AutoEngine):
-        return AutoEngine({key: value for key, value in engine.keys.items() if key not in plain})
-    return dataclasses.replace(engine, **plain) if isinstance(engine, TorchEngine) else engine
+        keys = {key: value for key, value in engine.keys.items() if key not in plain}
+        if keys.get("accelerator") in ("mps", "gpu"):
+            keys["accelerator"] = single(TorchEngine(accelerator=keys["accelerator"])).accelerator
+        return AutoEngine(keys)
+    if isinstance(engine, TorchEngine):
+        engine = dataclasses.replace(engine, **plain)
+        return dataclasses.replace(engine, accelerator="cpu") if engine.resolved().accelerator == "mps" else engine
+    return dataclasses.replace(engine, precision=None) if getattr(engine, "precision", None) else engine
 
 
 def _check(config: Config, scratch: Path, full: bool, rows: int | None) -> Report:
@@ -75,7 +81,9 @@ def _check(config: Config, scratch: Path, full: bool, rows: int | None) -> Repor
     with users_code("The gradient check could not run"):
         report = _with_subject(experiment, lambda subject: _examine(subject, experiment, full))
     if narrow and report:
-        report.checks.append(compare_with_numpy(assemble(dataclasses.replace(config, trackers=()), scratch)))
+        report.checks.append(
+            compare_with_numpy(assemble(dataclasses.replace(config, engine=engine, trackers=()), scratch))
+        )
         report.notes.append(compared_note(engine))
     return report
 
@@ -98,10 +106,12 @@ def _with_subject(experiment: Experiment, examine: Callable[[Any], Report]) -> R
     batch, own = experiment.recipe.source.draw(0).microbatches[0], program.opaque
     with experiment.engine.open(program, state) as handle:
         if program.tier == "torch":
+            from mlrun.engines.torch.user_module import BuiltInLoss
             from mlrun.verify.torch_modules import ModuleSubject
 
             parameters = {name: own.parameters[name] for name in program.trainable}
-            return examine(ModuleSubject(own.module, parameters, lambda: own.run("train", batch, {})["objective"]))
+            roots = {"model": own.module, **({} if isinstance(own.loss, BuiltInLoss) else {"loss": own.loss})}
+            return examine(ModuleSubject(roots, parameters, lambda: own.run("train", batch, {})["objective"]))
         if own:
             return examine(UntracedSubject(own, state, batch, program.trainable))
         return examine(GraphSubject(program.train[batch.rows], state, batch, program.trainable, handle))
@@ -134,9 +144,7 @@ def _diagnose(subject: Any, engine: Engine, seed: int) -> Check:
         return Check(fault.op, "failed", str(fault), dataclasses.asdict(fault))
     if engine.name != "numpy" and isinstance(subject, GraphSubject):
         return _blame_engine(subject.graph, engine, seed)
-    cause = (
-        "Each op's own backward is right. Look for a value computed under no_grad, or a hook that changes a gradient."
-    )
+    cause = "Each op's own backward is right. Look for a value taken from .data, or a hook that changes a gradient."
     return Check("diagnosis", "inconclusive", cause)
 
 

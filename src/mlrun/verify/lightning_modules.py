@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from mlrun.engines.torch.devices import occupying, reseed
-from mlrun.engines.torch.lightning.project import Project
+from mlrun.engines.torch.lightning.parameters import train_pretrained_parts
+from mlrun.engines.torch.lightning.project import Project, keep_dtypes
 from mlrun.engines.torch.trainer import Interrupted, mixed, running
 from mlrun.training.settings import TrainerSettings
 from mlrun.verify.report import Check, Report
@@ -25,6 +26,7 @@ def examine_lightning(project: Project, engine: Any, examine: Callable[[ModuleSu
         first = mixed(_AtFirstBatch, pl.Callback)(examine, lambda: reseed(device, project.seed, "gradcheck"))
         arguments = project.trainer_arguments(engine, TrainerSettings(epochs=1)) | {"num_sanity_val_steps": 0}
         with running(pl, engine, **arguments, callbacks=[first], enable_checkpointing=True) as trainer:
+            keep_dtypes(trainer)
             reseed(device, project.seed, "setup")
             trainer.fit(project.module, datamodule=project.datamodule)
     return first.report
@@ -34,22 +36,21 @@ class _AtFirstBatch:
     def __init__(self, examine: Callable[[ModuleSubject], Report], fix_noise: Callable[[], None]) -> None:
         self._examine, self._fix_noise = examine, fix_noise
 
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        train_pretrained_parts(trainer)
+
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         module.log = module.log_dict = lambda *arguments, **options: None
-        buffers = {name: each.clone() for name, each in module.named_buffers()}
         batch = trainer.precision_plugin.convert_input(batch)
 
         def loss() -> torch.Tensor:
-            with torch.no_grad():
-                for name, each in buffers.items():
-                    module.get_buffer(name).copy_(each)
             self._fix_noise()
             with trainer.precision_plugin.train_step_context():
                 returned = module.training_step(copy.deepcopy(batch), *[batch_idx] * _takes_index(module))
             return returned["loss"] if isinstance(returned, Mapping) else returned
 
         parameters = {f"model/{path}": each for path, each in module.named_parameters() if each.requires_grad}
-        self.report = self._examine(ModuleSubject(module, parameters, loss))
+        self.report = self._examine(ModuleSubject({"model": module}, parameters, loss))
         raise Interrupted
 
 

@@ -1,5 +1,6 @@
 """`mlrun verify`: mlrun's promises, tried on the first steps of the user's own config."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import logging
@@ -24,7 +25,7 @@ from mlrun.training.engine import Engine
 from mlrun.verify.gradients import check_model, compare_with_numpy, single
 from mlrun.verify.judging import PARITY, named
 from mlrun.verify.report import Check, Report
-from mlrun.verify.short_runs import ShortRuns, first_difference, quietly
+from mlrun.verify.short_runs import ShortRuns, first_difference, first_unequal_file, quietly
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ class _Trial:
             MICROBATCHES: self._microbatches,
         }
         for name, check in rest.items():
-            if same.status == "passed":
+            if same.status in ("passed", "warning"):
                 yield _attempt(name, check)
             else:
                 yield Check(name, "skipped", "Runs cannot be compared until one repeats itself.")
@@ -94,26 +95,32 @@ class _Trial:
         if report.passed:
             warned = [check.name for check in report.checks if check.status == "warning"]
             detail = f"{len(report.checks) - len(warned)} of {len(report.checks)} checks passed."
-            return Check(name, "passed", detail + f" No gradient, or zero: {', '.join(warned)}." * bool(warned))
+            zero = [f"No gradient, or zero: {', '.join(warned)}."] if warned else []
+            return Check(name, "passed", " ".join([detail, *zero, *report.notes]))
         worst = max(
             reversed(report.checks), key=lambda check: (check.status == "failed", check.status == "inconclusive")
         )
         return Check(name, worst.status, f"{worst.name}: {worst.detail} `mlrun gradcheck` shows more.")
 
     def _same_seed(self, name: str) -> Check:
-        found = first_difference(self._plain(), self._runs.run("again", self._config, self._steps))
-        return _verdict(name, found, f"{self._steps} steps on {self._engine}.", _UNSEEDED)
+        again = self._runs.run("again", self._config, self._steps)
+        return self._same_bytes(name, again, f"{self._steps} steps on {self._engine}.", _UNSEEDED)
 
     def _resume(self, name: str) -> Check:
-        # What a LightningModule logs over an epoch restarts on resume, so there only the weights can be the same.
-        weights_only = self._program.tier == "lightning"
         step = min(self._steps, 5)
         self._runs.kill("killed", self._config, step)
-        found = first_difference(self._plain(), self._runs.run("killed", self._config, self._steps), 0, weights_only)
-        cause = "Something that changes as the model trains is kept outside its parameters and buffers."
-        return _verdict(
-            name, found, f"SIGKILL during step {step}." + " Only weights were compared." * weights_only, cause
-        )
+        resumed = self._runs.run("killed", self._config, self._steps)
+        cause = "Something that changes as the model trains is kept where no checkpoint holds it, such as in a global."
+        return self._same_bytes(name, resumed, f"SIGKILL during step {step}.", cause)
+
+    def _same_bytes(self, name: str, other: Path, passed: str, cause: str) -> Check:
+        found = first_difference(self._plain(), other)
+        if found is None and (step := first_unequal_file(self._plain(), other)) is not None:
+            rest = (
+                f"The weights and the log agree, but other saved state differs after step {step}, as a clock's would."
+            )
+            return Check(name, "warning", f"{passed} {rest}", {"step": step})
+        return _verdict(name, found, passed, cause)
 
     def _engines(self, name: str) -> Check:
         said = []
@@ -125,7 +132,9 @@ class _Trial:
                     return _verdict(name, found, "", f"That is between numpy and {engine.name}, in float64.")
             else:
                 with quietly(), importing_from(self._runs.roots if self._config.uses_own_code else []):
-                    check = compare_with_numpy(assemble(self._config, self._runs.scratch / "trial"))
+                    check = compare_with_numpy(
+                        assemble(self._on(engine, self._config.dtype), self._runs.scratch / "trial")
+                    )
                 if check.status != "passed":
                     return dataclasses.replace(check, name=name)
                 said.append(f"{check.name} on the loss and gradient, to {PARITY['float32']:g}.")
@@ -143,7 +152,8 @@ class _Trial:
             if wide:
                 found = first_difference(self._wide(engine), crossed, TOLERANCE)
             else:  # float32 runs drift apart, so only the step from the shared weights is compared
-                ours, theirs = (_loss_at(folder, half + 1) for folder in (self._plain(), crossed))
+                unbroken = self._plain() if engine == self._engine else self._once(engine.name, config)
+                ours, theirs = (_loss_at(folder, half + 1) for folder in (unbroken, crossed))
                 close = math.isclose(ours, theirs, rel_tol=PARITY["float32"])
                 found = None if close else (half + 1, "the loss", abs(ours - theirs))
             said.append(f"From {named(engine)} to numpy after step {half}.")
@@ -161,7 +171,8 @@ class _Trial:
             raise _Inapplicable(reason)
         engine = single(self._engine) if program.tier != "portable" or program.opaque else _NUMPY
         smaller = self._on(engine, "float64").with_trainer(microbatch_size=math.ceil(size / 3))
-        found = first_difference(self._wide(engine), self._runs.run("parts", smaller, self._steps), TOLERANCE)
+        with _in_float64(program):
+            found = first_difference(self._wide(engine), self._runs.run("parts", smaller, self._steps), TOLERANCE)
         detail = f"Parts of {size} and of {smaller.trainer.microbatch_size} within {TOLERANCE:g} in float64."
         return _verdict(name, found, detail, "One row's loss or gradient depends on the other rows of its microbatch.")
 
@@ -171,10 +182,12 @@ class _Trial:
             raise _Inapplicable(f"Only torch runs a model of the {self._program.tier} tier.")
         if self._program.opaque or any(node.custom for graph in self._program.train.values() for node in graph.nodes):
             raise _Inapplicable("Only NumPy runs a model that is not traced, or that has a custom Function.")
-        engines = {} if self._engine.name == "numpy" else {self._engine.name: self._engine}
-        if "torch" in engines:
-            engines["torch"] = single(engines["torch"])
-        elif importlib.util.find_spec("torch") and importlib.util.find_spec("pytorch_lightning"):
+        engines = {} if self._engine.name == "numpy" else {self._engine.name: single(self._engine)}
+        if (
+            "torch" not in engines
+            and importlib.util.find_spec("torch")
+            and importlib.util.find_spec("pytorch_lightning")
+        ):
             engines["torch"] = option_class("engine", "torch")(accelerator="cpu")
         if not engines:
             raise _Inapplicable("Only the NumPy engine is installed.")
@@ -216,16 +229,33 @@ def _verdict(name: str, found: tuple[int, str, float] | None, passed: str, cause
     )
 
 
+def _in_float64(program: Program) -> contextlib.AbstractContextManager[Any]:
+    if program.tier != "torch":
+        return contextlib.nullcontext()
+    from mlrun.verify.widening import Widening
+
+    widening = Widening()
+    widening.noting = False
+    return widening
+
+
 def _depends_on_microbatches(program: Program, source: Source) -> str | None:
-    if any(name.startswith("written/") for name in program.update.inputs) or any(
-        node.op == "batch_norm" for graph in program.train.values() for node in graph.nodes
-    ):
-        return "The model has batch statistics, or other buffers, which follow each microbatch."
-    if program.tier == "torch":
-        batch = source.draw(0).microbatches[0]
-        seeds = (batch, batch._replace(key=batch.key._replace(step=1)))
-        if len({program.opaque.run("train", each, {})["objective"].item() for each in seeds}) > 1:
-            return "The model draws noise from torch, which is seeded for each microbatch."
+    statistics = "The model has batch statistics, or other buffers, which follow each microbatch."
+    if program.tier != "torch":
+        written = any(name.startswith("written/") for name in program.update.inputs)
+        normed = any(node.op == "batch_norm" for graph in program.train.values() for node in graph.nodes)
+        return statistics if written or normed else None
+    own, batch = program.opaque, source.draw(0).microbatches[0]
+    if any(own.parameters[name].element_size() == 2 for name in program.trainable):
+        return "The model trains weights in half precision, which round each microbatch's gradient."
+    own.attributes.restore(None, own.device)
+    outputs, before = own.run("train", batch, {}), own.tensors()
+    if any(name in before and not each.equal(before[name]) for name, each in outputs.items()):
+        return statistics
+    if changed := own.attributes.changed():
+        return f"The model keeps state in {changed[0]}, which passes from each microbatch to the next."
+    if own.run("train", batch._replace(key=batch.key._replace(step=1)), {})["objective"] != outputs["objective"]:
+        return "The model draws noise from torch, which is seeded for each microbatch."
     return None
 
 

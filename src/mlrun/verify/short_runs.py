@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import filecmp
+import json
 import logging
 import os
 import signal
@@ -20,6 +22,7 @@ from mlrun.experiment.start import start_run
 from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
 from mlrun.runs.details import details
 from mlrun.runs.metric_log import Record, read_records
+from mlrun.training.engine import ENGINE_STATE
 from mlrun.training.loop import Loop, state_of
 from mlrun.verify import pace
 
@@ -96,32 +99,37 @@ def checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted(paths.items()))
 
 
-def first_difference(
-    one: Path, other: Path, tolerance: float = 0.0, weights_only: bool = False
-) -> tuple[int, str, float] | None:
-    """The first step and tensor at which two runs are further apart than `tolerance`. At 0, all else counts too."""
+def first_difference(one: Path, other: Path, tolerance: float = 0.0) -> tuple[int, str, float] | None:
+    """The first step and tensor at which two runs are further apart than `tolerance`. At 0, the log counts too."""
     ours, theirs = checkpoints(one), checkpoints(other)
     if ours.keys() != theirs.keys():
         return min(ours.keys() ^ theirs.keys()), "the run's length", np.inf
     logs = [[{**record, "time": 0} for record in read_records(folder)] for folder in (one, other)]
     for step in ours:
         first, second = read_checkpoint(ours[step]), read_checkpoint(theirs[step])
-        if found := _differing_tensor(first, second, tolerance, "model/" if weights_only else ""):
+        if found := _differing_tensor(first, second, tolerance):
             return step, *found
-        records = [[record for record in log if record["step"] == step] for log in logs]
-        if not tolerance and not weights_only and (records[0] != records[1] or first.encode() != second.encode()):
+        records = [json.dumps([record for record in log if record["step"] == step]) for log in logs]
+        if not tolerance and (records[0] != records[1] or json.dumps(first.record) != json.dumps(second.record)):
             return step, "the metric history", np.nan
     return None
 
 
-def _differing_tensor(first: Checkpoint, second: Checkpoint, tolerance: float, prefix: str) -> tuple[str, float] | None:
-    names = [name for name in state_of(first) if name.startswith(prefix)]
+def first_unequal_file(one: Path, other: Path) -> int | None:
+    """The first step whose checkpoints differ at all, which they also do in what the user's objects keep."""
+    theirs = checkpoints(other)
+    return next((step for step, path in checkpoints(one).items() if not filecmp.cmp(path, theirs[step], False)), None)
+
+
+def _differing_tensor(first: Checkpoint, second: Checkpoint, tolerance: float) -> tuple[str, float] | None:
+    names = [name for name in state_of(first) if not name.startswith(ENGINE_STATE)]
     for name in sorted(names, key=lambda name: not name.startswith("model/")):
         ours, theirs = first.arrays[name], second.arrays.get(name)
         if theirs is None or ours.shape != theirs.shape:
             return name, np.inf
         if ours.tobytes() != theirs.tobytes():
-            apart = np.abs(ours.astype(float) - theirs)
-            if not tolerance or not (apart <= tolerance * np.maximum(1, np.abs(ours))).all():
+            wide = complex if np.iscomplexobj(ours) else float
+            apart, size = np.abs(ours.astype(wide) - theirs.astype(wide)), np.abs(ours.astype(wide))
+            if not tolerance or not (apart <= tolerance * np.maximum(1, size)).all():
                 return name, float(apart.max())
     return None

@@ -1,8 +1,8 @@
 """A torch module's loss as something to check, and its Functions and submodules as ops to diagnose."""
 
 import contextlib
+import copy
 import functools
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,47 +12,22 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
-from mlrun.errors import is_users_file
 from mlrun.graph import Arrays
 from mlrun.verify.diagnosis import Op, custom_place, defined_at
 from mlrun.verify.graphs import stop_note
-
-
-class _Stops(TorchFunctionMode):
-    """Keeps what `detach` gives in one pass and gives it back in later ones, so that it acts as a constant."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.places: list[str] = []
-        self._held: list[Tensor] = []
-        self._replaying: Iterator[Tensor] | None = None
-
-    def recording(self) -> "_Stops":
-        self.places, self._held, self._replaying = [], [], None
-        return self
-
-    def replaying(self) -> "_Stops":
-        self._replaying = iter(self._held)
-        return self
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        out = func(*args, **(kwargs or {}))
-        # Within a Function's forward, gradients are off and detaching stops nothing.
-        if func not in (Tensor.detach, torch.detach) or not torch.is_grad_enabled() or not args[0].requires_grad:
-            return out
-        if self._replaying is not None:
-            held = next(self._replaying, out)
-            return held.clone() if held.shape == out.shape else out
-        self._held.append(out.clone())
-        self.places.append(_calling_line())
-        return out
+from mlrun.verify.module_state import ModuleState
+from mlrun.verify.stops import Stops, calling_line
+from mlrun.verify.widening import Widening, widen_module
 
 
 class ModuleSubject:
     """`loss` computes the objective from the module's present parameters, with the same noise each time."""
 
-    def __init__(self, module: torch.nn.Module, parameters: Mapping[str, Tensor], loss: Callable[[], Tensor]) -> None:
-        self._module, self._parameters, self._loss, self._stops = module, parameters, loss, _Stops()
+    def __init__(self, roots: Mapping[str, Any], parameters: Mapping[str, Tensor], loss: Callable[[], Tensor]) -> None:
+        """`roots` are the module, as `model`, and any other object that may keep state between passes."""
+        self._module, self._parameters, self._loss = roots["model"], parameters, loss
+        self._narrow = widen_module(self._module)
+        self._state, self._stops, self._widening = ModuleState(roots), Stops(), Widening()
         self.start = {name: _array(each) for name, each in parameters.items()}
         self._loaded: Arrays = dict(self.start)
         self.unreached: set[str] = set()
@@ -60,46 +35,71 @@ class ModuleSubject:
     def gradient(self, point: Arrays) -> Arrays:
         self._load(point)
         self._module.zero_grad()
-        with self._stops.recording():
-            loss = self._loss()
-        if loss.requires_grad:
-            loss.backward()
+        with self._one_pass():
+            with self._stops.recording():
+                loss = self._loss()
+            self._widening.noting = False
+            if loss.requires_grad:
+                loss.backward()
         self.unreached = {name for name, each in self._parameters.items() if each.grad is None}
         return {name: _array(each.grad, each) for name, each in self._parameters.items()}
 
     def value(self, point: Arrays) -> float:
         self._load(point)
-        with self._stops.replaying():  # with gradients on, since a forward pass may take some itself
+        with self._one_pass(), self._stops.replaying():  # with gradients on, since a forward pass may take some itself
             return self._loss().item()
 
     def notes(self) -> list[str]:
-        return [stop_note(place) for place in dict.fromkeys(self._stops.places) if place]
+        notes = [stop_note(place) for place in dict.fromkeys(self._stops.places) if place]
+        if self._narrow:
+            notes.append(f"Weights in half precision, such as {self._narrow[0]}, were checked in float64.")
+        return [*notes, *self._widening.notes(), *self._state.notes()]
 
     def ops(self) -> Iterator[Op]:
         """The user's Functions, then modules from the innermost out, so that the first fault found is an op's own."""
         self._load(self.start)
-        with _recording_functions() as functions, _recording_modules(self._module) as modules:
+        as_op = functools.partial(_as_op, self._one_pass)
+        with (
+            self._one_pass(),
+            _recording_functions(as_op) as functions,
+            _recording_modules(self._module, as_op) as modules,
+        ):
             self._loss()
-        return (op for op in (*functions, *modules) if op.inputs)
+        return (op for op in (*functions, *modules) if op.inputs and _repeats(op))
+
+    @contextlib.contextmanager
+    def _one_pass(self) -> Iterator[None]:
+        """Widening is slow, so it stays only if the first pass had a use for it."""
+        widening = self._widening
+        try:
+            with widening if widening.noting or widening.needed else contextlib.nullcontext():
+                yield
+        finally:
+            self._state.reset()
 
     def _load(self, point: Arrays) -> None:
         with torch.no_grad():
             for name, array in point.items():
                 if array is not self._loaded[name]:
-                    self._parameters[name].copy_(torch.from_numpy(np.array(array)))
+                    self._parameters[name].copy_(_tensor(array, self._parameters[name]))
         self._loaded = dict(point)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    """A complex number counts as two real ones, and torch's gradient for it holds both their derivatives."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _array(tensor: Tensor | None, like: Tensor | None = None) -> np.ndarray:
     if tensor is None:
         assert like is not None
-        return np.zeros(like.shape)
-    return np.array(tensor.detach().to_dense().cpu().numpy(), np.float64)
+        return np.zeros(_real(like).shape)
+    return np.array(_real(tensor.detach().to_dense()).cpu().double().numpy())
 
 
-def _calling_line() -> str:
-    frames = (frame for frame in reversed(traceback.extract_stack()) if is_users_file(frame.filename))
-    return next((f"{frame.filename}, line {frame.lineno}" for frame in frames), "")
+def _tensor(array: np.ndarray, like: Tensor) -> Tensor:
+    tensor = torch.from_numpy(np.array(array, order="C"))
+    return (torch.view_as_complex(tensor) if like.is_complex() else tensor).to(like)
 
 
 def _float_outputs(value: Any) -> list[Tensor]:
@@ -107,35 +107,59 @@ def _float_outputs(value: Any) -> list[Tensor]:
         return [
             each for item in (value.values() if isinstance(value, Mapping) else value) for each in _float_outputs(item)
         ]
-    return [value] if isinstance(value, Tensor) and value.is_floating_point() else []
+    return [_real(value)] if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()) else []
 
 
-def _as_op(name: str, place: str, arguments: Mapping[str, Any], call: Callable[[dict[str, Any]], Any]) -> Op:
-    wanted = {key: each for key, each in arguments.items() if isinstance(each, Tensor) and each.requires_grad}
-    stops = _Stops()
+class _Detaching(TorchFunctionMode):
+    """Lets `deepcopy` through tensors that are part of a graph."""
 
-    def run(point: Arrays) -> tuple[dict[str, Tensor], Tensor]:
-        leaves = {key: torch.tensor(point[key]).to(each).requires_grad_() for key, each in wanted.items()}
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
+def _copied(value: Any) -> Any:
+    """An op may write to what it is given, as attention does to its cache."""
+    with _Detaching(), contextlib.suppress(TypeError):
+        return copy.deepcopy(value)
+    return value
+
+
+def _as_op(
+    one_pass: Callable[[], Any], name: str, place: str, given: Mapping[str, Any], call: Callable[[dict[str, Any]], Any]
+) -> Op:
+    wanted = {key: each for key, each in given.items() if isinstance(each, Tensor) and each.requires_grad}
+    others, stops = {key: None if key in wanted else _copied(each) for key, each in given.items()}, Stops()
+
+    def run(point: Arrays, holding: Stops) -> tuple[dict[str, Tensor], Tensor]:
+        leaves = {key: _tensor(point[key], each).requires_grad_() for key, each in wanted.items()}
+        arguments = {key: leaves[key].clone() if key in wanted else _copied(each) for key, each in others.items()}
         torch.manual_seed(0)
-        # Copies, since an op may work in place.
-        outputs = _float_outputs(call({**arguments, **{key: leaf.clone() for key, leaf in leaves.items()}}))
+        with holding:
+            outputs = _float_outputs(call(arguments))
         return leaves, outputs[0] if len(outputs) == 1 else torch.cat(
             [each.flatten() for each in outputs] or [torch.zeros(1)]
         )
 
     def forward(point: Arrays) -> np.ndarray:
-        with stops.replaying():
-            out = run(point)[1]
-        return _array(out)
+        with one_pass():
+            return _array(run(point, stops.replaying())[1])
 
     def backward(point: Arrays, weights: np.ndarray) -> Arrays:
-        with stops.recording():
-            leaves, out = run(point)
-        if out.requires_grad:
-            out.backward(torch.tensor(weights).to(out))
+        with one_pass():
+            leaves, out = run(point, stops.recording())
+            if out.requires_grad:
+                out.backward(torch.tensor(weights).to(out))
         return {key: _array(leaf.grad, leaf) for key, leaf in leaves.items()}
 
     return Op(name, place, {key: _array(each) for key, each in wanted.items()}, forward, backward)
+
+
+def _repeats(op: Op) -> bool:
+    """A layer that works only within its model cannot be judged alone."""
+    try:
+        return np.array_equal(op.forward(op.inputs), op.forward(op.inputs), equal_nan=True)
+    except Exception:
+        return False
 
 
 def _numbered(arguments: tuple[Any, ...]) -> dict[str, Any]:
@@ -149,7 +173,7 @@ def _descendants(kind: Any) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _recording_functions() -> Iterator[list[Op]]:
+def _recording_functions(as_op: Callable[..., Op]) -> Iterator[list[Op]]:
     """Wraps `forward` rather than `apply`, which users often bind to a name when they define the Function."""
     ops: list[Op] = []
 
@@ -160,9 +184,9 @@ def _recording_functions() -> Iterator[list[Op]]:
         def watched(*arguments: Any) -> Any:
             given = _numbered(arguments[takes_context:])
             ops.append(
-                _as_op(
+                as_op(
                     kind.__name__,
-                    custom_place(kind.backward, _calling_line()),
+                    custom_place(kind.backward, calling_line()),
                     given,
                     lambda now: kind.apply(*now.values()),
                 )
@@ -183,7 +207,7 @@ def _recording_functions() -> Iterator[list[Op]]:
 
 
 @contextlib.contextmanager
-def _recording_modules(root: torch.nn.Module) -> Iterator[list[Op]]:
+def _recording_modules(root: torch.nn.Module, as_op: Callable[..., Op]) -> Iterator[list[Op]]:
     ops: list[Op] = []
     begun: list[Op] = []
 
@@ -199,8 +223,8 @@ def _recording_modules(root: torch.nn.Module) -> Iterator[list[Op]]:
             return torch.func.functional_call(module, state, *given)
 
         arguments = {**numbered, **keywords, **{f"self.{key}": each for key, each in weights.items()}}
-        place = (defined_at(type(module).forward) or _calling_line()) + f", in the layer '{path}'" * bool(path)
-        begun.append(_as_op(type(module).__name__, place, arguments, call))
+        place = (defined_at(type(module).forward) or calling_line()) + f", in the layer '{path}'" * bool(path)
+        begun.append(as_op(type(module).__name__, place, arguments, call))
 
     with contextlib.ExitStack() as hooks:
         for path, module in root.named_modules():

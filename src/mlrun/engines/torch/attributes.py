@@ -45,6 +45,10 @@ class Attributes:
         if wanted != now:
             Writer(self._roots, device).write(wanted, now, dict(self._roots), ())
 
+    def changed(self) -> list[str]:
+        """The attributes that `changes` covers, as in `model.cell.hidden`."""
+        return [".".join(map(str, place)) for place in _places(self._built, self.changes(), ())]
+
     def accept(self) -> None:
         """Notes that a resume makes all that exists now by itself, so that `unsaved` need not name it."""
         self._remade = self._reader.read()
@@ -124,6 +128,15 @@ def _applied(old: Node | None, change: list[Any] | None) -> Node:
     if old.kind == "sequence":
         parts = {index: parts.get(index, Node("ignored")) for index in range(max(parts, default=-1) + 1)}
     return dataclasses.replace(old, parts=dict(sorted(parts.items())) if old.kind == "object" else parts)
+
+
+def _places(old: Node | None, change: list[Any] | None, place: Place) -> Iterator[Place]:
+    if change and change[0] == "patch" and old and (old.kind == "object" or not place):
+        for key, part in change[1].items():
+            yield from _places(old.parts.get(key), part, (*place, key))
+        yield from ((*place, key) for key in change[2])
+    elif change:
+        yield place
 
 
 def _lost(old: Node | None, new: Node, place: Place) -> Iterator[tuple[Place, str]]:
