@@ -116,7 +116,8 @@ def find_day_first(chunk: Chunk, name: str) -> bool | None:
     """Whether 01/02/2024 is in February, if the setting or another date of the column says."""
     if chunk.reading.day_first is not None or holds_dates(chunk.cells(name)):
         return chunk.reading.day_first
-    parts = pc.extract_regex(present_text(chunk, name).unique(), rf"^(?:\pL+\.?,? )?{_EITHER_ORDER}").drop_null()
+    text, form = chunk.text(name), rf"^\s*(?:\pL+\.?,? )?{_EITHER_ORDER}"
+    parts = pc.extract_regex(text.filter(pc.match_substring_regex(text, form)).unique(), form)
     first, second = (np.count_nonzero(_part(parts, part) > 12) for part in ("first", "second"))
     return bool(first >= second) if first or second else None
 

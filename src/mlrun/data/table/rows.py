@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlrun.data.listing import shown
-from mlrun.data.table.chunk import Chunk, folded
+from mlrun.data.table.chunk import Cells, Chunk, folded
 from mlrun.data.table.header import is_value, unnamed
 from mlrun.data.table.kinds import infer_kind, read_values, spread
 from mlrun.data.table.numbers import holds_numbers, is_number, present_text
@@ -90,7 +90,7 @@ def _repeated_names(chunk: Chunk) -> list[int]:
     return rows.tolist()
 
 
-def _has(cells: pa.Array, name: str) -> pa.Array:
+def _has(cells: Cells, name: str) -> Cells:
     return pc.match_substring(cells, name.split()[0], ignore_case=True)
 
 
@@ -163,7 +163,8 @@ def _sums(chunk: Chunk, whole: bool) -> list[int]:
     """Rows that add up others: any that say Total, and the first or last of a `whole` table whatever they say."""
     labelled = np.zeros(chunk.rows, bool)
     for name in itertools.islice(_text_columns(chunk), 3):
-        labelled |= np.asarray(pc.match_substring_regex(chunk.text(name), _SUBTOTAL), bool)
+        if _may_say_total(chunk.text(name)):
+            labelled |= np.asarray(pc.match_substring_regex(chunk.text(name), _SUBTOTAL), bool)
     ends = [row for row in _large_ends(chunk) if not labelled[row]] if whole and chunk.rows > 5 else []
     if not (ends or labelled.any()):
         return []
@@ -182,6 +183,12 @@ def _sums(chunk: Chunk, whole: bool) -> list[int]:
         if _agree(values[row], np.where(parts, summed[-1] - values[row], np.nan), 1e-9):
             found.append(row)
     return found
+
+
+def _may_say_total(cells: Cells) -> bool:
+    """Searching all the bytes at once is many times faster than matching each cell."""
+    text = b"".join(part.buffers()[2] or b"" for part in getattr(cells, "chunks", [cells])).lower()
+    return not text.isascii() or any(word in text for word in (b"tota", b"sum", b"gesamt"))
 
 
 def _large_ends(chunk: Chunk) -> list[int]:
