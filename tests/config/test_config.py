@@ -154,6 +154,13 @@ def test_a_defaults_list_extends_an_experiment_and_finds_groups_beside_the_file(
     assert (changed.trainer.epochs, changed.model.hidden) == (99, (128,))
 
 
+def test_a_key_is_removed_only_if_it_has_the_value_that_is_named(write):
+    conf = write("vars: {a: {b: 1, c: 2}}")
+    assert load(conf, "~vars.a.b=1").vars == {"a": {"c": 2}}
+    with pytest.raises(mlrun.InputError, match="is 1, not 2"):
+        load(conf, "~vars.a.b=2")
+
+
 def test_overrides_reach_lists_and_interpolations_follow_them(write):
     conf = write("vars: {width: 4}\nmodel: {hidden: ['${vars.width}', 2]}\nrun_id: w${vars.width}\nseed: 5")
     config = load(conf, "vars.width=9", "model.hidden.1=3", "+trainer.clip_norm=1", "~seed")

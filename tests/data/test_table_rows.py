@@ -4,6 +4,7 @@ import datetime
 import functools
 import io
 
+import numpy as np
 import openpyxl
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -14,6 +15,7 @@ from mlrun.data import decoding
 from mlrun.data.table.chunk import Reading
 from mlrun.data.table.reader import read_table
 from mlrun.errors import InputError
+from support import command
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -163,6 +165,53 @@ def test_a_header_of_two_rows(header, ranges, target, names):
 def test_columns_of_one_name_are_numbered(caplog):
     assert cells("As of,,May\nx,x,y\n1,2,a\n")[0] == ["x (1)", "x (2)", "y"]
     assert "several columns are named 'x'" in caplog.text
+
+
+def test_labels_that_an_export_of_merged_cells_has_once_are_filled_in(caplog):
+    rows = [
+        [region, year, str(n), "ab"[n]] for region in ("north", "south") for year in ("2019", "2020") for n in (0, 1)
+    ]
+    sparse = [[row[0] * (n % 4 == 0), row[1] * (n % 2 == 0), *row[2:]] for n, row in enumerate(rows)]
+    assert cells(as_csv(sparse, ["region", "year", "x", "y"]))[1:] == rows
+    assert "'region' names each group of rows once" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "first", [["1.5", "", "", "2.5", "", "7", "", "", ""], ["p", "", "", "q", "", "", "p", "", ""]]
+)
+def test_a_first_column_that_is_merely_sparse_is_not(first):
+    rows = [[cell, str(n), "ab"[n % 2]] for n, cell in enumerate(first)]
+    assert cells(as_csv(rows, ["w", "x", "y"]))[1:] == rows
+
+
+def test_totals_beside_years_and_a_row_of_figures_that_has_the_targets_name():
+    rows = [["", str(year), str(year), str(n * year % 97 + 1)] for year in (2019, 2020) for n in range(4)]
+    totals = [["Total", *part[0][1:3], str(sum(int(row[3]) for row in part))] for part in (rows[:4], rows[4:])]
+    content = as_csv([*rows[:4], totals[0], *rows[4:], totals[1]], ["", "year", "code", "Total"])
+    assert cells(content, "Total") == [["column_1", "year", "code", "Total"], *rows]
+
+
+def test_the_command_reads_a_report_as_a_person_would():
+    rng = np.random.default_rng(0)
+    choices = {
+        "cost": ["7.25", "(5.50)", "($987.65)", "#DIV/0!"],
+        "month": ["Sep-63", "Oct-63", "Jan-70"],
+        "opens": ["8:00", "9:30"],
+        "network": ["3G", "4G", "WiFi"],
+        "children": ["0", "1", "2", "3+"],
+        "y": ["a", "b"],
+    }
+    rows = [[rng.choice(each) for each in choices.values()] for _ in range(60)]
+    write(as_csv([["Response"] * 6, *rows, ["Source: survey"] + [""] * 5], list(choices)))
+    result = command("train", "data=table", "data.path=table.csv", "data.target=y", "trainer.epochs=1")
+    said = " ".join(result.stderr.split())
+    assert result.returncode == 0
+    for fact in (
+        "60 rows",
+        "numbers: cost dates: month times: opens categories: network (3), children (4)",
+        "2 classes",
+    ):
+        assert fact in said
 
 
 def test_row_names_as_r_writes_them():

@@ -22,7 +22,7 @@ def measure(images: np.ndarray, rows: np.ndarray) -> tuple[list[float], list[flo
     count = min(len(rows), max(200, _MEASURED_VALUES // images[0].size))
     parts = np.array_split(rows[np.linspace(0, len(rows) - 1, count, dtype=int)], min(count, 200))
     if images.dtype != np.uint8:
-        mean = sum(images[part].mean((2, 3), np.float64).sum(0) for part in parts) / np.float64(count)
+        mean = np.concatenate([images[part].mean((2, 3), np.float64) for part in parts]).mean(0)
         squares = sum(np.square(images[part] - mean[:, None, None]).mean((2, 3)).sum(0) for part in parts)
         std = np.sqrt(squares / count) / 255
         return (mean / 255).tolist(), np.where(std > 0, std, 1).tolist()

@@ -160,8 +160,17 @@ class Chunk:
         value = shown(cell) if cell else "an empty cell"
         return InputError(f"{self.path}, {self.locate(row)}: {value} in the column {shown(name)} {problem}")
 
-    def first(self, rows: int) -> "Chunk":
-        return replace(self, rows=rows, columns={name: cells[:rows] for name, cells in self.columns.items()})
+    @property
+    def text_columns(self) -> list[str]:
+        return [name for name, cells in self.columns.items() if cells.type == pa.string()]
+
+    def filled(self, row: int) -> dict[str, str]:
+        """The cells of one row that are not empty."""
+        cells = ((name, cells[row].as_py()) for name, cells in self.columns.items())
+        return {name: text for name, cell in cells if cell is not None and (text := str(cell).strip())}
+
+    def has_once(self, name: str, cell: str) -> bool:
+        return bool(pc.sum(pc.equal(pc.utf8_trim_whitespace(self.text(name)), cell)).as_py() == 1)
 
     def without(self, unwanted: np.ndarray) -> "Chunk":
         """`unwanted` has a flag for each row."""

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,15 +14,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from mlrun.data.decoding import TextFile
-from mlrun.data.listing import shown
 from mlrun.data.table.chunk import MAX_COLUMNS, MAX_ROW_BYTES, Cells, Chunk, Reading, folded
 from mlrun.data.table.header import BLANKS, SAMPLE_CELLS, SAMPLE_ROWS, Row, find_header, is_blank
 from mlrun.data.table.numbers import find_decimal
-from mlrun.data.table.rows import is_note
+from mlrun.data.table.rows import is_note, warn_left_out
 from mlrun.data.table.settings import SEPARATORS
 from mlrun.errors import InputError
-
-log = logging.getLogger(__name__)
 
 # A possessive group needs the `|(?!)` before Python 3.11.5, or it keeps part of a repeat that failed.
 _QUOTED = r'"[^"]*+(?:""[^"]*+|(?!))*+"'
@@ -109,22 +105,22 @@ class Delimited:
         return None
 
     def _ragged(self, block: bytes, index: int) -> list[Cells]:
-        rows, width = [], len(self.names)
-        before = functools.cache(lambda: self._revisit(index)[0])
+        rows, notes, width = [], [], len(self.names)
         for line, cells in _rows(block, self.separator):
             if self._fits(cells):
                 rows.append(cells[:width] + [""] * (width - len(cells)))
-                continue
-            place = f"{self.file.path}, line {before() + line}"
-            if not is_note(cells):
+            elif is_note(cells):
+                notes.append(Row(line, cells))
+            else:
                 has = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
-                fix = (
-                    "Fill the row, or delete it."
-                    if len(cells) < width
-                    else "Quote a cell that has the separator in it."
+                fix = "Fill the row, or delete it." if len(cells) < width else "Quote a cell with the separator in it."
+                raise InputError(
+                    f"{self.file.path}, line {self._revisit(index)[0] + line}: the row has {has}, but the table has "
+                    f"{self.least} columns. {fix}"
                 )
-                raise InputError(f"{place}: the row has {has}, but the table has {self.least} columns. {fix}")
-            log.warning("%s: left out the note %s.", place, shown(self.separator.join(cells)))
+        if notes:
+            place = f"{self.file.path}, line {self._revisit(index)[0] + notes[0].line}"
+            warn_left_out(place, "a note", self.separator.join(notes[0].cells), len(notes))
         return self._with_numbers([pa.array([row[column] for row in rows], pa.string()) for column in range(width)])
 
     def _fits(self, cells: list[str]) -> bool:
@@ -229,7 +225,7 @@ def _cells(piece: bytes, separator: str) -> list[list[str]]:
         return "skip"
 
     single = _parse(piece, separator, 1, misfit=set_aside)[0].to_pylist() if piece else []
-    wider = {}
+    wider: dict[int, list[str]] = {}
     for width, rows in misfits.items():
         if width > MAX_COLUMNS:  # to be refused for its width alone
             wider |= {row.number: ["?"] * width for row in rows}

@@ -4,7 +4,7 @@ import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,7 +68,7 @@ def find_header(path: Path, rows: Sequence[Row], reading: Reading) -> Header:
     elif reading.header is False:
         index = None
     else:
-        index = _row_with_names(rows, filled, first, reading.expected)
+        index = _row_with_names(rows, filled, first, reading)
         if index is None and not _is_data(rows[first].cells, rows[first + 1 :]):
             index = first
         if index == first and reading.version > 1 and _is_like_the_rest(rows[first].cells, rows[first + 1 :], reading):
@@ -91,13 +91,15 @@ def distinct_names(place: str, names: list[str]) -> list[str]:
     return names
 
 
-def _row_with_names(rows: Sequence[Row], filled: list[int], first: int, expected: Sequence[str]) -> int | None:
-    wanted, best, most = set(map(folded, expected)), None, (0, 0)
+def _row_with_names(rows: Sequence[Row], filled: list[int], first: int, reading: Reading) -> int | None:
+    wanted, best, most = set(map(folded, reading.expected)), None, (0, 0)
     cells = [set(map(folded, row.cells)) for row in rows]
     for index, row in enumerate(rows):
         score = len(wanted & cells[index]), filled[index]
         if not score[0] or score <= most:
             continue
+        if reading.version > 1 and score[0] == most[0] and any(map(is_number, row.cells)) and not _ascending(row.cells):
+            continue  # a row of figures whose label is the name, as Total may be
         # Below a row that is as full, it must not be a row of data in which a value happens to be the name.
         if index > first and max(filled[:index]) >= filled[index]:
             repeated = any(wanted & cells[index] & below for below in cells[index + 1 :])
@@ -226,7 +228,7 @@ def _numbered(place: str, names: list[str], reading: Reading) -> list[str]:
 
 def _joined(upper: list[str], lower: list[str]) -> list[str]:
     """The lower name where it is enough; else with the heading that it stands under, or that alone."""
-    headings = itertools.accumulate(upper, lambda last, name: name or last)
+    headings: Iterable[str] = itertools.accumulate(upper, lambda last, name: name or last)
     counts = Counter(lower)
     return [
         above if not name else name if counts[name] == 1 else f"{heading} {name}".strip()

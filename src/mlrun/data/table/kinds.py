@@ -139,8 +139,8 @@ def _number_style(sample: Sample) -> dict[str, Any] | None:
     """None if the cells are not numbers, though many may look it."""
     amounts = {cell: found for cell in sample if (found := as_amount(cell))}
     notations: Counter[Notation] = Counter()
-    for cell, (_, found) in amounts.items():
-        notations[found] += sample[cell]
+    for cell, (_, notation) in amounts.items():
+        notations[notation] += sample[cell]
     style = common_style(notations)
     unit = style.get("unit", "")
     few = len(sample) <= _FEW and 2 * len(sample) <= sample.total()

@@ -172,8 +172,8 @@ class _Reader:
             raise self._error(node, f"with its aliases, the config passes {MAX_BYTES:,} characters. Simplify it.")
         if key and self._folder is not None:
             self.origins[key] = Origin(self._place(named_at or node), self._folder, text)
-        if text is not None:
-            return text if node.style else _plain(text)
+        if isinstance(node, yaml.ScalarNode):
+            return text if node.style else _plain(text or "")
         if isinstance(node, yaml.SequenceNode):
             return [self.value(item, f"{key}.{index}", depth + 1) for index, item in enumerate(node.value)]
         return self._mapping(node, key, depth)
