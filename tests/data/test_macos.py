@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -70,3 +71,13 @@ def test_cores_are_counted_without_an_affinity_mask(monkeypatch):
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 1)
     assert engine.count_cores() == 1
+
+
+def test_torchs_loader_workers_are_left_as_they_are_without_sigwaitinfo(monkeypatch):
+    from torch.utils.data import DataLoader
+
+    from mlrun.engines.torch.lightning.workers import KeepingWorkers
+
+    monkeypatch.delattr(signal, "sigwaitinfo", raising=False)
+    loader = KeepingWorkers().process_dataloader(DataLoader(range(3), num_workers=1))
+    assert loader.worker_init_fn is None

@@ -305,6 +305,7 @@ fi
 @pytest.fixture
 def wrap(lab, monkeypatch):
     """Puts shell lines before one of Slurm's commands."""
+    drained()  # an earlier test's job would count against a limit
     (lab / "bin").mkdir()
 
     def wrapped(program, lines):

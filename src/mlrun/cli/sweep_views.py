@@ -1,6 +1,7 @@
 """A sweep as tables: its trials, its leaderboard and its errors."""
 
 import shlex
+import statistics
 from collections.abc import Iterable
 from typing import Any
 
@@ -95,6 +96,11 @@ def next_steps(ledger: Ledger, status: str) -> dict[str, str]:
     if best:
         over = f", the mean of {best.runs}" * (best.runs > 1)
         steps["best"] = f"{as_arguments(best.overrides)}  ({ledger.monitor} {number(best.mean)}{over})".lstrip()
+        baselines = [details(ledger.run(trial)).baseline or {} for trial in best.trials]
+        values = [each.get("metrics", {}).get(ledger.monitor) for each in baselines]
+        if None not in values:
+            score = number(statistics.fmean(values))
+            steps["baseline"] = f"{ledger.monitor} {score}  (always {baselines[0]['answer']})"
     if best and status not in LIVE and (ledger.folder / "best.yaml").exists():
         steps["train it"] = f"mlrun train {shlex.quote(f'conf={folder}/best.yaml')}"
     if status not in (*LIVE, "completed"):
