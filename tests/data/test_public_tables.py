@@ -52,6 +52,7 @@ def tripled():
 def customers():
     frame = public("AER/PSID7682").rename(columns={"id": "customer_id"})
     new = frame.customer_id.isin(np.random.default_rng(0).permutation(595)[:145] + 1)
+    frame["customer_id"] = "C" + frame.customer_id.astype(str)
     return frame[~new], frame[new], "wage"
 
 
@@ -60,8 +61,18 @@ def months():
     return frame[:430], frame[430:], "unemploy"
 
 
-@pytest.mark.parametrize("make", [tripled, customers, months])
+@pytest.mark.parametrize("make", [tripled, months])
 def test_validation_is_not_far_above_new_rows(make):
     known, new, target = make()
     run = train(known, target)
     assert run.metrics["val/r2"] < r2_score(new[target], mlrun.load(run).predict(new)) + 0.1
+
+
+def test_folds_of_customers_are_not_far_above_new_customers():
+    """One split has only 90 customers, whose score moves by more than the margin."""
+    known, new, target = customers()
+    runs = [train(known, target, "data.folds=5", f"data.fold={fold}") for fold in range(5)]
+    ours = [run.metrics["val/r2"] for run in runs]
+    theirs = [r2_score(new[target], mlrun.load(run).predict(new)) for run in runs]
+    print(f"folds {np.round(ours, 2)}, new customers {np.round(theirs, 2)}")
+    assert np.mean(ours) < np.mean(theirs) + 0.1

@@ -48,7 +48,8 @@ def _of_classes(
     column: Column, y: np.ndarray, labels: Sequence[object], related: bool, large: bool
 ) -> Iterator[tuple[str, bool]]:
     filled = ~np.isnan(column.values)
-    for rows, state, share in ((filled, "filled", 0.25), (~filled, "empty", 0.9)):
+    patterns = () if filled.all() else ((filled, "filled", 0.25), (~filled, "empty", 0.9))
+    for rows, state, share in patterns:
         counts = np.bincount(y[rows], minlength=len(labels))
         label, total = int(counts.argmax()), np.count_nonzero(y == counts.argmax())
         unlikely = counts[label] * np.log(len(y) / max(total, 1)) > 12 and rows.mean() <= 0.98

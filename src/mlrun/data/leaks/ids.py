@@ -7,7 +7,6 @@ import numpy as np
 
 from mlrun.data.leaks.sample import ENOUGH_ROWS, HEAD, Column, Sample, correlation, numbered_cells, take
 from mlrun.data.leaks.times import is_named_for_time
-from mlrun.data.table.numbers import holds_numbers, present_text
 
 _WHO = (
     "customer|cust|client|user|patient|subject|subj|participant|respondent|person|individual|member|student|pupil|"
@@ -21,6 +20,7 @@ _ID = re.compile(
     rf"({_WHO}|{_WHAT}) ?(no|nr|num|number|code|key|ref)|row ?names?"
 )
 _INDIVIDUAL = re.compile(rf"({_WHO}|case|ref|reference|key|no|nr)( ?name)?")
+_PERSON = re.compile(rf"({_WHO}) ?id|patient|participant")  # an id even where there are few
 _SERIAL = re.compile(rf"(.* )?(idx|key|no|nr|number|ref|reference|serial|seq|code)|index|{_WHO}|{_WHAT}")
 _CODE = re.compile(
     r"(.* )?(zip5?|zipcode|postcode|postalcode|postal|plz|fips|geoid|zcta5?|tract|naics|sic|mcc|icd[0-9]*|areacode)|"
@@ -52,7 +52,11 @@ def find_id(sample: Sample, column: Column, timed: bool) -> Id | None:
     """In a table that is `timed`, numbers may rise from row to row because the quantity grows."""
     name = " ".join(column.words)
     named, text = bool(_ID.fullmatch(name)), column.kind == "category"
-    if len(column.known) < ENOUGH_ROWS or column.distinct < _FEW or not (text or column.is_whole):
+    if (
+        len(column.known) < ENOUGH_ROWS
+        or column.distinct < (5 if _PERSON.fullmatch(name) else _FEW)
+        or not (text or column.is_whole)
+    ):
         return None
     if not named and _QUANTITY.fullmatch(name):
         return None
@@ -64,9 +68,7 @@ def find_id(sample: Sample, column: Column, timed: bool) -> Id | None:
     serial = _is_unique(column) and bool(_SERIAL.fullmatch(name))
     if not (named or individual or serial or _may_be_groups(sample, column)):
         return None
-    table = sample.table
-    cells = table.cells(column.name)
-    groups = numbered_cells(cells if holds_numbers(cells) else present_text(table, column.name))
+    groups = numbered_cells(sample.table, column.name)
     sizes = np.bincount(groups[sample.rows] + 1)[1:]
     sizes = sizes[sizes > 0]
     if sizes.max() == 1 or (len(sizes) > 0.9 * sizes.sum() and not named and not individual):
@@ -98,8 +100,10 @@ def _in_runs(column: Column) -> bool:
 
 
 def _may_be_groups(sample: Sample, column: Column) -> bool:
-    cheap = column.kind == "category" or len(sample.rows) * len(sample.columns) <= 50 * _SMALL or _in_runs(column)
-    return column.distinct >= _MANY and cheap
+    if column.distinct < _MANY:
+        return False
+    small = len(sample.rows) <= _SMALL and len(sample.columns) <= 200
+    return column.kind == "category" or small or _in_runs(column)
 
 
 def _pairs(sample: Sample, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -119,7 +123,9 @@ def _are_individuals(
     even = sizes.max() <= 4 * sizes.mean() + 4  # towns and brands have a few that are far more common
     dense = np.ptp(column.known) < 1.5 * len(sizes)
     if named:
-        return bool(column.kind == "category" or balanced or (_in_runs(column) and dense) or len(sizes) >= 100)
+        return bool(
+            balanced or len(sizes) >= 100 or (even if column.kind == "category" else _in_runs(column) and dense)
+        )
     if not likeness or sizes.mean() > 50:
         return False
     if column.kind == "category":
@@ -136,8 +142,9 @@ def _fixed_columns(sample: Sample, column: Column, one: np.ndarray, other: np.nd
     rows, where = np.unique(sample.rows[np.concatenate([one, other])], return_inverse=True)
     names = [name for name in sorted(sample.columns) if name != column.name][:100]
     count = 0
-    for taken in take(sample.table, names, rows).values():
-        cells = numbered_cells(taken)[where]
+    part = take(sample.table, names, rows)
+    for name in names:
+        cells = numbered_cells(part, name)[where]
         commonest = np.bincount(cells + 1).max() / len(cells)
         count += commonest < 0.92 and np.mean(cells[: len(one)] == cells[len(one) :]) >= 0.995
     return int(count)

@@ -73,7 +73,7 @@ def take_sample(table: Chunk, names: list[str], rows: np.ndarray, y: np.ndarray,
             members = np.flatnonzero(y == label)
             parts.append(members[:: max(1, len(members) // 100)])
     places = np.unique(np.concatenate(parts))
-    part = dataclasses.replace(table, columns=take(table, names, rows[places]), rows=len(places), locate=str)
+    part = take(table, names, rows[places])
     columns = {}
     for name in names:
         with contextlib.suppress(InputError):  # refused later with its line, unless the column is left out
@@ -85,31 +85,39 @@ def _read(part: Chunk, name: str) -> Column:
     column = infer_input(part, name)
     if column["kind"] != "category":
         return Column(name, column["kind"], read_values(part, column))
-    codes = numbered_cells(present_text(part, name))
+    codes = numbered_cells(part, name)
     return Column(name, "category", np.where(codes < 0, np.nan, codes))
 
 
-def take(table: Chunk, names: list[str], rows: np.ndarray) -> dict[str, Cells]:
+def take(table: Chunk, names: list[str], rows: np.ndarray) -> Chunk:
     """The cells of `rows`, which are in order. pyarrow's own `take` would first join each column's pieces in a copy."""
-    columns = {name: table.cells(name) for name in names}
     if len(rows) == table.rows or not names:
-        return columns
-    batches = pa.table(columns).to_batches()
+        return table
+    batches = pa.table({name: table.cells(name) for name in names}).to_batches()
     starts = np.cumsum([0, *map(len, batches)])
     parts = zip(batches, np.split(rows, np.searchsorted(rows, starts[1:-1])), starts, strict=False)
     taken = pa.Table.from_batches([batch.take(part - start) for batch, part, start in parts]).combine_chunks()
-    return dict(zip(names, taken.columns, strict=True))
+    return dataclasses.replace(table, columns=dict(zip(names, taken.columns, strict=True)), rows=len(rows), locate=str)
 
 
-def numbered_cells(cells: Cells) -> np.ndarray:
-    """Equal cells get equal numbers, from 0 in order of appearance, and a null gets -1."""
+def numbered_cells(table: Chunk, name: str) -> np.ndarray:
+    """Equal cells get equal numbers, from 0 in order of appearance, and a missing one gets -1."""
+    cells = table.cells(name)
+    if not holds_numbers(cells):
+        cells = present_text(table, name)
+    elif pa.types.is_floating(cells.type):
+        cells = pa.array(to_floats(cells), from_pandas=True)  # which makes NaN null
+    return _numbered(cells)
+
+
+def _numbered(cells: Cells) -> np.ndarray:
     return np.asarray(pc.index_in(cells, cells.unique().drop_null()).fill_null(-1))
 
 
 def comparable(table: Chunk, name: str, rows: np.ndarray) -> np.ndarray:
     """A number for each of `rows`, which is the same where their cells are."""
     cells = table.cells(name)
-    return to_floats(cells)[rows] if holds_numbers(cells) else numbered_cells(table.text(name).take(rows))
+    return to_floats(cells)[rows] if holds_numbers(cells) else _numbered(table.text(name).take(rows))
 
 
 def ranks(values: np.ndarray) -> np.ndarray:

@@ -29,7 +29,7 @@ def is_named_for_time(column: Column) -> bool:
 def is_time_number(column: Column) -> bool:
     """Whether it is named for time, and holds years, 202401, 20240131, seconds since 1970, or steps in order."""
     name, values = " ".join(column.words), column.known
-    if column.kind != "number" or not len(values):
+    if column.kind != "number" or not len(values) or not (_CALENDAR.fullmatch(name) or _COUNTED.fullmatch(name)):
         return False
     spans = ((1500, 2100), (190001, 210012), (19000101, 21001231), (6e8, 4e9), (6e11, 4e12))
     if _CALENDAR.fullmatch(name) and any(low <= values.min() <= values.max() <= high for low, high in spans):
