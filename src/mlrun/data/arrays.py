@@ -100,7 +100,7 @@ def require_known_labels(y: np.ndarray, trained: np.ndarray, classes: Sequence[A
     if y is trained:
         return
     labels = [np.unique(each[(each >= 0) & (each < len(classes))]) for each in (y, trained)]  # without ignored ones
-    if len(labels[0]) and not np.isin(*labels).any():
+    if len(labels[0]) and not np.isin(labels[0], labels[1]).any():
         ours, theirs = (some(shown(classes[label]) for label in each[:9]) for each in labels)
         raise InputError(f"{source}: none of its labels ({ours}) is a training label ({theirs}). Spell them alike.")
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Final, Literal
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from mlrun.settings import FilePath, Fraction, Index, Range, Seed, SettingError
 
 log = logging.getLogger(__name__)
 
-AUTO = "auto"
+AUTO: Final = "auto"
 RULES = 2  # by which data is read, split and scaled. A run keeps to those that it began with.
 _MANY_GROUPS = 20_000  # above this, their sizes even out without being weighed one by one
 Division = tuple[np.ndarray, np.ndarray]  # the numbers of the training rows, and of the validation rows

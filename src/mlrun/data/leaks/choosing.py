@@ -91,7 +91,7 @@ def _can_split(found: Id, rows: np.ndarray, classes: np.ndarray | None) -> bool:
         return False
     if classes is None or np.count_nonzero(sizes) >= 3 * (classes.max() + 1):
         return True
-    return len(np.unique(groups * (classes.max() + 1) + classes)) > 1.5 * np.count_nonzero(sizes)
+    return len(np.unique(groups * (classes.max() + 1) + classes)) > 1.5 * int(np.count_nonzero(sizes))
 
 
 def _by_group(settings: Table, found: Survey, group: Id, rows: np.ndarray, classes: np.ndarray | None) -> Choice:

@@ -51,7 +51,7 @@ def _of_classes(
     patterns = () if filled.all() else ((filled, "filled", 0.25), (~filled, "empty", 0.9))
     for rows, state, share in patterns:
         counts = np.bincount(y[rows], minlength=len(labels))
-        label, total = int(counts.argmax()), np.count_nonzero(y == counts.argmax())
+        label, total = int(counts.argmax()), int(np.count_nonzero(y == counts.argmax()))
         unlikely = counts[label] * np.log(len(y) / max(total, 1)) > 12 and rows.mean() <= 0.98
         if unlikely and counts[label] >= 0.97 * rows.sum() and counts[label] >= share * total and total < 0.9 * len(y):
             yield f"is {state} only for the class {shown(labels[label])}", True
@@ -66,7 +66,7 @@ def _of_classes(
         if recall >= 0.9 and agreement >= 0.93:
             yield f"is the target under other names, in {agreement:.0%} of the rows", agreement >= 0.965
         if related and column.distinct == 2:
-            for label in np.flatnonzero(np.bincount(y) >= 10):
+            for label in np.flatnonzero(np.bincount(y) >= 10).tolist():
                 if _agreement(levels, (y == label).astype(int))[1] >= 0.98:
                     yield f"marks the class {shown(labels[label])}", True
         return

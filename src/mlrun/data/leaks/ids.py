@@ -96,7 +96,7 @@ def _is_serial(sample: Sample, column: Column, timed: bool) -> bool:
 def _in_runs(column: Column) -> bool:
     """Whether the rows of each value lie together."""
     head = column.known[:HEAD]
-    return np.count_nonzero(np.diff(head)) < 1.1 * len(np.unique(head)) < 0.9 * len(head)
+    return int(np.count_nonzero(np.diff(head))) < 1.1 * len(np.unique(head)) < 0.9 * len(head)
 
 
 def _may_be_groups(sample: Sample, column: Column) -> bool:

@@ -71,7 +71,7 @@ def _spans_more(found: Id, rows: np.ndarray, copies: np.ndarray) -> bool:
     if found.groups is None:
         return False
     groups = found.groups[rows]
-    return len(np.unique(groups)) < np.count_nonzero(copies == np.arange(len(rows)))
+    return len(np.unique(groups)) < int(np.count_nonzero(copies == np.arange(len(rows))))
 
 
 def _inputs(found: Survey, roles: Mapping[str, str]) -> list[Column]:

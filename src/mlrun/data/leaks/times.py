@@ -94,11 +94,9 @@ def _wanders(values: np.ndarray) -> bool:
     """Smoothly, and neither always one way, as in a sorted file, nor in runs, as in a grid."""
     values = ranks(values[~np.isnan(values)])
     steps = np.diff(values)
-    return (
-        len(steps) > 50
-        and min(np.mean(steps > 0), np.mean(steps < 0)) > 0.15
-        and correlation(values[:-1], values[1:]) > 0.9
-    )
+    if len(steps) <= 50 or min(np.mean(steps > 0), np.mean(steps < 0)) <= 0.15:
+        return False
+    return correlation(values[:-1], values[1:]) > 0.9
 
 
 def read_times(sample: Sample, time: Time) -> np.ndarray:

@@ -92,7 +92,8 @@ class _Gaps:
 
 def labelled_table(saved: Saved, path: Path, settings: Sequence[str]) -> ArraySplit:
     preprocessor, target = Preprocessor(saved.preprocessing, saved.config.dtype), saved.preprocessing["target"]
-    parts, weight, gaps = [], saved.preprocessing.get("weight"), _Gaps(saved.preprocessing["columns"])
+    parts: list[dict[str, np.ndarray]] = []
+    weight, gaps = saved.preprocessing.get("weight"), _Gaps(saved.preprocessing["columns"])
     for chunk in _chunks(saved, preprocessor, path, target["names"], settings):
         for name in target["names"] if not chunk.sparse else ():
             chunk.require(name, "the run's data.target")
