@@ -22,10 +22,10 @@ print(json.dumps(time.perf_counter() - start))
 # All that a run does with its data before step 1: read, split, fit, scale and fingerprint.
 READY = """
 import json, sys, time, mlrun.data.table.loading
-from mlrun.data.dataset import Wanted
+from mlrun.data.dataset import DataRequest
 from mlrun.data.table.settings import Table
 start = time.perf_counter()
-Table(path=sys.argv[1], target="label").load(Wanted("float32")).fingerprint()
+Table(path=sys.argv[1], target="label").load(DataRequest("float32")).fingerprint()
 print(json.dumps(time.perf_counter() - start))
 """
 

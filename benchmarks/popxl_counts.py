@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from mlrun.experiment.assemble import assemble
-from mlrun.experiment.config.schema import load_config
-from mlrun.training.loop import Loop
+from mlrun.config.schema import load_config
+from mlrun.tasks.assemble import assemble
 
 LAYOUTS = [
     "steps_per_call=1",
@@ -31,11 +30,11 @@ class Discard:
 
 def measure(layout: str) -> dict[str, float]:
     settings = ["engine=popxl", "engine.device=sim", *(f"engine.{each}" for each in layout.split())]
-    experiment = assemble(load_config("digits_mlp", settings)[0], Path("unused"))
-    loop = Loop(experiment.recipe, Discard())
-    with experiment.engine.open(experiment.recipe.program, experiment.state) as handle:
-        handle.fit(loop)
-        counts = handle.counters()
+    task = assemble(load_config("digits_mlp", settings)[0], Path("unused"))
+    loop = task.start_loop(Discard())
+    with task.open(task.state) as session:
+        session.fit(loop)
+        counts = session.counters()
     return {**counts, "epochs": loop.epoch, "accuracy": loop.progress.metrics["val/accuracy"]}
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mlrun.errors import InputError, MlrunError, RunError
     from mlrun.experiment.api import resume, train
-    from mlrun.results.using.model import load
+    from mlrun.inference.model import load
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "MlrunError", "RunError", "load", "resume", "train"]
@@ -15,7 +15,7 @@ _HOMES = {
     "InputError": "mlrun.errors",
     "MlrunError": "mlrun.errors",
     "RunError": "mlrun.errors",
-    "load": "mlrun.results.using.model",
+    "load": "mlrun.inference.model",
     "resume": "mlrun.experiment.api",
     "train": "mlrun.experiment.api",
 }

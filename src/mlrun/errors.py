@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from mlrun.secrecy import conceal
+from mlrun.redaction import conceal
 
 _PACKAGE = f"{Path(__file__).parent}/"
 _ENDLESS_WORD = re.compile(r"(\S{60})\S{340,}")

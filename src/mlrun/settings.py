@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from mlrun.errors import InputError, suggest
-from mlrun.secrecy import conceal
+from mlrun.redaction import conceal
 
 T = TypeVar("T")
 

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlrun
-from mlrun.experiment.config.compose import Composition, compose
-from mlrun.experiment.config.files import SHIPPED
-from mlrun.experiment.config.options import OPTIONS
-from mlrun.experiment.config.schema import check_config, load_config
+from mlrun.config.compose import Composition, compose
+from mlrun.config.files import SHIPPED
+from mlrun.config.options import OPTIONS
+from mlrun.config.schema import check_config, load_config
 from mlrun.sweep.planning import make_plan
 
 CLEAN = "# Größe\nseed: 3\noptimizer:\n  name: sgd\n  lr: 1e-3\ntags: [é]\n"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import mlrun
-from mlrun.experiment.config.schema import load_config
+from mlrun.config.schema import load_config
 from mlrun.sweep.planning import make_plan
 
 

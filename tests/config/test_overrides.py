@@ -10,8 +10,8 @@ from hydra.errors import HydraException
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlrun.config.overrides import parse_override
 from mlrun.errors import InputError
-from mlrun.experiment.config.overrides import parse_override
 
 PIECES = [*"0017_..eE+-/:*@%?|ab", "inf", "NaN", "null", "True", "false", "1e-3", "10"]
 PLAIN = st.lists(st.sampled_from(PIECES), min_size=1, max_size=5).map("".join)
@@ -39,7 +39,7 @@ def test_plain_values_are_read_as_hydra_reads_them(examples):
 
 def test_plain_overrides_load_neither_hydra_nor_omegaconf():
     program = (
-        "import sys; from mlrun.experiment.config.schema import compose, load_config\n"
+        "import sys; from mlrun.config.schema import compose, load_config\n"
         "load_config('digits_mlp', ['model.hidden=[8,8]', 'model.batch_norm=true', 'runs_dir=/a-b', 'optimizer=sgd'])\n"
         "compose('digits_mlp', ['optimizer.lr=1e-3,1e-2', 'seed=0,1', 'model.hidden=[8],[8,8]'])\n"
         "print({'hydra', 'omegaconf'} & set(sys.modules))"

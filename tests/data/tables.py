@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import openpyxl
 
-from mlrun.data.dataset import Wanted
+from mlrun.data.dataset import DataRequest
 from mlrun.data.keys import Key
 from mlrun.data.table.settings import Table
 
@@ -56,7 +56,7 @@ def write(content, name="table.csv"):
 
 
 def load(content, target="species", dtype="float64", **keys):
-    return Table(path=str(write(content)), target=target, **keys).load(Wanted(dtype))
+    return Table(path=str(write(content)), target=target, **keys).load(DataRequest(dtype))
 
 
 def whole(data, split="train"):

@@ -8,7 +8,7 @@ import mlrun
 from data.tables import assert_same_data, whole
 from mlrun.data import array_files
 from mlrun.data.arrays import ArraysFile
-from mlrun.data.dataset import Wanted
+from mlrun.data.dataset import DataRequest
 from mlrun.data.source import Batches
 from mlrun.errors import InputError
 
@@ -18,7 +18,7 @@ X, Y = np.random.default_rng(0).normal(size=(40, 3)), np.arange(40) % 2
 
 
 def load(path, **keys):
-    return ArraysFile(path=path, **keys).load(Wanted("float32"))
+    return ArraysFile(path=path, **keys).load(DataRequest("float32"))
 
 
 def save(folder, **arrays):

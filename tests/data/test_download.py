@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import mlrun
-from mlrun.data.shipped import MNIST
+from mlrun.data.builtin import MNIST
 
 IMAGES = struct.pack(">HBB3I", 0, 8, 3, 20, 4, 4) + bytes(range(160)) * 2
 LABELS = struct.pack(">HBBI", 0, 8, 1, 20) + bytes(range(10)) * 2

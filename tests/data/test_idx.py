@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlrun
-from mlrun.data.dataset import Wanted
+from mlrun.data.builtin import MNIST, FashionMNIST
+from mlrun.data.dataset import DataRequest
 from mlrun.data.idx import read_idx
 from mlrun.data.keys import Key
-from mlrun.data.shipped import MNIST, FashionMNIST
 
 IMAGES = (np.arange(320) % 256).astype(np.uint8).reshape(20, 4, 4)
 WHOLE = struct.pack(">HBB3I", 0, 8, 3, 20, 4, 4) + IMAGES.tobytes()
@@ -27,7 +27,7 @@ def test_a_folder_of_idx_files_is_read_packed_or_not(tmp_path, pack, name):
         (tmp_path / name.format(prefix, "images-idx3")).write_bytes(pack(WHOLE))
         labels = struct.pack(">HBBI", 0, 8, 1, 20) + bytes(range(10)) * 2
         (tmp_path / name.format(prefix, "labels-idx1")).write_bytes(pack(labels))
-    splits = MNIST(root=str(tmp_path)).load(Wanted("float32")).splits
+    splits = MNIST(root=str(tmp_path)).load(DataRequest("float32")).splits
     assert {name: len(split) for name, split in splits.items()} == {"train": 18, "val": 2, "test": 20}
     assert splits["train"].arrays["x"].dtype == np.uint8
     batch = splits["test"].take(np.array([13]), Key(0, "test", 0, 0))
@@ -55,6 +55,6 @@ def test_one_changed_byte_gives_the_array_or_a_message(tmp_path_factory, content
 
 @pytest.mark.skipif(not FashionMNIST.system_folder.is_dir(), reason="Debian's dataset-fashion-mnist is not installed")
 def test_debians_fashion_mnist_is_found_and_split_evenly():
-    splits = FashionMNIST().load(Wanted("float32")).splits
+    splits = FashionMNIST().load(DataRequest("float32")).splits
     counts = {name: set(np.bincount(split.targets())) for name, split in splits.items()}
     assert counts == {"train": {5400}, "val": {600}, "test": {1000}}

@@ -10,7 +10,7 @@ from PIL import Image
 
 import mlrun
 from data.tables import whole
-from mlrun.data.dataset import Wanted
+from mlrun.data.dataset import DataRequest
 from mlrun.data.images.decoding import decode
 from mlrun.data.images.pixels import Pixels
 from mlrun.data.images.settings import ImageFolder
@@ -58,7 +58,7 @@ def bars(save):
 def test_the_inputs_are_the_standardised_levels(kind):
     levels = bars(SAVERS[kind])
     levels = levels > 60 if kind == "white shapes" else levels
-    data = ImageFolder(path="bars", channels=1, val_fraction=0).load(Wanted("float64"))
+    data = ImageFolder(path="bars", channels=1, val_fraction=0).load(DataRequest("float64"))
     x = whole(data)["x"]
     np.testing.assert_allclose(x[:, 0], (levels - levels.mean()) / levels.std(), atol=1e-4)
     new = Pixels(data.preprocessing, "float64").inputs(list(Path("bars/across").glob("0.*")))
@@ -91,14 +91,14 @@ def test_images_that_cannot_be_compared_or_told_apart_are_refused():
     bars(SAVERS["floats"])
     Image.new("L", (8, 8)).save("bars/down/plain.png")
     with pytest.raises(InputError, match=r"0\.tif has values far above white.* bars/down/plain\.png"):
-        ImageFolder(path="bars").load(Wanted("float32"))
+        ImageFolder(path="bars").load(DataRequest("float32"))
     for file in Path("bars").glob("*/*"):
         Image.new("L", (8, 8)).save(file)
     with pytest.raises(InputError, match="all the same"):
-        ImageFolder(path="bars").load(Wanted("float32"))
+        ImageFolder(path="bars").load(DataRequest("float32"))
 
 
 def test_a_given_deviation_that_flattens_the_images_is_pointed_out(caplog):
     bars(SAVERS["12-bit sensor"])
-    ImageFolder(path="bars", std=0.25).load(Wanted("float32"))
+    ImageFolder(path="bars", std=0.25).load(DataRequest("float32"))
     assert "but data.std is 0.25" in caplog.text

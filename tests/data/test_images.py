@@ -11,13 +11,13 @@ from PIL import ExifTags, Image
 
 import mlrun
 from data.tables import assert_same_data, whole
-from mlrun.data.dataset import Wanted
+from mlrun.data.builtin import FashionMNIST
+from mlrun.data.dataset import DataRequest
 from mlrun.data.images import cache
 from mlrun.data.images.decoding import decode, own_limits, read_header
 from mlrun.data.images.pixels import Pixels, augmented
 from mlrun.data.images.settings import ImageFolder
 from mlrun.data.keys import Key
-from mlrun.data.shipped import FashionMNIST
 from mlrun.errors import InputError
 from support import assert_same_run, command, saved
 
@@ -38,7 +38,7 @@ def photos(folder="photos", count=10, classes=("cat", "dog"), seed=0):
 
 
 def load(path="photos", **keys):
-    return ImageFolder(path=path, **keys).load(Wanted("float64"))
+    return ImageFolder(path=path, **keys).load(DataRequest("float64"))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from sklearn import datasets
 import mlrun
 from data.tables import as_csv, load, write
 from mlrun.data.arrays import ArraysFile
-from mlrun.data.dataset import Wanted
+from mlrun.data.dataset import DataRequest
 from mlrun.data.images.settings import ImageFolder
 from mlrun.data.leaks.equal_rows import copies_in_arrays
 from mlrun.errors import InputError
@@ -173,9 +173,9 @@ def test_wide_rows_that_differ_in_one_value_are_no_copies():
 def test_arrays_hold_rows_out_and_keep_copies_together():
     order = np.tile(np.arange(100), 2)
     np.savez("d.npz", x_train=np.column_stack([*MEASURED.values()])[order], y_train=BAD[order])
-    data = ArraysFile(path="d.npz").load(Wanted("float32"))
+    data = ArraysFile(path="d.npz").load(DataRequest("float32"))
     assert (len(data.splits["val"]), shared(data, order)) == (40, set())
-    assert list(ArraysFile(path="d.npz", val_fraction=0).load(Wanted("float32")).splits) == ["train"]
+    assert list(ArraysFile(path="d.npz", val_fraction=0).load(DataRequest("float32")).splits) == ["train"]
 
 
 def test_copies_of_an_image_stay_together(project, monkeypatch):
@@ -184,8 +184,8 @@ def test_copies_of_an_image_stay_together(project, monkeypatch):
         (folder := project / "photos" / "ab"[number // 10]).mkdir(parents=True, exist_ok=True)
         for suffix in ("png", "bmp"):
             Image.fromarray(pixels).save(folder / f"{number}.{suffix}")
-    assert not shared(ImageFolder(path="photos").load(Wanted("float32")), np.arange(40) // 2)
-    assert shared(ImageFolder(path="photos", group_by=None).load(Wanted("float32")), np.arange(40) // 2)
+    assert not shared(ImageFolder(path="photos").load(DataRequest("float32")), np.arange(40) // 2)
+    assert shared(ImageFolder(path="photos", group_by=None).load(DataRequest("float32")), np.arange(40) // 2)
 
 
 def test_training_rows_in_a_test_file_are_pointed_out(caplog):

@@ -76,7 +76,7 @@ def test_cores_are_counted_without_an_affinity_mask(monkeypatch):
 def test_torchs_loader_workers_are_left_as_they_are_without_sigwaitinfo(monkeypatch):
     from torch.utils.data import DataLoader
 
-    from mlrun.engines.torch.lightning.workers import KeepingWorkers
+    from mlrun.tasks.lightning.workers import KeepingWorkers
 
     monkeypatch.delattr(signal, "sigwaitinfo", raising=False)
     loader = KeepingWorkers().process_dataloader(DataLoader(range(3), num_workers=1))

@@ -13,7 +13,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 import mlrun
 from data.tables import NAMES, as_csv, as_xlsx, assert_same_data, load, plants, whole, write
 from mlrun.data import decoding
-from mlrun.data.dataset import Wanted
+from mlrun.data.dataset import DataRequest
 from mlrun.data.table import fitting
 from mlrun.data.table.chunk import Reading
 from mlrun.data.table.dates import read_dates
@@ -117,7 +117,7 @@ def test_the_task_is_inferred_and_can_be_set(y, task):
     assert load(content, "y").task == task
     for asked in ("classification", "regression"):
         assert load(content, "y", task=asked).task == asked
-        assert Table(path="table.csv", target="y").load(Wanted("float32", asked)).task == asked
+        assert Table(path="table.csv", target="y").load(DataRequest("float32", asked)).task == asked
 
 
 def test_many_counted_targets_could_be_either():
@@ -139,7 +139,7 @@ def test_regression_is_scaled_inside_and_reported_in_the_users_units():
 
 def test_a_loss_of_the_users_own_gets_targets_as_they_are():
     write(table(x=noise(9), y=noise(9, 1)))
-    data = Table(path="table.csv", target="y", val_fraction=0).load(Wanted("float64", own_loss=True))
+    data = Table(path="table.csv", target="y", val_fraction=0).load(DataRequest("float64", own_loss=True))
     assert (whole(data)["y"].tolist(), data.decode) == (noise(9, 1), None)
 
 

@@ -6,7 +6,7 @@ import pytest
 import mlrun
 from data.tables import as_csv, load, whole, write
 from mlrun.data.arrays import ArraysFile
-from mlrun.data.dataset import Wanted
+from mlrun.data.dataset import DataRequest
 from mlrun.data.table.preprocessor import Preprocessor
 from mlrun.data.table.settings import Table
 from mlrun.errors import InputError
@@ -65,7 +65,7 @@ def test_marks_that_were_taken_for_no_target_are_named_and_can_be_kept(caplog):
 
 def test_the_ignored_label_is_no_class():
     write(table(y=[0, -100, 1]))
-    data = Table(path="table.csv", target="y", val_fraction=0).load(Wanted("float32", ignore_index=-100))
+    data = Table(path="table.csv", target="y", val_fraction=0).load(DataRequest("float32", ignore_index=-100))
     assert (data.classes, whole(data)["y"].tolist()) == ((0, 1), [0, 1] * 20)
 
 
@@ -75,7 +75,7 @@ def test_a_test_file_without_any_training_label_is_refused():
         load(table(), "y", test_path="test.csv")
     np.savez("d.npz", x_train=X, y_train=Y, x_test=X, y_test=np.char.upper(Y))
     with pytest.raises(InputError, match="y_test: none of its labels"):
-        ArraysFile(path="d.npz").load(Wanted("float32"))
+        ArraysFile(path="d.npz").load(DataRequest("float32"))
 
 
 def test_several_targets_of_categories_are_refused_with_the_cause():

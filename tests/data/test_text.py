@@ -8,7 +8,7 @@ import mlrun
 from data.tables import assert_same_data, whole, write
 from mlrun.autograd import Tensor
 from mlrun.data import text
-from mlrun.data.dataset import Wanted
+from mlrun.data.dataset import DataRequest
 from mlrun.data.keys import Key
 from mlrun.data.text import Text
 from mlrun.errors import InputError
@@ -21,7 +21,7 @@ ALL_DIFFERENT = "".join(map(chr, range(0x4E00, 0x4E00 + 199)))
 
 
 def load(content, **keys):
-    return Text(path=str(write(content, "text.txt")), **{"context": 8, **keys}).load(Wanted("float32"))
+    return Text(path=str(write(content, "text.txt")), **{"context": 8, **keys}).load(DataRequest("float32"))
 
 
 @pytest.mark.parametrize("unit", ["bytes", "chars"])
@@ -57,7 +57,7 @@ def test_a_folder_is_its_text_files_in_order(caplog):
         write("".join(part).rstrip(), f"book/{name}")
     for name in ("cover.png", ".DS_Store"):
         write(bytes(range(256)), f"book/{name}")
-    assert_same_data(Text(path="book", context=8).load(Wanted("float32")), load(POEM))
+    assert_same_data(Text(path="book", context=8).load(DataRequest("float32")), load(POEM))
     assert "left out what is not text: cover.png." in caplog.text
 
 
@@ -117,7 +117,7 @@ def test_gpt_says_that_it_needs_text():
 )
 def test_text_gpt_beats_a_bigram_model_on_held_out_text(overrides):
     run = mlrun.train("text_gpt", [*overrides, "trainer.max_val_batches=null"])
-    data = Text(unit="chars", context=16 if overrides else 64).load(Wanted("float32"))
+    data = Text(unit="chars", context=16 if overrides else 64).load(DataRequest("float32"))
     train, val, counts = whole(data), whole(data, "val"), np.zeros((len(data.classes),) * 2)
     np.add.at(counts, (train["x"], train["y"]), 1)
     chances = ((counts + extra) / (counts + extra).sum(1, keepdims=True) for extra in (1, 0.1, 0.01))

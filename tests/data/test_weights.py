@@ -7,8 +7,8 @@ import pytest
 
 from data.tables import as_csv, load, whole
 from mlrun.data.arrays import ArraysFile, from_arrays
-from mlrun.data.dataset import Wanted
-from mlrun.data.shipped import Digits
+from mlrun.data.builtin import Digits
+from mlrun.data.dataset import DataRequest
 from mlrun.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -40,12 +40,12 @@ def test_a_split_needs_some_weight():
     with pytest.raises(InputError, match="every train row has the weight 0"):
         load(table(W * 0), "y", weight="exposure")
     with pytest.raises(InputError, match="every val row has the weight 0"):
-        from_arrays({"train": (X, LABELS), "val": (X, LABELS, W * 0)}, Wanted("float32"), "mine")
+        from_arrays({"train": (X, LABELS), "val": (X, LABELS, W * 0)}, DataRequest("float32"), "mine")
 
 
 def test_arrays_have_weights_and_a_split_without_them_weighs_its_rows_alike():
     np.savez("d.npz", x_train=X[:30], y_train=LABELS[:30], w_train=np.arange(30), x_val=X[30:], y_val=LABELS[30:])
-    data = ArraysFile(path="d.npz").load(Wanted("float32"))
+    data = ArraysFile(path="d.npz").load(DataRequest("float32"))
     np.testing.assert_array_equal(whole(data)["w"], np.arange(30, dtype="float32"), strict=True)
     np.testing.assert_array_equal(whole(data, "val")["w"], np.ones(10, "float32"), strict=True)
 
@@ -53,7 +53,7 @@ def test_arrays_have_weights_and_a_split_without_them_weighs_its_rows_alike():
 @pytest.mark.parametrize("weights", [-W, W[:5], np.full(40, np.nan), np.full(40, 1e300), X, LABELS])
 def test_an_array_that_is_no_weights_is_refused(weights):
     with pytest.raises(InputError, match="mine: w of train"):
-        from_arrays({"train": (X, LABELS, weights)}, Wanted("float32"), "mine")
+        from_arrays({"train": (X, LABELS, weights)}, DataRequest("float32"), "mine")
 
 
 def test_the_positive_class_is_the_rarer_unless_one_is_named():
@@ -61,7 +61,7 @@ def test_the_positive_class_is_the_rarer_unless_one_is_named():
     assert (rarer.classes, rarer.positive, named.positive) == (("bad", "good"), 0, 1)
     assert json.loads(json.dumps(named.document()))["positive"] == 1
     assert rarer.fingerprint() == named.fingerprint()
-    assert from_arrays({"train": (X, LABELS)}, Wanted("float32"), "mine").positive == 0
+    assert from_arrays({"train": (X, LABELS)}, DataRequest("float32"), "mine").positive == 0
 
 
 def test_on_a_tie_every_fold_takes_the_second_class():
@@ -72,4 +72,4 @@ def test_a_positive_class_that_cannot_be_is_refused():
     with pytest.raises(InputError, match="none of the classes: bad, good"):
         load(table(), "y", positive="ugly")
     with pytest.raises(InputError, match="has 10 classes"):
-        Digits(positive="3").load(Wanted("float32"))
+        Digits(positive="3").load(DataRequest("float32"))

@@ -12,7 +12,7 @@ from docs.manual import PAGES, ROOT, arguments_of, blocks, prose, shell_lines, s
 from docs.samples import write_samples
 from mlrun.cli.app import app
 from mlrun.cli.terminal import split_conf
-from mlrun.experiment.config.schema import load_config
+from mlrun.config.schema import load_config
 from mlrun.sweep.planning import make_plan
 
 # A cluster, several devices, a Poplar SDK or a download.

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from docs.manual import PAGES, prose, sections, spans, tables
-from mlrun.experiment.config.options import OPTIONS, option_class
-from mlrun.experiment.config.schema import Config, load_config
+from mlrun.config.options import OPTIONS, option_class
+from mlrun.config.schema import Config, load_config
 from mlrun.settings import field_types
 
 REQUIRED = {"table": ["path", "target"], "images": ["path"], "arrays": ["path"]}

@@ -1,7 +1,6 @@
 """Graphs and their wire format."""
 
 import ast
-import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -31,7 +30,7 @@ NODES = [
     node("log", 1),
 ]
 GRAPH = Graph.of(NODES, {"loss": 5, "extra": 6})
-PROGRAM = Program("portable", "float32", ("model/w",), {2: GRAPH, 1: Graph((), ())}, {2: GRAPH}, {}, GRAPH)
+PROGRAM = Program("float32", ("model/w",), GRAPH, train={2: GRAPH, 1: Graph((), ())}, eval={2: GRAPH})
 
 
 def through_json(document):
@@ -70,11 +69,6 @@ def test_a_program_survives_json_with_its_source_lines():
     received = decode_program(through_json(encode_program(PROGRAM)))
     assert received == PROGRAM
     assert [vars(each) for each in received.update.nodes] == [vars(each) for each in GRAPH.nodes]
-
-
-def test_an_untraced_program_is_refused():
-    with pytest.raises(ValueError, match="not traced"):
-        encode_program(dataclasses.replace(PROGRAM, opaque=object()))
 
 
 @pytest.mark.parametrize("path", sorted(Path(mlrun.graph.__file__).parent.glob("*.py")), ids=lambda path: path.name)

@@ -11,7 +11,7 @@ from mlrun.engines.numpy.in_place import InPlaceUpdate
 from mlrun.engines.numpy.plan import Plan
 from mlrun.optim.rules import LAMB, SGD, Adam, AdamW, Group, RMSprop
 from mlrun.optim.update import Update
-from mlrun.training.program import opaque_program
+from mlrun.training.updating import update_program
 
 RULES = [
     SGD(),
@@ -28,7 +28,7 @@ groups = st.sampled_from([Group(match="*"), Group(match="*", lr_scale=0.5), Grou
 
 
 def updating(update, weights):
-    program, state = opaque_program("portable", weights["model/w"].dtype.name, update, weights, None)
+    program, state = update_program(update, weights, weights["model/w"].dtype.name)
     return program, state, InPlaceUpdate(program, state)
 
 

@@ -1,4 +1,4 @@
-"""Schedules against torch's over whole runs, as scheduler objects and as a run's Timetable."""
+"""Schedules against torch's over whole runs, as scheduler objects and as a run's RunSchedule."""
 
 import json
 import math
@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 
 from mlrun import nn, optim
+from mlrun.optim.run_schedule import RunSchedule
 from mlrun.optim.schedules import SCHEDULES, PlateauRecord
-from mlrun.optim.timetable import Timetable
 from mlrun.settings import SettingError, build
 
 LR, STEPS = 0.1, 60
@@ -57,8 +57,8 @@ def torch_series(make, ticks):
     return np.array(series)
 
 
-def timetable(name, steps=STEPS, **options):
-    return Timetable(build(SCHEDULES[name], options), LR, steps, steps_per_epoch=7)
+def run_schedule(name, steps=STEPS, **options):
+    return RunSchedule(build(SCHEDULES[name], options), LR, steps, steps_per_epoch=7)
 
 
 def test_every_schedule_is_tested():
@@ -95,7 +95,7 @@ def test_a_timetable_gives_torchs_rates_and_momenta(name, options, interval, war
     if warmup > 1:
         ramp = torch_series(lambda optimizer: lr_scheduler.LinearLR(optimizer, 1 / warmup, 1, warmup - 1), STEPS)
         expected[:, 0] *= ramp[:, 0] / LR
-    table = timetable(name, interval=interval, warmup_steps=warmup, **options)
+    table = run_schedule(name, interval=interval, warmup_steps=warmup, **options)
     ours = [(rate, momentum or 0) for rate, momentum in map(table.at, range(STEPS))]
     np.testing.assert_allclose(ours, expected, rtol=1e-9, atol=1e-16)
 
@@ -103,11 +103,11 @@ def test_a_timetable_gives_torchs_rates_and_momenta(name, options, interval, war
 @pytest.mark.parametrize("steps", [1, 2, 3, 4])
 def test_very_short_cycles(steps):
     expected = torch_series(lambda optimizer: lr_scheduler.OneCycleLR(optimizer, LR, steps), steps)
-    np.testing.assert_allclose([timetable("onecycle", steps).at(step) for step in range(steps)], expected, rtol=1e-9)
+    np.testing.assert_allclose([run_schedule("onecycle", steps).at(step) for step in range(steps)], expected, rtol=1e-9)
 
 
 def test_a_peak_on_the_first_step_where_torch_divides_by_zero():
-    assert timetable("onecycle", 10, pct_start=0.1).at(0) == pytest.approx((LR, 0.85))
+    assert run_schedule("onecycle", 10, pct_start=0.1).at(0) == pytest.approx((LR, 0.85))
 
 
 @given(
@@ -128,7 +128,7 @@ def test_a_peak_on_the_first_step_where_torch_divides_by_zero():
 def test_plateau(values, options):
     ours, theirs = optim.SGD([nn.Parameter(0.0)], LR), torch_sgd()
     scheduler, oracle = optim.ReduceLROnPlateau(ours, **options), lr_scheduler.ReduceLROnPlateau(theirs, **options)
-    table, record = timetable("plateau", warmup_steps=4, **options), PlateauRecord()
+    table, record = run_schedule("plateau", warmup_steps=4, **options), PlateauRecord()
     for step, value in enumerate(values):
         state, scheduler = scheduler.state_dict(), optim.ReduceLROnPlateau(ours, **options)
         scheduler.load_state_dict(json.loads(json.dumps(state, allow_nan=False)))
@@ -140,7 +140,7 @@ def test_plateau(values, options):
 
 
 def test_a_rate_that_runs_away_becomes_infinite():
-    assert timetable("exponential", 2000, gamma=2, interval="step").at(1999)[0] == math.inf
+    assert run_schedule("exponential", 2000, gamma=2, interval="step").at(1999)[0] == math.inf
 
 
 @pytest.mark.parametrize(
@@ -154,12 +154,12 @@ def test_a_rate_that_runs_away_becomes_infinite():
     ],
 )
 def test_settings_that_do_less_than_they_seem_are_announced(name, options, notice):
-    (said,) = timetable(name, **options).notices()
+    (said,) = run_schedule(name, **options).notices()
     assert notice in said
 
 
 def test_an_ordinary_timetable_needs_no_notice():
-    table = timetable("step", step_size=8, warmup_steps=5)
+    table = run_schedule("step", step_size=8, warmup_steps=5)
     assert (table.notices(), str(table)) == ([], "step schedule by epoch after 5 warm-up steps")
 
 
@@ -177,7 +177,7 @@ def test_an_ordinary_timetable_needs_no_notice():
 )
 def test_bad_settings_are_explained(name, options, message):
     with pytest.raises(SettingError, match=message):
-        timetable(name, **options)
+        run_schedule(name, **options)
 
 
 def test_scheduler_objects_explain_misuse():

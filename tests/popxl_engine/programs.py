@@ -1,10 +1,9 @@
-"""Experiments and Loops for tests that hold a Handle themselves."""
+"""Experiments and Loops for tests that hold a Session themselves."""
 
 from pathlib import Path
 
-from mlrun.experiment.assemble import assemble
-from mlrun.experiment.config.schema import load_config
-from mlrun.training.loop import Loop
+from mlrun.config.schema import load_config
+from mlrun.tasks.assemble import assemble
 
 
 class Notebook:
@@ -15,20 +14,20 @@ class Notebook:
         self.log, self.save = self.records.append, self.checkpoints.append
 
 
-def experiment(*overrides, conf="digits_mlp"):
+def make_task(*overrides, conf="digits_mlp"):
     return assemble(load_config(conf, list(overrides))[0], Path("unused"))
 
 
-def fit(engine, recipe, state):
+def fit(engine, task, state):
     """The final State, and the metric log."""
     notebook = Notebook()
-    loop = Loop(recipe, notebook)
-    with engine.open(recipe.program, state) as handle:
-        handle.fit(loop)
+    loop = task.start_loop(notebook)
+    with engine.open(task.program, state) as session:
+        session.fit(loop)
         assert loop.finished
-        return handle.state(), notebook.records
+        return session.state(), notebook.records
 
 
-def steps_of(recipe, count):
-    loop = Loop(recipe, Notebook())
+def steps_of(task, count):
+    loop = task.start_loop(Notebook())
     return [loop.step_after(step) for step in range(count)]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from popxl_engine.programs import experiment, steps_of
+from popxl_engine.programs import make_task, steps_of
 from popxl_engine.target import NUMPY, distance, engine
 
 BASE = ["model.hidden=[9]", "model.dropout=0.1", "optimizer=sgd", "optimizer.groups=[{ndim: 1, lr_scale: 2}]"]
@@ -15,11 +15,11 @@ def cache(tmp_path, monkeypatch):
 
 
 def take_a_step(*settings, **layout):
-    made, states = experiment(*BASE, *settings), []
+    made, states = make_task(*BASE, *settings), []
     for each in (engine(steps_per_call=1, **layout), NUMPY):
-        with each.open(made.recipe.program, made.state) as handle:
-            handle.train(steps_of(made.recipe, 1))
-            states.append({name: array - made.state[name] for name, array in handle.state().items()})
+        with each.open(made.feed.program, made.state) as session:
+            session.train(steps_of(made, 1))
+            states.append({name: array - made.state[name] for name, array in session.state().items()})
     assert distance(*states) < 1e-3
 
 

@@ -9,44 +9,43 @@ import mlrun
 from mlrun.engines.popxl import memory
 from mlrun.engines.popxl.engine import PopxlEngine
 from mlrun.engines.popxl.precision import mixed
-from mlrun.training.loop import Loop
-from popxl_engine.programs import Notebook, experiment, steps_of
+from popxl_engine.programs import Notebook, make_task, steps_of
 from popxl_engine.target import named
 
 DEEP = "model.hidden=[128,128,128,128,128,128,128,128]"
 
 
 def opened(made, **layout):
-    return PopxlEngine(device="sim", **layout).open(made.recipe.program, made.state)
+    return PopxlEngine(device="sim", **layout).open(made.feed.program, made.state)
 
 
 def after_a_step(made, **layout):
-    with opened(made, steps_per_call=1, **layout) as handle:
-        handle.train(steps_of(made.recipe, 1))
-        return handle.counters()
+    with opened(made, steps_per_call=1, **layout) as session:
+        session.train(steps_of(made, 1))
+        return session.counters()
 
 
 def parameters(made):
-    return sum(made.state[name].size for name in made.recipe.program.trainable)
+    return sum(made.state[name].size for name in made.feed.program.trainable)
 
 
 def test_a_run_compiles_each_program_once_and_fills_its_host_calls():
-    made = experiment("trainer.epochs=2", "trainer.microbatch_size=16")
-    with opened(made, replicas=2, steps_per_call=10) as handle:
-        handle.fit(Loop(made.recipe, Notebook()))
-        counts = handle.counters()
+    made = make_task("trainer.epochs=2", "trainer.microbatch_size=16")
+    with opened(made, replicas=2, steps_per_call=10) as session:
+        session.fit(made.start_loop(Notebook()))
+        counts = session.counters()
     validation_calls = math.ceil(len(made.data.splits["val"]) / (16 * 2 * 10))
-    assert counts["host_calls"] == 2 * (math.ceil(made.recipe.source.steps_per_epoch / 10) + validation_calls)
+    assert counts["host_calls"] == 2 * (math.ceil(made.feed.source.steps_per_epoch / 10) + validation_calls)
     assert [counts[name] for name in ("compilations", "attachments", "weight_uploads")] == [2, 4, 4]
     assert counts["weight_downloads"] == 2
 
 
 @pytest.mark.parametrize("mode", ["eval", "predict"])
 def test_scoring_holds_only_the_weights_and_runs_no_collective(mode):
-    made = experiment("trainer.microbatch_size=8")
-    with opened(made, replicas=4, shard=True) as handle:
-        assert len(list(handle.forward_all(made.recipe.scoring("val"), mode))) > 4 * 8
-        counts = handle.counters()
+    made = make_task("trainer.microbatch_size=8")
+    with opened(made, replicas=4, shard=True) as session:
+        assert len(list(session.forward_all(made.feed.scoring("val"), mode))) > 4 * 8
+        counts = session.counters()
     assert (counts["compilations"], counts["collectives"]) == (1, 0)
     assert counts["variable_bytes_per_replica"] == 4 * parameters(made)
 
@@ -54,7 +53,7 @@ def test_scoring_holds_only_the_weights_and_runs_no_collective(mode):
 @pytest.mark.parametrize(("layout", "share"), [({}, 1), ({"shard": True}, 8), ({"shard": True, "group_size": 2}, 2)])
 @pytest.mark.parametrize("remote", [False, True])
 def test_a_replica_holds_its_share_of_the_state(layout, share, remote):
-    made = experiment("trainer.microbatch_size=4")
+    made = make_task("trainer.microbatch_size=4")
     counts = after_a_step(made, replicas=8, remote=remote, **layout)
     here, elsewhere = ("remote", "variable") if remote else ("variable", "remote")
     # Weights and Adam's two slots.
@@ -74,10 +73,10 @@ def test_a_replica_holds_its_share_of_the_state(layout, share, remote):
     ids=named,
 )
 def test_bytes_on_chip_for_each_parameter(microbatch, layout, most):
-    made = experiment(DEEP, f"trainer.microbatch_size={microbatch}")
+    made = make_task(DEEP, f"trainer.microbatch_size={microbatch}")
     counted = after_a_step(made, **layout)["on_chip_bytes_per_replica"]
     assert counted <= most * parameters(made)
-    least, _ = memory.training_bytes(made.recipe.program, PopxlEngine(**layout).layout, microbatch == 16)
+    least, _ = memory.training_bytes(made.feed.program, PopxlEngine(**layout).layout, microbatch == 16)
     assert 0.6 * counted <= least <= counted
 
 
@@ -88,9 +87,9 @@ def test_bytes_on_chip_for_each_parameter(microbatch, layout, most):
     ids=" ".join,
 )
 def test_the_figure_for_a_refusal_is_never_too_high(model, precision):
-    made = experiment(*model)
-    train = {rows: mixed(graph) if precision else graph for rows, graph in made.recipe.program.train.items()}
-    least, _ = memory.training_bytes(dataclasses.replace(made.recipe.program, train=train), PopxlEngine().layout, False)
+    made = make_task(*model)
+    train = {rows: mixed(graph) if precision else graph for rows, graph in made.feed.program.train.items()}
+    least, _ = memory.training_bytes(dataclasses.replace(made.feed.program, train=train), PopxlEngine().layout, False)
     assert least <= after_a_step(made, precision=precision)["on_chip_bytes_per_replica"]
 
 

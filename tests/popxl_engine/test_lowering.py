@@ -91,7 +91,7 @@ def build_program():
     graph = trace(record)
     path = graph.gradient_path("objective", state)
     trainable = tuple(name for name in state if graph.inputs.get(name) in path)
-    program = Program("portable", "float32", trainable, {1: graph}, {1: graph}, {}, Graph((), ()))
+    program = Program("float32", trainable, Graph((), ()), train={1: graph}, eval={1: graph})
     return program, state, Microbatch(arrays, 1, None)
 
 
@@ -101,9 +101,9 @@ def results():
     found = []
     for each in (engine(steps_per_call=1), NUMPY):
         each.check(program)
-        with each.open(program, state) as handle:
-            outputs, gradients = handle.gradients(batch)
-            found.append({**outputs, **gradients, **{f"eval/{k}": v for k, v in handle.forward(batch).items()}})
+        with each.open(program, state) as session:
+            outputs, gradients = session.gradients(batch)
+            found.append({**outputs, **gradients, **{f"eval/{k}": v for k, v in session.forward(batch).items()}})
     return found
 
 
@@ -121,9 +121,9 @@ def test_an_infinite_gradient_stops_where_a_value_was_not_chosen():
         return {"objective": tracer.declare("model/x", Tensor(x, requires_grad=True)).clip(min=0).sqrt().sum()}
 
     x = np.array([-1, 4], "f")
-    program = Program("portable", "float32", ("model/x",), {1: trace(record)}, {}, {}, Graph((), ()))
-    with engine().open(program, {"model/x": x}) as handle:
-        assert handle.gradients(Microbatch({"weight": np.ones(1, "f")}, 1, None))[1]["model/x"].tolist() == [0, 0.25]
+    program = Program("float32", ("model/x",), Graph((), ()), train={1: trace(record)})
+    with engine().open(program, {"model/x": x}) as session:
+        assert session.gradients(Microbatch({"weight": np.ones(1, "f")}, 1, None))[1]["model/x"].tolist() == [0, 0.25]
 
 
 def test_every_primitive_is_lowered():

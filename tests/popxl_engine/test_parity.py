@@ -13,11 +13,11 @@ from mlrun.data.source import Draw, Microbatch
 from mlrun.graph import Program
 from mlrun.optim.rules import SGD, Group
 from mlrun.optim.update import Update
+from mlrun.tasks.portable.forward import Forward
+from mlrun.tasks.portable.tracing import traced_program
 from mlrun.training.engine import Step
-from mlrun.training.forward import Forward
-from mlrun.training.program import traced_program
 from mlrun.training.settings import TrainerSettings
-from popxl_engine.programs import experiment, fit, steps_of
+from popxl_engine.programs import fit, make_task, steps_of
 from popxl_engine.target import NUMPY, distance, engine, named
 
 LAYOUTS = [
@@ -41,8 +41,8 @@ AWKWARD = [
 ]
 
 
-def assert_same_fit(layout, recipe, state):
-    (ours, log), (expected, expected_log) = (fit(each, recipe, state) for each in (engine(**layout), NUMPY))
+def assert_same_fit(layout, task, state):
+    (ours, log), (expected, expected_log) = (fit(each, task, state) for each in (engine(**layout), NUMPY))
     for name in expected:
         assert distance({name: ours[name]}, {name: expected[name]}) < 1e-5, name
     assert len(log) == len(expected_log) > 0
@@ -64,8 +64,8 @@ def assert_same_gradients(program, state, batch, **layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=named)
 def test_no_layout_changes_the_numbers(layout):
-    made = experiment(*AWKWARD)
-    assert_same_fit(layout, made.recipe, made.state)
+    made = make_task(*AWKWARD)
+    assert_same_fit(layout, made, made.state)
 
 
 @pytest.mark.parametrize(
@@ -79,22 +79,22 @@ def test_no_layout_changes_the_numbers(layout):
     ids=" ".join,
 )
 def test_shipped_models_have_the_same_gradients(model):
-    made = experiment(*model)
-    (step,) = steps_of(made.recipe, 1)
-    assert_same_gradients(made.recipe.program, made.state, step.microbatches[0], replicas=2, shard=True)
+    made = make_task(*model)
+    (step,) = steps_of(made, 1)
+    assert_same_gradients(made.feed.program, made.state, step.microbatches[0], replicas=2, shard=True)
 
 
 def test_the_shipped_transformer_has_the_same_gradients():
-    made = experiment("model.width=16", "data.context=12", "trainer.batch_size=4", conf="text_gpt")
-    (step,) = steps_of(made.recipe, 1)
-    assert_same_gradients(made.recipe.program, made.state, step.microbatches[0], replicas=2, shard=True)
+    made = make_task("model.width=16", "data.context=12", "trainer.batch_size=4", conf="text_gpt")
+    (step,) = steps_of(made, 1)
+    assert_same_gradients(made.feed.program, made.state, step.microbatches[0], replicas=2, shard=True)
 
 
 @pytest.mark.parametrize("conf", ["poisson", "corridor", "variational"])
 def test_stochastic_programs_learn_the_same(conf):
     settings = ["trainer.max_steps=5", "trainer.epochs=null", "trainer.microbatch_size=8"]
-    made = experiment(*settings, conf=conf)
-    assert_same_fit({"replicas": 2, "shard": True, "steps_per_call": 2}, made.recipe, made.state)
+    made = make_task(*settings, conf=conf)
+    assert_same_fit({"replicas": 2, "shard": True, "steps_per_call": 2}, made, made.state)
 
 
 class Transformer(nn.Module):
@@ -137,8 +137,8 @@ def test_ignored_labels_have_the_same_gradients():
 def test_an_index_out_of_range_is_refused(name, value):
     batch = text(2)
     batch.arrays[name] = np.full((3, 5), value)
-    with engine().open(*transformer()) as handle, pytest.raises(IndexError, match=f"index {value} .* from 0 to 10"):
-        handle.gradients(batch)
+    with engine().open(*transformer()) as session, pytest.raises(IndexError, match=f"index {value} .* from 0 to 10"):
+        session.gradients(batch)
 
 
 class Walking(nn.Module):
@@ -152,11 +152,11 @@ class Walking(nn.Module):
 
 def test_an_index_that_comes_from_the_state_is_checked_too():
     program, state, _ = program_of(Walking(), nn.MSELoss("none"), text(0), text(1))
-    with engine().open(program, state | {"model/place": np.array([2])}) as handle:
-        assert set(handle.forward(text(2))) == {"term/loss", "prediction"}
-        handle.load(state | {"model/place": np.array([3])})
+    with engine().open(program, state | {"model/place": np.array([2])}) as session:
+        assert set(session.forward(text(2))) == {"term/loss", "prediction"}
+        session.load(state | {"model/place": np.array([3])})
         with pytest.raises(IndexError, match="index 3 is out of range in table"):
-            handle.forward(text(2))
+            session.forward(text(2))
 
 
 class Counting(nn.Module):
@@ -182,11 +182,11 @@ def test_state_of_every_type_is_kept_and_loaded(layout):
     state["engine/of_another"] = np.array(0.1)
     step, found = Step([text(seed) for seed in range(3)], hyper, {}), []
     for each in (engine(**layout), NUMPY):
-        with each.open(program, state) as handle:
-            handle.train([step])
-            handle.load(handle.state() | {"model/spare": np.ones(3, "f")})
-            handle.train([step]), handle.train([step])
-            found.append(handle.state())
+        with each.open(program, state) as session:
+            session.train([step])
+            session.load(session.state() | {"model/spare": np.ones(3, "f")})
+            session.train([step]), session.train([step])
+            found.append(session.state())
     counted = step.microbatches[:1] if layout else step.microbatches
     assert found[0]["model/seen"].tolist() == [3 * sum(batch.arrays["x"].sum() for batch in counted)] * 2
     for name, expected in found[1].items():
@@ -206,8 +206,8 @@ def test_state_of_every_type_is_kept_and_loaded(layout):
     ids=lambda overrides: overrides[0],
 )
 def test_updates_from_identical_gradients_agree(optimizer, layout):
-    made = experiment("model.hidden=[5]", *optimizer)
-    program, steps = given_gradients(made.recipe.program, made.state, steps_of(made.recipe, 4))
+    made = make_task("model.hidden=[5]", *optimizer)
+    program, steps = given_gradients(made.feed.program, made.state, steps_of(made, 4))
     with engine(**layout).open(program, made.state) as ours, NUMPY.open(program, made.state) as theirs:
         for outcome, step in zip(ours.train(steps), steps, strict=True):
             assert distance(outcome.reports, theirs.train([step])[0].reports) < 1e-6
@@ -226,7 +226,7 @@ def given_gradients(program, state, steps):
         gradients = {f"x/{name}": rng.normal(size=state[name].shape).astype("f") for name in program.trainable}
         return Microbatch({**gradients, "weight": np.ones(1, "f")}, 1, None)
 
-    given = Program("portable", "float32", program.trainable, {1: trace(record)}, {}, {}, program.update)
+    given = Program("float32", program.trainable, program.update, train={1: trace(record)})
     return given, [step._replace(microbatches=[batch(np.random.default_rng(n))]) for n, step in enumerate(steps)]
 
 
@@ -241,12 +241,12 @@ class ByRows(SGD):
 def test_an_update_that_is_not_elementwise_gathers_its_shards():
     state = {"model/w": np.ones((3, 5), "f")}
     update = Update(ByRows(), {"w": Group(match="*")})
-    program = Program("portable", "float32", ("model/w",), {}, {}, {}, update.graph(state, "float32"))
+    program = Program("float32", ("model/w",), update.graph(state, "float32"))
     program, steps = given_gradients(program, state, [Step([], update.hyperparameters(0, 0.5), {})])
     gradient = steps[0].microbatches[0].arrays["x/model/w"]
-    with engine(replicas=2, shard=True).open(program, state) as handle:
-        handle.train(steps)
-        assert distance(handle.state(), {"model/w": 1 - (gradient - gradient.mean(1, keepdims=True)) / 2}) < 1e-6
+    with engine(replicas=2, shard=True).open(program, state) as session:
+        session.train(steps)
+        assert distance(session.state(), {"model/w": 1 - (gradient - gradient.mean(1, keepdims=True)) / 2}) < 1e-6
 
 
 class Moody:
@@ -264,21 +264,22 @@ class Moody:
 
 @pytest.mark.parametrize("layout", [{}, {"replicas": 2, "shard": True, "steps_per_call": 2}], ids=named)
 def test_a_source_that_needs_the_state_may_vary_its_microbatches(layout):
-    made = experiment(*AWKWARD, "trainer.log_every_steps=1")
-    recipe = dataclasses.replace(made.recipe, source=Moody(made.recipe.source), monitor=None)
-    assert_same_fit(layout, recipe, made.state)
+    made = make_task(*AWKWARD, "trainer.log_every_steps=1")
+    feed = dataclasses.replace(made.feed, source=Moody(made.feed.source))
+    task = dataclasses.replace(made, feed=feed, loop_settings=dataclasses.replace(made.loop_settings, monitor=None))
+    assert_same_fit(layout, task, made.state)
 
 
 @pytest.mark.parametrize("layout", [{}, {"replicas": 2, "shard": True, "remote": True}], ids=named)
 def test_nothing_is_applied_after_a_step_that_is_not_finite(layout):
-    made = experiment("trainer.microbatch_size=16")
-    steps = steps_of(made.recipe, 12)
+    made = make_task("trainer.microbatch_size=16")
+    steps = steps_of(made, 12)
     steps[2].microbatches[1].arrays["x"][0] = np.nan
-    with engine(**layout).open(made.recipe.program, made.state) as handle:
-        handle.train(steps[:2])
-        before = handle.state()
-        handle.load(made.state)
-        assert [bool(outcome.reports["finite"]) for outcome in handle.train(steps)] == [True, True, False]
-        assert distance(handle.state(), before) == 0
-        assert handle.train(steps[3:4])[0].reports["finite"]
-        assert distance(handle.state(), before) > 0
+    with engine(**layout).open(made.feed.program, made.state) as session:
+        session.train(steps[:2])
+        before = session.state()
+        session.load(made.state)
+        assert [bool(outcome.reports["finite"]) for outcome in session.train(steps)] == [True, True, False]
+        assert distance(session.state(), before) == 0
+        assert session.train(steps[3:4])[0].reports["finite"]
+        assert distance(session.state(), before) > 0

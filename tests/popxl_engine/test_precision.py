@@ -6,7 +6,7 @@ import pytest
 import mlrun
 from mlrun.engines.popxl.precision import PRODUCTS, mixed
 from mlrun.training import loss_scale
-from popxl_engine.programs import experiment, steps_of
+from popxl_engine.programs import make_task, steps_of
 from popxl_engine.target import NUMPY, distance, engine, named, overrides
 from support import assert_same_run, saved
 
@@ -39,8 +39,8 @@ def test_a_resume_keeps_the_loss_scale(project):
     ids=["cnn", "gpt"],
 )
 def test_products_are_in_float16_and_gradients_stay_close(conf, settings):
-    made = experiment(*settings, conf=conf)
-    program, (batch,) = made.recipe.program, steps_of(made.recipe, 1)[0].microbatches
+    made = make_task(*settings, conf=conf)
+    program, (batch,) = made.feed.program, steps_of(made, 1)[0].microbatches
     types = {(node.op, node.dtype) for node in mixed(program.train[batch.rows]).nodes}
     assert {dtype for op, dtype in types if op in PRODUCTS} == {"float16"}
     assert {dtype for op, dtype in types if op in ("sum", "log_softmax", "batch_norm", "layer_norm")} == {"float32"}
@@ -49,14 +49,14 @@ def test_products_are_in_float16_and_gradients_stay_close(conf, settings):
 
 
 def trained(made, steps, scale, **layout):
-    with engine(**MIXED, **layout).open(made.recipe.program, made.state | {SCALE: np.array(scale, float)}) as handle:
-        return [bool(outcome.reports["finite"]) for outcome in handle.train(steps)], handle.state()
+    with engine(**MIXED, **layout).open(made.feed.program, made.state | {SCALE: np.array(scale, float)}) as session:
+        return [bool(outcome.reports["finite"]) for outcome in session.train(steps)], session.state()
 
 
 @pytest.mark.parametrize("layout", [{}, {"replicas": 2, "shard": True}], ids=named)
 def test_a_step_that_overflows_is_taken_again_at_half_the_scale(layout):
-    made = experiment("model.hidden=[15]", "model.batch_norm=true", "trainer.microbatch_size=16")
-    steps = steps_of(made.recipe, 1)
+    made = make_task("model.hidden=[15]", "model.batch_norm=true", "trainer.microbatch_size=16")
+    steps = steps_of(made, 1)
     finite, state = trained(made, steps, [2**24, 5], **layout)
     scale, good_steps = state[SCALE]
     assert (finite, good_steps) == ([True], 1) and 2**10 < scale < 2**24
@@ -64,20 +64,20 @@ def test_a_step_that_overflows_is_taken_again_at_half_the_scale(layout):
 
 
 def test_the_scale_grows_inside_a_call_as_between_calls():
-    made = experiment("model.hidden=[15]")
-    steps, start = steps_of(made.recipe, 5), [2.0**-6, loss_scale._GROWTH_INTERVAL - 2]  # low enough to lose digits
+    made = make_task("model.hidden=[15]")
+    steps, start = steps_of(made, 5), [2.0**-6, loss_scale._GROWTH_INTERVAL - 2]  # low enough to lose digits
     (_, at_once), (_, singly) = (trained(made, steps, start, steps_per_call=count) for count in (8, 1))
     assert at_once[SCALE].tolist() == [2.0**-5, 3]
     assert distance(at_once, singly) == 0
 
 
 def test_the_scale_keeps_small_gradients_from_vanishing():
-    made = experiment("model.hidden=[15]", "optimizer=sgd", "optimizer.lr=1e6", "scheduler=constant")
-    (step,) = steps_of(made.recipe, 1)
+    made = make_task("model.hidden=[15]", "optimizer=sgd", "optimizer.lr=1e6", "scheduler=constant")
+    (step,) = steps_of(made, 1)
     step.microbatches[0].arrays["weight"] *= 1e-7
-    with NUMPY.open(made.recipe.program, made.state) as handle:
-        handle.train([step])
-        expected = {name: handle.state()[name] - made.state[name] for name in made.recipe.program.trainable}
+    with NUMPY.open(made.feed.program, made.state) as session:
+        session.train([step])
+        expected = {name: session.state()[name] - made.state[name] for name in made.feed.program.trainable}
 
     def error(scale):
         state = trained(made, [step], [scale, 0])[1]
@@ -87,7 +87,7 @@ def test_the_scale_keeps_small_gradients_from_vanishing():
 
 
 def test_a_loss_that_is_not_finite_still_stops_training():
-    made = experiment("model.hidden=[15]")
-    steps = steps_of(made.recipe, 3)
+    made = make_task("model.hidden=[15]")
+    steps = steps_of(made, 3)
     steps[1].microbatches[0].arrays["x"][0] = np.nan
     assert trained(made, steps, [4, 0])[0] == [True, False]

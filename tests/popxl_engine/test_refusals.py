@@ -1,15 +1,12 @@
 """What the engine cannot run is refused with the reason, before any folder exists."""
 
-import dataclasses
 import sys
 
 import numpy as np
 import pytest
 
 import mlrun
-from mlrun.engines.popxl.engine import PopxlEngine
 from mlrun.engines.popxl.limits import narrowed
-from popxl_engine.programs import experiment
 from support import command
 
 SIM = ["engine=popxl", "engine.device=sim"]
@@ -87,13 +84,6 @@ def test_a_torch_model(project):
     with pytest.raises(mlrun.InputError, match=r"mlrun\.nn\.Module|engine=torch"):
         mlrun.train("own.yaml", SIM)
     assert not (project / "runs").exists()
-
-
-@pytest.mark.parametrize("tier", ["torch", "lightning"])
-def test_a_program_of_another_tier(tier):
-    program = dataclasses.replace(experiment().recipe.program, tier=tier, opaque=object())
-    with pytest.raises(mlrun.InputError, match=rf"{tier} tier\. Use engine=torch"):
-        PopxlEngine(device="sim").check(program)
 
 
 def test_whole_numbers_are_never_cut_short():

@@ -14,7 +14,7 @@ from mlrun.graph import Program
 from mlrun.optim.rules import SGD, Group
 from mlrun.optim.update import Update
 from mlrun.training.engine import Step
-from popxl_engine.programs import experiment
+from popxl_engine.programs import make_task
 from popxl_engine.target import engine, named
 from popxl_engine.test_parity import LAYOUTS, assert_same_fit
 
@@ -40,21 +40,21 @@ def own(project, model, loss, **trainer):
 
 @pytest.mark.parametrize("layout", [*LAYOUTS[1:4], LAYOUTS[5], LAYOUTS[-1]], ids=named)
 def test_a_step_may_hold_microbatches_of_two_sizes(project, layout):
-    made = experiment(conf=own(project, "OwnLoss", "model", epochs=2, batch_size=700, microbatch_size=75))
-    assert len(made.recipe.program.train) == 3
-    assert_same_fit(layout, made.recipe, made.state)
+    made = make_task(conf=own(project, "OwnLoss", "model", epochs=2, batch_size=700, microbatch_size=75))
+    assert len(made.feed.program.train) == 3
+    assert_same_fit(layout, made, made.state)
 
 
 @pytest.mark.parametrize("left_over", [1, 2])
 def test_batch_norm_and_class_weights_with_a_short_last_batch(left_over):
-    made = experiment(
+    made = make_task(
         *("model.hidden=[5]", "model.batch_norm=true", "loss=cross_entropy", "loss.class_weights=balanced"),
         *("optimizer=sgd", "trainer.epochs=2", "trainer.microbatch_size=256"),
-        f"trainer.batch_size={len(experiment().data.splits['train']) - left_over}",
+        f"trainer.batch_size={len(make_task().data.splits['train']) - left_over}",
     )
-    assert min(made.recipe.program.train) == left_over
-    assert "divisor" in dict(made.recipe.program.train[256].outputs)
-    assert_same_fit({"replicas": 2, "shard": True, "steps_per_call": 2}, made.recipe, made.state)
+    assert min(made.feed.program.train) == left_over
+    assert "divisor" in dict(made.feed.program.train[256].outputs)
+    assert_same_fit({"replicas": 2, "shard": True, "steps_per_call": 2}, made, made.state)
 
 
 WEIGHT, TRAIL = "model/w", "model/trail"
@@ -69,9 +69,7 @@ def by_hand(sizes, record, carried=()):
         return trace(lambda tracer: record(*(tracer.declare(name, Tensor(each)) for name, each in given.items())))
 
     update = Update(SGD(), {"w": Group(match="*")}, ["trail"])
-    program = Program(
-        "portable", "float32", (WEIGHT,), {n: graph(n) for n in sizes}, {}, {}, update.graph(state, "float32")
-    )
+    program = Program("float32", (WEIGHT,), update.graph(state, "float32"), train={n: graph(n) for n in sizes})
     return dataclasses.replace(program, carried=carried), state, update.hyperparameters(0, 1.0)
 
 
@@ -90,9 +88,9 @@ def test_a_carried_buffer_passes_from_each_microbatch_to_the_next(layout, sizes)
     w, trail = state[WEIGHT], state[TRAIL]
     for batch in batches * 2:
         w, trail = w - trail * batch.arrays["x"].sum(0), trail * 2 + batch.arrays["x"][0]
-    with engine(**layout).open(program, state) as handle:
-        handle.train([Step(batches, hyper, {})] * 2)
-        assert {name: array.tolist() for name, array in handle.state().items()} == {WEIGHT: [*w], TRAIL: [*trail]}
+    with engine(**layout).open(program, state) as session:
+        session.train([Step(batches, hyper, {})] * 2)
+        assert {name: array.tolist() for name, array in session.state().items()} == {WEIGHT: [*w], TRAIL: [*trail]}
 
 
 def test_replicas_cannot_carry_a_buffer():
@@ -107,8 +105,8 @@ def test_gradients_are_divided_by_the_steps_whole_divisor(layout):
         return {"objective": ((w * x).sum(1) * weight).sum(), "divisor": weight.sum(), TRAIL: trail}
 
     program, state, hyper = by_hand((1, 2), record)
-    with engine(**layout).open(program, state) as handle:
-        handle.train([Step([microbatch(2, 1), microbatch(2, 2, weight=2), microbatch(1, 7, weight=2)], hyper, {})])
-        handle.train([Step([microbatch(2, 1, weight=0)], hyper, {})])
-        found = handle.state()
+    with engine(**layout).open(program, state) as session:
+        session.train([Step([microbatch(2, 1), microbatch(2, 2, weight=2), microbatch(1, 7, weight=2)], hyper, {})])
+        session.train([Step([microbatch(2, 1, weight=0)], hyper, {})])
+        found = session.state()
     assert (found[WEIGHT].tolist(), found[TRAIL].tolist()) == ([1 - 24 / 8, 2 - 24 / 8], [1, 1])

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import mlrun
-from mlrun.experiment.config.files import SHIPPED
-from mlrun.experiment.config.interpolation import leaves
-from mlrun.experiment.config.schema import load_config
+from mlrun.config.files import SHIPPED
+from mlrun.config.interpolation import leaves
+from mlrun.config.schema import load_config
 from mlrun.sweep.planning import make_plan
 from properties.fuzzing import ODD_VALUES, altered, assert_survives, damaged, rounds
 

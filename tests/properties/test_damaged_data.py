@@ -16,7 +16,7 @@ from PIL import Image
 
 from data.tables import NAMES, as_csv, as_xlsx, load, plants, whole
 from mlrun.data.arrays import ArraysFile
-from mlrun.data.dataset import Wanted
+from mlrun.data.dataset import DataRequest
 from mlrun.data.idx import read_idx
 from mlrun.data.images.decoding import decode, own_limits, read_header
 from mlrun.data.table.preprocessor import Preprocessor
@@ -187,7 +187,7 @@ def test_arrays(project, rounds):
         Path("x.npy").write_bytes(damaged(saved(lambda file: np.save(file, x)), draw, [b"(", b"-", b"9", b"O", b"'"]))
         np.save("y.npy", y)
         task = draw.choice([None, "classification", "regression"])
-        assert_usable(ArraysFile(path=draw.choice(["d.npz", "d.npz", "x.npy"]), task=task).load(Wanted("float32")))
+        assert_usable(ArraysFile(path=draw.choice(["d.npz", "d.npz", "x.npy"]), task=task).load(DataRequest("float32")))
 
     assert_survives(rounds, attempt)
 
@@ -199,7 +199,7 @@ def test_text(project, rounds):
         Path("text").write_bytes(damaged(content, draw, PIECES))
         encoding = draw.choice([None] * 9 + ["utf-16", "utf-7", "shift_jis", "unicode_escape", "idna", "punycode"])
         settings = Text(path="text", unit=draw.choice(["bytes", "chars"]), context=4, encoding=encoding)
-        assert_usable(settings.load(Wanted("float32")))
+        assert_usable(settings.load(DataRequest("float32")))
 
     assert_survives(rounds, attempt)
 

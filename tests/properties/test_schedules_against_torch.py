@@ -7,8 +7,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 
+from mlrun.optim.run_schedule import RunSchedule
 from mlrun.optim.schedules import SCHEDULES
-from mlrun.optim.timetable import Timetable
 from mlrun.settings import build
 
 GAMMA, SHARE, FACTOR = st.floats(0.05, 1.2), st.floats(0.01, 0.99), st.floats(0.5, 1e5)
@@ -42,12 +42,12 @@ def test_a_schedule(name, examples):
             options["pct_start"] /= 2 if options["three_phase"] else 1
             assume(options["pct_start"] * options["total_steps"] != 1)
         schedule = build(SCHEDULES[name], options | {"interval": "step" if per_tick == 1 else "epoch"})
-        timetable = Timetable(schedule, lr, ticks * per_tick, per_tick)
+        run_schedule = RunSchedule(schedule, lr, ticks * per_tick, per_tick)
         optimizer = torch.optim.SGD([torch.zeros(1)], lr)
         scheduler, (group,) = theirs(optimizer, **options), optimizer.param_groups
         for tick in range(ticks):
             for step in range(tick * per_tick, (tick + 1) * per_tick):
-                ours = [value or 0 for value in timetable.at(step)]
+                ours = [value or 0 for value in run_schedule.at(step)]
                 np.testing.assert_allclose(ours, (group["lr"], group["momentum"]), rtol=1e-9, atol=1e-12)
             optimizer.step()
             scheduler.step()

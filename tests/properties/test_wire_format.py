@@ -33,7 +33,7 @@ def test_a_program(examples):
     @settings(max_examples=examples)
     @given(graphs(), graphs(), st.integers(1, 2**40))
     def send(one, other, rows):
-        program = Program("portable", "float32", ("model/w",), {rows: one}, {1: other, rows + 1: one}, {}, other)
+        program = Program("float32", ("model/w",), other, train={rows: one}, eval={1: other, rows + 1: one})
         received = decode_program(json.loads(json.dumps(encode_program(program))))
         assert received == program
         assert hash(received.update) == hash(other)

@@ -15,10 +15,10 @@ from pathlib import Path
 import typer
 
 from mlrun.cli.app import app
-from mlrun.experiment.config.files import SHIPPED, read_layer
-from mlrun.experiment.config.options import OPTIONS, option_class
-from mlrun.experiment.config.schema import Config
-from mlrun.results.using.model import TrainedModel
+from mlrun.config.files import SHIPPED, read_layer
+from mlrun.config.options import OPTIONS, option_class
+from mlrun.config.schema import Config
+from mlrun.inference.model import TrainedModel
 from mlrun.runs.run import Run
 from mlrun.runs.trackers import TRACKERS
 from mlrun.settings import field_types

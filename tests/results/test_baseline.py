@@ -6,8 +6,8 @@ from sklearn import metrics
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
 import mlrun
-from mlrun.results.report.page import report_data
-from mlrun.results.viewing.entries import Entry
+from mlrun.reporting.entries import Entry
+from mlrun.reporting.report.page import report_data
 
 QUICK = ["model.hidden=[4]", "trainer.epochs=1"]
 

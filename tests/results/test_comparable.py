@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 import mlrun
-from mlrun.results.report.page import report_data
-from mlrun.results.viewing.entries import Entry
+from mlrun.reporting.entries import Entry
+from mlrun.reporting.report.page import report_data
 
 QUICK = "trainer.epochs=2"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from mlrun.results.output import score_text
+from mlrun.outputs.writing import score_text
 
 
 @pytest.mark.parametrize(

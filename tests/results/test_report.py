@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import mlrun
-from mlrun.results.report.page import report_data
-from mlrun.results.viewing.entries import Entry
+from mlrun.reporting.entries import Entry
+from mlrun.reporting.report.page import report_data
 
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
 FLAGS += " --disable-component-update --disable-sync"

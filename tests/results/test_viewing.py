@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import mlrun
 from mlrun.cli import listing
-from mlrun.results.viewing.curves import Curve, read_curves, thinned
+from mlrun.reporting.curves import Curve, read_curves, thinned
 from support import command, launch, logged_step, wait_until
 
 ODD = ("<script>", "[red]", "=1+1")

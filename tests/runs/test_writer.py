@@ -23,7 +23,7 @@ from support import wait_until
 
 @pytest.fixture
 def hold(project, monkeypatch):
-    monkeypatch.setattr("mlrun.runs.pulse.SECONDS", 0.01)
+    monkeypatch.setattr("mlrun.runs.heartbeat.SECONDS", 0.01)
     with contextlib.ExitStack() as stack:
 
         def holding(name):

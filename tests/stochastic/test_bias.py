@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from mlrun.experiment.assemble import assemble
-from mlrun.experiment.config.schema import load_config
-from mlrun.experiment.own_code import importing_from
+from mlrun.config.schema import load_config
+from mlrun.config.user_code import importing_from
 from mlrun.stochastic.estimators import BASELINES
+from mlrun.tasks.assemble import assemble
 from mlrun.verify.bias import check_bias
 
 

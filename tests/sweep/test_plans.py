@@ -11,9 +11,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlrun.config.schema import load_config
+from mlrun.config.search import Search
 from mlrun.errors import InputError
-from mlrun.experiment.config.schema import load_config
-from mlrun.experiment.config.search import Search
 from mlrun.settings import Origin
 from mlrun.sweep import driver
 from mlrun.sweep.configs import config_at, trial_config

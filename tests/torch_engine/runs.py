@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from mlrun.experiment.config.schema import load_config
-from mlrun.experiment.execute import Watcher
-from mlrun.experiment.own_code import roots_for
+from mlrun.config.schema import load_config
+from mlrun.config.user_code import roots_for
+from mlrun.experiment.execute import Observer
 from mlrun.experiment.start import start_run
 from support import history, saved
 
 
-class StopAt(Watcher):
+class StopAt(Observer):
     def __init__(self, step):
         self.step = step
 
@@ -21,9 +21,9 @@ class StopAt(Watcher):
         yield lambda record: record["step"] >= self.step and loop.request_stop()
 
 
-def start(conf, overrides=(), watcher=None):
+def start(conf, overrides=(), observer=None):
     config, folder = load_config(conf, list(overrides))
-    return start_run(config, roots_for(folder), watcher or Watcher())
+    return start_run(config, roots_for(folder), observer or Observer())
 
 
 def stopped_at(step, conf, overrides=()):

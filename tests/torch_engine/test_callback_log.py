@@ -4,7 +4,7 @@ import pytest
 import pytorch_lightning as pl
 
 import mlrun
-from mlrun.experiment.own_code import importing_from
+from mlrun.config.user_code import importing_from
 from support import assert_same_run, history
 from torch_engine.runs import start, stopped_at
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mlrun
-from mlrun.experiment.execute import Watcher
+from mlrun.experiment.execute import Observer
 from mlrun.experiment.resume import resume_run
 from mlrun.runs.checkpoint import read_checkpoint
 from support import assert_same_run, saved
@@ -90,7 +90,7 @@ def test_a_signal_while_scoring_is_acted_on_within_a_batch(user, overrides, plac
 
 def test_a_signal_while_the_loader_is_read_forward_is_acted_on_within_a_batch(user):
     stopped = stopped_at(7, "restless.yaml")
-    again = signalled(user, "train row 0.225", lambda: resume_run(stopped.dir, [], Watcher()))
+    again = signalled(user, "train row 0.225", lambda: resume_run(stopped.dir, [], Observer()))
     assert again.step == 7 and len(later(user)) == 3  # the batch's other rows
     assert_same_run(mlrun.resume(again).dir, mlrun.train("restless.yaml").dir)
 

@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 import yaml
 
 import mlrun
-from mlrun.experiment.own_code import importing_from
+from mlrun.config.user_code import importing_from
 from support import assert_same_run, history, saved
 from torch_engine.runs import stopped_at
 

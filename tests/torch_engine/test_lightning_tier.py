@@ -7,11 +7,11 @@ import pytorch_lightning as pl
 import torch
 
 import mlrun
-from mlrun.engines.torch.lightning.records import filed_as
-from mlrun.experiment.config.schema import load_config
-from mlrun.experiment.execute import Watcher
-from mlrun.experiment.own_code import importing_from
+from mlrun.config.schema import load_config
+from mlrun.config.user_code import importing_from
+from mlrun.experiment.execute import Observer
 from mlrun.experiment.start import dry_run
+from mlrun.tasks.lightning.records import filed_as
 from support import assert_same_run, history, saved
 from torch_engine.runs import line_of, start, stopped_at
 
@@ -135,7 +135,7 @@ def test_init_from_and_a_dry_run(user):
     np.testing.assert_array_equal(
         saved(second.dir)["model/net.0.weight"], saved(first.dir, "best")["model/net.0.weight"]
     )
-    report = dry_run(load_config("lightning.yaml")[0], [user], Watcher())
+    report = dry_run(load_config("lightning.yaml")[0], [user], Observer())
     assert report["metrics"]["train/loss"] == history(first.dir)[0]["loss"]
 
 

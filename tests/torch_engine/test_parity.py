@@ -11,11 +11,11 @@ from mlrun import nn
 from mlrun.autograd import Tensor, concat, maximum, where
 from mlrun.autograd.primitives import PRIMITIVES
 from mlrun.autograd.tracing import trace
+from mlrun.config.schema import load_config
 from mlrun.engines.numpy.plan import Plan
 from mlrun.engines.torch.lowering import KERNELS, Lowered
-from mlrun.experiment.assemble import assemble
-from mlrun.experiment.config.schema import load_config
-from mlrun.training.loop import Loop, NoJournal
+from mlrun.tasks.assemble import assemble
+from mlrun.training.loop import NullLogger
 from torch_engine.runs import assert_close_runs, line_of, start, stopped_at
 
 pytestmark = pytest.mark.usefixtures("user")
@@ -68,7 +68,7 @@ def test_200_steps_in_float64_end_within_1e_8(model, optimizer, schedule):
 def test_float32_gradients_and_updates_agree(user, model, optimizer, schedule):
     common = settings(model, optimizer, schedule)
     reference, ours = (assemble(load_config(None, [*common, f"engine={e}"])[0], user) for e in ("numpy", "torch"))
-    program, loop = reference.recipe.program, Loop(reference.recipe, NoJournal())
+    program, loop = reference.feed.program, reference.start_loop(NullLogger())
     with reference.engine.open(program, reference.state) as first, ours.engine.open(program, ours.state) as second:
         for number in range(10):
             step, state = loop.step_after(number), first.state()
@@ -154,12 +154,12 @@ def test_a_strided_1x1_convolution_of_few_channels_has_the_right_gradients(chann
 
 
 def test_a_source_that_needs_the_weights_gets_those_of_each_step(user):
-    experiment = assemble(load_config("digits_mlp", ["engine=torch", "trainer.max_steps=3"])[0], user)
-    source, seen = experiment.recipe.source, []
+    task = assemble(load_config("digits_mlp", ["engine=torch", "trainer.max_steps=3"])[0], user)
+    source, seen = task.feed.source, []
     draw, source.needs_state = source.draw, True
     source.draw = lambda step, state: seen.append((step, state["model/head.0.bias"].tobytes())) or draw(step)
-    with experiment.engine.open(experiment.recipe.program, experiment.state) as handle:
-        handle.fit(Loop(experiment.recipe, NoJournal()))
+    with task.open(task.state) as session:
+        session.fit(task.start_loop(NullLogger()))
     assert [step for step, _ in seen] == [0, 1, 2] and len({weights for _, weights in seen}) == 3
 
 

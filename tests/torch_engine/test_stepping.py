@@ -10,13 +10,15 @@ import torch
 
 import mlrun
 from mlrun.autograd.stacking import stack_graphs
-from mlrun.engines.torch import handle as handles
-from mlrun.engines.torch.handle import TorchHandle
-from mlrun.engines.torch.pace import MOST_STEPS, steps_to_queue
-from mlrun.experiment.assemble import assemble
-from mlrun.experiment.config.schema import load_config
+from mlrun.config.schema import load_config
+from mlrun.engines.torch import session as handles
+from mlrun.engines.torch.networks import GraphNetwork
+from mlrun.engines.torch.queueing import MOST_STEPS, steps_to_queue
+from mlrun.engines.torch.session import TorchSession
+from mlrun.tasks.assemble import assemble
+from mlrun.tasks.torch.session import ModuleSession
 from mlrun.training.engine import Outcome
-from mlrun.training.loop import Loop, NoJournal
+from mlrun.training.loop import NullLogger
 from mlrun.training.stack import Stack, stack_states
 from support import saved
 
@@ -25,13 +27,16 @@ FUSED = ["adam", "adamw", "{name:adam,amsgrad:true,weight_decay:0.1}", "{name:ad
 
 def prepared(folder, *settings, count=6):
     model = "model={name:mlp,hidden:[8],dropout:0.2,batch_norm:true}"
-    experiment = assemble(load_config(None, ["engine=torch", model, *settings])[0], folder)
-    loop = Loop(experiment.recipe, NoJournal())
-    return experiment, [loop.step_after(number) for number in range(count)]
+    task = assemble(load_config(None, ["engine=torch", model, *settings])[0], folder)
+    loop = task.start_loop(NullLogger())
+    return task, [loop.step_after(number) for number in range(count)]
 
 
-def opened(experiment, device="cpu"):
-    return TorchHandle(experiment.engine, experiment.recipe.program, experiment.state, torch.device(device))
+def opened(task, device="cpu"):
+    engine, program, state, device = task.engine, task.feed.program, task.state, torch.device(device)
+    if task.tier == "torch":
+        return ModuleSession(engine, program, task.module, state, device)
+    return TorchSession(engine, program, GraphNetwork(program, state, device, False), state, device)
 
 
 def poisoned(step):
@@ -47,8 +52,8 @@ def assert_same(first, second):
 @pytest.mark.parametrize("optimizer", FUSED)
 def test_fused_adam_makes_the_graphs_update(project, optimizer, dtype, tolerance):
     settings = [f"optimizer={optimizer}", "optimizer.lr=0.1", "scheduler=onecycle", f"dtype={dtype}"]
-    experiment, steps = prepared(project, *settings, count=12)
-    fused, graph = opened(experiment), opened(experiment)
+    task, steps = prepared(project, *settings, count=12)
+    fused, graph = opened(task), opened(task)
     assert fused._fused
     graph._fused = None
     for step in steps:
@@ -76,8 +81,8 @@ def test_any_other_update_runs_as_its_graph(project, setting):
 
 @pytest.mark.parametrize("optimizer", ["adam", "lamb"])
 def test_a_call_of_several_steps_ends_at_one_that_is_not_finite(project, optimizer):
-    experiment, steps = prepared(project, f"optimizer={optimizer}")
-    together, singly = opened(experiment), opened(experiment)
+    task, steps = prepared(project, f"optimizer={optimizer}")
+    together, singly = opened(task), opened(task)
     outcomes = together.train([*steps[:3], poisoned(steps[3]), *steps[4:]])
     assert [bool(each.reports["finite"]) for each in outcomes] == [True, True, True, False]
     for step, outcome in zip(steps[:3], outcomes, strict=False):
@@ -87,10 +92,10 @@ def test_a_call_of_several_steps_ends_at_one_that_is_not_finite(project, optimiz
 
 @pytest.mark.parametrize("optimizer", ["adam", "lamb"])
 def test_an_inactive_step_changes_nothing(project, optimizer):
-    experiment, (step,) = prepared(project, f"optimizer={optimizer}", count=1)
-    handle = opened(experiment)
-    handle.train([step._replace(hyper={**step.hyper, "active": False})])
-    assert_same(handle.state(), experiment.state)
+    task, (step,) = prepared(project, f"optimizer={optimizer}", count=1)
+    session = opened(task)
+    session.train([step._replace(hyper={**step.hyper, "active": False})])
+    assert_same(session.state(), task.state)
 
 
 def test_steps_are_queued_without_reading_from_the_device(project, monkeypatch):
@@ -104,11 +109,11 @@ def test_steps_are_queued_without_reading_from_the_device(project, monkeypatch):
         "trainer.track_grad_norm=2",
         "trainer.microbatch_size=8",
     ]
-    experiment, steps = prepared(project, *settings, count=3)
-    handle = opened(experiment, "meta")
-    assert len(handle.train(steps)) == 3 and len(waits) == 1
-    handle.steps_per_call = 3
-    assert len(list(handle.forward_all([steps[0].microbatches[0]] * 3))) == 3 and len(waits) == 2
+    task, steps = prepared(project, *settings, count=3)
+    session = opened(task, "meta")
+    assert len(session.train(steps)) == 3 and len(waits) == 1
+    session.steps_per_call = 3
+    assert len(list(session.forward_all([steps[0].microbatches[0]] * 3))) == 3 and len(waits) == 2
 
 
 def test_slow_or_large_steps_are_not_queued(project):
@@ -127,18 +132,18 @@ def test_a_stack_trains_each_trial_as_if_alone_though_one_diverges(project):
     settings = ["dtype=float64", "trainer.max_steps=5", "trainer.microbatch_size=16"]
     rates = ["1e-3", "1e200", "1e-2"]
     trials = [prepared(project, *settings, f"optimizer.lr={lr}", f"seed={n}")[0] for n, lr in enumerate(rates)]
-    programs, loops = [each.recipe.program for each in trials], [Loop(each.recipe, NoJournal()) for each in trials]
+    programs, loops = [each.feed.program for each in trials], [each.start_loop(NullLogger()) for each in trials]
     graphs = {mode: {16: stack_graphs([getattr(each, mode)[16] for each in programs])} for mode in ("train", "eval")}
     program = dataclasses.replace(programs[0], **graphs, update=stack_graphs([each.update for each in programs]))
-    with trials[0].engine.open(program, stack_states([each.state for each in trials])) as handle:
-        handle.fit(Stack(loops))
+    with trials[0].engine.open(program, stack_states([each.state for each in trials])) as session:
+        session.fit(Stack(loops))
     assert [loop.failure is None for loop in loops] == [True, False, True]
     for seat in (0, 2):
-        alone, loop = opened(trials[seat]), Loop(trials[seat].recipe, NoJournal())
+        alone, loop = opened(trials[seat]), trials[seat].start_loop(NullLogger())
         alone.fit(loop)
         assert loops[seat].progress.metrics == pytest.approx(loop.progress.metrics, abs=1e-8)
         for name, expected in alone.state().items():
-            np.testing.assert_allclose(handle.state()[name][seat], expected, rtol=0, atol=1e-8)
+            np.testing.assert_allclose(session.state()[name][seat], expected, rtol=0, atol=1e-8)
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import mlrun
-from mlrun.experiment.assemble import assemble
-from mlrun.experiment.config.schema import load_config
-from mlrun.experiment.own_code import importing_from
+from mlrun.config.schema import load_config
+from mlrun.config.user_code import importing_from
+from mlrun.tasks.assemble import assemble
 from support import assert_same_run, history, saved
 from torch_engine.runs import line_of, start, stopped_at
 
@@ -222,18 +222,18 @@ def test_callbacks_see_every_step_and_can_log_and_stop():
 
 def test_a_handle_works_outside_fit(user):
     with importing_from([user]):
-        experiment = assemble(load_config("torch.yaml", ["dtype=float64"])[0], user / "run")
-        batch = experiment.recipe.source.draw(0).microbatches[0]
-        with experiment.engine.open(experiment.recipe.program, experiment.state) as handle:
-            slope = handle.gradients(batch)[1]["model/0.weight"][0, 0]
-            assert all((array == experiment.state[name]).all() for name, array in handle.state().items())
+        task = assemble(load_config("torch.yaml", ["dtype=float64"])[0], user / "run")
+        batch = task.feed.source.draw(0).microbatches[0]
+        with task.open(task.state) as session:
+            slope = session.gradients(batch)[1]["model/0.weight"][0, 0]
+            assert all((array == task.state[name]).all() for name, array in session.state().items())
             objectives = []
             for shift in (1e-6, -1e-6):
-                state = {name: array.copy() for name, array in experiment.state.items()}
+                state = {name: array.copy() for name, array in task.state.items()}
                 state["model/0.weight"][0, 0] += shift
-                handle.load(state)
-                objectives.append(handle.gradients(batch)[0]["objective"])
-            assert handle.forward(batch, "predict")["prediction"].shape == (16, 3)
+                session.load(state)
+                objectives.append(session.gradients(batch)[0]["objective"])
+            assert session.forward(batch, "predict")["prediction"].shape == (16, 3)
     assert slope == pytest.approx((objectives[0] - objectives[1]) / 2e-6, rel=1e-6)
 
 

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlrun.experiment.assemble import assemble
-from mlrun.experiment.config.schema import load_config
+from mlrun.config.schema import load_config
 from mlrun.experiment.stacked import seats_at
-from mlrun.training.loop import Loop, state_of
+from mlrun.tasks.assemble import assemble
+from mlrun.training.loop import state_of
 from mlrun.training.stack import Stack, stack_states
-from mlrun.training.stackable import kind_of, stack_programs
+from mlrun.training.stackable import stack_programs
 
 COMMON = ["dtype=float64", "engine.threads=1", "trainer.max_val_batches=2", "trainer.epochs=null"]
 shared_settings = st.fixed_dictionaries(
@@ -41,44 +41,44 @@ own_settings = st.fixed_dictionaries(
 )
 
 
-class Journal:
+class Logger:
     def __init__(self):
         self.records, self.checkpoints = [], []
         self.log, self.save = self.records.append, self.checkpoints.append
 
 
-def train(experiments, checkpoints, stacked):
-    journals = [Journal() for _ in experiments]
-    loops = [Loop(each.recipe, *rest) for each, *rest in zip(experiments, journals, checkpoints, strict=True)]
-    states = [state_of(saved) if saved else each.state for each, saved in zip(experiments, checkpoints, strict=True)]
-    programs, engine = [each.recipe.program for each in experiments], experiments[0].engine
+def train(tasks, checkpoints, stacked):
+    loggers = [Logger() for _ in tasks]
+    loops = [each.start_loop(*rest) for each, *rest in zip(tasks, loggers, checkpoints, strict=True)]
+    states = [state_of(saved) if saved else each.state for each, saved in zip(tasks, checkpoints, strict=True)]
+    programs, engine = [each.feed.program for each in tasks], tasks[0].engine
     if stacked:
-        with engine.open(stack_programs(programs), stack_states(states)) as handle:
+        with engine.open(stack_programs(programs), stack_states(states)) as session:
             while not all(loop.done for loop in loops):
-                handle.fit(Stack([None if loop.done else loop for loop in loops]))
+                session.fit(Stack([None if loop.done else loop for loop in loops]))
     else:
         for loop, program, state in zip(loops, programs, states, strict=True):
-            with engine.open(program, state) as handle:
-                handle.fit(loop)
+            with engine.open(program, state) as session:
+                session.fit(loop)
     assert all(loop.finished for loop in loops)
-    return journals
+    return loggers
 
 
 @settings(max_examples=15)
 @given(shared_settings, st.lists(own_settings, min_size=2, max_size=3), st.data())
 def test_a_stack_matches_single_runs_and_resumes_to_its_own_bytes(shared, own, data):
     overrides = [[*COMMON, *(f"{key}={value}" for key, value in (shared | each).items())] for each in own]
-    experiments = [assemble(load_config("digits_mlp", each)[0], Path("unused")) for each in overrides]
-    assert len({kind_of(each.recipe) for each in experiments} - {None}) == 1
-    together, singly = (train(experiments, [None] * len(own), stacked) for stacked in (True, False))
+    tasks = [assemble(load_config("digits_mlp", each)[0], Path("unused")) for each in overrides]
+    assert len({each.stack_key() for each in tasks} - {None}) == 1
+    together, singly = (train(tasks, [None] * len(own), stacked) for stacked in (True, False))
     for found, expected in zip(together, singly, strict=True):
         assert found.records == [pytest.approx(record, abs=1e-8) for record in expected.records]
         assert [each.step for each in found.checkpoints] == [each.step for each in expected.checkpoints]
         for name, array in expected.checkpoints[-1].arrays.items():
             np.testing.assert_allclose(found.checkpoints[-1].arrays[name], array, rtol=0, atol=1e-8)
 
-    starts = [data.draw(st.sampled_from([None, *journal.checkpoints[:-1]])) for journal in together]
-    for resumed, whole, start in zip(train(experiments, starts, True), together, starts, strict=True):
+    starts = [data.draw(st.sampled_from([None, *logger.checkpoints[:-1]])) for logger in together]
+    for resumed, whole, start in zip(train(tasks, starts, True), together, starts, strict=True):
         assert resumed.records == whole.records[start.record["records"] if start else 0 :]
         assert resumed.checkpoints[-1].encode() == whole.checkpoints[-1].encode()
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlrun
-from mlrun.experiment.config.schema import load_config
+from mlrun.config.schema import load_config
 from support import assert_same_run, command
 
 MARKER = "plantedMARKER4711"

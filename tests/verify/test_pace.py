@@ -1,6 +1,7 @@
 import logging
 
-from mlrun.verify import bias, gradcheck, pace
+from mlrun.verify import bias, gradcheck
+from mlrun.verify import progress as pace
 from mlrun.verify.short_runs import quietly
 
 

@@ -10,11 +10,11 @@ from mlrun.cli.choosing import Runs, Sort, Status, Tag, Where
 from mlrun.cli.columns import natural_width, print_columns
 from mlrun.cli.terminal import Json, RunsDir, flag, plain, print_json, reporting, results, say
 from mlrun.errors import InputError
-from mlrun.results.output import format_of, writing
-from mlrun.results.overwriting import require_safe_output
+from mlrun.outputs.overwriting import require_safe_output
+from mlrun.outputs.writing import format_of, writing
 
 if TYPE_CHECKING:
-    from mlrun.results.viewing.entries import Entry
+    from mlrun.reporting.entries import Entry
 
 _WIDEST = 24
 
@@ -40,8 +40,8 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Put runs side by side: the keys that differ, and the best scores."""
-    from mlrun.results.viewing.comparison import compare
-    from mlrun.results.viewing.query import require_known
+    from mlrun.reporting.comparison import compare
+    from mlrun.reporting.query import require_known
 
     with reporting(as_json):
         if form and (out or as_json):
@@ -102,7 +102,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one HTML file of curves and tables, which works offline."""
-    from mlrun.results.report.page import build_report
+    from mlrun.reporting.report.page import build_report
 
     with reporting(as_json):
         format_of(out, (".html", ".htm"))
@@ -117,8 +117,8 @@ def report(
 
 
 def _chosen(runs: Runs, runs_dir: Path, status: Status, tag: Tag, where: Where) -> list["Entry"]:
-    from mlrun.results.viewing.entries import gather
-    from mlrun.results.viewing.query import Query
+    from mlrun.reporting.entries import gather
+    from mlrun.reporting.query import Query
 
     chosen = Query.parse(status or (), tag or (), where or (), None, None).apply(gather(runs or (), runs_dir))
     if not chosen:

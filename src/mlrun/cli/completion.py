@@ -37,7 +37,7 @@ def settings(incomplete: str) -> list[str]:
 
 
 def _settings(incomplete: str) -> list[str]:
-    from mlrun.experiment.config.search import GROUPS, Search
+    from mlrun.config.search import GROUPS, Search
 
     key, equals, start = incomplete.partition("=")
     if not equals:

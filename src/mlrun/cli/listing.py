@@ -12,9 +12,9 @@ from mlrun.cli.completion import run_names
 from mlrun.cli.terminal import Json, RunsDir, flag, number, reporting, say
 from mlrun.errors import InputError
 from mlrun.files import to_json
-from mlrun.results.viewing.entries import Entry, as_text
-from mlrun.results.viewing.history import changes_of
-from mlrun.results.viewing.query import Query, require_known
+from mlrun.reporting.entries import Entry, as_text
+from mlrun.reporting.history import changes_of
+from mlrun.reporting.query import Query, require_known
 from mlrun.runs.details import details
 from mlrun.runs.run import Run, find_run_or_sweep, list_runs, summary
 from mlrun.runs.tickets import Queue

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from rich.text import Text
 
 from mlrun.cli.terminal import labelled, number, plain
-from mlrun.results.viewing.curves import Curve, thinned
+from mlrun.reporting.curves import Curve, thinned
 
 _DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))
 _STYLES = {"train": "blue", "val": "yellow"}

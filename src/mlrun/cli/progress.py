@@ -11,7 +11,7 @@ from rich.console import RenderableType
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from mlrun.cli.terminal import messages, number, say, say_facts, short_path
-from mlrun.experiment.execute import Listener, Watcher
+from mlrun.experiment.execute import Listener, Observer
 from mlrun.runs.metric_log import Record
 from mlrun.training.loop import Loop
 
@@ -38,14 +38,14 @@ class _Bar(Progress):
         return super().get_renderables()
 
 
-class Display(Watcher):
+class Display(Observer):
     def announce(self, facts: dict[str, str]) -> None:
         say_facts({name: short_path(Path(fact)) if name == "run" else fact for name, fact in facts.items()})
 
     @contextlib.contextmanager
     def watching(self, loop: Loop) -> Iterator[Listener]:
-        period = loop.recipe.trainer.validation_period(loop.steps_per_epoch)
-        validates = "val" in loop.recipe.source.scored_splits
+        period = loop.settings.trainer.validation_period(loop.steps_per_epoch)
+        validates = "val" in loop.settings.scored_splits
         spoke, table = time.monotonic(), _Table(loop)
 
         def listen(record: Record) -> None:
@@ -82,11 +82,11 @@ class _Table:
         loop = self._loop
         cells = {"epoch": _epoch(loop, record), "step": f"{record['step']:>{len(f'{loop.total_steps:,}')},}"}
         cells |= {name: f"{number(value):<9}" for name, value in _values(loop, record).items()}
-        if not loop.recipe.trainer.validation_period(loop.steps_per_epoch) % loop.steps_per_epoch:
+        if not loop.settings.trainer.validation_period(loop.steps_per_epoch) % loop.steps_per_epoch:
             del cells["step"]
         widths = {name: max(len(name), len(cell)) + 2 for name, cell in cells.items()}
         for name in reversed(list(widths)[2:]):
-            if sum(widths.values()) - 2 > messages.width and name != loop.recipe.monitor:
+            if sum(widths.values()) - 2 > messages.width and name != loop.settings.monitor:
                 del widths[name]
         heading = "".join(name.ljust(width) for name, width in widths.items()).rstrip()
         if heading != self._heading:

@@ -9,7 +9,7 @@ import typer
 from mlrun.cli.completion import run_names
 from mlrun.cli.terminal import Json, RunsDir, flag, print_json, reporting, say, short_path
 from mlrun.errors import InputError
-from mlrun.results.viewing.removal import remove, size_of
+from mlrun.reporting.removal import remove, size_of
 from mlrun.runs.tickets import home_of, ticket_path
 from mlrun.sweep.removable import removable
 

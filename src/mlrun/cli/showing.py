@@ -25,8 +25,9 @@ from mlrun.cli.terminal import (
     say,
     short_path,
 )
-from mlrun.results.viewing.entries import Entry, as_text, read_config
-from mlrun.results.viewing.history import at_best_step
+from mlrun.config.recorded import read_config
+from mlrun.reporting.entries import Entry, as_text
+from mlrun.reporting.history import at_best_step
 from mlrun.runs.details import details, document
 from mlrun.runs.run import Run, find_run_or_sweep, read_run, summary
 from mlrun.runs.tickets import Queue, read_ticket
@@ -134,7 +135,7 @@ def _aligned(facts: Mapping[str, Any], wrap: bool = True) -> Text:
 
 def _plots(run: Run, most: int = _MOST_PLOTS) -> list[Text]:
     from mlrun.cli.plots import plot
-    from mlrun.results.viewing.curves import Curve, read_curves
+    from mlrun.reporting.curves import Curve, read_curves
 
     quantities: dict[str, dict[str, Curve]] = {"loss": {}, Entry.of(run).monitor.partition("/")[2]: {}}
     for key, curve in read_curves(run.dir).items():
@@ -168,7 +169,7 @@ def _follow(run: Run) -> Run:
     """On a terminal the curves are drawn again as they grow. Elsewhere there is a line for each newest record."""
     from rich.live import Live
 
-    from mlrun.results.viewing.curves import newest_record
+    from mlrun.reporting.curves import newest_record
 
     watch, last, due = _Watch(), "", 0.0
     with Live(console=messages, transient=True, auto_refresh=False) as live:
@@ -189,12 +190,12 @@ def _follow(run: Run) -> Run:
 
 
 def _follow_sweep(sweep: Run) -> Run:
-    from mlrun.cli.sweep_views import tally
+    from mlrun.cli.sweep_views import accumulator
     from mlrun.sweep.ledger import Ledger
 
     watch, ledger, last = _Watch(), Ledger(sweep.dir), ""
     while ledger.refresh(queue=watch.queue).status(sweep) in _LIVE:
-        if last != (last := tally(ledger)):
+        if last != (last := accumulator(ledger)):
             say(last)
         sweep = watch.again(sweep)
     return sweep

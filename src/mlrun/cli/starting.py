@@ -16,7 +16,7 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Start a project of your own: a config and a model that train at once."""
-    from mlrun.results.project.starter import start_project
+    from mlrun.project.starter import start_project
 
     with reporting(as_json):
         files = start_project(folder)
@@ -32,7 +32,7 @@ def init(
 
 def doctor(runs_dir: RunsDir = Path("runs"), as_json: Json = False) -> None:
     """Report the engines, devices and extras here, and how to get the rest."""
-    from mlrun.results.project.doctor import examine
+    from mlrun.project.doctor import examine
 
     with reporting(as_json):
         findings = examine(runs_dir)

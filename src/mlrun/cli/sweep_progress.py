@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from rich.console import Group
 from rich.live import Live
 
-from mlrun.cli.sweep_views import briefly, describe, tally, trials_table
+from mlrun.cli.sweep_views import accumulator, briefly, describe, trials_table
 from mlrun.cli.terminal import messages, number, plain, say, say_facts, short_path
 from mlrun.sweep.driver import Audience
 from mlrun.sweep.ledger import LIVE, Ledger
@@ -33,7 +33,7 @@ class SweepDisplay(Audience):
             if messages.is_terminal:
                 order = sorted(awaited, key=lambda each: ledger.trials[each].status != "running")
                 table = trials_table(ledger, order[: max(1, min(12, messages.height - 4))])
-                live.update(Group(table, plain(tally(ledger), "bold")), refresh=True)
+                live.update(Group(table, plain(accumulator(ledger), "bold")), refresh=True)
 
         if messages.is_terminal:
             live.start()

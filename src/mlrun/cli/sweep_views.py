@@ -20,7 +20,7 @@ from mlrun.cli.terminal import (
     short_path,
     status_text,
 )
-from mlrun.results.viewing.notes import notes_of
+from mlrun.reporting.notes import notes_of
 from mlrun.runs.details import details
 from mlrun.runs.run import Run
 from mlrun.runs.tickets import Queue
@@ -37,7 +37,7 @@ def describe(plan: Plan) -> str:
     return f"{plan.trials:,}: {plan.points:,} setting{'s' * (plan.points > 1)} {how}{over}{pruning}{device}"
 
 
-def tally(ledger: Ledger) -> str:
+def accumulator(ledger: Ledger) -> str:
     return ", ".join(f"{count:,} {status}" for status, count in ledger.counts().most_common())
 
 
@@ -137,7 +137,7 @@ def show_sweep(sweep: Run, as_json: bool) -> None:
         return
     facts = {
         "sweep": short_path(sweep.dir),
-        "status": f"{status}: {tally(ledger)}",
+        "status": f"{status}: {accumulator(ledger)}",
         "trials": describe(ledger.plan),
         "command": details(sweep).command,
     }

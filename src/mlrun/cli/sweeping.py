@@ -105,7 +105,7 @@ def _conclude(ending: "Ending", as_json: bool) -> None:
     else:
         sweep_views.print_leaderboard(ledger, messages, limit=20)
         sweep_views.print_errors(ledger, messages, limit=10)
-        say(f"{sweep_views.tally(ledger)}. The results are in {folder}", "green" if status == "completed" else "")
+        say(f"{sweep_views.accumulator(ledger)}. The results are in {folder}", "green" if status == "completed" else "")
         say_facts(sweep_views.next_steps(ledger, status))
     if as_json:
         print_json(document(ledger, status, Queue()))

@@ -18,7 +18,7 @@ from rich.text import Text
 from mlrun.cli import completion
 from mlrun.errors import InputError, MlrunError
 from mlrun.files import to_json
-from mlrun.results.output import score_text
+from mlrun.outputs.writing import score_text
 from mlrun.runs import notes
 
 TABLE_SETTINGS = "data=table data.path=FILE data.target=COLUMN"

@@ -52,10 +52,10 @@ def train(
         sweep(settings, dry_run, detach, as_json)
         return
     from mlrun.cli.progress import Display
+    from mlrun.config.schema import load_config
+    from mlrun.config.search import Search
+    from mlrun.config.user_code import roots_for
     from mlrun.experiment import start
-    from mlrun.experiment.config.schema import load_config
-    from mlrun.experiment.config.search import Search
-    from mlrun.experiment.own_code import roots_for
     from mlrun.sweep import one_run
 
     with reporting(as_json), stdout_to_stderr():
@@ -120,8 +120,8 @@ def _follow(run: Run, detach: bool) -> Run:
 
 def config(settings: Settings = None, as_json: Json = False) -> None:
     """Print a config with every key, once it is composed and checked."""
-    from mlrun.experiment.config.interpolation import as_written
-    from mlrun.experiment.config.schema import load_config
+    from mlrun.config.interpolation import as_written
+    from mlrun.config.schema import load_config
 
     with reporting(as_json):
         checked = load_config(*split_conf(settings))[0]

@@ -31,11 +31,11 @@ from mlrun.cli.terminal import (
     stdout_to_stderr,
 )
 from mlrun.errors import InputError
-from mlrun.results.output import format_of, writing
-from mlrun.results.overwriting import require_safe_output
+from mlrun.outputs.overwriting import require_safe_output
+from mlrun.outputs.writing import format_of, writing
 
 if TYPE_CHECKING:
-    from mlrun.results.using.saved import Saved
+    from mlrun.inference.saved import Saved
     from mlrun.runs.run import Run
 
 
@@ -66,9 +66,9 @@ def evaluate(
 
     For example: `mlrun eval latest new.csv engine=torch`
     """
-    from mlrun.results.using.evaluate import check_overrides, evaluate_file, evaluate_splits
-    from mlrun.results.using.saved import read_saved
-    from mlrun.results.viewing.outcomes import keep_outcomes
+    from mlrun.inference.evaluate import check_overrides, evaluate_file, evaluate_splits
+    from mlrun.inference.saved import read_saved
+    from mlrun.reporting.outcomes import keep_outcomes
     from mlrun.runs.run import summary
 
     with reporting(as_json) as notes, stdout_to_stderr():
@@ -125,8 +125,8 @@ def predict(
 
     For example: `mlrun predict latest new.csv --keep id --out predictions.csv`
     """
-    from mlrun.results.using.predict import FORMATS, write_predictions
-    from mlrun.results.using.saved import read_saved
+    from mlrun.inference.predict import FORMATS, write_predictions
+    from mlrun.inference.saved import read_saved
 
     sampling = {"length": length, "temperature": temperature, "seed": seed}
     sampling = {name: value for name, value in sampling.items() if value is not None}
@@ -169,8 +169,8 @@ def export(
 
     A JSON file beside it describes the preprocessing.
     """
-    from mlrun.results.exporting.export import description_path, export
-    from mlrun.results.using.saved import read_saved
+    from mlrun.inference.export.export import description_path, export
+    from mlrun.inference.saved import read_saved
 
     with reporting(as_json), stdout_to_stderr():
         saved = read_saved(_trained(run, runs_dir), checkpoint)
@@ -185,7 +185,7 @@ def export(
 
 
 def _trained(reference: str, runs_dir: Path) -> "Run":
-    from mlrun.results.using.saved import find_trained
+    from mlrun.inference.saved import find_trained
 
     try:
         return find_trained(reference, runs_dir)
@@ -201,7 +201,7 @@ def _weights(saved: "Saved") -> str:
 
 def _file_and_settings(arguments: list[str] | None) -> tuple[Path | None, list[str]]:
     """What exists is a file, whatever is in its name."""
-    from mlrun.results.using.inputs import existing
+    from mlrun.inference.inputs import existing
 
     files = [each for each in arguments or () if os.path.lexists(each) or "=" not in each.partition("/")[0]]
     if len(files) > 1:
@@ -219,7 +219,7 @@ def _continue(
     saved: "Saved", file: Path | None, prompt: str | None, sampling: dict[str, Any], out: Path | None, as_json: bool
 ) -> None:
     from mlrun.data.text import read_text
-    from mlrun.results.using.model import TrainedModel
+    from mlrun.inference.model import TrainedModel
 
     prompt = read_text(file).decode().removesuffix("\n") if file else prompt or ""
     with stdout_to_stderr():

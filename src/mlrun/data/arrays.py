@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mlrun.data.array_files import read_npy_set, read_npz
-from mlrun.data.dataset import SPLITS, ArraySplit, Dataset, Task, Wanted, flatten, rarer_class, slabs
+from mlrun.data.dataset import SPLITS, ArraySplit, DataRequest, Dataset, TargetKind, flatten, rarer_class, slabs
 from mlrun.data.holdout import RowSettings
 from mlrun.data.listing import shown, some
 from mlrun.data.targets import understand
@@ -22,13 +22,13 @@ from mlrun.settings import SettingError
 @dataclass(frozen=True, kw_only=True)
 class ArraysFile(RowSettings):
     name = "arrays"
-    task: Task | None = None
+    task: TargetKind | None = None
 
     @property
     def fraction(self) -> float:
         return super().fraction if self.rules > 1 else self.val_fraction or 0.0
 
-    def load(self, wanted: Wanted) -> Dataset:
+    def load(self, wanted: DataRequest) -> Dataset:
         pairs = _pairs(Path(self.path), SPLITS)
         for split, path in list(self.paths.items())[1:]:
             if split in pairs:
@@ -60,7 +60,7 @@ def _pairs(path: Path, splits: tuple[str, ...]) -> dict[str, tuple[np.ndarray, .
 
 
 def from_arrays(
-    pairs: Mapping[str, Sequence[Any]], wanted: Wanted, source: str, settings: RowSettings | None = None
+    pairs: Mapping[str, Sequence[Any]], wanted: DataRequest, source: str, settings: RowSettings | None = None
 ) -> Dataset:
     """Checks `(x, y)` or `(x, y, w)` of each split. Those of user code have no `settings`, and stay whole."""
     flat = {split: _checked(x, y, split, wanted.dtype, source) for split, (x, y, *_) in pairs.items()}
@@ -73,7 +73,7 @@ def from_arrays(
     for split, shape in shapes.items():
         if shape != shapes["train"]:
             raise InputError(f"{source}: {split} rows are {shape}, but train rows are {shapes['train']}. Match them.")
-    task: Task | None = None
+    task: TargetKind | None = None
     classes: tuple[Any, ...] = ()
     ignore_index = None if "y" in flat["train"] else wanted.ignore_index
     if "y" in flat["train"]:

@@ -12,7 +12,7 @@ import numpy as np
 from mlrun.data.keys import Key
 from mlrun.graph import Arrays
 
-Task = Literal["classification", "regression"]
+TargetKind = Literal["classification", "regression"]
 SPLITS = ("train", "val", "test")
 
 
@@ -33,11 +33,11 @@ class Split(Protocol):
 
 
 @dataclass(frozen=True)
-class Wanted:
+class DataRequest:
     """What the rest of the config asks of the data."""
 
     dtype: str
-    task: Task | None = None  # as the loss implies it
+    task: TargetKind | None = None  # as the loss implies it
     own_loss: bool = False  # the user's code reads the targets, so they need not make sense to mlrun
     ignore_index: int | None = None  # a class target that stands for none
 
@@ -126,7 +126,7 @@ def rarer_class(y: np.ndarray) -> int:
 @dataclass(frozen=True)
 class Dataset:
     splits: Mapping[str, Split]
-    task: Task | None
+    task: TargetKind | None
     # The label of each class number. Empty with classification means that each target column is a yes or no.
     classes: tuple[Any, ...] = ()
     preprocessing: Mapping[str, Any] = field(default_factory=dict)  # as JSON: what turns a stored input into `x`

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Final, Literal
 
 import numpy as np
 
-from mlrun.data.dataset import ArraySplit, Dataset, Wanted, rarer_class
+from mlrun.data.dataset import ArraySplit, DataRequest, Dataset, rarer_class
 from mlrun.data.keys import stream
 from mlrun.data.leaks.equal_rows import copies_in_arrays
 from mlrun.data.listing import shown, some
@@ -40,7 +40,7 @@ class DataSettings:
         if self.fold >= (self.folds or 1):
             raise SettingError("fold", f"is {self.fold}, which needs data.folds above that: folds count from 0.")
 
-    def load(self, wanted: Wanted) -> Dataset:
+    def load(self, wanted: DataRequest) -> Dataset:
         raise NotImplementedError
 
     def positive_class(self, classes: Sequence[Any], y: np.ndarray | None = None) -> int | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrun.data.dataset import Task, Wanted, slabs
+from mlrun.data.dataset import DataRequest, TargetKind, slabs
 from mlrun.errors import InputError
 
 MAX_CLASSES = 1_000_000
@@ -14,13 +14,13 @@ _FEW = 20
 
 @dataclass(frozen=True)
 class Targets:
-    task: Task | None
+    task: TargetKind | None
     classes: tuple[Any, ...]
     arrays: dict[str, np.ndarray]  # by split
     ignore_index: int | None = None  # where the targets hold it
 
 
-def understand(targets: dict[str, np.ndarray], wanted: Wanted, source: str, renumber: bool) -> Targets:
+def understand(targets: dict[str, np.ndarray], wanted: DataRequest, source: str, renumber: bool) -> Targets:
     """With `renumber`, labels such as 1, 2, 5 become 0, 1, 2; without, whole numbers from 0 up stay as they are."""
     text = {y.dtype.kind in "US" for y in targets.values()}
     if len(text) > 1:
@@ -50,7 +50,7 @@ def understand(targets: dict[str, np.ndarray], wanted: Wanted, source: str, renu
     return _number(columns, whole, source, renumber and not wanted.own_loss)
 
 
-def _ignoring(targets: dict[str, np.ndarray], whole: np.ndarray, wanted: Wanted, source: str) -> Targets | None:
+def _ignoring(targets: dict[str, np.ndarray], whole: np.ndarray, wanted: DataRequest, source: str) -> Targets | None:
     """Where the targets are class numbers and `ignore_index`. They keep their numbers, so that it keeps its meaning."""
     index = wanted.ignore_index
     if index is None or wanted.task == "regression" or whole.dtype.kind not in "iuf":
@@ -110,7 +110,7 @@ def _are_flags(y: np.ndarray) -> bool:
     return y.ndim == 2 and y.shape[1] > 1 and y.dtype.kind in "fiub" and bool(np.isin(y, (0, 1)).all())
 
 
-def _infer(y: np.ndarray) -> Task | None:
+def _infer(y: np.ndarray) -> TargetKind | None:
     if y.dtype.kind in "USb" or _are_flags(y):
         return "classification"
     if y.dtype.kind == "f" and (y.size != len(y) or (y != np.floor(y)).any()):

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from mlrun.data.dataset import Dataset, Wanted, digest_array, slabs
+from mlrun.data.dataset import DataRequest, Dataset, digest_array, slabs
 from mlrun.data.decoding import NotText, TextFile, check_encoding
 from mlrun.data.holdout import FileSettings
 from mlrun.data.keys import Key, uniform_rows
@@ -77,7 +77,7 @@ class Text(FileSettings):
         if self.split_seed:
             raise SettingError("split_seed", "does nothing, since text is validated on one passage. Use data.folds.")
 
-    def load(self, wanted: Wanted) -> Dataset:
+    def load(self, wanted: DataRequest) -> Dataset:
         texts = {} if self.path else {"train": _python_manual()}
         texts |= {split: read_text(path, self.encoding) for split, path in self.paths.items()}
         passages = {split: [_units(text, self.unit)] for split, text in texts.items()}

@@ -5,10 +5,10 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
+from mlrun.config.schema import load_config
+from mlrun.config.user_code import roots_for
 from mlrun.errors import InputError, RunError
-from mlrun.experiment.config.schema import load_config
-from mlrun.experiment.execute import Watcher
-from mlrun.experiment.own_code import roots_for
+from mlrun.experiment.execute import Observer
 from mlrun.experiment.resume import resume_run
 from mlrun.experiment.start import start_run
 from mlrun.runs import notes
@@ -25,13 +25,13 @@ def train(conf: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) ->
         config, folder = load_config(None if conf is None else os.fspath(conf), _listed(overrides))
         if config.launcher.name != "local":
             raise InputError("mlrun.train runs in this process. Use the mlrun command, or add launcher=local.")
-        return _finished(start_run(config, roots_for(folder), Watcher()))
+        return _finished(start_run(config, roots_for(folder), Observer()))
 
 
 def resume(run: Run | str | os.PathLike[str], overrides: Sequence[str] = ()) -> Run:
     """Continues a run as `mlrun resume` does, and returns it finished."""
     folder = run.dir if isinstance(run, Run) else find_run(os.fspath(run), Path("runs")).dir
-    return _finished(resume_run(folder, _listed(overrides), Watcher()))
+    return _finished(resume_run(folder, _listed(overrides), Observer()))
 
 
 def _listed(overrides: Sequence[str]) -> list[str]:

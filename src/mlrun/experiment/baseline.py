@@ -11,15 +11,15 @@ import numpy as np
 
 from mlrun.autograd import Tensor
 from mlrun.autograd.context import FLOAT, setting
+from mlrun.config.schema import Target
 from mlrun.data.dataset import ArraySplit, Dataset, Split
 from mlrun.data.keys import Key
 from mlrun.data.listing import shown
-from mlrun.data.own import SampleSplit
 from mlrun.data.source import Batches
 from mlrun.data.text import Windows
-from mlrun.experiment.assemble import Experiment
-from mlrun.experiment.config.schema import Target
+from mlrun.data.user_datasets import SampleSplit
 from mlrun.nn.metrics import per_target
+from mlrun.tasks.task import SteppedTask, Task
 from mlrun.training.terms import Weighted
 
 # Of targets that are read or of logits that are made at once. Past it there is no baseline, which must stay cheap.
@@ -48,20 +48,20 @@ def describe_answer(answer: np.ndarray, data: Dataset) -> str:
     return "the training mean" if data.task == "regression" else "each label's more common value"
 
 
-def score_answer(answer: np.ndarray | None, experiment: Experiment, split: str) -> dict[str, float]:
+def score_answer(answer: np.ndarray | None, task: Task, split: str) -> dict[str, float]:
     """The built-in loss and metrics of the run, over the rows of `split` that the model is scored on."""
-    data = experiment.data
-    if answer is None or not isinstance(data, Dataset) or not isinstance(experiment.recipe.source, Batches):
+    data = task.data
+    if answer is None or not isinstance(data, Dataset) or not isinstance(task, SteppedTask):
         return {}
-    targets = _targets(data, data.splits[split], _scored_rows(experiment, split))
+    targets = _targets(data, data.splits[split], _scored_rows(task, split))
     if targets is None:
         return {}
     with np.errstate(all="ignore"):
-        return dict(_scores(answer, experiment, data, *targets))
+        return dict(_scores(answer, task, data, *targets))
 
 
 def _scores(
-    answer: np.ndarray, experiment: Experiment, data: Dataset, y: np.ndarray, w: np.ndarray | None
+    answer: np.ndarray, task: SteppedTask, data: Dataset, y: np.ndarray, w: np.ndarray | None
 ) -> Iterator[tuple[str, float]]:
     if data.classes:  # one row for each class stands for all of its targets
         totals = _class_totals(data, y, w)
@@ -70,13 +70,13 @@ def _scores(
             return
     elif answer.shape != y.shape[1:]:
         return
-    logits = _as_output(answer, experiment, data)
+    logits = _as_output(answer, task, data)
     output = np.broadcast_to(logits, (len(y), *logits.shape))
-    if (loss := _loss(experiment, data, output, y, w)) is not None:
+    if (loss := _loss(task, data, output, y, w)) is not None:
         yield "loss", loss
     if data.decode:
         output, y = data.decode(output), data.decode(y)
-    for metric in experiment.recipe.metrics:
+    for metric in task.feed.metrics:
         if metric.each:
             values = metric.each(output, y)
             mean = np.average(values, None, None if w is None else per_target(w, values))
@@ -85,7 +85,7 @@ def _scores(
             yield metric.name, float(metric.score(output, y, w))
 
 
-def _as_output(answer: np.ndarray, experiment: Experiment, data: Dataset) -> np.ndarray:
+def _as_output(answer: np.ndarray, task: Task, data: Dataset) -> np.ndarray:
     """The answer as the model would give it for one row."""
     if data.task == "regression":
         return answer
@@ -95,11 +95,11 @@ def _as_output(answer: np.ndarray, experiment: Experiment, data: Dataset) -> np.
         shares = np.where(answer == 0, rare, np.where(answer == 1, 1 - rare, answer))
         return np.log(shares / (1 - shares))
     logits = np.log(np.where(answer > 0, answer, rare))
-    return np.diff(logits) if getattr(experiment.config.loss, "name", "") == "bce" else logits
+    return np.diff(logits) if getattr(task.config.loss, "name", "") == "bce" else logits
 
 
-def _loss(experiment: Experiment, data: Dataset, output: np.ndarray, y: np.ndarray, w: Any) -> float | None:
-    settings = experiment.config.loss
+def _loss(task: Task, data: Dataset, output: np.ndarray, y: np.ndarray, w: Any) -> float | None:
+    settings = task.config.loss
     if isinstance(settings, Target) or (loss := settings.per_example(data)) is None:
         return None
     with setting(FLOAT, np.dtype("float64")):
@@ -133,8 +133,8 @@ def _targets(data: Dataset, split: Split, rows: np.ndarray | None) -> tuple[np.n
     return (y, w) if w is None or w.any() else None
 
 
-def _scored_rows(experiment: Experiment, split: str) -> np.ndarray | None:
-    source, limit = experiment.recipe.source, experiment.recipe.trainer.max_val_batches
+def _scored_rows(task: SteppedTask, split: str) -> np.ndarray | None:
+    source, limit = task.feed.source, task.config.trainer.max_val_batches
     if split != "val" or not limit or not isinstance(source, Batches):
         return None
     return np.concatenate([pick.rows[: pick.real] for pick in source.scoring_picks(split, limit)])

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mlrun.config.schema import Config, Target
 from mlrun.errors import InputError
-from mlrun.experiment.config.schema import Config, Target
 from mlrun.graph import State
 from mlrun.runs.run import read_record
 from mlrun.settings import join_key

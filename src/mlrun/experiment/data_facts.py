@@ -9,10 +9,10 @@ import numpy as np
 from mlrun.data.dataset import Dataset, Split
 from mlrun.data.keys import Key
 from mlrun.data.listing import shown
-from mlrun.data.own import SampleSplit
-from mlrun.experiment.assemble import Experiment
+from mlrun.data.user_datasets import SampleSplit
 from mlrun.experiment.baseline import describe_answer, fit_answer, score_answer
 from mlrun.graph import Arrays
+from mlrun.tasks.task import SteppedTask, Task
 
 # These keep run.json small, and the look at the inputs brief.
 _MOST_ANSWERS, _MOST_COLUMNS = 4096, 512
@@ -22,29 +22,30 @@ _KEY = Key(0, "val", 0, 0)  # under which rows are not augmented
 _ranges: dict[str, dict[str, Any]] = {}  # of the last data, by fingerprint: a sweep's trials mostly share theirs
 
 
-def data_facts(experiment: Experiment) -> dict[str, Any]:
+def data_facts(task: Task) -> dict[str, Any]:
     """For run.json: `baseline`, `positive` and `statistics`. The last is JSON as text, to keep listings fast."""
-    data = experiment.data
-    if not isinstance(data, Dataset) or not data.splits:
+    data = task.data
+    if not isinstance(data, Dataset):
         return {}
     answer, statistics, facts = fit_answer(data), dict[str, Any](), dict[str, Any]()
-    splits = experiment.recipe.source.scored_splits
-    scores = {f"{split}/{k}": v for split in splits for k, v in score_answer(answer, experiment, split).items()}
+    metrics = task.feed.metrics if isinstance(task, SteppedTask) else ()
+    splits = task.loop_settings.scored_splits
+    scores = {f"{split}/{k}": v for split in splits for k, v in score_answer(answer, task, split).items()}
     if answer is not None and scores:
         facts["baseline"] = {"answer": describe_answer(answer, data), "metrics": scores}
-    if data.positive is not None and any(metric.name == "f1" and metric.task for metric in experiment.recipe.metrics):
+    if data.positive is not None and any(metric.name == "f1" and metric.task for metric in metrics):
         facts["positive"] = shown(data.classes[data.positive])
-    loss: Any = experiment.config.loss
+    loss: Any = task.config.loss
     if getattr(loss, "class_weights", None) == "balanced":
         statistics["class_weights"] = loss.weights(data).tolist()
     if answer is not None and answer.size <= _MOST_ANSWERS:
         statistics["answer"] = answer.tolist()
     # mlrun prepares new tables, images and text itself.
     if data.preprocessing.get("kind", "arrays") in ("arrays", "standardise"):
-        if experiment.fingerprint not in _ranges:
+        if task.fingerprint not in _ranges:
             _ranges.clear()
-            _ranges[experiment.fingerprint] = input_ranges(data.splits["train"])
-        statistics["inputs"] = _ranges[experiment.fingerprint]
+            _ranges[task.fingerprint] = input_ranges(data.splits["train"])
+        statistics["inputs"] = _ranges[task.fingerprint]
     return facts | {"statistics": json.dumps(statistics, separators=(",", ":"))}
 
 

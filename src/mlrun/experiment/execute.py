@@ -6,9 +6,8 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from mlrun.config.interpolation import as_written
 from mlrun.errors import RunError, explain, trace
-from mlrun.experiment.assemble import Experiment
-from mlrun.experiment.config.interpolation import as_written
 from mlrun.experiment.ranks import fit_on_all_ranks
 from mlrun.experiment.signals import StopRequest
 from mlrun.files import write_atomically
@@ -20,7 +19,8 @@ from mlrun.runs.metric_log import MetricLog, Record
 from mlrun.runs.run import Run
 from mlrun.runs.trackers import tracking
 from mlrun.runs.writer import RunWriter
-from mlrun.training.engine import ENGINE_STATE, Handle, ScoresItself
+from mlrun.tasks.task import Task
+from mlrun.training.engine import ENGINE_STATE, Session
 from mlrun.training.loop import Loop, ScoringInterrupted, state_of
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 Listener = Callable[[Record], None]
 
 
-class Watcher:
+class Observer:
     """Shows a run as it goes. This one shows nothing."""
 
     def announce(self, facts: dict[str, str]) -> None:
@@ -85,11 +85,9 @@ def progress_facts(record: dict[str, Any]) -> dict[str, Any]:
     return {key: record[key] for key in ("step", "metrics", "best")}
 
 
-def execute(
-    experiment: Experiment, writer: RunWriter, checkpoint: Checkpoint | None, watcher: Watcher, stop: StopRequest
-) -> Run:
+def execute(task: Task, writer: RunWriter, checkpoint: Checkpoint | None, observer: Observer, stop: StopRequest) -> Run:
     """Returns the run however it ended: completed, interrupted or failed."""
-    return finishing(writer, stop, lambda: _train(experiment, writer, checkpoint, watcher, stop))
+    return finishing(writer, stop, lambda: _train(task, writer, checkpoint, observer, stop))
 
 
 def finishing(writer: RunWriter, stop: StopRequest, train: Callable[[], dict[str, Any]]) -> Run:
@@ -107,63 +105,60 @@ def finishing(writer: RunWriter, stop: StopRequest, train: Callable[[], dict[str
     return writer.finish(**ending)
 
 
-def starting_state(experiment: Experiment, checkpoint: Checkpoint | None) -> State:
-    state = state_of(checkpoint) if checkpoint else experiment.state
-    if experiment.engine.name == "torch":
+def starting_state(task: Task, checkpoint: Checkpoint | None) -> State:
+    state = state_of(checkpoint) if checkpoint else task.state
+    if task.engine.name == "torch":
         return state
-    own = f"{ENGINE_STATE}{experiment.engine.name}/"
+    own = f"{ENGINE_STATE}{task.engine.name}/"
     return {name: array for name, array in state.items() if name.startswith(own) or not name.startswith(ENGINE_STATE)}
 
 
 @contextlib.contextmanager
-def listeners(experiment: Experiment, writer: RunWriter, loop: Loop, watcher: Watcher) -> Iterator[list[Listener]]:
-    trackers = tracking(experiment.config.trackers, writer.folder, as_written(experiment.settings()))
-    with watcher.watching(loop) as watching, trackers as tracked:
+def listeners(task: Task, writer: RunWriter, loop: Loop, observer: Observer) -> Iterator[list[Listener]]:
+    trackers = tracking(task.config.trackers, writer.folder, as_written(task.settings()))
+    with observer.watching(loop) as watching, trackers as tracked:
         yield [watching, tracked]
 
 
 def conclude(
-    loop: Loop, recorder: Recorder, stop: StopRequest, engine: contextlib.AbstractContextManager[Handle]
+    task: Task, loop: Loop, recorder: Recorder, stop: StopRequest, engine: contextlib.AbstractContextManager[Session]
 ) -> dict[str, Any]:
     """What run.json is to say of a Loop that is done. The engine is entered only to score a test split."""
-    recipe, progress = loop.recipe, loop.progress
+    settings, progress = loop.settings, loop.progress
     if loop.failure:
         raise loop.failure
     if not loop.finished:
         return {"status": "interrupted", "signal": stop.number}
     if loop.stopped_early:
         count = progress.since_best
-        log.info("Stopped early: %s has not improved in %d validation%s.", recipe.monitor, count, "s" * (count > 1))
+        log.info("Stopped early: %s has not improved in %d validation%s.", settings.monitor, count, "s" * (count > 1))
     if progress.best is None:
-        log.warning("%s was never finite, so there is no best checkpoint; use the last.", recipe.monitor)
-    if "test" in recipe.source.scored_splits:
-        with engine as handle:
+        log.warning("%s was never finite, so there is no best checkpoint; use the last.", settings.monitor)
+    if "test" in settings.scored_splits:
+        with engine as session:
             checkpoints = recorder.checkpoints
-            handle.load(state_of(read_checkpoint(checkpoints.best if progress.best else checkpoints.last)))
+            session.load(state_of(read_checkpoint(checkpoints.best if progress.best else checkpoints.last)))
             try:
-                if isinstance(handle, ScoresItself):
-                    loop.log("test", handle.score("test"))
-                else:
-                    loop.log("test", recipe.score(handle.forward_all(loop.scoring("test"))))
+                loop.log("test", task.evaluate(session, "test", loop))
             except ScoringInterrupted:
                 return {"status": "interrupted", "signal": stop.number}
     return {"status": "completed", **progress_facts(vars(progress))}
 
 
 def _train(
-    experiment: Experiment, writer: RunWriter, checkpoint: Checkpoint | None, watcher: Watcher, stop: StopRequest
+    task: Task, writer: RunWriter, checkpoint: Checkpoint | None, observer: Observer, stop: StopRequest
 ) -> dict[str, Any]:
-    recipe, state = experiment.recipe, starting_state(experiment, checkpoint)
-    with contextlib.closing(Recorder(writer, recipe.trainer.keep_checkpoints, checkpoint)) as recorder:
-        loop = Loop(recipe, recorder, checkpoint)
+    state = starting_state(task, checkpoint)
+    with contextlib.closing(Recorder(writer, task.config.trainer.keep_checkpoints, checkpoint)) as recorder:
+        loop = task.start_loop(recorder, checkpoint)
         stop.on_signal = loop.interrupt
         if stop.number:
             loop.interrupt()
         if checkpoint is None:
             loop.save(state)
         with (
-            experiment.engine.open(recipe.program, state) as handle,
-            listeners(experiment, writer, loop, watcher) as recorder.listeners,
+            task.open(state) as session,
+            listeners(task, writer, loop, observer) as recorder.listeners,
         ):
-            fit_on_all_ranks(experiment, writer.folder, (state, checkpoint), handle, loop, stop)
-            return conclude(loop, recorder, stop, contextlib.nullcontext(handle))
+            fit_on_all_ranks(task, writer.folder, (state, checkpoint), session, loop, stop)
+            return conclude(task, loop, recorder, stop, contextlib.nullcontext(session))

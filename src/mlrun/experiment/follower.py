@@ -9,14 +9,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from mlrun.config.schema import Config
+from mlrun.config.user_code import importing_from
 from mlrun.data.workers import die_with
 from mlrun.errors import InputError, MlrunError, RunError, explain, trace
-from mlrun.experiment.assemble import Experiment, assemble
-from mlrun.experiment.config.schema import Config
-from mlrun.experiment.own_code import importing_from
 from mlrun.experiment.signals import StopRequest, catching_signals
 from mlrun.runs.run import Run
-from mlrun.training.loop import Loop, NoJournal
+from mlrun.tasks.assemble import assemble
+from mlrun.tasks.task import Task
+from mlrun.training.loop import NullLogger
 
 if TYPE_CHECKING:
     from mlrun.engines.torch.ranks import Ranks
@@ -31,10 +32,10 @@ class Job(NamedTuple):
 
 
 @contextlib.contextmanager
-def train_share(experiment: Experiment, meeting: "Meeting", stop: StopRequest) -> Iterator["Ranks"]:
+def train_share(task: Task, meeting: "Meeting", stop: StopRequest) -> Iterator["Ranks"]:
     """What surrounds `fit` on every rank, 0 included."""
-    accelerator = getattr(experiment.engine, "accelerator", "cpu")
-    with experiment.serving(meeting.place.rank, meeting.place.size), meeting.in_group(accelerator) as ranks:
+    accelerator = getattr(task.engine, "accelerator", "cpu")
+    with task.serving(meeting.place.rank, meeting.place.size), meeting.in_group(accelerator) as ranks:
         try:
             yield ranks
         except RuntimeError as error:
@@ -87,21 +88,21 @@ def _take_part(meeting: "Meeting", stop: StopRequest) -> str | None:
 def _train(job: Job, meeting: "Meeting", stop: StopRequest) -> None:
     with importing_from(job.roots):
         with meeting.alone():
-            experiment = assemble(job.config, job.folder, fresh=False)
-        if experiment.fingerprint != job.fingerprint:
+            task = assemble(job.config, job.folder, fresh=False)
+        if task.fingerprint != job.fingerprint:
             raise InputError("Its data is not the same as rank 0's. Every rank must load the same rows.")
         meeting.post(f"ready/{meeting.place.rank}")
         meeting.wait(lambda: meeting.has("go") or meeting.has("ending"))
         if not meeting.has("go"):
             return
-        with train_share(experiment, meeting, stop) as ranks:
+        with train_share(task, meeting, stop) as ranks:
             state, checkpoint = ranks.from_leader(None)
-            loop = Loop(experiment.recipe, NoJournal(), checkpoint)
+            loop = task.start_loop(NullLogger(), checkpoint)
             stop.on_signal = loop.interrupt
             if stop.number:
                 loop.interrupt()
-            with experiment.engine.open(experiment.recipe.program, state) as handle:
-                handle.fit(loop)
+            with task.open(state) as session:
+                session.fit(loop)
 
 
 def _main(scratch: str, parent: str) -> int:

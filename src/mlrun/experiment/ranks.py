@@ -11,20 +11,20 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mlrun.config.schema import AutoEngine, Config
+from mlrun.config.user_code import ROOTS
 from mlrun.engines.torch.engine import require_torch
 from mlrun.engines.torch.launchers import Place, launched_place
 from mlrun.errors import MlrunError, RunError, explain
-from mlrun.experiment.assemble import Experiment
-from mlrun.experiment.config.schema import AutoEngine, Config
 from mlrun.experiment.follower import Job, follow, train_share
-from mlrun.experiment.own_code import ROOTS
 from mlrun.experiment.signals import StopRequest
 from mlrun.graph import State
 from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.details import amended
 from mlrun.runs.run import Run
 from mlrun.settings import SettingError
-from mlrun.training.engine import Handle
+from mlrun.tasks.task import Task
+from mlrun.training.engine import Session
 from mlrun.training.loop import Loop
 
 if TYPE_CHECKING:
@@ -62,8 +62,8 @@ def on_every_rank(config: Callable[[], Config], lead: Callable[[], Run]) -> Run:
     return ending
 
 
-def require_launcher(experiment: Experiment) -> None:
-    nodes = getattr(experiment.engine, "num_nodes", 1)
+def require_launcher(task: Task) -> None:
+    nodes = getattr(task.engine, "num_nodes", 1)
     if nodes > 1 and not _LAUNCHED.get():
         raise SettingError(
             "engine.num_nodes",
@@ -73,21 +73,21 @@ def require_launcher(experiment: Experiment) -> None:
 
 
 def fit_on_all_ranks(
-    experiment: Experiment,
+    task: Task,
     folder: Path,
     start: tuple[State, Checkpoint | None],
-    handle: Handle,
+    handle: Session,
     loop: Loop,
     stop: StopRequest,
 ) -> None:
-    size = experiment.engine.processes
+    size = task.engine.processes
     if size == 1 or loop.done:
-        with experiment.serving():
+        with task.serving():
             handle.fit(loop)
         return
     launched = _LAUNCHED.get()
     with contextlib.nullcontext(launched) if launched else _local_followers(size) as meeting:
-        meeting.post("job", Job(experiment.config, folder.absolute(), list(ROOTS.get()), experiment.fingerprint))
+        meeting.post("job", Job(task.config, folder.absolute(), list(ROOTS.get()), task.fingerprint))
         ready = meeting.from_followers("ready")
         if not meeting.wait(lambda: loop.done or meeting.trouble() or meeting.has(*ready), _ARRIVAL_SECONDS):
             raise RunError(f"Not all {size} ranks were ready after {_ARRIVAL_SECONDS} seconds. See their output.")
@@ -96,7 +96,7 @@ def fit_on_all_ranks(
         if meeting.trouble():
             raise meeting.ranks.lost()
         meeting.post("go")
-        with train_share(experiment, meeting, stop) as ranks:
+        with train_share(task, meeting, stop) as ranks:
             ranks.from_leader(start)
             handle.fit(loop)
 

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from mlrun.config.schema import AutoEngine, Config, load_config
+from mlrun.config.user_code import imported_files, importing_from, roots_on_resume
 from mlrun.errors import InputError
-from mlrun.experiment.assemble import Experiment, assemble
 from mlrun.experiment.changes import Change, allowed_changes, find_changes, refusal, require_same_state, settings_text
-from mlrun.experiment.config.schema import AutoEngine, Config, load_config
 from mlrun.experiment.corrections import ARITHMETIC, corrected
-from mlrun.experiment.execute import Watcher, execute, progress_facts
-from mlrun.experiment.own_code import imported_files, importing_from, roots_on_resume
+from mlrun.experiment.execute import Observer, execute, progress_facts
 from mlrun.experiment.ranks import on_every_rank, require_launcher
 from mlrun.experiment.signals import catching_signals
 from mlrun.files import write_atomically
@@ -26,28 +25,30 @@ from mlrun.runs.provenance import versions
 from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter
 from mlrun.settings import build
+from mlrun.tasks.assemble import assemble
+from mlrun.tasks.task import SteppedTask, Task
 from mlrun.training.loop import state_of
 
 log = logging.getLogger(__name__)
 
 
-def resume_run(folder: Path, overrides: Sequence[str], watcher: Watcher, current_code: bool = False) -> Run:
+def resume_run(folder: Path, overrides: Sequence[str], observer: Observer, current_code: bool = False) -> Run:
     config = saved_config(folder, overrides) if overrides else None
     if config and config.run_id not in (None, folder.name):
         raise InputError("run_id cannot change on resume. To rename a run, rename its folder while it is stopped.")
-    return continue_run(folder, config, watcher, current_code)
+    return continue_run(folder, config, observer, current_code)
 
 
-def continue_run(folder: Path, config: Config | None, watcher: Watcher, current_code: bool = False) -> Run:
+def continue_run(folder: Path, config: Config | None, observer: Observer, current_code: bool = False) -> Run:
     """Continues under `config`, or under the run's own."""
     return on_every_rank(
         lambda: config or saved_config(folder),
-        lambda: _continue_run(folder, config, watcher, current_code),
+        lambda: _continue_run(folder, config, observer, current_code),
     )
 
 
 @notes.collecting()
-def _continue_run(folder: Path, config: Config | None, watcher: Watcher, current_code: bool) -> Run:
+def _continue_run(folder: Path, config: Config | None, observer: Observer, current_code: bool) -> Run:
     with contextlib.closing(RunWriter.reopen(folder)) as writer:
         require_whole_record(writer)
         saved, checkpoint = saved_config(folder), newest_checkpoint(folder)
@@ -56,19 +57,19 @@ def _continue_run(folder: Path, config: Config | None, watcher: Watcher, current
             return _leave_completed(folder, checkpoint)
         roots = roots_on_resume(folder, writer.record["code"], current_code) if saved.uses_own_code else []
         with importing_from(roots):
-            experiment = assemble(_inherit(config or saved, saved), folder, fresh=checkpoint is None)
-            changes = allowed_changes(saved, experiment.config, folder)
-            require_continuable(experiment, writer, checkpoint, changes)
+            task = assemble(_inherit(config or saved, saved), folder, fresh=checkpoint is None)
+            changes = allowed_changes(saved, task.config, folder)
+            require_continuable(task, writer, checkpoint, changes)
             if completed and checkpoint and not changes:
                 return _leave_completed(folder, checkpoint)
-            require_launcher(experiment)
+            require_launcher(task)
             if writer.record.pop("stack", None):
                 log.warning("%s began in a stack of trials and goes on alone, so rounding may differ.", folder.name)
             with catching_signals() as stop:
-                checkpoint = take_over(experiment, writer, checkpoint, changes, roots if current_code else [])
+                checkpoint = take_over(task, writer, checkpoint, changes, roots if current_code else [])
                 step = checkpoint.step if checkpoint else 0
-                watcher.announce({"run": f"{folder}, from step {step:,}", **experiment.describe()})
-                return execute(experiment, writer, checkpoint, watcher, stop)
+                observer.announce({"run": f"{folder}, from step {step:,}", **task.describe()})
+                return execute(task, writer, checkpoint, observer, stop)
 
 
 def saved_config(folder: Path, overrides: Sequence[str] = ()) -> Config:
@@ -78,23 +79,23 @@ def saved_config(folder: Path, overrides: Sequence[str] = ()) -> Config:
     return load_config(str(path), overrides)[0]
 
 
-def launch_facts(experiment: Experiment) -> dict[str, Any]:
+def launch_facts(task: Task) -> dict[str, Any]:
     """What run.json says of how the run is being carried out."""
-    recipe, described = experiment.recipe, experiment.tree
+    settings, described = task.loop_settings, task.tree
     return {
-        "engine": experiment.engine.name,
-        "tier": recipe.program.tier,
-        "simulated": experiment.engine.simulated,
+        "engine": task.engine.name,
+        "tier": task.tier,
+        "simulated": task.engine.simulated,
         **{key: described[key].get("_target_") or described[key]["name"] for key in ("model", "data")},
-        "tags": list(experiment.config.tags),
-        "total_steps": recipe.timetable.total_steps,
-        "monitor": recipe.monitor,
-        "mode": recipe.mode,
+        "tags": list(task.config.tags),
+        "total_steps": settings.total_steps,
+        "monitor": settings.monitor,
+        "mode": settings.mode,
         "versions": versions(),
         "arithmetic": ARITHMETIC,
-        "fingerprint": experiment.fingerprint,
-        "description": checksum(experiment.data.document()),
-        "settings": settings_text(experiment.config),
+        "fingerprint": task.fingerprint,
+        "description": checksum(task.data.document()),
+        "settings": settings_text(task.config),
     }
 
 
@@ -147,16 +148,16 @@ def _names_the_same(reference: str, file: str) -> bool:
 
 
 def require_continuable(
-    experiment: Experiment, writer: RunWriter, checkpoint: Checkpoint | None, changes: Sequence[Change]
+    task: Task, writer: RunWriter, checkpoint: Checkpoint | None, changes: Sequence[Change]
 ) -> None:
-    folder, trainer = writer.folder, experiment.config.trainer
-    if experiment.fingerprint != writer.record["fingerprint"]:
+    folder, trainer = writer.folder, task.config.trainer
+    if task.fingerprint != writer.record["fingerprint"]:
         raise refusal(folder, "The data is not what this run began with, and a run cannot change its data.")
     if checkpoint is None:
         return
-    if experiment.recipe.program.tier != "lightning":  # whose layers may not exist before its `setup`
-        require_same_state(experiment.state, state_of(checkpoint), folder)
-    total = experiment.recipe.timetable.total_steps
+    if task.state_is_complete:
+        require_same_state(task.state, state_of(checkpoint), folder)
+    total = task.loop_settings.total_steps
     if total < checkpoint.step:
         raise refusal(folder, f"The run has taken {checkpoint.step:,} steps, so it cannot end after {total:,}.")
     idle = next((change.key for change in changes if change.needs_steps), None)
@@ -167,33 +168,37 @@ def require_continuable(
 
 
 def take_over(
-    experiment: Experiment,
+    task: Task,
     writer: RunWriter,
     checkpoint: Checkpoint | None,
     changes: Sequence[Change],
     new_code: Sequence[Path],
 ) -> Checkpoint | None:
-    folder, facts, step = writer.folder, launch_facts(experiment), checkpoint.step if checkpoint else 0
+    folder, facts, step = writer.folder, launch_facts(task), checkpoint.step if checkpoint else 0
     before = writer.record["versions"]
     for name, version in facts["versions"].items():
         if before.get(name, version) != version:
             log.warning("%s was %s and is now %s, so rounding may differ.", name, before[name], version)
-    if facts["total_steps"] != writer.record["total_steps"] and experiment.recipe.timetable.follows_length:
+    if (
+        facts["total_steps"] != writer.record["total_steps"]
+        and isinstance(task, SteppedTask)
+        and task.feed.run_schedule.follows_length
+    ):
         log.warning("The schedule now spans the new length, so the rate jumps at step %d.", step + 1)
     try:
         Checkpoints(folder).tidy()
         checkpoint = checkpoint and _rewind(folder, checkpoint)
         if checkpoint and writer.record.get("arithmetic") != ARITHMETIC:
-            checkpoint = corrected(experiment, folder, checkpoint)
+            checkpoint = corrected(task, folder, checkpoint)
             write_atomically(Checkpoints(folder).last, checkpoint.encode())
-        restore_description(folder, experiment.data.document())
+        restore_description(folder, task.data.document())
         if new_code:
             changes = [*changes, *_replace_code(writer, new_code)]
         for change in changes:
             log.info("From step %d on, %s is %s (it was %s).", step + 1, change.key, change.new, change.old)
         history = [*writer.record["changes"], *({"step": step, **change._asdict()} for change in changes)]
         if changes:  # first, so that after a kill the next resume finds them there and records them
-            write_atomically(folder / "config.yaml", experiment.config_file())
+            write_atomically(folder / "config.yaml", task.config_file())
         writer.claim(**facts, **(progress_facts(checkpoint.record) if checkpoint else {}), changes=history)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Mend that and resume again.") from error

@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlrun.errors import RunError, explain
-from mlrun.experiment.assemble import Experiment
-from mlrun.experiment.execute import Recorder, Watcher, conclude, finishing, listeners, starting_state
+from mlrun.experiment.execute import Observer, Recorder, conclude, finishing, listeners, starting_state
 from mlrun.experiment.signals import StopRequest
 from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.run import Run
 from mlrun.runs.writer import RunWriter
-from mlrun.training.loop import Divergence, Loop
+from mlrun.tasks.portable.task import PortableTask
+from mlrun.tasks.task import Task
+from mlrun.training.loop import Divergence
 from mlrun.training.stack import Stack, seat_of, stack_states
 from mlrun.training.stackable import stack_programs
 
@@ -52,23 +53,25 @@ class Member:
 
     def __init__(
         self,
-        experiment: Experiment,
+        task: Task,
         writer: RunWriter,
         checkpoint: Checkpoint | None,
-        watcher: Watcher,
+        observer: Observer,
         ended: Callable[[Run], Run],
     ) -> None:
-        self.experiment, self._writer, self._ended = experiment, writer, ended
-        self.state, trainer = starting_state(experiment, checkpoint), experiment.recipe.trainer
+        assert isinstance(task, PortableTask) and task.program
+        self.program = task.program
+        self.task, self._writer, self._ended = task, writer, ended
+        self.state, trainer = starting_state(task, checkpoint), task.config.trainer
         patience = 0 if trainer.checkpoint_every_steps else WRITE_EVERY_SECONDS
         with contextlib.ExitStack() as exits:
             self._recorder = _PatientRecorder(writer, trainer.keep_checkpoints, checkpoint, patience)
             exits.callback(self._recorder.close)
-            self.loop = Loop(experiment.recipe, self._recorder, checkpoint)
+            self.loop = task.start_loop(self._recorder, checkpoint)
             writer.on_stop = self.loop.request_stop
             if checkpoint is None:
                 self.loop.save(self.state)
-            self._recorder.listeners += exits.enter_context(listeners(experiment, writer, self.loop, watcher))
+            self._recorder.listeners += exits.enter_context(listeners(task, writer, self.loop, observer))
             self._exits = exits.pop_all()
 
     def end(self, stop: StopRequest) -> float:
@@ -92,11 +95,11 @@ class Member:
             finishing(self._writer, stop, save)
 
     def _conclude(self, stop: StopRequest) -> dict[str, Any]:
-        experiment = self.experiment
+        task = self.task
         with self._exits:
             self._recorder.flush()
-            alone = experiment.engine.open(experiment.recipe.program, self.state)
-            return conclude(self.loop, self._recorder, stop, alone)
+            alone = task.open(self.state)
+            return conclude(task, self.loop, self._recorder, stop, alone)
 
 
 def train_together(seats: Sequence[Member | float], stop: StopRequest) -> None:
@@ -138,13 +141,13 @@ def _train_seated(members: dict[int, Member], ends: list[float], stop: StopReque
     """Until all have ended, or fewer seats will do."""
     seated, filler = seats_at(_step(members), ends), next(iter(members.values()))
     sitting = [members.get(seat, filler) for seat in seated]
-    program = stack_programs([member.experiment.recipe.program for member in sitting])
-    with filler.experiment.engine.open(program, stack_states([member.state for member in sitting])) as handle:
+    program = stack_programs([member.program for member in sitting])
+    with filler.task.engine.open(program, stack_states([member.state for member in sitting])) as session:
         while members and seats_at(step := _step(members), ends) == seated:
             loops = [members[seat].loop if seat in members else None for seat in seated]
-            handle.fit(Stack(loops, until=min((end for end in ends if end > step), default=math.inf)))
+            session.fit(Stack(loops, until=min((end for end in ends if end > step), default=math.inf)))
             _end_those_done(members, ends, stop)
-        state = handle.state() if members else {}
+        state = session.state() if members else {}
     for seat, member in members.items():
         member.state = seat_of(state, seated.index(seat))
 

@@ -8,13 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mlrun.config.schema import Config
+from mlrun.config.user_code import imported_files, importing_from
 from mlrun.data.holdout import RowSettings
 from mlrun.errors import InputError, users_code
-from mlrun.experiment.assemble import Experiment, assemble
-from mlrun.experiment.config.schema import Config
 from mlrun.experiment.data_facts import data_facts
-from mlrun.experiment.execute import Watcher, execute
-from mlrun.experiment.own_code import imported_files, importing_from
+from mlrun.experiment.execute import Observer, execute
 from mlrun.experiment.ranks import on_every_rank, require_launcher
 from mlrun.experiment.resume import continue_run, launch_facts, saved_config
 from mlrun.experiment.signals import catching_signals
@@ -26,23 +25,25 @@ from mlrun.runs.marks import read_or_unstarted
 from mlrun.runs.provenance import git_state
 from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter, new_id
-from mlrun.training.loop import Loop, NoJournal
+from mlrun.tasks.assemble import assemble
+from mlrun.tasks.task import Task
+from mlrun.training.loop import NullLogger
 
 
-def start_run(config: Config, roots: Sequence[Path], watcher: Watcher, folder: Path | None = None) -> Run:
+def start_run(config: Config, roots: Sequence[Path], observer: Observer, folder: Path | None = None) -> Run:
     """`roots` are the folders that the user's code is imported from. A sweep gives each trial its `folder`."""
-    return on_every_rank(lambda: config, lambda: _start_run(config, roots, watcher, folder))
+    return on_every_rank(lambda: config, lambda: _start_run(config, roots, observer, folder))
 
 
 @notes.collecting()
-def _start_run(config: Config, roots: Sequence[Path], watcher: Watcher, folder: Path | None) -> Run:
+def _start_run(config: Config, roots: Sequence[Path], observer: Observer, folder: Path | None) -> Run:
     folder = folder or Path(config.runs_dir, config.run_id or new_id())
     if os.path.exists(folder / "run.json"):
-        return continue_run(folder, _under_stored_rules(config, folder), watcher)
+        return continue_run(folder, _under_stored_rules(config, folder), observer)
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"run_id: {folder} already exists and is no run. Choose another run_id.")
     with importing_from(roots if config.uses_own_code else []):
-        return begin_run(assemble(config, folder), folder, roots, watcher)
+        return begin_run(assemble(config, folder), folder, roots, observer)
 
 
 def _under_stored_rules(config: Config, folder: Path) -> Config:
@@ -55,33 +56,33 @@ def _under_stored_rules(config: Config, folder: Path) -> Config:
     return dataclasses.replace(config, data=dataclasses.replace(config.data, rules=stored.rules))
 
 
-def begin_run(experiment: Experiment, folder: Path, roots: Sequence[Path], watcher: Watcher) -> Run:
-    require_launcher(experiment)
+def begin_run(task: Task, folder: Path, roots: Sequence[Path], observer: Observer) -> Run:
+    require_launcher(task)
     facts = {"git": git_state(roots[0])}
-    with catching_signals() as stop, contextlib.closing(create_run(experiment, folder, roots, facts)) as writer:
+    with catching_signals() as stop, contextlib.closing(create_run(task, folder, roots, facts)) as writer:
         writer.claim()
-        watcher.announce({"run": str(writer.folder), **experiment.describe()})
-        return execute(experiment, writer, None, watcher, stop)
+        observer.announce({"run": str(writer.folder), **task.describe()})
+        return execute(task, writer, None, observer, stop)
 
 
-def create_run(experiment: Experiment, folder: Path, roots: Sequence[Path], facts: Mapping[str, Any]) -> RunWriter:
-    roots = roots if experiment.config.uses_own_code else []
+def create_run(task: Task, folder: Path, roots: Sequence[Path], facts: Mapping[str, Any]) -> RunWriter:
+    roots = roots if task.config.uses_own_code else []
     code = imported_files(roots)
     files = {
-        "config.yaml": experiment.config_file(),
-        "data.json": to_json(experiment.data.document(), indent=2).encode(),
+        "config.yaml": task.config_file(),
+        "data.json": to_json(task.data.document(), indent=2).encode(),
         **{f"code/{name}": path.read_bytes() for name, path in code.items()},
     }
     record = {
-        **launch_facts(experiment),
-        **data_facts(experiment),
+        **launch_facts(task),
+        **data_facts(task),
         **facts,
         "code": {"roots": list(map(str, roots)), "files": {name: str(path) for name, path in code.items()}},
         "changes": [],
-        "source": source_checksum(experiment.config.data),
+        "source": source_checksum(task.config.data),
         "notes": notes.merged(_notes_at_submission(folder), notes.collected()),
     }
-    return RunWriter.create(folder, experiment.config.run_id is not None, record, files)
+    return RunWriter.create(folder, task.config.run_id is not None, record, files)
 
 
 def _notes_at_submission(folder: Path) -> list[str]:
@@ -91,20 +92,16 @@ def _notes_at_submission(folder: Path) -> list[str]:
     return []
 
 
-def dry_run(config: Config, roots: Sequence[Path], watcher: Watcher) -> dict[str, Any]:
+def dry_run(config: Config, roots: Sequence[Path], observer: Observer) -> dict[str, Any]:
     """Assembles the experiment, then takes one step and validates briefly."""
     with importing_from(roots if config.uses_own_code else []), tempfile.TemporaryDirectory() as scratch:
-        experiment = assemble(config, Path(scratch))
-        watcher.announce(experiment.describe())
-        recipe = experiment.recipe
-        # A model that averages its own loss has a Graph only for the sizes that the real run meets.
-        if len(recipe.program.eval) < 2 and recipe.trainer.microbatch_size == recipe.trainer.batch_size:
-            recipe = dataclasses.replace(recipe, trainer=dataclasses.replace(recipe.trainer, max_val_batches=1))
-        loop = Loop(recipe, NoJournal())
+        task = assemble(config, Path(scratch))
+        observer.announce(task.describe())
+        loop = task.for_dry_run().start_loop(NullLogger())
         loop.total_steps = 1
-        with users_code("The first step failed"), experiment.engine.open(recipe.program, experiment.state) as handle:
-            handle.fit(loop)
+        with users_code("The first step failed"), task.open(task.state) as session:
+            session.fit(loop)
         if loop.failure:
             raise loop.failure
-    facts, metrics = launch_facts(experiment), {"train/loss": None, **loop.progress.metrics}
+    facts, metrics = launch_facts(task), {"train/loss": None, **loop.progress.metrics}
     return {"dry_run": True, **{key: facts[key] for key in ("engine", "simulated")}, "metrics": metrics}

@@ -16,7 +16,7 @@ update     State, grad/model/<path> (summed over microbatches, and divided by th
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Dict, Mapping
+from typing import Dict, Mapping
 
 import numpy as np
 
@@ -28,19 +28,29 @@ State = Dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Program:
-    tier: str  # portable, torch or lightning
+class UpdateProgram:
+    """The update alone, which is all that is traced of a model that runs as Python."""
+
     dtype: str
     trainable: tuple[str, ...]  # State names of the parameters that get a gradient
-    # Graphs by the rows of a microbatch: one for each size that occurs, unless short ones are filled.
-    train: Mapping[int, Graph]
-    eval: Mapping[int, Graph]
-    predict: Mapping[int, Graph]
     update: Graph
-    # Stands in for train, eval and predict where the model was not traced; only its own engine can run it.
-    opaque: Any = None
-    # State names of the parameters that the loss does not depend on.
-    unused: tuple[str, ...] = field(default=(), compare=False)
     # State names of the written buffers that pass from each microbatch to the next, as under gradient accumulation
     # in torch. The update gets their last value. The others are BatchNorm's statistics, of which it gets the mean.
     carried: tuple[str, ...] = ()
+
+    def graphs(self, mode: str) -> Mapping[int, Graph]:
+        return {}
+
+
+@dataclass(frozen=True)
+class Program(UpdateProgram):
+    # Graphs by the rows of a microbatch: one for each size that occurs, unless short ones are filled.
+    train: Mapping[int, Graph] = field(default_factory=dict)
+    eval: Mapping[int, Graph] = field(default_factory=dict)
+    predict: Mapping[int, Graph] = field(default_factory=dict)
+    # State names of the parameters that the loss does not depend on.
+    unused: tuple[str, ...] = field(default=(), compare=False)
+
+    def graphs(self, mode: str) -> Mapping[int, Graph]:
+        """`mode` is train, eval or predict."""
+        return getattr(self, mode)

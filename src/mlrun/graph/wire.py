@@ -20,17 +20,15 @@ def decode_graph(document: dict[str, Any]) -> Graph:
 
 
 def encode_program(program: Program) -> dict[str, Any]:
-    if program.opaque is not None:
-        raise ValueError("a model that was not traced cannot be serialised")
     modes = {mode: [[rows, encode_graph(graph)] for rows, graph in getattr(program, mode).items()] for mode in _MODES}
-    plain = {"tier": program.tier, "dtype": program.dtype, "trainable": list(program.trainable)}
+    plain = {"dtype": program.dtype, "trainable": list(program.trainable)}
     return {**plain, **modes, "update": encode_graph(program.update)}
 
 
 def decode_program(document: dict[str, Any]) -> Program:
     train, evaluate, predict = ({rows: decode_graph(graph) for rows, graph in document[mode]} for mode in _MODES)
     update = decode_graph(document["update"])
-    return Program(document["tier"], document["dtype"], tuple(document["trainable"]), train, evaluate, predict, update)
+    return Program(document["dtype"], tuple(document["trainable"]), update, train=train, eval=evaluate, predict=predict)
 
 
 def _encode_node(node: Node) -> dict[str, Any]:

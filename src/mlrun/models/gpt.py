@@ -7,7 +7,7 @@ from typing import Annotated
 from mlrun import nn
 from mlrun.autograd import Tensor
 from mlrun.errors import InputError
-from mlrun.models.shipped import ModelSettings, Width
+from mlrun.models.builtin import ModelSettings, Width
 from mlrun.settings import Fraction, Range, SettingError
 
 _NEEDS_TEXT = "model=gpt needs a sequence of token numbers as each input. Use data=text, or another model."

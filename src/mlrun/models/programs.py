@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from mlrun import nn, stochastic
-from mlrun.models.shipped import ModelSettings
+from mlrun.models.builtin import ModelSettings
 from mlrun.settings import Range, SettingError
 from mlrun.stochastic import CallID, GradInType, Op, OpCtx, ParamOp, Program
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from mlrun.secrecy import conceal
+from mlrun.redaction import conceal
 
 if TYPE_CHECKING:
     from mlrun.runs.writer import RunWriter

@@ -13,7 +13,7 @@ from typing import Any
 from mlrun.errors import InputError, suggest
 from mlrun.files import is_file, read_regular
 from mlrun.runs.lock import is_locked
-from mlrun.runs.soundness import require_sound
+from mlrun.runs.validation import require_sound
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from typing import Any, Self
 from mlrun.errors import InputError, RunError
 from mlrun.files import PARTIAL, remove_partial_files, to_json, write_atomically, write_json
 from mlrun.runs.details import details
+from mlrun.runs.heartbeat import PULSE
 from mlrun.runs.lock import Lock, is_locked
-from mlrun.runs.pulse import PULSE
 from mlrun.runs.run import FORMAT, HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, Run, has_pulse, pending_path, read_record
 from mlrun.runs.takeover import take_lock
 

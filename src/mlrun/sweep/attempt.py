@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from mlrun.errors import MlrunError, explain, trace
-from mlrun.experiment.execute import Listener, Watcher
+from mlrun.experiment.execute import Listener, Observer
 from mlrun.experiment.signals import StopRequest
 from mlrun.runs import notes
 from mlrun.runs.marks import mark, read_or_unstarted, unstarted
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
-class Attendant(Watcher):
+class Attendant(Observer):
     """Passes on a signal that came before the run could catch it, and if `aloud` writes the run's course to a log."""
 
     def __init__(self, stop: StopRequest, aloud: bool) -> None:

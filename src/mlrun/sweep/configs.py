@@ -5,11 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from mlrun.experiment.config.compose import Composition
-from mlrun.experiment.config.launching import Local, Slurm
-from mlrun.experiment.config.options import option_class
-from mlrun.experiment.config.overrides import Override
-from mlrun.experiment.config.schema import AutoEngine, Config, check_config
+from mlrun.config.compose import Composition
+from mlrun.config.launching import Local, Slurm
+from mlrun.config.options import option_class
+from mlrun.config.overrides import Override
+from mlrun.config.schema import AutoEngine, Config, check_config
 from mlrun.settings import Origin, absolute_path, build, origin_of
 from mlrun.sweep.plan import Plan, Point, trial_name
 

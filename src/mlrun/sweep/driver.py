@@ -10,21 +10,20 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mlrun.config.compose import Composition
+from mlrun.config.launching import Slurm, SweepSettings
+from mlrun.config.overrides import parse_override
+from mlrun.config.schema import Config
 from mlrun.errors import InputError, RunError
-from mlrun.experiment.assemble import assemble
-from mlrun.experiment.config.compose import Composition
-from mlrun.experiment.config.launching import Slurm, SweepSettings
-from mlrun.experiment.config.overrides import parse_override
-from mlrun.experiment.config.schema import Config
 from mlrun.experiment.signals import catching_signals
 from mlrun.files import write_atomically
+from mlrun.redaction import conceal
 from mlrun.runs import notes
 from mlrun.runs.marks import mark
 from mlrun.runs.provenance import git_state, versions
 from mlrun.runs.run import has_record, read_run
 from mlrun.runs.tickets import Queue, ticket_path
 from mlrun.runs.writer import RunWriter, new_id
-from mlrun.secrecy import conceal
 from mlrun.settings import SettingError, build
 from mlrun.sweep.configs import engine_keys, launcher_of, runs_dir_of
 from mlrun.sweep.leaderboard import publish
@@ -42,6 +41,7 @@ from mlrun.sweep.slurm.submit import Rejected, require_cluster
 from mlrun.sweep.slurm.trials import await_trials, submit_rest
 from mlrun.sweep.snapshot import snapshot
 from mlrun.sweep.trial import Trials
+from mlrun.tasks.assemble import assemble
 from mlrun.training.machine import count_cores
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def rehearse(plan: Plan, first: Config) -> None:
     """Finds what only the data can tell, where that runs none of the user's code and takes no device."""
     if not plan.on_slurm and not first.uses_own_code and engine_keys(first)["name"] in ("auto", "numpy"):
         with quietly():
-            monitor = assemble(first, Path(first.runs_dir)).recipe.monitor
+            monitor = assemble(first, Path(first.runs_dir)).loop_settings.monitor
         if plan.search["pruner"] and not monitor:
             raise SettingError("sweep.pruner", "needs a validation split. Set data.val_fraction, or drop the pruner.")
         if plan.needs_validation and not monitor:

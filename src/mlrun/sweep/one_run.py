@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from mlrun.config.schema import Config
 from mlrun.errors import InputError
-from mlrun.experiment.config.schema import Config
-from mlrun.experiment.execute import Watcher
+from mlrun.experiment.execute import Observer
 from mlrun.experiment.resume import resume_run
 from mlrun.experiment.start import start_run
 from mlrun.runs.details import details
@@ -32,18 +32,18 @@ def for_one_run(config: Config, overrides: Sequence[str], detach: bool) -> Confi
     return dataclasses.replace(config, sweep=type(config.sweep)())
 
 
-def start(config: Config, roots: Sequence[Path], watcher: Watcher, submitted: Submitted) -> Run:
+def start(config: Config, roots: Sequence[Path], observer: Observer, submitted: Submitted) -> Run:
     if config.launcher.name == "slurm":
         from mlrun.sweep.slurm.single import submit_new
 
         return submitted(submit_new(config, roots))
     if config.run_id:
         _refuse_queued(Path(config.runs_dir, config.run_id))
-    return start_run(config, roots, watcher)
+    return start_run(config, roots, observer)
 
 
 def resume(
-    run: Run, overrides: Sequence[str], current_code: bool, detach: bool, watcher: Watcher, submitted: Submitted
+    run: Run, overrides: Sequence[str], current_code: bool, detach: bool, observer: Observer, submitted: Submitted
 ) -> Run:
     from mlrun.sweep.slurm import single
 
@@ -58,12 +58,12 @@ def resume(
         return submitted(single.submit_again(run, config, overrides))
     _refuse_queued(run.dir)
     if (run.dir / "run.json").exists():
-        resumed = resume_run(run.dir, overrides, watcher, current_code)
+        resumed = resume_run(run.dir, overrides, observer, current_code)
         if not details(resumed).followed:
             republish(run.dir)
         return resumed
     config = dataclasses.replace(config, runs_dir=str(run.dir.parent), run_id=run.id)
-    return start_run(config, single.roots_as_submitted(run.dir), watcher)
+    return start_run(config, single.roots_as_submitted(run.dir), observer)
 
 
 def _refuse_queued(folder: Path) -> None:

@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal, NotRequired, TypedDict
 
-from mlrun.experiment.config.launching import MAX_TRIALS
+from mlrun.config.launching import MAX_TRIALS
 from mlrun.settings import Count, Index, conforms
 from mlrun.sweep.axis import CASES, Axis
 

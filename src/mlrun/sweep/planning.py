@@ -10,14 +10,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from mlrun.config.compose import Composition, compose, picks_a_file, search_beside
+from mlrun.config.launching import MAX_TRIALS, Slurm, SweepSettings
+from mlrun.config.overrides import Override, parse_override
+from mlrun.config.schema import Config
+from mlrun.config.search import Search, find_config
+from mlrun.config.user_code import roots_for
 from mlrun.data.holdout import DataSettings
 from mlrun.errors import InputError
-from mlrun.experiment.config.compose import Composition, compose, picks_a_file, search_beside
-from mlrun.experiment.config.launching import MAX_TRIALS, Slurm, SweepSettings
-from mlrun.experiment.config.overrides import Override, parse_override
-from mlrun.experiment.config.schema import Config
-from mlrun.experiment.config.search import Search, find_config
-from mlrun.experiment.own_code import roots_for
 from mlrun.settings import Origin, SettingError, build, check, origin_of
 from mlrun.sweep.axis import CASES, Axis
 from mlrun.sweep.configs import config_at, layout_of, name_of, overrides_at

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from mlrun import nn
-from mlrun.experiment.config.schema import Config, Target
-from mlrun.experiment.init_from import weights_file
-from mlrun.experiment.own_code import check_call, imported_files, importing_from, locate
-from mlrun.experiment.own_data import arguments_of
-from mlrun.experiment.tiers import Tier, tier_of
+from mlrun.config.schema import Config, Target
+from mlrun.config.user_code import check_call, imported_files, importing_from, locate
 from mlrun.settings import SettingError
+from mlrun.tasks.init_from import weights_file
+from mlrun.tasks.kinds import Tier, tier_of
+from mlrun.tasks.user_data import arguments_of
 
 
 class Preflight:

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mlrun.config.interpolation import leaves
+from mlrun.config.schema import Config, Target
 from mlrun.data.dataset import Dataset
 from mlrun.data.table.settings import Table
 from mlrun.errors import InputError
-from mlrun.experiment.assemble import load_data
 from mlrun.experiment.comparable import differences
-from mlrun.experiment.config.interpolation import leaves
-from mlrun.experiment.config.schema import Config, Target
-from mlrun.experiment.losses import FromModel
 from mlrun.nn.metrics import METRICS
 from mlrun.settings import SettingError
 from mlrun.sweep.preflight import is_program, model_tier, quietly
+from mlrun.tasks.loading import load_data
+from mlrun.training.losses import FromModel
 
 log = logging.getLogger(__name__)
 

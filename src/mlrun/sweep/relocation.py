@@ -9,11 +9,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mlrun.experiment.config.compose import compose
-from mlrun.experiment.config.files import read_tree, to_yaml
-from mlrun.experiment.config.interpolation import escape, leaves, map_leaves, map_text
-from mlrun.experiment.config.overrides import Override
-from mlrun.experiment.config.schema import Config, Target, check_config
+from mlrun.config.compose import compose
+from mlrun.config.files import read_tree, to_yaml
+from mlrun.config.interpolation import escape, leaves, map_leaves, map_text
+from mlrun.config.overrides import Override
+from mlrun.config.schema import Config, Target, check_config
 from mlrun.settings import Origin, SettingError, absolute_path
 from mlrun.sweep.plan import Plan
 

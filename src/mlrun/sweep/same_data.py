@@ -15,11 +15,9 @@ import tempfile
 from pathlib import Path
 from typing import Any, TypedDict
 
+from mlrun.config.schema import Config, Target
+from mlrun.config.user_code import importing_from
 from mlrun.errors import InputError
-from mlrun.experiment.assemble import Experiment, assemble, load_data
-from mlrun.experiment.config.schema import Config, Target
-from mlrun.experiment.own_code import importing_from
-from mlrun.experiment.shared import Shared
 from mlrun.files import create_json, read_regular, write_json
 from mlrun.runs.details import details
 from mlrun.settings import Index, conforms
@@ -28,6 +26,10 @@ from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.plan import trial_name
 from mlrun.sweep.preflight import is_program, quietly
 from mlrun.sweep.relocation import data_paths
+from mlrun.tasks.assemble import assemble
+from mlrun.tasks.loading import load_data
+from mlrun.tasks.shared import Shared
+from mlrun.tasks.task import Task
 
 _STAMPED_ENTRIES = 1000  # of a folder
 _IF_MOVED = "If the data has only moved, resume the sweep with its new place, as in data.path=FILE."
@@ -44,17 +46,17 @@ class SameData:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._folder = ledger, ledger.folder / ".data"
 
-    def assemble(self, number: int, config: Config, shared: Shared | None = None) -> Experiment:
+    def assemble(self, number: int, config: Config, shared: Shared | None = None) -> Task:
         """A trial that has not begun, unless its data has changed. The user's code must be importable."""
         stamp, by_files = _stamp(config), self._path(data_paths(config))
         if (seen := _read(by_files)) and seen["stamp"] != stamp:
             self._require_unchanged(seen)
             write_json(by_files, seen | {"stamp": stamp})
-        experiment = assemble(config, self._ledger.trial_folder(number), True, shared)
-        ours = _Seen(trial=number, fingerprint=experiment.fingerprint, tier=experiment.recipe.program.tier, stamp=stamp)
+        task = assemble(config, self._ledger.trial_folder(number), True, shared)
+        ours = _Seen(trial=number, fingerprint=task.fingerprint, tier=task.tier, stamp=stamp)
         if (first := self._remember(config, ours))["fingerprint"] != ours["fingerprint"]:
             raise _changed(first, config)
-        return experiment
+        return task
 
     def check_on_resume(self, roots: list[Path]) -> None:
         """Refuses before any trial is touched. Own data is left to the jobs of a Slurm sweep, whose nodes have it."""

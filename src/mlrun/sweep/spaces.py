@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from mlrun.experiment.config.launching import MAX_TRIALS
-from mlrun.experiment.config.overrides import parse_override
-from mlrun.experiment.config.search import Search
+from mlrun.config.launching import MAX_TRIALS
+from mlrun.config.overrides import parse_override
+from mlrun.config.search import Search
 from mlrun.settings import Origin, SettingError, join_key
 from mlrun.sweep.axis import CASES, Axis
 

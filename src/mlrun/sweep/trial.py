@@ -7,14 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mlrun.config.schema import Config
+from mlrun.config.user_code import importing_from, roots_on_resume
 from mlrun.errors import InputError
-from mlrun.experiment.assemble import Experiment
-from mlrun.experiment.config.schema import Config
 from mlrun.experiment.execute import Listener
-from mlrun.experiment.own_code import importing_from, roots_on_resume
 from mlrun.experiment.ranks import on_every_rank
 from mlrun.experiment.resume import continue_run
-from mlrun.experiment.shared import Shared
 from mlrun.experiment.signals import StopRequest
 from mlrun.experiment.start import begin_run
 from mlrun.runs.marks import mark
@@ -28,6 +26,8 @@ from mlrun.sweep.plan import Point
 from mlrun.sweep.ranking import no_validation
 from mlrun.sweep.relocation import config_on_resume
 from mlrun.sweep.same_data import SameData
+from mlrun.tasks.shared import Shared
+from mlrun.tasks.task import Task
 from mlrun.training.loop import Loop
 
 if TYPE_CHECKING:
@@ -76,12 +76,12 @@ class Trials:
 
         return attempt(folder, train, stop)
 
-    def assemble(self, number: int, config: Config, shared: Shared | None = None) -> Experiment:
+    def assemble(self, number: int, config: Config, shared: Shared | None = None) -> Task:
         """A trial that has not begun, unless it could not be ranked with the others."""
-        experiment = SameData(self.ledger).assemble(number, config, shared)
-        if self._plan.needs_validation and not experiment.recipe.monitor:
+        task = SameData(self.ledger).assemble(number, config, shared)
+        if self._plan.needs_validation and not task.loop_settings.monitor:
             raise no_validation()
-        return experiment
+        return task
 
     def moved_config(self, number: int) -> Config | None:
         """The config of a trial that has begun, if its data has moved since."""
@@ -146,7 +146,7 @@ class Judge(Attendant):
 
     @contextlib.contextmanager
     def watching(self, loop: Loop) -> Iterator[Listener]:
-        if self._prunes and not (loop.recipe.monitor or "").startswith("val/"):
+        if self._prunes and not (loop.settings.monitor or "").startswith("val/"):
             raise SettingError("sweep.pruner", "needs a validation split. Set data.val_fraction, or drop the pruner.")
         if self._prunes and self._sentence(loop.progress.step).exists():
             self._prune(loop)

@@ -4,19 +4,19 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from mlrun.training.engine import Course, Handle, Outcome, Step
+from mlrun.training.engine import Outcome, Session, Step, Stepping
 from mlrun.training.loop import ScoringInterrupted
 
 Surroundings = Callable[[], contextlib.AbstractContextManager[None]]
 
 
-class Stepper(Handle, Protocol):
+class Stepper(Session, Protocol):
     steps_per_call: int
 
     def train(self, steps: Sequence[Step]) -> list[Outcome]: ...
 
 
-def drive(loop: Course, device: Stepper, validating: Surroundings = contextlib.nullcontext) -> None:
+def drive(loop: Stepping, device: Stepper, validating: Surroundings = contextlib.nullcontext) -> None:
     """`validating` surrounds each validation, and sees a ScoringInterrupted pass."""
     while not loop.done:
         if not loop.validation_due:  # which it is at once, where a signal cut a validation short

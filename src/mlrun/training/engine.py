@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from mlrun.data.source import Microbatch
 from mlrun.graph import Arrays, Program, State
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
     reports: Arrays  # of the update Graph: `finite`, and any `grad_norm...`
 
 
-class Course(Protocol):
+class Stepping(Protocol):
     """The Loop, as an engine sees it. driver.py shows the order of the calls."""
 
     @property
@@ -54,11 +54,11 @@ class Course(Protocol):
     def save(self, state: State) -> None: ...
 
 
-class Handle(Protocol):
+class Session(Protocol):
     """A Program and its State, open on an engine."""
 
-    def fit(self, loop: Course) -> None:
-        """Trains until the loop is done."""
+    def fit(self, loop: Any) -> None:
+        """Trains until the loop is done. That is the Loop which the Task has started, or a Stack."""
 
     def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
         """The outputs of the eval or predict Graph, by the averaged weights where there are any."""
@@ -73,13 +73,6 @@ class Handle(Protocol):
     def state(self) -> State: ...
 
     def load(self, state: State) -> None: ...
-
-
-@runtime_checkable
-class ScoresItself(Protocol):
-    """A Handle whose model has loaders and metrics of its own."""
-
-    def score(self, split: str) -> dict[str, float]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +113,7 @@ class Engine:
         """Raises InputError for what this engine cannot run, before any folder exists."""
         raise NotImplementedError
 
-    def open(self, program: Program, state: State) -> AbstractContextManager[Handle]:
+    def open(self, program: Program, state: State) -> AbstractContextManager[Session]:
         raise NotImplementedError
 
     def __str__(self) -> str:

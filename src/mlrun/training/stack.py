@@ -1,4 +1,4 @@
-"""Several trials' Loops as one Course, for a Program that has a leading trial axis.
+"""Several trials' Loops as one Stepping, for a Program that has a leading trial axis.
 
 The trials go in lock-step, and each Loop hears of its steps a span at a time: a step of a small trial takes less time
 than telling its Loop would. Spans end at steps that follow from the settings, so sums round alike after a resume.
@@ -15,8 +15,8 @@ import numpy as np
 from mlrun.data.source import Batches, Microbatch
 from mlrun.graph import Arrays, State
 from mlrun.training.engine import Outcome, Step
-from mlrun.training.loop import Loop
-from mlrun.training.tally import Scores, is_target
+from mlrun.training.scores import Scores, is_target
+from mlrun.training.step_loop import StepLoop
 
 _SPAN = 64  # the most steps, or scored microbatches, whose outputs wait in memory
 
@@ -29,7 +29,7 @@ class Stack:
     It is done as soon as any Loop is, or at the end of the span that reaches step `until`.
     """
 
-    def __init__(self, seats: Sequence[Loop | None], until: float = math.inf) -> None:
+    def __init__(self, seats: Sequence[StepLoop | None], until: float = math.inf) -> None:
         self._size, self._until = len(seats), until
         self._loops = {seat: loop for seat, loop in enumerate(seats) if loop}
         self._span: _Span | None = None
@@ -72,7 +72,7 @@ class Stack:
 
     def after_validation(self, scored: Iterable[tuple[Microbatch, Arrays]]) -> None:
         loops, remaining = self._validating(), iter(scored)
-        scores = {seat: Scores(loop.recipe.tally()) for seat, loop in loops.items()}
+        scores = {seat: Scores(loop.feed.accumulator()) for seat, loop in loops.items()}
         while part := list(itertools.islice(remaining, _SPAN)):
             for seat, batch, outputs in _by_seat(part, loops):
                 with _alone(loops[seat]):
@@ -91,14 +91,14 @@ class Stack:
     def _step(self) -> int:
         return min(loop.progress.step for loop in self._loops.values())
 
-    def _validating(self) -> dict[int, Loop]:
+    def _validating(self) -> dict[int, StepLoop]:
         return {seat: loop for seat, loop in self._loops.items() if loop.validation_due and not loop.failure}
 
 
 class _Span:
     """Steps that the same trials take, and that none of their Loops needs to hear of until the last."""
 
-    def __init__(self, loops: dict[int, Loop], size: int, steps: range) -> None:
+    def __init__(self, loops: dict[int, StepLoop], size: int, steps: range) -> None:
         self._loops, self._steps, self._taken = loops, steps, 0
         self._active = np.isin(np.arange(size), list(loops))
         self._readers, self._places = _distinct(loops, size, _seed)
@@ -137,7 +137,7 @@ class _Span:
                 self._loops[seat].count(self._taken, [(batch, outputs)], rate, reports)
 
     def _step(self, step: int) -> Step:
-        draws = zip(*(loop.draw(step).microbatches for loop in self._readers), strict=True)
+        draws = zip(*(loop.feed.draw(step).microbatches for loop in self._readers), strict=True)
         hyper = {name: values[step - self._steps.start] for name, values in self._hyper.items()}
         return Step([_stacked(batches, self._places) for batches in draws], hyper | {"active": self._active}, {}, step)
 
@@ -151,15 +151,17 @@ def seat_of(state: State, seat: int) -> State:
     return {name: array[seat, ...].copy() for name, array in state.items()}
 
 
-def _seed(loop: Loop) -> int:
+def _seed(loop: StepLoop) -> int:
     """The trials of a stack have one data set, so those of one seed draw the same batches and noise."""
-    assert isinstance(loop.recipe.source, Batches)
-    return loop.recipe.source.seed
+    assert isinstance(loop.feed.source, Batches)
+    return loop.feed.source.seed
 
 
-def _distinct(loops: dict[int, Loop], size: int, key: Callable[[Loop], Any]) -> tuple[list[Loop], np.ndarray]:
+def _distinct(
+    loops: dict[int, StepLoop], size: int, key: Callable[[StepLoop], Any]
+) -> tuple[list[StepLoop], np.ndarray]:
     """One Loop for each value of `key`, and which of them stands for each seat."""
-    found: dict[Hashable, tuple[int, Loop]] = {}
+    found: dict[Hashable, tuple[int, StepLoop]] = {}
     places = np.zeros(size, int)
     for seat, loop in loops.items():
         places[seat] = found.setdefault(key(loop), (len(found), loop))[0]
@@ -192,7 +194,7 @@ def _by_seat(scored: Scored, seats: Iterable[int]) -> Iterator[tuple[int, Microb
 
 
 @contextlib.contextmanager
-def _alone(loop: Loop) -> Iterator[None]:
+def _alone(loop: StepLoop) -> Iterator[None]:
     """What goes wrong with one trial, in a metric or in its folder, ends that trial and no other."""
     try:
         yield

@@ -9,7 +9,8 @@ from mlrun.autograd.stacking import can_stack, outline, stack_graphs
 from mlrun.data.source import Batches
 from mlrun.graph import Graph, Program
 from mlrun.training.engine import Engine
-from mlrun.training.loop import Recipe
+from mlrun.training.feed import Feed
+from mlrun.training.settings import TrainerSettings
 
 # Fewer trials gain too little to give up the exact bytes of `mlrun train`, and more gain nothing further.
 MIN_TRIALS, MAX_TRIALS = 4, 64
@@ -17,15 +18,15 @@ MIN_TRIALS, MAX_TRIALS = 4, 64
 OWN_SETTINGS = ("clip_norm", "clip_value", "ema_decay", "early_stop_patience", "init_from", "init_skip")
 
 
-def kind_of(recipe: Recipe) -> Hashable | None:
+def stack_key(feed: Feed, trainer: TrainerSettings) -> Hashable | None:
     """Equal for trials that, on the same data, can share a stack; and None for one that can be in no stack."""
-    program, source = recipe.program, recipe.source
-    if program.opaque or not isinstance(source, Batches) or source.workers:
+    program, source = feed.program, feed.source
+    if not isinstance(program, Program) or not isinstance(source, Batches) or source.workers:
         return None
     graphs = (*program.train.values(), *program.eval.values(), program.update)
     if not all(map(can_stack, graphs)):
         return None
-    timing = tuple(item for item in vars(recipe.trainer).items() if item[0] not in OWN_SETTINGS)
+    timing = tuple(item for item in vars(trainer).items() if item[0] not in OWN_SETTINGS)
     return tuple(map(outline, graphs)), timing
 
 

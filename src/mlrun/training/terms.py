@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mlrun.training.tally import main_output
+from mlrun.training.scores import main_output
 
 RESERVED = ("step", "epoch", "split", "time", "lr")
 COUNT = "loss_count"

@@ -15,14 +15,14 @@ import numpy as np
 from mlrun.autograd.context import FLOAT, setting
 from mlrun.data.keys import reseed_globals, stream
 from mlrun.errors import RunError, users_code
-from mlrun.experiment.assemble import Experiment
-from mlrun.experiment.rollouts import RolloutSettings
 from mlrun.stochastic.episodes import Episode
 from mlrun.stochastic.replay import Held, NotEnumerable, all_paths, replay
 from mlrun.stochastic.runner import RolloutError
 from mlrun.stochastic.source import Rollouts
 from mlrun.stochastic.surrogate import Row
-from mlrun.verify.pace import paced
+from mlrun.tasks.rollouts import RolloutSettings
+from mlrun.tasks.task import Task
+from mlrun.verify.progress import paced
 from mlrun.verify.report import Check, Status
 
 log = logging.getLogger(__name__)
@@ -39,11 +39,11 @@ _STAGES = {"pilot": "Choosing the sample size", "test": "Testing for bias"}
 _CHUNK = 64  # batches played at once
 
 
-def check_bias(experiment: Experiment) -> list[Check]:
+def check_bias(task: Task) -> list[Check]:
     """One check for each trained value or, where there are many, one along the gradient and one at random."""
-    source, settings = experiment.recipe.source, experiment.config.data
+    source, settings = task.feed.source, task.config.data
     assert isinstance(source, Rollouts) and isinstance(settings, RolloutSettings)
-    subject = _Subject(experiment, source)
+    subject = _Subject(task, source)
     try:
         with setting(FLOAT, np.dtype(np.float64)):
             with contextlib.suppress(NotEnumerable):
@@ -52,7 +52,7 @@ def check_bias(experiment: Experiment) -> list[Check]:
     except RolloutError as error:
         raise RunError(f"While testing for bias, {error}") from error
     finally:
-        source.surrogate.load(experiment.state)
+        source.surrogate.load(task.state)
 
 
 class _Direction(NamedTuple):
@@ -63,12 +63,11 @@ class _Direction(NamedTuple):
 class _Subject:
     """The program, with its trained weights as one vector."""
 
-    def __init__(self, experiment: Experiment, source: Rollouts) -> None:
+    def __init__(self, task: Task, source: Rollouts) -> None:
         self.episodes, self.seed, self._surrogate = source.episodes, source.seed, source.surrogate
-        self._names = experiment.recipe.program.trainable
+        self._names = task.loop_settings.trainable
         self._state = {
-            name: array.astype(np.float64) if array.dtype.kind == "f" else array
-            for name, array in experiment.state.items()
+            name: array.astype(np.float64) if array.dtype.kind == "f" else array for name, array in task.state.items()
         }
         self.size = sum(self._state[name].size for name in self._names)
         self.calls = 0

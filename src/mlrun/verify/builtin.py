@@ -15,17 +15,17 @@ from mlrun.data.source import Microbatch
 from mlrun.engines.numpy.plan import Plan
 from mlrun.graph import Program, State
 from mlrun.optim.rules import SGD
+from mlrun.tasks.portable.forward import Forward
+from mlrun.tasks.portable.tracing import traced_program
 from mlrun.training.engine import Engine
-from mlrun.training.forward import Forward
 from mlrun.training.noise import with_noise
-from mlrun.training.program import traced_program
 from mlrun.training.settings import TrainerSettings
 from mlrun.verify.cases import LAYER_CASES, PRIMITIVE_CASES, Case
 from mlrun.verify.diagnosis import first_fault
 from mlrun.verify.differences import Finding, compare
 from mlrun.verify.graphs import GraphSubject
 from mlrun.verify.judging import PARITY, compared_note, distance, judge
-from mlrun.verify.pace import paced
+from mlrun.verify.progress import paced
 from mlrun.verify.report import Check, Report
 
 CASES = PRIMITIVE_CASES | LAYER_CASES
@@ -93,8 +93,8 @@ def _check_by_differences(name: str, engine: Engine | None, seed: int, full: boo
     findings: list[Finding] = []
     for number in range(len(CASES[name])):
         program, state, batch = _program([(name, number)], seed, "float64")
-        with engine.open(program, state) if engine else contextlib.nullcontext() as handle:
-            subject = GraphSubject(program.train[1], state, batch, program.trainable, handle)
+        with engine.open(program, state) if engine else contextlib.nullcontext() as session:
+            subject = GraphSubject(program.train[1], state, batch, program.trainable, session)
             findings += compare(subject, seed, full).values()
         # Its own calls are checked alone too, since a fault in the sum around them could cancel theirs.
         failed = judge(name, findings).status == "failed"
@@ -109,8 +109,8 @@ def _distances_from_numpy(names: Sequence[str], engine: Engine, seed: int) -> Ma
     cases = [(name, number) for name in names for number in range(len(CASES[name]))]
     program, state, batch = _program(cases, seed, "float64" if engine.has_float64 else "float32")
     engine.check(program)
-    with engine.open(program, state) as handle:
-        their_outputs, theirs = handle.gradients(batch)
+    with engine.open(program, state) as session:
+        their_outputs, theirs = session.gradients(batch)
     outputs, ours = Plan(program.train[1], program.trainable).run(state | batch.arrays)
     apart = dict.fromkeys(names, 0.0)
     for index, (name, _) in enumerate(cases):

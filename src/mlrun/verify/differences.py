@@ -9,7 +9,7 @@ import numpy as np
 
 from mlrun.data.keys import stream
 from mlrun.graph import Arrays
-from mlrun.verify.pace import paced
+from mlrun.verify.progress import paced
 
 DIRECTIONS = 2
 POINTS = 6  # the given one, then nearby ones for whatever a kink left undecided

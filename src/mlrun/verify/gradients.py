@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from mlrun.autograd.tracing import UnrepeatableError
+from mlrun.config.schema import AutoEngine, Config, load_config
+from mlrun.config.user_code import importing_from, roots_for
 from mlrun.engines.numpy.engine import NumpyEngine
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.errors import InputError, users_code
-from mlrun.experiment.assemble import Experiment, assemble, choose_engine
-from mlrun.experiment.config.schema import AutoEngine, Config, load_config
-from mlrun.experiment.own_code import importing_from, roots_for
-from mlrun.experiment.rollouts import RolloutSettings
+from mlrun.tasks.assemble import assemble
+from mlrun.tasks.building import choose_engine
+from mlrun.tasks.rollouts import RolloutSettings
+from mlrun.tasks.task import Task
 from mlrun.training.engine import Engine
 from mlrun.training.noise import with_noise
 from mlrun.verify.bias import check_bias
@@ -72,14 +74,14 @@ def _check(config: Config, scratch: Path, full: bool, rows: int | None) -> Repor
     engine = single(config.engine)
     narrow = isinstance(engine, Engine) and not engine.has_float64
     wide = dataclasses.replace(config, dtype="float64", engine=NumpyEngine() if narrow else engine, trackers=())
-    experiment = _assemble_small(wide, scratch, None if isinstance(config.data, RolloutSettings) else rows)
-    if experiment.recipe.source.needs_state:
-        return Report(check_bias(experiment))
-    size = sum(np.size(experiment.state.get(name, ())) for name in experiment.recipe.program.trainable)
+    task = _assemble_small(wide, scratch, None if isinstance(config.data, RolloutSettings) else rows)
+    if isinstance(config.data, RolloutSettings):
+        return Report(check_bias(task))
+    size = sum(np.size(task.state.get(name, ())) for name in task.loop_settings.trainable)
     if full and size > MAX_FULL:
         raise InputError(f"--full takes up to {MAX_FULL:,} values, and the model has {size:,}. Check a narrower one.")
     with users_code("The gradient check could not run"):
-        report = _with_subject(experiment, lambda subject: _examine(subject, experiment, full))
+        report = _with_subject(task, lambda subject: _examine(subject, task, full))
     if narrow and report:
         report.checks.append(
             compare_with_numpy(assemble(dataclasses.replace(config, engine=engine, trackers=()), scratch))
@@ -88,7 +90,7 @@ def _check(config: Config, scratch: Path, full: bool, rows: int | None) -> Repor
     return report
 
 
-def _assemble_small(config: Config, scratch: Path, rows: int | None) -> Experiment:
+def _assemble_small(config: Config, scratch: Path, rows: int | None) -> Task:
     trainer = config.trainer
     if rows and (trainer.microbatch_size or trainer.batch_size or rows + 1) > rows:
         smaller = config.with_trainer(microbatch_size=rows)
@@ -97,16 +99,17 @@ def _assemble_small(config: Config, scratch: Path, rows: int | None) -> Experime
     return assemble(config, scratch)
 
 
-def _with_subject(experiment: Experiment, examine: Callable[[Any], Report]) -> Report:
-    program, state = experiment.recipe.program, experiment.state
-    if program.tier == "lightning":
+def _with_subject(task: Task, examine: Callable[[Any], Report]) -> Report:
+    state = task.state
+    if task.tier == "lightning":
         from mlrun.verify.lightning_modules import examine_lightning
 
-        return examine_lightning(program.opaque, experiment.engine, examine)
-    batch, own = experiment.recipe.source.draw(0).microbatches[0], program.opaque
-    with experiment.engine.open(program, state) as handle:
-        if program.tier == "torch":
-            from mlrun.engines.torch.user_module import BuiltInLoss
+        return examine_lightning(task.project, task.engine, examine)
+    program, batch = task.feed.program, task.feed.source.draw(0).microbatches[0]
+    own = task.module if task.tier == "torch" else None if task.program else task.forward
+    with task.open(state) as session:
+        if task.tier == "torch":
+            from mlrun.tasks.torch.module import BuiltInLoss
             from mlrun.verify.torch_modules import ModuleSubject
 
             parameters = {name: own.parameters[name] for name in program.trainable}
@@ -114,10 +117,10 @@ def _with_subject(experiment: Experiment, examine: Callable[[Any], Report]) -> R
             return examine(ModuleSubject(roots, parameters, lambda: own.run("train", batch, {})["objective"]))
         if own:
             return examine(UntracedSubject(own, state, batch, program.trainable))
-        return examine(GraphSubject(program.train[batch.rows], state, batch, program.trainable, handle))
+        return examine(GraphSubject(program.train[batch.rows], state, batch, program.trainable, session))
 
 
-def _examine(subject: Any, experiment: Experiment, full: bool) -> Report:
+def _examine(subject: Any, task: Task, full: bool) -> Report:
     subject.gradient(subject.start)
     first, *again = (subject.value(subject.start) for _ in range(3))
     if not np.isfinite(first):
@@ -125,8 +128,8 @@ def _examine(subject: Any, experiment: Experiment, full: bool) -> Report:
     if any(abs(each - first) > 1e-13 * abs(first) for each in again):
         cause = f"It gave {first!r}, then {again[0]!r}: it reads a random source, or a state, that mlrun does not seed."
         return Report([Check(REPEATABLE, "failed", cause)])
-    checks, seed = [Check(REPEATABLE, "passed")], experiment.config.seed
-    unreached = {*experiment.recipe.program.unused, *subject.unreached}
+    checks, seed = [Check(REPEATABLE, "passed")], task.config.seed
+    unreached = {*getattr(getattr(task, "program", None), "unused", ()), *subject.unreached}
     for name, finding in compare(subject, seed, full).items():
         check = judge(name.removeprefix("model/"), [finding])
         if name not in unreached or check.status == "failed":
@@ -135,7 +138,7 @@ def _examine(subject: Any, experiment: Experiment, full: bool) -> Report:
     absent = [path for name in sorted(unreached) if (path := name.removeprefix("model/")) not in listed]
     checks += [Check(path, "warning", "It gets no gradient, so it is never trained.") for path in absent]
     if any(check.status == "failed" for check in checks):
-        checks.append(_diagnose(subject, experiment.engine, seed))
+        checks.append(_diagnose(subject, task.engine, seed))
     return Report(checks, subject.notes())
 
 
@@ -156,18 +159,18 @@ def _blame_engine(graph: Any, engine: Engine, seed: int) -> Check:
     return Check("diagnosis", "inconclusive", f"Each primitive is right on its own on {engine.name}.")
 
 
-def compare_with_numpy(experiment: Experiment) -> Check:
-    program, state, engine = experiment.recipe.program, experiment.state, experiment.engine
-    batch, results = with_noise(experiment.recipe.source.draw(0, state).microbatches[0], program.train), []
+def compare_with_numpy(task: Task) -> Check:
+    program, state, engine = task.feed.program, task.state, task.engine
+    batch, results = with_noise(task.feed.source.draw(0, state).microbatches[0], program.train), []
     for each in (NumpyEngine().resolved(), engine):
-        with each.open(program, state) as handle:
-            results.append(handle.gradients(batch))
+        with each.open(program, state) as session:
+            results.append(session.gradients(batch))
     (outputs, ours), (their_outputs, theirs) = results
     apart = float(np.maximum(distance(ours, theirs), distance({"objective": outputs["objective"]}, their_outputs)))
     name, limit = f"{named(engine)} agrees with numpy", PARITY[program.dtype]
     if apart <= limit:
         return Check(name, "passed", "", {"error": apart})
     worst = max(ours, key=lambda key: float(np.linalg.norm(ours[key] - theirs[key])))
-    culprit = _blame_engine(program.train[batch.rows], engine, experiment.config.seed)
+    culprit = _blame_engine(program.train[batch.rows], engine, task.config.seed)
     cause = f"The gradient is {apart:.2g} from NumPy's, most of all in {worst}. {culprit.name}: {culprit.detail}"
     return Check(name, "failed", cause, {"error": apart})

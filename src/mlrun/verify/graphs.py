@@ -14,8 +14,8 @@ from mlrun.data.keys import reseed_globals
 from mlrun.data.source import Microbatch
 from mlrun.engines.numpy.plan import Plan
 from mlrun.graph import Arrays, Graph, Node, State
-from mlrun.training.engine import Handle
-from mlrun.training.forward import Forward
+from mlrun.tasks.portable.forward import Forward
+from mlrun.training.engine import Session
 from mlrun.training.noise import with_noise
 from mlrun.verify.diagnosis import Op, custom_place
 
@@ -41,9 +41,9 @@ class GraphSubject:
     unreached: frozenset[str] = frozenset()  # a Program lists its own
 
     def __init__(
-        self, graph: Graph, state: State, batch: Microbatch, names: Sequence[str], handle: Handle | None = None
+        self, graph: Graph, state: State, batch: Microbatch, names: Sequence[str], session: Session | None = None
     ) -> None:
-        self._state, self._batch, self._handle = state, batch, handle
+        self._state, self._batch, self._session = state, batch, session
         self.start = {name: state[name] for name in names}
         self._prepare(graph)
 
@@ -59,9 +59,9 @@ class GraphSubject:
 
     def gradient(self, point: Arrays) -> Arrays:
         self._held = self._run(Graph.of(self.graph.nodes, self._stops), point)
-        if self._handle:
-            self._handle.load(self._state | point)
-            return self._handle.gradients(self._batch)[1]
+        if self._session:
+            self._session.load(self._state | point)
+            return self._session.gradients(self._batch)[1]
         used = [name for name in point if name in self.graph.inputs]
         grads = Plan(self.graph, used).run(self._inputs(point))[1]
         return {name: grads[name] if name in grads else np.zeros_like(array) for name, array in point.items()}

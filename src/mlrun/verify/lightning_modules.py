@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from mlrun.engines.torch.devices import occupying, reseed
-from mlrun.engines.torch.lightning.parameters import train_pretrained_parts
-from mlrun.engines.torch.lightning.project import Project, keep_dtypes
 from mlrun.engines.torch.trainer import Interrupted, mixed, running
+from mlrun.tasks.lightning.parameters import train_pretrained_parts
+from mlrun.tasks.lightning.project import Project, keep_dtypes
 from mlrun.training.settings import TrainerSettings
 from mlrun.verify.report import Check, Report
 from mlrun.verify.torch_modules import ModuleSubject

@@ -12,15 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from mlrun.autograd.tracing import UnrepeatableError
-from mlrun.data.source import Source
+from mlrun.config.options import option_class
+from mlrun.config.schema import Config, load_config
+from mlrun.config.user_code import importing_from, roots_for
 from mlrun.engines.numpy.engine import NumpyEngine
 from mlrun.errors import InputError, MlrunError
-from mlrun.experiment.assemble import Experiment, assemble
-from mlrun.experiment.config.options import option_class
-from mlrun.experiment.config.schema import Config, load_config
-from mlrun.experiment.own_code import importing_from, roots_for
-from mlrun.graph import Program
 from mlrun.runs.metric_log import read_records
+from mlrun.tasks.assemble import assemble
+from mlrun.tasks.task import Task
 from mlrun.training.engine import Engine
 from mlrun.verify.gradients import check_model, compare_with_numpy, single
 from mlrun.verify.judging import PARITY, named
@@ -48,29 +47,28 @@ def verify(conf: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) -
     with tempfile.TemporaryDirectory(prefix="mlrun-verify-") as scratch:
         try:
             with importing_from(roots if config.uses_own_code else []):
-                experiment = assemble(config, Path(scratch, "trial"))
+                task = assemble(config, Path(scratch, "trial"))
         except InputError as error:
             if not isinstance(error.__cause__, UnrepeatableError):
                 raise
             others = (GRADIENTS, RESUME, ENGINES, CROSSING, MICROBATCHES)
             skipped = [Check(name, "skipped", "The model does not repeat itself.") for name in others]
             return Report([Check(SAME_SEED, "failed", str(error.__cause__)), *skipped])
-        return Report(list(_Trial(experiment, config, ShortRuns(Path(scratch), roots)).checks()))
+        return Report(list(_Trial(task, config, ShortRuns(Path(scratch), roots)).checks()))
 
 
 class _Trial:
-    def __init__(self, experiment: Experiment, written: Config, runs: ShortRuns) -> None:
-        self._program, self._written, self._runs = experiment.recipe.program, written, runs
-        assert isinstance(experiment.config.engine, Engine)
-        self._engine = experiment.config.engine  # as a config holds it, not yet tied to a folder
-        self._steps = min(STEPS, experiment.recipe.timetable.total_steps)
+    def __init__(self, task: Task, written: Config, runs: ShortRuns) -> None:
+        self._task, self._written, self._runs = task, written, runs
+        assert isinstance(task.config.engine, Engine)
+        self._engine = task.config.engine  # as a config holds it, not yet tied to a folder
+        self._steps = min(STEPS, task.loop_settings.total_steps)
         every_step = {"log_every_steps": 1, "checkpoint_every_steps": 1, "keep_checkpoints": STEPS + 1}
-        self._config = experiment.config.with_trainer(**every_step, early_stop_patience=None)
-        if "val" in experiment.recipe.source.scored_splits:
+        self._config = task.config.with_trainer(**every_step, early_stop_patience=None)
+        if "val" in task.loop_settings.scored_splits:
             briefly = {"validate_every_epochs": None, "validate_every_steps": 3, "max_val_batches": 2}
             self._config = self._config.with_trainer(**briefly)
         self._finished: dict[str, Path] = {}
-        self._source = experiment.recipe.source
 
     def checks(self) -> Iterator[Check]:
         yield _attempt(GRADIENTS, self._gradients)
@@ -162,25 +160,27 @@ class _Trial:
         return Check(name, "passed", " ".join(said))
 
     def _microbatches(self, name: str) -> Check:
-        program, size = self._program, self._config.trainer.microbatch_size or 1
-        if program.tier == "lightning":
+        task, size = self._task, self._config.trainer.microbatch_size or 1
+        if task.tier == "lightning":
             raise _Inapplicable("A LightningModule makes its own batches.")
         if size == 1:
             raise _Inapplicable("A microbatch is already one row.")
-        if reason := _depends_on_microbatches(program, self._source):
+        if reason := _depends_on_microbatches(task):
             raise _Inapplicable(reason)
-        engine = single(self._engine) if program.tier != "portable" or program.opaque else _NUMPY
+        engine = single(self._engine) if task.tier != "portable" or not task.program else _NUMPY
         smaller = self._on(engine, "float64").with_trainer(microbatch_size=math.ceil(size / 3))
-        with _in_float64(program):
+        with _in_float64(task):
             found = first_difference(self._wide(engine), self._runs.run("parts", smaller, self._steps), TOLERANCE)
         detail = f"Parts of {size} and of {smaller.trainer.microbatch_size} within {TOLERANCE:g} in float64."
         return _verdict(name, found, detail, "One row's loss or gradient depends on the other rows of its microbatch.")
 
     def _others(self) -> list[Engine]:
         """The engines to set beside NumPy. popxl is among them only where the config asks for it."""
-        if self._program.tier != "portable":
-            raise _Inapplicable(f"Only torch runs a model of the {self._program.tier} tier.")
-        if self._program.opaque or any(node.custom for graph in self._program.train.values() for node in graph.nodes):
+        if self._task.tier != "portable":
+            raise _Inapplicable(f"Only torch runs a model of the {self._task.tier} tier.")
+        if not self._task.program or any(
+            node.custom for graph in self._task.program.train.values() for node in graph.nodes
+        ):
             raise _Inapplicable("Only NumPy runs a model that is not traced, or that has a custom Function.")
         engines = {} if self._engine.name == "numpy" else {self._engine.name: single(self._engine)}
         if (
@@ -229,8 +229,8 @@ def _verdict(name: str, found: tuple[int, str, float] | None, passed: str, cause
     )
 
 
-def _in_float64(program: Program) -> contextlib.AbstractContextManager[Any]:
-    if program.tier != "torch":
+def _in_float64(task: Task) -> contextlib.AbstractContextManager[Any]:
+    if task.tier != "torch":
         return contextlib.nullcontext()
     from mlrun.verify.widening import Widening
 
@@ -239,13 +239,14 @@ def _in_float64(program: Program) -> contextlib.AbstractContextManager[Any]:
     return widening
 
 
-def _depends_on_microbatches(program: Program, source: Source) -> str | None:
+def _depends_on_microbatches(task: Task) -> str | None:
+    program, source = task.feed.program, task.feed.source
     statistics = "The model has batch statistics, or other buffers, which follow each microbatch."
-    if program.tier != "torch":
+    if task.tier != "torch":
         written = any(name.startswith("written/") for name in program.update.inputs)
-        normed = any(node.op == "batch_norm" for graph in program.train.values() for node in graph.nodes)
+        normed = any(node.op == "batch_norm" for graph in program.graphs("train").values() for node in graph.nodes)
         return statistics if written or normed else None
-    own, batch = program.opaque, source.draw(0).microbatches[0]
+    own, batch = task.module, source.draw(0).microbatches[0]
     if any(own.parameters[name].element_size() == 2 for name in program.trainable):
         return "The model trains weights in half precision, which round each microbatch's gradient."
     own.attributes.restore(None, own.device)

@@ -15,20 +15,20 @@ from pathlib import Path
 
 import numpy as np
 
+from mlrun.config.schema import Config, load_config
 from mlrun.errors import RunError
-from mlrun.experiment.config.schema import Config, load_config
-from mlrun.experiment.execute import Listener, Watcher
+from mlrun.experiment.execute import Listener, Observer
 from mlrun.experiment.start import start_run
 from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
 from mlrun.runs.details import details
 from mlrun.runs.metric_log import Record, read_records
 from mlrun.training.engine import ENGINE_STATE
 from mlrun.training.loop import Loop, state_of
-from mlrun.verify import pace
+from mlrun.verify import progress as pace
 
 
 @dataclass
-class _Until(Watcher):
+class _Until(Observer):
     """Stops a run early, which unlike a shorter length leaves its schedule as it is."""
 
     step: int

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import numpy as np
 
-from mlrun.data.dataset import ArraySplit, Dataset, Wanted
+from mlrun.data.dataset import ArraySplit, DataRequest, Dataset
 from mlrun.data.holdout import RowSettings
 from mlrun.data.images.folders import find_images
 from mlrun.data.images.pixels import Pixels, fit_scaling
@@ -50,7 +50,7 @@ class ImageFolder(RowSettings):
             return ["crop", "flip"] * self.augment
         return [self.augment] if isinstance(self.augment, str) else sorted(set(self.augment))
 
-    def load(self, wanted: Wanted) -> Dataset:
+    def load(self, wanted: DataRequest) -> Dataset:
         from mlrun.data.images.cache import cached_images  # Pillow is slow to import
 
         found = find_images(self.paths)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from mlrun.data.arrays import require_known_labels, require_weight
-from mlrun.data.dataset import ArraySplit, Dataset, Wanted
+from mlrun.data.dataset import ArraySplit, DataRequest, Dataset
 from mlrun.data.leaks.choosing import choose_split
 from mlrun.data.leaks.equal_rows import find_copies, warn_of_shared_rows
 from mlrun.data.leaks.survey import Survey, survey_table
@@ -37,13 +37,13 @@ _ALSO = {
 }
 
 
-def load_table(settings: Table, wanted: Wanted) -> Dataset:
+def load_table(settings: Table, wanted: DataRequest) -> Dataset:
     data = _load(settings, wanted)
     pa.default_memory_pool().release_unused()  # the cells are gone, but pyarrow would keep their memory
     return data
 
 
-def _load(settings: Table, wanted: Wanted) -> Dataset:
+def _load(settings: Table, wanted: DataRequest) -> Dataset:
     table = read_table(settings.paths["train"], _reading(settings))
     roles = _roles(settings, table)
     alike = dataclasses.replace(table.reading, usual_decimal=table.decimal, shared=True)
@@ -124,7 +124,7 @@ def _roles(settings: Table, table: Chunk) -> dict[str, str]:
     return roles
 
 
-def _target(settings: Table, tables: list[Chunk], roles: dict[str, str], wanted: Wanted) -> Target:
+def _target(settings: Table, tables: list[Chunk], roles: dict[str, str], wanted: DataRequest) -> Target:
     task = settings.task or wanted.task
     names = [name for name, key in roles.items() if key == "data.target"]
     for other in tables[1:]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from mlrun.data.dataset import Dataset, Task, Wanted
+from mlrun.data.dataset import DataRequest, Dataset, TargetKind
 from mlrun.data.decoding import check_encoding
 from mlrun.data.holdout import AUTO, RowSettings
 from mlrun.settings import Count, SettingError
@@ -29,7 +29,7 @@ class Table(RowSettings):
     }
 
     target: Names
-    task: Task | None = None
+    task: TargetKind | None = None
     weight: str | None = None
     ignore: Names = ()
     categorical: Names = ()
@@ -74,7 +74,7 @@ class Table(RowSettings):
     def separator_mark(self) -> str | None:
         return self.separator and {**SEPARATORS, "\\t": "\t"}.get(self.separator, self.separator)
 
-    def load(self, wanted: Wanted) -> Dataset:
+    def load(self, wanted: DataRequest) -> Dataset:
         from mlrun.data.table.loading import load_table  # pyarrow is slow to import
 
         return load_table(self, wanted)

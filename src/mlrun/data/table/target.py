@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlrun.data.arrays import first_bad_weight
-from mlrun.data.dataset import Task
+from mlrun.data.dataset import TargetKind
 from mlrun.data.listing import shown, some
 from mlrun.data.table.chunk import Chunk
 from mlrun.data.table.fitting import mean_and_std, warn_of_lookalikes
@@ -28,7 +28,7 @@ _NOT_A_NUMBER = "Correct it or delete the row; or list it in data.missing; or se
 @dataclass(frozen=True)
 class Target:
     names: Sequence[str]
-    task: Task
+    task: TargetKind
     classes: tuple[Any, ...]
     y: np.ndarray  # for the rows of all files: class numbers, or float64 values
     known: np.ndarray  # whether each row has its target
@@ -52,7 +52,9 @@ class Target:
         return (self.y - mean) / std, {"mean": mean.tolist(), "std": std.tolist()}
 
 
-def read_target(tables: Sequence[Chunk], names: Sequence[str], task: Task | None, as_typed: bool = False) -> Target:
+def read_target(
+    tables: Sequence[Chunk], names: Sequence[str], task: TargetKind | None, as_typed: bool = False
+) -> Target:
     """The first table is the training file. `as_typed` makes every cell a class, even NA among numbers."""
     if as_typed:
         return _classes(tables, names[0], numeric=False)
@@ -99,7 +101,7 @@ def read_weights(tables: Sequence[Chunk], name: str, known: np.ndarray, dtype: s
     return np.concatenate(parts).astype(dtype)
 
 
-def _infer_task(table: Chunk, columns: list[dict[str, Any]]) -> Task:
+def _infer_task(table: Chunk, columns: list[dict[str, Any]]) -> TargetKind:
     if len(columns) > 1:
         flags = (each["kind"] == "boolean" or _are_flags(table, each["name"]) for each in columns)
         return "classification" if all(flags) else "regression"

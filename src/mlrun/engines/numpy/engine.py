@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,11 +13,10 @@ import numpy as np
 import threadpoolctl
 
 from mlrun.autograd.primitives.cores import using_cores
-from mlrun.engines.numpy.handle import NumpyHandle
-from mlrun.errors import InputError
-from mlrun.graph import Program, State
+from mlrun.engines.numpy.session import NumpySession
+from mlrun.graph import Graph, Program, State
 from mlrun.training.allocator import keep_freed_memory
-from mlrun.training.engine import Engine, Handle
+from mlrun.training.engine import Engine, Session
 from mlrun.training.machine import count_cores
 
 log = logging.getLogger(__name__)
@@ -48,12 +47,17 @@ class NumpyEngine(Engine):
         return dataclasses.replace(self, threads=self.threads or threads)
 
     def check(self, program: Program) -> None:
-        if program.tier != "portable":
-            raise InputError("The NumPy engine runs only an mlrun.nn.Module. For this model, use engine=torch.")
+        """It runs every Program."""
 
     @contextlib.contextmanager
-    def open(self, program: Program, state: State) -> Iterator[Handle]:
+    def open(self, program: Program, state: State) -> Iterator[Session]:
+        with self.running(program.train.values()):
+            yield NumpySession(program, state)
+
+    @contextlib.contextmanager
+    def running(self, graphs: Iterable[Graph]) -> Iterator[None]:
+        """Sets up the threads and the allocator for these training Graphs."""
         keep_freed_memory()
         # The update notices values that are not finite, and says so better than NumPy's warnings.
-        with using_cores(self.threads, program.train.values()), np.errstate(all="ignore"):
-            yield NumpyHandle(program, state)
+        with using_cores(self.threads, graphs), np.errstate(all="ignore"):
+            yield

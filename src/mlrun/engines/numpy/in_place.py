@@ -13,7 +13,7 @@ import numpy as np
 
 from mlrun.autograd.primitives import PRIMITIVES
 from mlrun.engines.numpy.plan import Plan
-from mlrun.graph import Arrays, Graph, Program, State
+from mlrun.graph import Arrays, Graph, State, UpdateProgram
 
 _BLOCK_BYTES = 2**17  # a weight, its gradient, two slots and two temporaries then fit in 1 MiB of cache
 _LINE_BYTES = 64  # vector loads that straddle two cache lines are a fifth slower
@@ -36,7 +36,7 @@ class _NotElementwise(Exception):
 class InPlaceUpdate:
     """Owns the State. A stacked Program's arrays have a row for each trial, and any other's have one row."""
 
-    def __init__(self, program: Program, state: State) -> None:
+    def __init__(self, program: UpdateProgram, state: State) -> None:
         graph, rest = program.update, dict(program.update.outputs)
         rows = graph.nodes[graph.inputs["active"]].size if "active" in graph.inputs else 1
         alike: dict[Any, list[str]] = {}

@@ -13,12 +13,12 @@ from typing import Annotated, ClassVar, Literal, Self
 import numpy as np
 import threadpoolctl
 
-from mlrun.engines.popxl.handle import PopxlHandle
 from mlrun.engines.popxl.limits import check_program
 from mlrun.engines.popxl.memory import require_fit
 from mlrun.engines.popxl.precision import mixed
 from mlrun.engines.popxl.process import Launch, WorkerError, running_worker
 from mlrun.engines.popxl.rounds import Layout
+from mlrun.engines.popxl.session import PopxlSession
 from mlrun.errors import InputError
 from mlrun.graph import Program, State
 from mlrun.settings import FilePath, Range, SettingError
@@ -109,11 +109,11 @@ class PopxlEngine(Engine):
             self._try_interpreter()
 
     @contextlib.contextmanager
-    def open(self, program: Program, state: State) -> Iterator[PopxlHandle]:
+    def open(self, program: Program, state: State) -> Iterator[PopxlSession]:
         # The limit is for what the host computes, such as a stochastic program's episodes.
         limit = threadpoolctl.threadpool_limits(self.threads, "blas")
         with limit, np.errstate(all="ignore"), running_worker(self._launch) as worker:
-            yield PopxlHandle(self, worker, program, state)
+            yield PopxlSession(self, worker, program, state)
 
     def __str__(self) -> str:
         count, size = self.replicas, self.layout.group_size

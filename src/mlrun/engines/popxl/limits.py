@@ -12,11 +12,6 @@ _WRAPPING = ("neg", "add", "sub", "mul", "matmul", "linear")
 
 
 def check_program(program: Program) -> None:
-    if program.tier != "portable" or program.opaque is not None:
-        raise InputError(
-            f"The popxl engine runs only a traced mlrun.nn.Module, and this model is of the {program.tier} tier. "
-            "Use engine=torch."
-        )
     if program.dtype != "float32":
         raise InputError(
             f"dtype is {program.dtype}, but an IPU has no 64-bit types. Use dtype=float32 or engine=numpy."

@@ -13,7 +13,7 @@ import torch
 
 from mlrun.engines.torch.attribute_tree import Node, Place, Reader, Skip
 from mlrun.engines.torch.attribute_writer import Writer
-from mlrun.secrecy import conceal_secrets
+from mlrun.redaction import conceal_secrets
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from mlrun.errors import InputError
 from mlrun.graph import Program, State
 from mlrun.settings import Range, SettingError
-from mlrun.training.engine import Engine, Handle
+from mlrun.training.engine import Engine, Session
 from mlrun.training.settings import LIGHTNING_KEYS
 
 Processes = Annotated[int, Range(at_least=1, at_most=4096)]
@@ -115,36 +115,37 @@ class TorchEngine(Engine):
 
     def check(self, program: Program) -> None:
         from mlrun.engines.torch.lowering import require_lowerable
-        from mlrun.engines.torch.trainer import check_extras
 
-        if program.dtype == "float64" and self.precision:
-            raise SettingError("engine.precision", "mixes with float32, but dtype is float64. Remove one of them.")
-        if program.dtype == "float64" and self.accelerator == "mps":
-            raise SettingError("dtype", "is float64, which MPS does not have. Set engine.accelerator=cpu.")
-        if program.tier == "portable" and program.opaque:
-            raise InputError("This model is not traced, so only the NumPy engine can run it. Use engine=numpy.")
+        self.check_stepping(program.dtype)
         for graph in (*program.train.values(), *program.eval.values()):
             require_lowerable(graph)
-        for name in self.trainer_args if program.tier != "lightning" else ():
+
+    def check_dtype(self, dtype: str) -> None:
+        if dtype == "float64" and self.precision:
+            raise SettingError("engine.precision", "mixes with float32, but dtype is float64. Remove one of them.")
+        if dtype == "float64" and self.accelerator == "mps":
+            raise SettingError("dtype", "is float64, which MPS does not have. Set engine.accelerator=cpu.")
+
+    def check_stepping(self, dtype: str) -> None:
+        """Refuses what cannot act on a model whose steps mlrun takes itself."""
+        from mlrun.engines.torch.trainer import check_extras
+
+        self.check_dtype(dtype)
+        for name in self.trainer_args:
             if name not in (*_FOR_EVERY_TIER, "default_root_dir"):
                 hint = f"Use {LIGHTNING_KEYS[name]}." if name in LIGHTNING_KEYS else "Remove it."
                 raise SettingError(f"engine.trainer_args.{name}", f"acts only on a LightningModule. {hint}")
-        if self.needs_trainer or program.tier == "lightning":
-            check_extras(self, program)
+        if self.needs_trainer:
+            check_extras(self, stepped=True)
 
     @contextlib.contextmanager
-    def open(self, program: Program, state: State) -> Iterator[Handle]:
+    def open(self, program: Program, state: State) -> Iterator[Session]:
         from mlrun.engines.torch.devices import occupying
+        from mlrun.engines.torch.networks import GraphNetwork
+        from mlrun.engines.torch.session import TorchSession
 
         with occupying(self) as device:
-            if program.tier == "lightning":
-                from mlrun.engines.torch.lightning.handle import LightningHandle
-
-                yield LightningHandle(self, program, state, device)
-            else:
-                from mlrun.engines.torch.handle import TorchHandle
-
-                yield TorchHandle(self, program, state, device)
+            yield TorchSession(self, program, GraphNetwork(program, state, device, self.compile), state, device)
 
     def __str__(self) -> str:
         each = f"{self.threads} thread{'s' * (self.threads != 1)}"

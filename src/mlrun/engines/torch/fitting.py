@@ -17,31 +17,32 @@ from mlrun.engines.torch.ranks import RANKS
 from mlrun.engines.torch.strategy import OneRank, reduction_named
 from mlrun.engines.torch.trainer import Interrupted, lightning_for, mixed, running
 from mlrun.graph import Arrays
-from mlrun.training.engine import Course, Step
-from mlrun.training.loop import Loop, ScoringInterrupted
+from mlrun.training.engine import Step, Stepping
+from mlrun.training.loop import ScoringInterrupted
+from mlrun.training.step_loop import StepLoop
 
 if TYPE_CHECKING:
-    from mlrun.engines.torch.handle import TorchHandle
+    from mlrun.engines.torch.session import TorchSession
 
 
-def fit_under_trainer(handle: "TorchHandle", loop: Course) -> None:
-    pl = lightning_for(handle.callbacks)
-    module = mixed(Driver, pl.LightningModule)(handle, loop)
+def fit_under_trainer(session: "TorchSession", loop: Stepping) -> None:
+    pl = lightning_for(session.callbacks)
+    module = mixed(Driver, pl.LightningModule)(session, loop)
     if not module.goes_on():
         return
     arguments = {
-        "strategy": mixed(OneRank, pl.strategies.SingleDeviceStrategy)(handle.device),
-        "accelerator": handle.device.type,
-        "callbacks": list(handle.callbacks),
-        "max_epochs": math.ceil(loop.total_steps / loop.steps_per_epoch) if isinstance(loop, Loop) else -1,
+        "strategy": mixed(OneRank, pl.strategies.SingleDeviceStrategy)(session.device),
+        "accelerator": session.device.type,
+        "callbacks": list(session.callbacks),
+        "max_epochs": math.ceil(loop.total_steps / loop.steps_per_epoch) if isinstance(loop, StepLoop) else -1,
         "num_sanity_val_steps": 0,
     }
-    with running(pl, handle.engine, **arguments) as trainer, _stopping_together(module.loop):
+    with running(pl, session.engine, **arguments) as trainer, _stopping_together(module.loop):
         trainer.fit(module, _Epoch(module))
 
 
 @contextlib.contextmanager
-def _stopping_together(loop: Loop | None) -> Iterator[None]:
+def _stopping_together(loop: StepLoop | None) -> Iterator[None]:
     """Meanwhile a signal to any rank ends a validation on all, at the same microbatch."""
     if loop is None:
         yield
@@ -72,25 +73,25 @@ class Driver:
 
     trainer: Any
 
-    def __init__(self, handle: "TorchHandle", course: Course) -> None:
+    def __init__(self, session: "TorchSession", course: Stepping) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.model = handle.network.module
-        self._handle, self._course, self._ranks = handle, course, RANKS.get()
-        # A Course may front several Loops, and then has no single step count or metrics to show.
-        self.loop = course if isinstance(course, Loop) else None
+        self.model = session.network.module
+        self._session, self._course, self._ranks = session, course, RANKS.get()
+        # A Stepping may front several Loops, and then has no single step count or metrics to show.
+        self.loop = course if isinstance(course, StepLoop) else None
         self._step: Step | None = None
         self._going, self._split = True, "train"
-        self._kept, self._logged = handle.callback_state, handle.callback_state.log
+        self._kept, self._logged = session.callback_state, session.callback_state.log
         # The hooks that start a fit and an epoch run again on a resume, and then what they changed is put back.
-        resumes = handle.callbacks and self.loop and self.loop.progress.step
-        self._resumed = handle.state_with([handle.attributes()]) if resumes else None
+        resumes = session.callbacks and self.loop and self.loop.progress.step
+        self._resumed = session.state_with([session.attributes()]) if resumes else None
         # Which batch's hooks are running: a training step's, or a validation batch's, by its index and rows.
         self._in_step = False
         self._val_batch: tuple[int, int] | None = None
 
     def configure_optimizers(self) -> None:
-        """The Handle applies the update."""
+        """The Session applies the update."""
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch
@@ -155,7 +156,7 @@ class Driver:
             if self._last_of_epoch():
                 return
         while self._going:
-            (self._step,) = self._course.next_steps(1, self._handle.state)
+            (self._step,) = self._course.next_steps(1, self._session.state)
             self._in_step = True
             self._reseed("step")
             yield self._shown(self._step.microbatches[self._ranks.rank :])
@@ -163,11 +164,11 @@ class Driver:
                 return
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, torch.Tensor]:
-        step, own = self._step, self._handle.own
+        step, own = self._step, self._session.own
         assert step is not None
         if own:
             step = step._replace(hyper={**step.hyper, "hyper/lr": own.rate(step.hyper["hyper/lr"])})
-        (outcome,) = self._handle.train([step], self._before_update if self._handle.callbacks else None)
+        (outcome,) = self._session.train([step], self._before_update if self._session.callbacks else None)
         self._course.after_steps([step], [outcome])
         if own and outcome.reports["finite"].any():
             own.tick("step")
@@ -219,15 +220,15 @@ class Driver:
                 for split, values in self._logged.take(self._last_of_epoch(), self._epoch_ends()):
                     loop.log(split, values)
         if self._ranks.decide([course.save_due])[0]:
-            parts = self._ranks.gather((self._handle.attributes(), self._kept.changes()))
+            parts = self._ranks.gather((self._session.attributes(), self._kept.changes()))
             if self._ranks.rank == 0:
                 self._kept.say_unsaved()
-                course.save(self._handle.state_with(*zip(*parts, strict=True)))
+                course.save(self._session.state_with(*zip(*parts, strict=True)))
         self._going = self.goes_on()
 
     def _put_back(self) -> None:
         if self._resumed:
-            self._handle.load(self._resumed)
+            self._session.load(self._resumed)
             self._kept.restore_loaded()
             self._resumed = None
             self._show_progress()
@@ -236,7 +237,7 @@ class Driver:
     def _undone_if_interrupted(self) -> Iterator[None]:
         should_stop = self.trainer.should_stop
         try:
-            with self._kept.undone_if_interrupted(), self._handle.undone_if_interrupted():
+            with self._kept.undone_if_interrupted(), self._session.undone_if_interrupted():
                 yield
         except ScoringInterrupted:
             self.trainer.should_stop = should_stop
@@ -244,8 +245,8 @@ class Driver:
 
     def _reseed(self, moment: str) -> None:
         """For callbacks that draw random numbers."""
-        if self.loop and self._handle.callbacks:
-            reseed(self._handle.device, getattr(self.loop.recipe.source, "seed", 0), self.loop.progress.step, moment)
+        if self.loop and self._session.callbacks:
+            reseed(self._session.device, getattr(self.loop.feed.source, "seed", 0), self.loop.progress.step, moment)
 
     def _validate(self) -> None:
         self._split = "val"
@@ -253,11 +254,11 @@ class Driver:
         self._call("on_validation_start")
         self._call("on_validation_epoch_start")
         self._course.after_validation(self._scored())
-        if self._handle.callbacks:
+        if self._session.callbacks:
             self._logged.pool_batches(self._ranks)
         loop = self.loop
-        if self._handle.own and loop and loop.recipe.monitor:
-            self._handle.own.tick("validation", loop.progress.metrics.get(loop.recipe.monitor, math.nan))
+        if self._session.own and loop and loop.settings.monitor:
+            self._session.own.tick("validation", loop.progress.metrics.get(loop.settings.monitor, math.nan))
         self._show_progress()
         self._call("on_validation_epoch_end")
         self._call("on_validation_end")
@@ -265,8 +266,8 @@ class Driver:
         self._split = "train"
 
     def _scored(self) -> Iterator[tuple[Microbatch, Arrays]]:
-        for index, (batch, outputs) in enumerate(self._handle.scored(self._course.scoring("val"))):
-            if self._handle.callbacks and self._ranks.owns(index):
+        for index, (batch, outputs) in enumerate(self._session.scored(self._course.scoring("val"))):
+            if self._session.callbacks and self._ranks.owns(index):
                 shown, place = self._shown([batch]), index // self._ranks.size
                 tensors = self._without_filler(batch, outputs)
                 count = tensors["count"].sum() if "count" in tensors else batch.real
@@ -280,27 +281,27 @@ class Driver:
             yield batch, outputs
 
     def _before_update(self) -> None:
-        own = self._handle.own
+        own = self._session.own
         self._call("on_after_backward")
         self._call("on_before_optimizer_step", own.optimizer if own and own.descends else None)
 
     def _call(self, hook: str, *arguments: Any) -> None:
-        for callback in self._handle.callbacks:
+        for callback in self._session.callbacks:
             getattr(callback, hook)(self.trainer, self, *arguments)
 
     def _shown(self, batches: list[Microbatch]) -> tuple[Any, ...]:
         """The first microbatch, as the (x, y) that a callback expects."""
-        if not self._handle.callbacks or not batches:
+        if not self._session.callbacks or not batches:
             return ()
         tensors = self._without_filler(batches[0], batches[0].arrays)
         return nest("x", tensors), nest("y", tensors)
 
     def _without_filler(self, batch: Microbatch, arrays: Arrays) -> dict[str, torch.Tensor]:
         real = {name: each[: batch.real] if each.shape[:1] == (batch.rows,) else each for name, each in arrays.items()}
-        return {name: to_tensor(array, self._handle.device) for name, array in real.items()}
+        return {name: to_tensor(array, self._session.device) for name, array in real.items()}
 
     def _show_progress(self) -> None:
-        if self.loop and self._handle.callbacks:
+        if self.loop and self._session.callbacks:
             progress = self.loop.progress
             self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = progress.step
             self._show(progress.metrics | self._logged.shown)

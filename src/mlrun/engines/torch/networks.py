@@ -1,4 +1,4 @@
-"""What the Handle needs of a model, and how a portable one provides it."""
+"""What the Session needs of a model, and how a portable one provides it."""
 
 from collections.abc import Callable, Mapping
 from typing import Protocol

@@ -1,4 +1,4 @@
-"""The Lightning strategy of one rank, for the tiers in which the Handle reduces gradients itself."""
+"""The Lightning strategy of one rank, for the tiers in which the Session reduces gradients itself."""
 
 import contextlib
 from collections.abc import Iterator

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mlrun.errors import InputError, suggest, users_code
-from mlrun.graph import Program
 from mlrun.settings import SettingError
 
 if TYPE_CHECKING:
@@ -70,8 +69,8 @@ def make_callbacks(engine: "TorchEngine") -> list[Any]:
     return [_instantiate(keys) for keys in engine.callback_sections.values()]
 
 
-def check_extras(engine: "TorchEngine", program: Program | None = None) -> None:
-    """Refuses callbacks and Trainer arguments that cannot work. Without a `program`, for a LightningModule."""
+def check_extras(engine: "TorchEngine", stepped: bool = False) -> None:
+    """Refuses callbacks and Trainer arguments that cannot work. `stepped` is for a model that is no LightningModule."""
     with users_code("engine.callbacks"):
         callbacks = make_callbacks(engine)
     pl = lightning_for(callbacks)
@@ -81,7 +80,7 @@ def check_extras(engine: "TorchEngine", program: Program | None = None) -> None:
             raise SettingError(key, f"must give a Lightning Callback, not {kind}.")
         if isinstance(callback, pl.callbacks.ProgressBar):
             raise SettingError(key, f"is a {kind}, but mlrun shows the progress itself. Remove it.")
-        for base in type(callback).__mro__ if program and program.tier != "lightning" else ():
+        for base in type(callback).__mro__ if stepped else ():
             if base.__name__ in _REPLACED and base.__module__.startswith(PACKAGES):
                 raise SettingError(key, f"is a {kind}, which needs a LightningModule. Use {_REPLACED[base.__name__]}.")
     known = inspect.signature(pl.Trainer).parameters

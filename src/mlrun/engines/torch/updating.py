@@ -8,7 +8,7 @@ import torch
 
 from mlrun.engines.torch.devices import HALVES, to_tensor
 from mlrun.engines.torch.lowering import Lowered, Tensors
-from mlrun.graph import Graph, Program, State
+from mlrun.graph import Graph, State, UpdateProgram
 from mlrun.optim.rules import Adam, AdamW, Group
 from mlrun.optim.update import Update
 from mlrun.training.engine import Step
@@ -71,7 +71,7 @@ class FusedAdam:
         self._steps = [torch.tensor(1e30)] * len(self._paths)
 
     @classmethod
-    def matching(cls, program: Program, state: State, weights: Tensors) -> "FusedAdam | None":
+    def matching(cls, program: UpdateProgram, state: State, weights: Tensors) -> "FusedAdam | None":
         """If the update is the very Graph that plain Adam or AdamW gives: no groups, clipping, averaging or stack."""
         graph, paths = program.update, [name.removeprefix("model/") for name in program.trainable]
         dtype = getattr(torch, program.dtype)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from mlrun.errors import InputError
+from mlrun.redaction import conceal
 from mlrun.runs.metric_log import Record, read_records
-from mlrun.secrecy import conceal
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from mlrun.experiment.assemble import Experiment, assemble
+from mlrun.config.schema import Config
+from mlrun.config.user_code import importing_from
 from mlrun.experiment.changes import Change, allowed_changes
-from mlrun.experiment.config.schema import Config
-from mlrun.experiment.own_code import importing_from
 from mlrun.experiment.resume import (
     newest_checkpoint,
     require_continuable,
@@ -20,7 +19,6 @@ from mlrun.experiment.resume import (
     saved_config,
     take_over,
 )
-from mlrun.experiment.shared import Shared
 from mlrun.experiment.signals import StopRequest
 from mlrun.experiment.stacked import Member, StackError, train_together
 from mlrun.experiment.start import begin_run, create_run
@@ -34,7 +32,10 @@ from mlrun.sweep.ledger import FINISHED
 from mlrun.sweep.local.agenda import Order
 from mlrun.sweep.plan import trial_name
 from mlrun.sweep.trial import Judge, Trials
-from mlrun.training.stackable import MIN_TRIALS, kind_of, stack_limit
+from mlrun.tasks.assemble import assemble
+from mlrun.tasks.shared import Shared
+from mlrun.tasks.task import Task
+from mlrun.training.stackable import MIN_TRIALS
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class Driver(Protocol):
 
 @dataclass
 class _Entrant:
-    experiment: Experiment
+    task: Task
     writer: RunWriter | None = None  # if it has begun before
     checkpoint: Checkpoint | None = None
     changes: Sequence[Change] = ()  # made by hand in its config.yaml
@@ -59,12 +60,12 @@ class _Entrant:
 
     @functools.cached_property
     def kind(self) -> Hashable | None:
-        engine, trackers = self.experiment.engine, self.experiment.config.trackers
+        engine, trackers = self.task.engine, self.task.config.trackers
         # Aim and W&B keep threads and processes for each open run.
         if not engine.stack_bytes or any(tracker.name != "tensorboard" for tracker in trackers):
             return None
-        kind = kind_of(self.experiment.recipe)
-        return kind and (str(engine), self.experiment.fingerprint, kind)
+        kind = self.task.stack_key()
+        return kind and (str(engine), self.task.fingerprint, kind)
 
 
 class Stacker:
@@ -101,10 +102,10 @@ class Stacker:
                 self._end(number, entrant)
                 continue
             entrant.notes = given
-            entrants[number], experiment = entrant, entrant.experiment
+            entrants[number], task = entrant, entrant.task
             # Trials that each load data of their own must not all hold it at once.
-            stacks = experiment.data is next(iter(entrants.values())).experiment.data and entrant.kind
-            limit = stack_limit(experiment.engine, experiment.recipe.program) if stacks else 1
+            stacks = task.data is next(iter(entrants.values())).task.data and entrant.kind
+            limit = task.stack_limit() if stacks else 1
             if len(entrants) >= limit and not self._order.stack:
                 self._driver.hand_back(waiting, singly=limit == 1)
                 break
@@ -124,12 +125,12 @@ class Stacker:
             require_whole_record(writer)
             saved, checkpoint = saved_config(folder), newest_checkpoint(folder)
             self._import_for(saved)
-            experiment = assemble(self._trials.moved_config(number) or saved, folder, checkpoint is None, self._shared)
-            changes = allowed_changes(saved, experiment.config, folder)
-            require_continuable(experiment, writer, checkpoint, changes)
+            task = assemble(self._trials.moved_config(number) or saved, folder, checkpoint is None, self._shared)
+            changes = allowed_changes(saved, task.config, folder)
+            require_continuable(task, writer, checkpoint, changes)
             self._exits.push(undo.pop_all())
-        self._threads = experiment.engine.threads or self._threads
-        return _Entrant(experiment, writer, checkpoint, changes)
+        self._threads = task.engine.threads or self._threads
+        return _Entrant(task, writer, checkpoint, changes)
 
     def _import_for(self, config: Config) -> None:
         if config.uses_own_code and not self._roots:
@@ -143,7 +144,7 @@ class Stacker:
             return
         folder, judge = self._ledger.trial_folder(number), Judge(self._trials, number, self._stop)
         with self._driver.working_on(number), notes.collecting(entrant.notes):
-            begin = functools.partial(begin_run, entrant.experiment, folder, self._trials.roots, judge)
+            begin = functools.partial(begin_run, entrant.task, folder, self._trials.roots, judge)
             self._end(number, attempt(folder, lambda: judge.verdict(begin()), self._stop))
 
     def _train_stack(self, group: dict[int, _Entrant], seats: Sequence[int]) -> None:
@@ -164,18 +165,18 @@ class Stacker:
             return run
 
         def begin() -> Member:
-            experiment, writer, checkpoint = entrant.experiment, entrant.writer, entrant.checkpoint
+            task, writer, checkpoint = entrant.task, entrant.writer, entrant.checkpoint
             facts = {"stack": list(map(trial_name, seats)), "git": self._git}
             with contextlib.ExitStack() as undo, notes.collecting(entrant.notes):
                 if writer:
                     undo.callback(writer.close)
                     writer.record.update(stack=facts["stack"])
-                    checkpoint = take_over(experiment, writer, checkpoint, entrant.changes, [])
+                    checkpoint = take_over(task, writer, checkpoint, entrant.changes, [])
                 else:
-                    writer = undo.enter_context(contextlib.closing(create_run(experiment, folder, self._roots, facts)))
+                    writer = undo.enter_context(contextlib.closing(create_run(task, folder, self._roots, facts)))
                     writer.claim()
                 with notes.keeping(writer):
-                    member = Member(experiment, writer, checkpoint, judge, on_end)
+                    member = Member(task, writer, checkpoint, judge, on_end)
                 undo.pop_all()
             return member
 

@@ -22,7 +22,7 @@ from mlrun.sweep.slurm.backlog import Backlog
 if TYPE_CHECKING:
     from submitit.helpers import DelayedSubmission
 
-    from mlrun.experiment.config.schema import Config
+    from mlrun.config.schema import Config
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ class RunJob(Job):
     was_completed: bool
 
     def any_config(self) -> "Config":
-        from mlrun.experiment.config.schema import load_config
+        from mlrun.config.schema import load_config
 
         return load_config(str(self.config or self.folder / "config.yaml"), self.overrides)[0]
 
@@ -170,12 +170,12 @@ class RunJob(Job):
         from mlrun.sweep.configs import with_threads
 
         def train() -> Run:
-            watcher = Attendant(stop, aloud=True)
+            observer = Attendant(stop, aloud=True)
             if self.config is None:
-                return resume_run(self.folder, self.overrides, watcher)
+                return resume_run(self.folder, self.overrides, observer)
             config = dataclasses.replace(self.any_config(), runs_dir=str(self.folder.parent), run_id=self.folder.name)
             begun = (self.folder / "run.json").exists()
-            return start_run(config if begun else with_threads(config, self.threads), self.roots, watcher)
+            return start_run(config if begun else with_threads(config, self.threads), self.roots, observer)
 
         owner = details(read_or_unstarted(self.folder)).owner
         run = attempt(self.folder, train, stop)

@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from mlrun.config.launching import Slurm
+from mlrun.config.schema import Config, Target, load_config
 from mlrun.errors import InputError
 from mlrun.experiment.changes import allowed_changes
-from mlrun.experiment.config.launching import Slurm
-from mlrun.experiment.config.schema import Config, Target, load_config
 from mlrun.files import write_atomically
+from mlrun.redaction import conceal
 from mlrun.runs import notes
 from mlrun.runs.details import details
 from mlrun.runs.marks import mark, read_or_unstarted
 from mlrun.runs.run import Run, has_record, pending_path, read_run
 from mlrun.runs.tickets import Queue, home_of, read_ticket
 from mlrun.runs.writer import new_id
-from mlrun.secrecy import conceal
 from mlrun.sweep.configs import engine_keys, layout_of
 from mlrun.sweep.ledger import LIVE
 from mlrun.sweep.preflight import model_tier, preflight

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mlrun.config.launching import Slurm
 from mlrun.errors import InputError
-from mlrun.experiment.config.launching import Slurm
 from mlrun.runs import slurm
 from mlrun.runs.marks import mark
 from mlrun.runs.run import has_record, read_run

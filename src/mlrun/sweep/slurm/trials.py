@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from mlrun.experiment.config.launching import Slurm
+from mlrun.config.launching import Slurm
 from mlrun.runs.marks import mark
 from mlrun.runs.run import has_record
 from mlrun.runs.tickets import Queue

@@ -1,0 +1,227 @@
+"""Lays the defaults, a config file and the overrides over one another."""
+
+import copy
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlrun.config.environment import check_values
+from mlrun.config.files import MAX_DEPTH, MAX_INCLUSIONS, SHIPPED, Layer, read_layer
+from mlrun.config.interpolation import place_in
+from mlrun.config.overrides import Override, parse_override
+from mlrun.config.search import GROUPS, Search, find_config
+from mlrun.data.holdout import RULES, with_first_rules
+from mlrun.errors import InputError, suggest
+from mlrun.settings import ONE_VALUE, Origin, Origins, SettingError, join_key, origin_of
+
+
+@dataclass
+class Composition:
+    """A config so far: not yet interpolated or checked."""
+
+    search: Search
+    tree: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
+    _picked: dict[str, str] = field(default_factory=dict)  # the option file behind each group
+    _included: int = 0
+
+    def frozen(self) -> dict[str, Any]:
+        """As JSON can hold it, and independent of the working directory."""
+        origins = {key: [o.place, str(o.folder.absolute()), o.text, o.several] for key, o in self.origins.items()}
+        # A sweep's later trials read the environment again, and so can notice that it has changed.
+        checks = check_values(re.findall(r"\$\{\s*oc\.env\s*:\s*(\w+)", str(self.tree)))
+        return {
+            "tree": self.tree,
+            "origins": origins,
+            "picked": self._picked,
+            "environment": checks,
+            "numbered": list(_numbered_keys(self.tree)),
+            "data_rules": RULES,
+        }
+
+    @classmethod
+    def thawed(cls, frozen: dict[str, Any]) -> "Composition":
+        origins = {key: Origin(place, Path(folder), *rest) for key, (place, folder, *rest) in frozen["origins"].items()}
+        tree = {"environment": frozen.get("environment", {})} | frozen["tree"]
+        tree = tree if "data_rules" in frozen else with_first_rules(tree)
+        return cls(
+            Search(), _with_numbered_keys(tree, set(frozen.get("numbered", ()))), origins, dict(frozen["picked"])
+        )
+
+    def include(self, path: Path, group: str = "", hydra_overrides: Sequence[str] = ()) -> None:
+        self._included += 1
+        if self._included > MAX_INCLUSIONS:
+            raise InputError(f"{path} leads back to itself, or through over {MAX_INCLUSIONS} files. Simplify it.")
+        layer = read_layer(path)
+        if "defaults" in layer.tree or hydra_overrides or layer.package not in (None, "_global_", "_group_", group):
+            from mlrun.config.defaults_list import expand
+
+            layers = expand(path, group, self.search, hydra_overrides)
+        else:
+            layers = [layer.under("" if layer.package == "_global_" else group)]
+        for each in layers:
+            self.lay(each, within=group)
+
+    def lay(self, layer: Layer, within: str = "") -> None:
+        if "experiment" in layer.tree and not within:
+            self.include(self._option_file("experiment", layer.tree["experiment"], layer.origins), "")
+        for name, value in layer.tree.items():
+            if name == "experiment":
+                continue
+            if name in GROUPS and name != within:
+                value = self._enter(name, value, layer.origins)
+            if isinstance(value, dict) and isinstance(self.tree.get(name), dict):
+                _merge(self.tree[name], value)
+            elif value is not None or not isinstance(self.tree.get(name), dict):  # an empty section sets nothing
+                self.tree[name] = copy.deepcopy(value)
+        self.origins |= layer.origins
+
+    def override(self, overrides: Sequence[Override]) -> None:
+        """As in Hydra, options are picked before their keys are set, in whatever order they were typed."""
+        trainer = self.tree.get("trainer")
+        # A saved config spells out its one whole-batch microbatch, which must follow the batch to a new size.
+        unsplit = isinstance(trainer, dict) and trainer.get("microbatch_size", 0) == trainer.get("batch_size")
+        if unsplit and any(each.key == "trainer.batch_size" for each in overrides):
+            del self.tree["trainer"]["microbatch_size"]
+        for each in sorted(overrides, key=lambda each: _precedence(each.key)):
+            *sections, name = parts = each.key.split(".")
+            if len(parts) > MAX_DEPTH:
+                raise SettingError(parts[0], f"is nested more than {MAX_DEPTH} deep.")
+            if each.remove or any(part.isdecimal() for part in parts):
+                self._edit(each, sections, name)
+            else:
+                self.lay(Layer({name: each.value}, {name: each.origin}).under(".".join(sections)))
+            # Or a list's items would keep the text and folder of the list that it replaces.
+            if isinstance(each.value, list):
+                self._forget(each.key)
+
+    def _edit(self, override: Override, sections: list[str], name: str) -> None:
+        """Removes a key, or sets one by way of a list's index."""
+        holder: Any = self.tree
+        try:
+            for section in sections:
+                holder = holder[place_in(holder, section)]
+            place = place_in(holder, name)
+            if override.remove:
+                held = self._picked.get(override.key, holder[place])
+                if override.value is not None and override.value != held:
+                    problem = f"is {held}, not {override.value}. Write ~{override.key} to remove it anyway."
+                    raise SettingError(override.key, problem)
+                del holder[place]
+            else:
+                holder[place], self.origins[override.key] = override.value, override.origin
+        except SettingError:
+            raise
+        except (LookupError, ValueError, TypeError):
+            raise SettingError(override.key, "is not in this config. `mlrun config` shows what is.") from None
+
+    def _enter(self, group: str, value: Any, origins: Origins) -> dict[str, Any]:
+        """Swaps in the option that `value` names, if that is another one, and returns the keys to set on it."""
+        current = self.tree.get(group, {})
+        if isinstance(value, str):
+            if value != self._picked.get(group):
+                self._swap(group, value, origins)
+            return {}
+        if not isinstance(value, dict | None):
+            raise SettingError(group, "must be the name of an option, or a section of keys.", origins)
+        keys = dict(value or {})
+        if "_target_" in keys:
+            if keys["_target_"] != current.get("_target_"):
+                self._clear(group)
+        elif "name" in keys and ("_target_" not in current or self.search.find(f"{group}/{keys['name']}")):
+            option = keys.pop("name")
+            if group not in self._picked or option not in (current.get("name"), self._picked[group]):
+                self._swap(group, option, origins)
+        return keys
+
+    def _swap(self, group: str, option: Any, origins: Origins) -> None:
+        if option == "???":  # left for a later file or an override to pick
+            self._clear(group)
+            self.tree[group]["name"] = option
+            return
+        path = self._option_file(group, option, origins)
+        self._clear(group)
+        self.include(path, group)
+        if not isinstance(self.tree[group], dict):
+            raise InputError(f"{path} is an option of {group}, so it must make {group} a section of keys.")
+        self._picked[group] = option
+        if "_target_" not in self.tree[group]:
+            self.tree[group].setdefault("name", option)
+
+    def _clear(self, group: str) -> None:
+        self.tree[group] = {}
+        self._picked.pop(group, None)
+        self._forget(group)
+
+    def _forget(self, key: str) -> None:
+        self.origins = {name: origin for name, origin in self.origins.items() if not name.startswith(f"{key}.")}
+
+    def _option_file(self, group: str, option: Any, origins: Origins) -> Path:
+        if isinstance(option, str) and (path := self.search.find(f"{group}/{option}")):
+            return path
+        origin = origin_of(f"{group}.name", origins)
+        hint = ONE_VALUE if origin.several else suggest(option, self.search.options(group), "options")
+        raise SettingError(group, f"has no option '{option}'. {hint}", {group: origin})
+
+
+def compose(conf: str | None, arguments: Sequence[str | Override] = ()) -> Composition:
+    path = None if conf is None else find_config(conf)
+    composition = Composition(search_beside(path))
+    overrides = [parse_override(each) if isinstance(each, str) else each for each in arguments]
+    hydras = [each for each in overrides if path and _is_own_group(each.key, composition.search)]
+    composition.include(SHIPPED / "config.yaml")
+    if path:
+        composition.include(path, hydra_overrides=[each.typed or f"{each.key}={each.value}" for each in hydras])
+        if path.name == "config.yaml" and path.with_name("run.json").exists():
+            composition.tree = with_first_rules(composition.tree)
+    composition.override([each for each in overrides if each not in hydras])
+    return composition
+
+
+def search_beside(path: Path | None) -> Search:
+    return Search(path.absolute().parent if path and not path.is_relative_to(SHIPPED) else None)
+
+
+def picks_a_file(key: str, search: Search) -> bool:
+    """Whether setting this key may read a config file. No other override does."""
+    return _precedence(key) < 2 or _is_own_group(key, search)
+
+
+def _is_own_group(key: str, search: Search) -> bool:
+    """A group of the user's own, or one that is put elsewhere with @, is Hydra's to swap."""
+    return key not in (*GROUPS, "experiment") and search.is_group(key.partition("@")[0])
+
+
+def _precedence(key: str) -> int:
+    group, _, rest = key.partition(".")
+    return 0 if group == "experiment" else 1 if group in GROUPS and rest in ("", "name", "_target_") else 2
+
+
+def _merge(tree: dict[str, Any], keys: dict[str, Any]) -> None:
+    for name, value in keys.items():
+        old = tree.get(name)
+        # Another class does not take the arguments of the one that it replaces.
+        if isinstance(value, dict) and isinstance(old, dict) and value.get("_target_") in (None, old.get("_target_")):
+            _merge(old, value)
+        else:
+            tree[name] = copy.deepcopy(value)
+
+
+def _numbered_keys(value: Any, key: str = "") -> Iterator[str]:
+    """The keys that are whole numbers, which JSON turns into text."""
+    for name, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        if isinstance(value, dict) and type(name) is int:
+            yield join_key(key, name)
+        yield from _numbered_keys(item, join_key(key, name))
+
+
+def _with_numbered_keys(value: Any, numbered: set[str], key: str = "") -> Any:
+    """A copy."""
+    if isinstance(value, list):
+        return [_with_numbered_keys(item, numbered, join_key(key, index)) for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    items = ((name, join_key(key, name), item) for name, item in value.items())
+    return {int(name) if at in numbered else name: _with_numbered_keys(item, numbered, at) for name, at, item in items}

@@ -1,0 +1,260 @@
+"""The whole config, checked. Each section's keys are declared beside the component that reads them."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from mlrun.config.compose import Composition, compose
+from mlrun.config.environment import (
+    References,
+    check_values,
+    find_references,
+    left_to_the_shell,
+    notice_changes,
+)
+from mlrun.config.files import SHIPPED, to_yaml
+from mlrun.config.interpolation import as_written, is_waiting, leaves
+from mlrun.config.launching import Local, Slurm, SweepSettings
+from mlrun.config.options import OPTIONS, option_class
+from mlrun.config.resolving import resolve
+from mlrun.config.search import GROUPS
+from mlrun.data.holdout import DataSettings
+from mlrun.errors import suggest
+from mlrun.models.builtin import ModelSettings
+from mlrun.nn.metrics import METRICS
+from mlrun.optim.rules import Rule
+from mlrun.optim.schedules import Schedule
+from mlrun.runs.trackers import TRACKERS, Tracker
+from mlrun.settings import (
+    ONE_VALUE,
+    FilePath,
+    Origin,
+    Origins,
+    Seed,
+    SettingError,
+    absolute_path,
+    build,
+    field_types,
+    origin_of,
+)
+from mlrun.training.engine import Engine
+from mlrun.training.losses import LossSettings
+from mlrun.training.settings import TrainerSettings
+
+_PATH_LIKE = re.compile(r"(^|[._])(path|root|dir|file|filename|folder)s?(\.\d+)?$")
+# Of the lone surrogates, a path can hold only those that stand for undecodable bytes.
+_FOLDER_NAME = re.compile(r"(?![.-])[^/\\\x00-\x1f\ud800-\udc7f\udd00-\udfff]+")
+_NOT_RUN = ("vars.", "sweep.")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A section that names the user's own code by `_target_`."""
+
+    keys: dict[str, Any]
+
+    def __str__(self) -> str:
+        return str(self.keys["_target_"])
+
+
+@dataclass(frozen=True)
+class AutoEngine:
+    """Keys for whichever engine the model turns out to need."""
+
+    keys: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    hints: ClassVar = {
+        **{key: f"Did you mean 'trainer.{key}'?" for key in ("epochs", "max_steps", "batch_size")},
+        "lr": "Did you mean 'optimizer.lr'?",
+        "paths": "Free-form values go under vars: write paths@vars in the defaults list, and ${vars.NAME}.",
+        "callbacks": "Use engine.callbacks, or callbacks@engine.callbacks in the defaults list.",
+        "logger": "Use trackers.",
+        "ckpt_path": "Use `mlrun resume`, or trainer.init_from.",
+        "datamodule": "Did you mean 'data'?",
+        "hydra": "mlrun chooses the run's folder itself; set runs_dir or run_id.",
+    }
+
+    seed: Seed = 0
+    dtype: Literal["float32", "float64"] = "float32"
+    runs_dir: FilePath
+    run_id: str | None = None
+    tags: tuple[str, ...] = ()
+    vars: dict[str, Any] = field(default_factory=dict)
+    engine: Engine | AutoEngine
+    model: ModelSettings | Target
+    data: DataSettings | Target
+    optimizer: Rule | Target
+    scheduler: Schedule | Target
+    loss: LossSettings | Target
+    metrics: Literal["auto"] | tuple[Any, ...] = "auto"
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)
+    trackers: tuple[Tracker, ...] = ()
+    launcher: Local | Slurm = field(default_factory=Local)
+    sweep: SweepSettings = field(default_factory=SweepSettings)
+    environment: dict[str, Any] = field(default_factory=dict)  # a check value for each variable that is referred to
+    _references: References = field(default=References(), compare=False, repr=False)
+    _given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        name = self.run_id
+        if name is not None and (not _FOLDER_NAME.fullmatch(name) or name == "latest"):
+            raise SettingError("run_id", "must be a folder's name: no slash, no dot or dash first, and not 'latest'.")
+        if name is not None and len(os.fsencode(name)) > 200:
+            raise SettingError("run_id", "is longer than 200 bytes. Shorten it.")
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The sections that the user set, on the command line or in a file. A value there is meant, even a default."""
+        return self._given
+
+    @property
+    def uses_own_code(self) -> bool:
+        return any(key.endswith("._target_") and not key.startswith(_NOT_RUN) for key, _ in leaves(_plain(self)))
+
+    def with_trainer(self, **changes: Any) -> "Config":
+        return dataclasses.replace(self, trainer=dataclasses.replace(self.trainer, **changes))
+
+    def tree(self) -> dict[str, Any]:
+        """As it may be recorded: text from the environment is there as its `${oc.env:NAME}`."""
+        tree = self._references.restored(_plain(self))
+        return {key: value for key, value in tree.items() if value or key != "environment"}
+
+    def to_yaml(self) -> str:
+        return to_yaml(as_written(self.tree()))
+
+
+def load_config(conf: str | None, overrides: Sequence[str] = ()) -> tuple[Config, Path | None]:
+    """The checked config, and the folder of the user's file if there is one."""
+    composition = compose(conf, overrides)
+    return check_config(composition), composition.search.own
+
+
+def check_config(composition: Composition) -> Config:
+    written = dict(leaves(composition.tree))
+    # What was typed for an interpolation is not the text of its value.
+    origins = {
+        key: dataclasses.replace(origin, text=None) if "${" in str(written.get(key)) else origin
+        for key, origin in composition.origins.items()
+    }
+    resolved = left_to_the_shell(resolve(composition.tree, origins))
+    values = dict(resolved.tree)
+    _refuse_waiting(values, origins)
+    for group in GROUPS:
+        values[group] = _section(group, values.get(group) or {}, origins)
+    if values.get("metrics", "auto") != "auto":
+        values["metrics"] = _metrics(values["metrics"], origins)
+    values["trackers"] = _trackers(values.get("trackers"), origins)
+    config = build(Config, {key: value for key, value in values.items() if value is not None}, origins=origins)
+    if config.trainer.init_from:
+        found = _existing_path(config.trainer.init_from, "trainer.init_from", origins)
+        config = config.with_trainer(init_from=found)
+    given = frozenset(key.partition(".")[0] for key, origin in origins.items() if _is_users(origin))
+    notice_changes(config.environment, resolved)
+    references = find_references(resolved, _plain(config), origins) if resolved.variables else References()
+    environment = check_values(references.variables)
+    return dataclasses.replace(config, environment=environment, _references=references, _given=given)
+
+
+def _is_users(origin: Origin) -> bool:
+    return not origin.place.startswith(f"{SHIPPED}/")
+
+
+def _section(group: str, keys: dict[str, Any], origins: Origins) -> Any:
+    if "_target_" in keys and group not in ("engine", "launcher"):
+        return _target(group, keys, origins)
+    name, rest = keys.get("name"), {key: value for key, value in keys.items() if key != "name"}
+    if (group, name) == ("engine", "auto"):
+        return _auto_engine(rest, origins)
+    if not isinstance(name, str) or name not in OPTIONS[group]:
+        raise SettingError(group, f"has no option '{name}'. {suggest(name, OPTIONS[group], 'options')}", origins)
+    return build(option_class(group, name), rest, group, origins)
+
+
+def _auto_engine(keys: dict[str, Any], origins: Origins) -> AutoEngine:
+    """Wrong keys are refused now, unless some engine that `auto` may choose takes them."""
+    errors = []
+    for name in ("numpy", "torch"):
+        try:
+            build(option_class("engine", name), keys, "engine", origins)
+        except SettingError as error:
+            errors.append(error)
+        else:
+            return AutoEngine(keys)
+    for_torch = field_types(option_class("engine", "torch")).keys() - field_types(Engine).keys()
+    raise errors[not for_torch.isdisjoint(keys)]
+
+
+def _target(section: str, keys: dict[str, Any], origins: Origins) -> Target:
+    def adjust(value: Any, key: str) -> Any:
+        if key.endswith("._target_") and not (isinstance(value, str) and re.fullmatch(r"\w+(\.\w+)+", value)):
+            raise SettingError(key, f"must be module.name, as in my_file.MyClass, not {value!r}.", origins)
+        if isinstance(value, dict):
+            return {name: adjust(item, f"{key}.{name}") for name, item in value.items()}
+        if isinstance(value, list):
+            return [adjust(item, f"{key}.{index}") for index, item in enumerate(value)]
+        if isinstance(value, str) and _PATH_LIKE.search(key):
+            return _existing_path(value, key, origins)
+        if origin_of(key, origins).several:
+            raise SettingError(key, f"is given several values. {ONE_VALUE}", origins)
+        return value
+
+    return Target(adjust(keys, section))
+
+
+def _existing_path(text: str, key: str, origins: Origins) -> str:
+    """Text that may or may not be a path becomes absolute if something is there."""
+    path = absolute_path(text, origin_of(key, origins).folder)
+    return path if text and os.path.exists(path) else text
+
+
+def _metrics(listed: Any, origins: Origins) -> list[str | Target]:
+    metrics: list[str | Target] = []
+    for index, item in enumerate(listed if isinstance(listed, list) else [] if listed is None else [listed]):
+        key = f"metrics.{index}"
+        if isinstance(item, dict) and "_target_" in item:
+            metrics.append(_target(key, item, origins))
+        elif isinstance(item, str) and item in METRICS:
+            metrics.append(item)
+        else:
+            hint = ONE_VALUE if origin_of(key, origins).several else suggest(item, METRICS, "metrics")
+            raise SettingError(key, f"is neither a metric nor a section with _target_: {item!r}. {hint}", origins)
+    return metrics
+
+
+def _trackers(listed: Any, origins: Origins) -> list[Tracker]:
+    trackers: dict[str, Tracker] = {}
+    for index, item in enumerate(listed if isinstance(listed, list) else [] if listed is None else [listed]):
+        key, keys = f"trackers.{index}", dict(item) if isinstance(item, dict) else {"name": item}
+        name = str(keys.pop("name", None))
+        if name not in TRACKERS or name in trackers:
+            hint = "Keep one." if name in trackers else suggest(name, TRACKERS, "trackers")
+            raise SettingError(key, f"is '{name}', which is no tracker or is listed twice. {hint}", origins)
+        trackers[name] = build(TRACKERS[name], keys, key, origins)
+    return list(trackers.values())
+
+
+def _refuse_waiting(tree: dict[str, Any], origins: Origins) -> None:
+    flat = dict(leaves(tree))
+    owners = (*_NOT_RUN, *(key.removesuffix("_target_") for key in flat if key.endswith("._target_")))
+    for key, value in flat.items():
+        if is_waiting(value) and not key.startswith(owners) and key.partition(".")[0] in field_types(Config):
+            raise SettingError(
+                key, "cannot use ${data:...} or ${run:...}: only the arguments of a _target_ can.", origins
+            )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Target | AutoEngine):
+        return value.keys if isinstance(value, Target) else {"name": "auto", **value.keys}
+    if dataclasses.is_dataclass(value):
+        kind: Any = type(value)
+        fields = {name: _plain(getattr(value, name)) for name in field_types(kind)}
+        return {"name": value.name, **fields} if hasattr(value, "name") else fields
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value

@@ -1,0 +1,51 @@
+"""Where config files are looked for: beside the user's file, then among the shipped ones."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlrun.config.files import SHIPPED
+from mlrun.errors import InputError, suggest
+
+GROUPS = ("engine", "model", "data", "optimizer", "scheduler", "loss", "launcher")
+_SUFFIXES = (".yaml", ".yml")
+
+
+@dataclass(frozen=True)
+class Search:
+    own: Path | None = None
+
+    @property
+    def _folders(self) -> list[Path]:
+        return [self.own, SHIPPED] if self.own else [SHIPPED]
+
+    def find(self, name: str, other_than: Path | None = None) -> Path | None:
+        for folder in self._folders:
+            for suffix in ("",) if name.endswith(_SUFFIXES) else _SUFFIXES:
+                path = folder / f"{name}{suffix}"
+                if os.path.isfile(path) and not (other_than and path.samefile(other_than)):
+                    return path
+        return None
+
+    def is_group(self, name: str) -> bool:
+        return bool(self.options(name))
+
+    def options(self, group: str) -> list[str]:
+        folders = [folder / group for folder in self._folders if os.path.isdir(folder / group)]
+        return sorted({path.stem for folder in folders for path in folder.iterdir() if path.suffix in _SUFFIXES})
+
+
+def find_config(conf: str) -> Path:
+    """A file, a run folder, a file without its suffix, or a shipped experiment."""
+    given = conf if os.path.lexists(conf) else os.path.expanduser(conf)
+    for candidate in (given, *(given + suffix for suffix in _SUFFIXES)):
+        if os.path.isfile(candidate):
+            return Path(candidate)
+    if shipped := Search().find(f"experiment/{conf}"):
+        return shipped
+    if conf and os.path.isfile(os.path.join(given, "config.yaml")):
+        return Path(given, "config.yaml")
+    if conf.endswith(_SUFFIXES) or os.sep in conf:
+        raise InputError(f"conf: there is no file {conf}. Check the path, which starts at {Path.cwd()}.")
+    hint = suggest(conf, Search().options("experiment"), "shipped experiments")
+    raise InputError(f"conf: '{conf}' is neither a file nor a shipped experiment. {hint}")

@@ -1,0 +1,189 @@
+"""The user's own modules: importing them, calling a `_target_`, and keeping a copy with the run."""
+
+import contextlib
+import importlib
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from mlrun.config.interpolation import escape, fill_in, map_text
+from mlrun.config.schema import Target
+from mlrun.data.keys import reseed_globals
+from mlrun.errors import InputError, explain, suggest
+from mlrun.runs.run import read_record
+from mlrun.settings import SettingError
+
+log = logging.getLogger(__name__)
+
+_HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
+# Where the user's code is being imported from.
+ROOTS: ContextVar[Sequence[Path]] = ContextVar("roots", default=())
+
+
+def roots_for(config_folder: Path | None) -> list[Path]:
+    """Where a `_target_` is imported from. A run's config.yaml finds the code that was kept with it."""
+    if config_folder is None:
+        return [Path.cwd()]
+    if not (config_folder / "run.json").is_file():
+        return list(dict.fromkeys([config_folder, Path.cwd()]))
+    with contextlib.suppress(InputError):  # a damaged record is no reason to refuse its config
+        _compare_with_run(config_folder, read_record(config_folder))
+    return [config_folder / "code", Path.cwd()]
+
+
+def _compare_with_run(folder: Path, record: Mapping[str, Any]) -> None:
+    if changed := _changed_files(folder, record.get("code") or {"files": {}}):
+        log.warning(
+            "%s has changed or moved since that run began, and this one uses that run's copy. To use the files as "
+            "they are now, copy config.yaml to their folder and name it there.",
+            ", ".join(changed),
+        )
+    if keys := dict.fromkeys(change["key"] for change in record.get("changes", ()) if change["step"]):
+        log.warning("That run changed %s on the way. This one has the final values from step 1.", ", ".join(keys))
+
+
+def _changed_files(folder: Path, code: Mapping[str, Any]) -> list[str]:
+    return [original for name, original in code["files"].items() if _differs(Path(original), folder / "code" / name)]
+
+
+@contextlib.contextmanager
+def importing_from(roots: Sequence[Path]) -> Iterator[None]:
+    """Forgets the user's modules afterwards, so that the next run in this process can have others of the same name."""
+    loaded, no_bytecode = set(sys.modules), sys.dont_write_bytecode
+    sys.path[:0] = map(str, roots)
+    sys.dont_write_bytecode = no_bytecode or bool(roots)
+    importlib.invalidate_caches()
+    token = ROOTS.set([*roots, *ROOTS.get()])
+    try:
+        yield
+    finally:
+        ROOTS.reset(token)
+        packages = {name.partition(".")[0] for name in _own_modules(roots)} - loaded
+        for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+            del sys.modules[name]
+        sys.dont_write_bytecode = no_bytecode
+        for root in roots:
+            with contextlib.suppress(ValueError):
+                sys.path.remove(str(root))
+
+
+def imported_files(roots: Sequence[Path]) -> dict[str, Path]:
+    """The user's modules that are loaded, by their path below the root."""
+    return dict(_own_modules(roots).values())
+
+
+def _own_modules(roots: Sequence[Path]) -> dict[str, tuple[str, Path]]:
+    found = {}
+    for name, module in list(sys.modules.items()) if roots else ():
+        file = getattr(module, "__dict__", {}).get("__file__")
+        stem = name.replace(".", "/")
+        for relative in (f"{stem}.py", f"{stem}/__init__.py") if name.partition(".")[0] != "mlrun" else ():
+            if any(file == f"{root}/{relative}" for root in roots):
+                found[name] = relative, Path(str(file))
+    return found
+
+
+def roots_on_resume(folder: Path, code: Mapping[str, Any], current: bool) -> list[Path]:
+    """The original files while they are unchanged, since they may read what lies beside them; else the run's copy."""
+    roots = [Path(root) for root in code["roots"]]
+    changed = _changed_files(folder, code)
+    if current:
+        return [*roots, Path.cwd()]
+    if changed:
+        log.warning(
+            "%s has changed or moved since the run began, so the run goes on with its own copy. "
+            "`mlrun resume --current-code` uses the files as they are now.",
+            ", ".join(changed),
+        )
+    return [folder / "code", *roots] if changed else roots
+
+
+def _differs(original: Path, copy: Path) -> bool:
+    try:
+        return original.read_bytes() != copy.read_bytes()
+    except OSError:
+        return True
+
+
+def instantiate(target: Target, key: str, known: Mapping[str, Any], takes: int = 0) -> Any:
+    """Calls a `_target_`. A plain function that still needs exactly `takes` arguments is itself the result."""
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate as hydra_instantiate
+
+    keys = map_text(fill_in(target.keys, known, key), escape)
+    missing = check_call(keys, key, takes)
+    try:
+        return hydra_instantiate({"_convert_": "all", **keys, **({"_partial_": True} if missing else {})})
+    except InstantiationException as error:
+        cause = error.__cause__ or error
+        raise InputError(f"{key}: {target} failed: {explain(cause)}") from cause
+
+
+def ready_to_call(target: Target, key: str, known: Mapping[str, Any]) -> dict[str, Any]:
+    """A `_target_`'s keys, checked, for an engine to give to Hydra each time it needs a fresh object."""
+    keys = map_text(fill_in(target.keys, known, key), escape)
+    check_call(keys, key)
+    return keys
+
+
+def seeded(make: Callable[[], Any], seed: int, name: str, imports: tuple[Target, str] | None = None) -> Any:
+    """Calls the user's code with its generators seeded. Torch's can be only once it is imported."""
+    if imports:
+        locate(str(imports[0]), f"{imports[1]}._target_")
+    had_torch = "torch" in sys.modules
+    reseed_globals(seed, name)
+    made = make()
+    return made if had_torch or "torch" not in sys.modules else seeded(make, seed, name)
+
+
+def locate(name: str, key: str) -> Any:
+    """Unlike Hydra's own search, this tells a missing module from a fault inside it."""
+    parts, found = name.split("."), None
+    for depth, part in enumerate(parts, 1):
+        path = ".".join(parts[:depth])
+        if found is not None and hasattr(found, part):
+            found = getattr(found, part)
+            continue
+        try:
+            found = importlib.import_module(path)
+        except (Exception, SystemExit) as error:
+            if not isinstance(error, ModuleNotFoundError) or error.name != path:
+                raise InputError(f"{key}: importing {path} failed: {explain(error)}") from error
+            if found is None:
+                raise SettingError(key, f"names '{part}', but no {part}.py is beside the config or here.") from None
+            names = [each for each, value in vars(found).items() if callable(value) and not each.startswith("_")]
+            raise SettingError(key, f"names '{path}', which does not exist. {suggest(part, names[-30:])}") from None
+    return found
+
+
+def check_call(keys: Mapping[str, Any], key: str, takes: int = 0) -> list[str]:
+    """Refuses unknown and missing arguments, nested calls' too. Returns those that are left for mlrun to pass."""
+    function = locate(keys["_target_"], f"{key}._target_")
+    given = {name: value for name, value in keys.items() if name not in _HYDRA_KEYS}
+    for name, value in given.items() if keys.get("_recursive_", True) else ():
+        for index, item in enumerate(value) if isinstance(value, list) else [(None, value)]:
+            if isinstance(item, dict) and "_target_" in item:
+                check_call(item, f"{key}.{name}" + ("" if index is None else f".{index}"))
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    names = [each.name for each in named]
+    for name in given if all(each.kind != each.VAR_KEYWORD for each in parameters) else ():
+        if name not in names:
+            hint = suggest(name, names, "arguments")
+            raise SettingError(f"{key}.{name}", f"is not an argument of {keys['_target_']}. {hint}")
+    unfilled = named[len(keys.get("_args_", ())) :]
+    missing = [each.name for each in unfilled if each.default is each.empty and each.name not in given]
+    passed = [name for name in missing if name != "sample_weight" or not key.startswith("metrics")]
+    if missing and not keys.get("_partial_") and not (len(passed) == takes and inspect.isfunction(function)):
+        raise SettingError(
+            f"{key}.{missing[0]}",
+            f"is missing: {keys['_target_']} needs it. (Another _target_ drops the earlier one's keys.)",
+        )
+    return missing

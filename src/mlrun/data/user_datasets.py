@@ -1,0 +1,130 @@
+"""Data from a user's own code: `{split: (x, y)}` of arrays, or `{split: Dataset}` of `(x, y)`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mlrun.data.arrays import from_arrays
+from mlrun.data.dataset import SPLITS, DataRequest, Dataset, as_batch, flatten, rarer_class
+from mlrun.data.keys import Key, reseed_globals
+from mlrun.data.targets import understand
+from mlrun.errors import InputError, suggest
+from mlrun.graph import Arrays
+from mlrun.graph.digest import digest_arrays
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class SampleSplit:
+    """A map-style data set, read a sample at a time."""
+
+    samples: Any
+    dtype: str
+    collate: Collate | None = None
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def sample(self, row: int, key: Key) -> Any:
+        """Random augmentation in the user's code follows from where the sample lies in the run."""
+        reseed_globals(*key, "sample")
+        return self.samples[row]
+
+    def take(self, rows: np.ndarray, key: Key) -> Arrays:
+        samples = [self.sample(int(row), key._replace(row=key.row + place)) for place, row in enumerate(rows)]
+        batch = _named(self.collate(samples)) if self.collate else _stacked([_named(each) for each in samples])
+        for name, array in batch.items():
+            if array.shape[:1] != (len(rows),):
+                raise ValueError(f"collate_fn gave {name} the shape {array.shape}, which is not {len(rows)} rows")
+        return as_batch(batch, self.dtype)
+
+    @cached_property
+    def _targets(self) -> np.ndarray:
+        # torchvision's data sets list their targets, which spares reading every image.
+        listed = getattr(self.samples, "targets", None)
+        if listed is not None and len(listed) == len(self) and not getattr(self.samples, "target_transform", None):
+            return np.asarray(listed)
+        starts = range(0, len(self), 64)
+        parts = [self.take(np.arange(row, min(row + 64, len(self))), Key(0, "val", 0, row))["y"] for row in starts]
+        alike = len({part.shape[1:] for part in parts}) == 1  # unless each batch is padded to its own length
+        return np.concatenate(parts if alike else [part.ravel() for part in parts])
+
+    def targets(self) -> np.ndarray:
+        return self._targets
+
+    def digest(self) -> bytes:
+        """Of the length and a spread of samples, since reading them all could take as long as an epoch."""
+        rows = np.linspace(0, len(self) - 1, min(len(self), 16), dtype=int)
+        return (
+            b"".join(digest_arrays(self.take(rows[[n]], Key(0, "val", 0, 0))) for n in range(len(rows)))
+            + str(len(self)).encode()
+        )
+
+
+def _stacked(samples: list[Arrays]) -> Arrays:
+    shapes = [{name: array.shape for name, array in each.items()} for each in samples]
+    if other := next((each for each in shapes if each != shapes[0]), None):
+        raise ValueError(f"samples differ in shape: {shapes[0]} and {other}. Pad them, or set data.collate_fn.")
+    return {name: np.stack([each[name] for each in samples]) for name in samples[0]}
+
+
+def _named(sample: Any) -> Arrays:
+    if isinstance(sample, Mapping) or hasattr(sample, "shape"):
+        flat = flatten("x", sample)
+    elif isinstance(sample, tuple | list) and len(sample) == 2:
+        flat = flatten("x", sample[0]) | flatten("y", sample[1])
+    else:
+        raise TypeError(f"a data set's sample must be a pair (x, y) or a dict, not {type(sample).__name__}")
+    arrays = {name: np.asarray(value) for name, value in flat.items()}
+    for name, array in arrays.items():
+        if array.dtype.kind not in "fiub":
+            raise TypeError(f"a sample's {name} must hold numbers, not {array.dtype}")
+    return arrays
+
+
+def from_users_code(
+    returned: Any, wanted: DataRequest, source: str, collates: Mapping[str, Collate] | None = None
+) -> Dataset:
+    if not isinstance(returned, Mapping) or "train" not in returned:
+        raise InputError(f"{source} must return a dict such as {{'train': (x, y), 'val': (x, y)}}.")
+    for name in returned:
+        if name not in SPLITS:
+            raise InputError(f"{source} returned a split named '{name}'. {suggest(name, SPLITS, 'splits')}")
+    given = {name: returned[name] for name in SPLITS if returned.get(name) is not None}
+    if all(_is_pair(split) for split in given.values()):
+        if collates:
+            raise InputError(f"{source} returns arrays, which have no samples to collate. Remove collate_fn.")
+        return from_arrays(given, wanted, source)
+    for name, split in given.items():
+        if hasattr(split, "batch_sampler"):
+            raise InputError(f"{source}: {name} is a DataLoader. Return its Dataset; mlrun makes the batches.")
+        if _is_pair(split) or not hasattr(split, "__getitem__") or not hasattr(split, "__len__") or not len(split):
+            raise InputError(
+                f"{source}: {name} must be like the other splits: a pair (x, y) of arrays, or a data set with "
+                "__getitem__, __len__ and at least one sample."
+            )
+    splits = {name: SampleSplit(split, wanted.dtype, (collates or {}).get(name)) for name, split in given.items()}
+    first = Dataset(splits, None).example().get("y")
+    if first is None or (wanted.own_loss and first.ndim):
+        return Dataset(splits, None, ignore_index=wanted.ignore_index)
+    if wanted.task == "regression" or (wanted.task is None and first.dtype.kind == "f"):
+        return Dataset(splits, "regression")
+    if first.dtype.kind == "f":
+        return Dataset(splits, "classification", () if first.size > 1 else (0, 1))
+    targets = understand({name: split.targets() for name, split in splits.items()}, wanted, source, renumber=False)
+    if targets.classes != tuple(range(len(targets.classes))):
+        raise InputError(f"{source}: a data set's classes must be numbered from 0, but one is {targets.classes[0]}.")
+    positive = rarer_class(targets.arrays["train"]) if len(targets.classes) == 2 else None
+    # Any batch may hold the index, since a collate function pads and masks as it goes.
+    return Dataset(splits, targets.task, targets.classes, positive=positive, ignore_index=wanted.ignore_index)
+
+
+def _is_pair(split: Any) -> bool:
+    """`(x, y)` or `(x, y, w)`, and not a list of two or three samples."""
+    if not isinstance(split, tuple | list) or len(split) not in (2, 3):
+        return False
+    return not isinstance(split[1], tuple) and not isinstance(split[-1] if len(split) == 3 else None, Mapping)

@@ -1,0 +1,182 @@
+"""New inputs, a part at a time, prepared as training prepared its own."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlrun.data.array_files import read_npy, read_npz
+from mlrun.data.arrays import first_unusable_row
+from mlrun.data.builtin import Standardise
+from mlrun.data.dataset import as_batch, flatten
+from mlrun.data.idx import read_idx
+from mlrun.data.images.folders import is_image
+from mlrun.data.images.pixels import Pixels
+from mlrun.data.keys import Key
+from mlrun.data.listing import entries, files_below, some
+from mlrun.errors import InputError
+from mlrun.graph import Arrays
+from mlrun.inference.input_check import InputCheck
+from mlrun.inference.saved import Saved
+from mlrun.runs.details import details
+from mlrun.training.losses import FromModel
+
+log = logging.getLogger(__name__)
+
+
+class Part(NamedTuple):
+    x: Arrays
+    kept: Mapping[str, Any]  # columns that go to the output as they are
+
+
+def read_inputs(
+    saved: Saved, source: Any, rows: int, keep: Sequence[str] = (), settings: Sequence[str] = ()
+) -> Iterator[Part]:
+    """`source` is a path, or the same thing in memory. `settings` are `data.key=value`, for reading a table."""
+    if isinstance(source, str | os.PathLike):
+        source = existing(source)
+    if saved.kind == "table":
+        from mlrun.inference.tables import table_parts
+
+        return table_parts(saved, source, rows, keep, settings)
+    refuse_table_options(saved, settings)
+    if saved.kind == "images":
+        if set(keep) - {"file"}:
+            raise InputError("--keep names a table's columns. Images have only `file`, which is always written.")
+        return _image_parts(saved, source, rows)
+    return _array_parts(saved, source, rows, keep)
+
+
+def existing(path: str | os.PathLike[str]) -> Path:
+    found = Path(path if os.path.lexists(path) else os.path.expanduser(path))
+    if not os.path.exists(found):
+        raise InputError(f"There is no file {found}. Check the path, which starts at {Path.cwd()}.")
+    return found
+
+
+def refuse_table_options(saved: Saved, settings: Sequence[str]) -> None:
+    if settings:
+        raise InputError(f"{settings[0]} says how to read a table, and {saved.run.id} was not trained on one.")
+
+
+def image_files(path: Path) -> list[Path]:
+    files = list(files_below(path)) if path.is_dir() else [path]
+    if path.is_dir() and (strays := [file for file in files if not is_image(file)]):
+        log.warning("Left out what is not an image: %s.", some(strays, 3))
+        files = list(filter(is_image, files))
+    if not files:
+        raise InputError(f"{path} has no images. Name an image, or a folder of them.")
+    return files
+
+
+def _image_parts(saved: Saved, source: Any, rows: int) -> Iterator[Part]:
+    sources = [source] if isinstance(source, Path) else source
+    if not isinstance(sources, list | tuple) or not all(isinstance(each, str | os.PathLike) for each in sources):
+        raise InputError("This model takes images. Give the path of one, of a folder, or a list of paths.")
+    files = itertools.chain.from_iterable(image_files(existing(each)) for each in sources)
+    pixels = Pixels(saved.preprocessing, saved.config.dtype)
+    while part := list(itertools.islice(files, rows)):
+        names = [os.fsencode(file).decode(errors="replace") for file in part]
+        yield Part({"x": pixels.inputs(part)}, {"file": names})
+
+
+def stored_arrays(path: Path) -> Arrays:
+    """By name. A file of one array calls it x."""
+    if path.is_dir():
+        return {Path(each).stem: read_npy(Path(each)) for each in entries(path) if each.name.lower().endswith(".npy")}
+    if "idx" in path.name and path.suffix.lower() not in (".npy", ".npz"):
+        return {"x": read_idx(path)}
+    if path.suffix.lower() not in (".npy", ".npz"):
+        raise InputError(f"{path} is not an .npy or .npz file, and this model takes arrays. Save them with np.save.")
+    return read_npz(path) if path.suffix.lower() == ".npz" else {"x": read_npy(path)}
+
+
+def pick(stored: Arrays, name: str) -> str | None:
+    """What a file calls the array that a batch calls `name`."""
+    lowered = {each.lower(): each for each in stored}
+    spellings = (name, name.partition("/")[2], name.replace("/", "_"), f"{name}_test")
+    return next((lowered[each.lower()] for each in spellings if each.lower() in lowered), None)
+
+
+def array_inputs(saved: Saved, stored: Arrays, source: object) -> Arrays:
+    """The model's inputs among `stored`, in their shapes but not yet read or converted."""
+    wanted = saved.zeros("x", 0)
+    if not wanted:  # a LightningModule's own loaders, which mlrun never saw
+        name = pick(stored, "x") or (next(iter(stored)) if len(stored) == 1 else None)
+        found = {"x": stored[name]} if name else {f"x/{key.removeprefix('x/')}": stored[key] for key in stored}
+    else:
+        found = {}
+        for key, like in wanted.items():
+            name = pick(stored, key) or (next(iter(stored)) if len(stored) == len(wanted) == 1 else None)
+            if name is None and not (key != "x" and isinstance(saved.config.loss, FromModel)):
+                short = key.removeprefix("x/")
+                raise InputError(f"{source} has no array '{short}' for the model. It has: {some(stored) or 'none'}.")
+            if name is not None:
+                if name.lower() == "x_test":
+                    log.info("%s: taking %s.", source, name)
+                found[key] = _shaped(saved, stored[name], like, f"{source}: {name}")
+    counts = {len(array) if array.ndim else 0 for array in found.values()}
+    if len(counts) != 1 or 0 in counts:
+        raise InputError(f"{source} needs the same number of rows, at least one, in each of the model's inputs.")
+    for name, array in found.items():
+        if array.dtype.kind not in "fiub":
+            raise InputError(f"{source}: {name} holds {array.dtype}, not numbers. Convert it first.")
+    return found
+
+
+def _shaped(saved: Saved, array: np.ndarray, like: np.ndarray, source: str) -> np.ndarray:
+    """Axes of size 1 may be left out, and a picture that mlrun knows by name may be flat."""
+    shape, given = like.shape[1:], array.shape[1:]
+    flat = saved.kind == "standardise" and given == (np.prod(shape),)
+    if array.ndim and (flat or [size for size in given if size != 1] == [size for size in shape if size != 1]):
+        return array.reshape(len(array), *shape)
+    # A torch model of the user's own data may take any length, as after a collate function.
+    if details(saved.run).tier != "portable" and len(given) == len(shape) and like.dtype.kind != "f":
+        return array
+    needed = ", ".join(["rows", *map(str, shape)])
+    hint = "Give one row as x[None]." if array.size == np.prod(shape) else "Save it as the training data was."
+    raise InputError(f"{source} has shape {array.shape}, and the model takes ({needed}). {hint}")
+
+
+def prepared(saved: Saved, x: Arrays, source: object, first_row: int = 0) -> Arrays:
+    dtype, wanted = saved.config.dtype, saved.zeros("x", 0)
+    for name, array in x.items():
+        if (row := first_unusable_row(array, dtype)) is not None:
+            raise InputError(
+                f"{source}: {name} has a missing or infinite value in row {first_row + row} (counting from 0). "
+                "Fill it in or drop the row."
+            )
+        if name in wanted and wanted[name].dtype.kind != "f" and (array != array.astype(wanted[name].dtype)).any():
+            raise InputError(f"{source}: {name} must hold {wanted[name].dtype} values, as the training data did.")
+    if saved.kind == "standardise":
+        return Standardise(saved.preprocessing["mean"], saved.preprocessing["std"], dtype)(x, Key(0, "test", 0, 0))
+    return as_batch({name: np.asarray(x[name], wanted.get(name, x[name]).dtype) for name in x}, dtype)
+
+
+def _array_parts(saved: Saved, source: Any, rows: int, keep: Sequence[str]) -> Iterator[Part]:
+    if isinstance(source, Path):
+        stored = stored_arrays(source)
+    else:
+        try:
+            stored, source = {name: np.asarray(each) for name, each in flatten("x", source).items()}, "The input"
+        except ValueError as error:
+            raise InputError(f"The input is not an array: {error}") from error
+    x = array_inputs(saved, stored, source)
+    count = len(next(iter(x.values())))
+    for name in keep:
+        if name not in stored or stored[name].shape != (count,):
+            raise InputError(f"--keep: {source} has no array '{name}' of one value a row. It has: {some(stored)}.")
+    check = InputCheck(saved)
+    for start in range(0, count, rows):
+        part = slice(start, start + rows)
+        inputs = prepared(saved, {name: array[part] for name, array in x.items()}, source, start)
+        check.add(inputs)
+        kept = {name: stored[name][part] for name in keep}
+        yield Part(
+            inputs, {name: each if each.dtype.kind in "fiub" else each.astype(str) for name, each in kept.items()}
+        )
+    check.warn(source)

@@ -1,0 +1,96 @@
+"""`mlrun predict`: a row of output for each row of input, written as it is made."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mlrun.errors import InputError
+from mlrun.files import to_json
+from mlrun.inference.answers import columns, interpret
+from mlrun.inference.inputs import read_inputs
+from mlrun.inference.network import Network
+from mlrun.inference.saved import Saved
+from mlrun.outputs.writing import FORMULA, NUMBER
+
+FORMATS = (".csv", ".parquet", ".json")
+_WRITTEN_AT_ONCE = 2**22  # bytes
+
+
+def write_predictions(
+    saved: Saved, source: Path, file: IO[bytes], form: str, keep: Sequence[str] = (), settings: Sequence[str] = ()
+) -> int:
+    """Returns the number of rows."""
+    rows, writer = 0, None
+    with saved.own_code():
+        tables = _tables(saved, source, keep, settings)
+        for table in _gathered(tables) if form == ".parquet" else tables:
+            table = _as_text_in_spreadsheets(table) if form == ".csv" else table
+            writer = writer or _writer(form, file, table.schema)
+            writer.write_table(table)
+            rows += len(table)
+    assert writer  # every reader refuses a file without rows
+    writer.close()
+    return rows
+
+
+def _tables(saved: Saved, source: Path, keep: Sequence[str], settings: Sequence[str]) -> Iterator[pa.Table]:
+    network, rows = Network(saved), 0
+    for part in read_inputs(saved, source, network.rows_at_once, keep, settings):
+        output = network(part.x, rows)
+        predicted = columns(saved, interpret(saved, output))
+        for name in part.kept.keys() & predicted.keys():
+            raise InputError(f"--keep: the output has its own column '{name}'. Rename it in {source}, or leave it out.")
+        rows += len(output)
+        yield pa.table({**part.kept, **predicted})
+
+
+def _gathered(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """Parquet keeps a little memory for each group of rows that it has written, so these are made large."""
+    waiting, size = [], 0
+    for table in tables:
+        waiting.append(table)
+        size += table.nbytes
+        if size >= _WRITTEN_AT_ONCE:
+            yield pa.concat_tables(waiting)
+            waiting, size = [], 0
+    if waiting:
+        yield pa.concat_tables(waiting)
+
+
+def _as_text_in_spreadsheets(table: pa.Table) -> pa.Table:
+    def defused(cells: Any) -> Any:
+        if not pa.types.is_string(cells.type):
+            return cells
+        runs = pc.and_not(pc.match_substring_regex(cells, FORMULA), pc.match_substring_regex(cells, NUMBER))
+        return pc.if_else(runs, pc.binary_join_element_wise("'", cells, ""), cells)
+
+    return pa.table(list(map(defused, table.columns)), defused(pa.array(table.column_names)).to_pylist())
+
+
+def _writer(form: str, file: IO[bytes], schema: pa.Schema) -> Any:
+    if form == ".json":
+        return _JsonWriter(file)
+    if form == ".csv":
+        from pyarrow.csv import CSVWriter
+
+        return CSVWriter(file, schema)
+    from pyarrow.parquet import ParquetWriter
+
+    return ParquetWriter(file, schema)
+
+
+class _JsonWriter:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._before = file, "[\n"
+
+    def write_table(self, table: pa.Table) -> None:
+        for batch in table.to_batches():
+            for row in batch.to_pylist():
+                self._file.write((self._before + to_json(row)).encode())
+                self._before = ",\n"
+
+    def close(self) -> None:
+        self._file.write(b"\n]\n")

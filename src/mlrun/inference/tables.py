@@ -1,0 +1,176 @@
+"""New tables, from a file or from memory, read by a run's saved preprocessing."""
+
+import dataclasses
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mlrun.config.schema import load_config
+from mlrun.data.arrays import require_weight
+from mlrun.data.dataset import ArraySplit
+from mlrun.data.listing import shown, some
+from mlrun.data.table.chunk import Chunk, Reading
+from mlrun.data.table.kinds import infer_kind, read_values
+from mlrun.data.table.labels import identity, numbered, read_labels
+from mlrun.data.table.preprocessor import Preprocessor
+from mlrun.data.table.settings import Table, listed
+from mlrun.data.table.target import as_quantity, read_weights, warn_of_rows_without
+from mlrun.errors import InputError
+from mlrun.inference.inputs import Part
+from mlrun.inference.saved import Saved
+
+log = logging.getLogger(__name__)
+
+_MOST_NOTES = 8
+_READING = ("separator", "encoding", "decimal", "header", "sheet", "day_first", "missing")
+
+
+def table_parts(saved: Saved, source: Any, rows: int, keep: Sequence[str], settings: Sequence[str]) -> Iterator[Part]:
+    preprocessor = Preprocessor(saved.preprocessing, saved.config.dtype)
+    gaps, waiting, kept = _Gaps(saved.preprocessing["columns"]), dict[str, np.ndarray](), dict[str, Any]()
+
+    def part(start: int) -> Part:
+        x = preprocessor.expand({name: array[start : start + rows] for name, array in waiting.items()})
+        return Part(x, {name: cells[start : start + rows] for name, cells in kept.items()})
+
+    # Rounding follows a batch's size, so batches are cut alike wherever the file's chunks happen to end.
+    for chunk in _chunks(saved, preprocessor, source, keep, settings):
+        for name in keep:
+            cells = chunk.text(name if chunk.sparse else chunk.require(name, "--keep"))
+            pieces = [*getattr(kept.get(name), "chunks", ()), *getattr(cells, "chunks", [cells])]
+            kept[name] = pa.chunked_array(pieces, pa.string())
+        compact = preprocessor.compact([chunk])
+        gaps.add(chunk, compact["codes"])
+        waiting = {name: np.concatenate([waiting.get(name, new[:0]), new]) for name, new in compact.items()}
+        whole = len(waiting["codes"]) // rows * rows
+        yield from map(part, range(0, whole, rows))
+        waiting, kept = ({name: cells[whole:] for name, cells in each.items()} for each in (waiting, kept))
+    if len(waiting.get("codes", ())):
+        yield part(0)
+    gaps.warn()
+
+
+class _Gaps:
+    """Cells that the model has to do without, or cannot take as they are, which would otherwise pass unnoticed."""
+
+    def __init__(self, columns: Sequence[Mapping[str, Any]]) -> None:
+        self._categories = [each["name"] for each in columns if each["kind"] == "category"]
+        self._numbers = [each for each in columns if each["kind"] != "category"]
+        self._counts, self._first = Counter[tuple[str, str, str]](), dict[tuple[str, str, str], str]()
+
+    def add(self, chunk: Chunk, codes: np.ndarray) -> None:
+        for name, unseen in zip(self._categories, (codes < 0).T, strict=True):
+            self._count(chunk, unseen, name, "a category that training did not use", "none of the known ones")
+        for column in self._numbers:
+            name, values = column["name"], read_values(chunk, column)
+            if not column["flag_missing"]:
+                self._count(chunk, np.isnan(values), name, "no value", "the training mean")
+            if "limits" in column:
+                lowest, low, high, highest = column["limits"]
+                wild, beyond = (values < lowest) | (values > highest), (values < low) | (values > high)
+                self._count(chunk, wild, name, "a value far outside training's range", "the training mean")
+                self._count(chunk, beyond & ~wild, name, "a value outside training's range", "one near its edge")
+
+    def _count(self, chunk: Chunk, rows: np.ndarray, name: str, what: str, taken: str) -> None:
+        if rows.any():
+            self._counts[name, what, taken] += int(rows.sum())
+            self._first.setdefault((name, what, taken), chunk.text(name)[int(rows.argmax())].as_py())
+
+    def warn(self) -> None:
+        for (name, what, taken), count in self._counts.most_common(_MOST_NOTES):
+            rows, first = "1 row" if count == 1 else f"{count:,} rows", self._first[name, what, taken]
+            example = f", such as {shown(first)}" if first else ""
+            log.warning("%s has %s in %s%s. That counts as %s.", shown(name), what, rows, example, taken)
+        if len(self._counts) > _MOST_NOTES:
+            log.warning("%d more columns have such cells.", len(self._counts) - _MOST_NOTES)
+
+
+def labelled_table(saved: Saved, path: Path, settings: Sequence[str]) -> ArraySplit:
+    preprocessor, target = Preprocessor(saved.preprocessing, saved.config.dtype), saved.preprocessing["target"]
+    parts: list[dict[str, np.ndarray]] = []
+    weight, gaps = saved.preprocessing.get("weight"), _Gaps(saved.preprocessing["columns"])
+    for chunk in _chunks(saved, preprocessor, path, target["names"], settings):
+        for name in target["names"] if not chunk.sparse else ():
+            chunk.require(name, "the run's data.target")
+        y, known = _classes(saved, chunk, target["names"][0]) if saved.classes else _quantities(chunk, target)
+        arrays = {**preprocessor.compact([chunk]), "y": y}
+        gaps.add(chunk, arrays["codes"])
+        if weight and not parts and chunk.find(weight) is None:
+            log.warning("%s has no column %s, so its rows all weigh the same.", path, shown(weight))
+            weight = None
+        if weight:
+            arrays["w"] = read_weights([chunk], weight, known, saved.config.dtype)
+        parts.append({name: array[known] for name, array in arrays.items()})
+        warn_of_rows_without(chunk, target["names"], known)
+    gaps.warn()
+    arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    if not len(arrays["y"]):
+        raise InputError(f"{path}: no row has a value for {some(target['names'])}. Use `mlrun predict`.")
+    split = ArraySplit(arrays, saved.config.dtype, transform=preprocessor.expand)
+    require_weight({"scored": split}, path)
+    return split
+
+
+def _classes(saved: Saved, chunk: Chunk, name: str) -> tuple[np.ndarray, np.ndarray]:
+    labels = read_labels(chunk, name)
+    y = numbered(labels, list(map(str, saved.classes)))
+    marks = (*chunk.reading.gaps, str(saved.preprocessing["target"].get("ignored", "")))
+    strange = (y < 0) & ~np.array([identity(label).lower() in marks for label in labels.typed])[labels.which]
+    if strange.any():
+        problem = f"is none of the model's classes: {some(saved.classes, 20)}. Correct it or delete the row."
+        raise chunk.fault(name, int(strange.argmax()), problem)
+    return y.astype(np.int64), y >= 0
+
+
+def _quantities(chunk: Chunk, target: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    columns = [as_quantity(infer_kind(chunk, name)) for name in target["names"]]
+    y = np.stack([read_values(chunk, column) for column in columns], 1)
+    y = (y - np.array(target.get("mean", 0.0))) / np.array(target.get("std", 1.0))
+    return y[:, 0] if len(columns) == 1 else y, ~np.isnan(y).any(1)
+
+
+def _chunks(
+    saved: Saved, preprocessor: Preprocessor, source: Any, keep: Sequence[str], settings: Sequence[str]
+) -> Iterator[Chunk]:
+    if isinstance(source, Path):
+        return preprocessor.chunks(source, keep, **_reading(saved, settings))
+    try:
+        table = pa.Table.from_pylist(_alike(source)) if isinstance(source, list) else pa.table(source)
+    except (pa.ArrowException, TypeError, ValueError, AttributeError) as error:
+        raise InputError(
+            "This model takes a table: a path, a DataFrame, a dict of columns or a list of dicts, with one type in "
+            f"each column ({error})."
+        ) from error
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    reading = Reading(missing=tuple(saved.preprocessing["reading"]["missing"]), version=preprocessor.version)
+    chunk = Chunk(Path("The input"), reading, columns, len(table), lambda row: f"row {row}", "a table in memory")
+    return iter([chunk] if chunk.rows else [])
+
+
+def _alike(rows: list[Any]) -> list[dict[str, Any]]:
+    """pyarrow takes its columns from the first row alone."""
+    names = dict.fromkeys(name for row in rows for name in row.keys())  # noqa: SIM118
+    return [names | row for row in rows]
+
+
+def _reading(saved: Saved, settings: Sequence[str]) -> dict[str, Any]:
+    """The fields of Reading that the user has set for this file."""
+    keys = [setting.partition("=")[0] for setting in settings]
+    for key in keys:
+        if not key.startswith("data.") or key.removeprefix("data.") not in _READING:
+            raise InputError(f"{key} cannot be set for a new file. These can: data.{', data.'.join(_READING)}.")
+    table = load_config(str(saved.run.dir / "config.yaml"), settings)[0].data if settings else saved.config.data
+    assert isinstance(table, Table)
+    values = dataclasses.asdict(table) | {
+        "separator": table.separator_mark,
+        "decimal": table.decimal and {"comma": ",", "point": "."}.get(table.decimal, table.decimal),
+        "missing": listed(table.missing),
+    }
+    # Columns that training knew by position can only be found that way again.
+    inherited = {"header": False, "shared": True} if table.header is False else {}
+    return inherited | {name: values[name] for name in _READING if f"data.{name}" in keys}

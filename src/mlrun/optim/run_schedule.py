@@ -1,0 +1,77 @@
+"""A schedule laid over one run: its clock, its horizon and its warm-up."""
+
+import math
+from dataclasses import dataclass
+
+from mlrun.optim.schedules import Constant, Cosine, MultiStep, OneCycle, Plateau, Schedule, Step
+from mlrun.settings import SettingError
+
+
+@dataclass(frozen=True)
+class RunSchedule:
+    """Warm-up scales the rate by (step + 1) / warmup_steps. A clock that counts steps starts when it ends."""
+
+    schedule: Schedule
+    lr: float
+    total_steps: int
+    steps_per_epoch: int
+
+    def __post_init__(self) -> None:
+        schedule = self.schedule
+        if schedule.warmup_steps >= self.total_steps:
+            raise SettingError(
+                "scheduler.warmup_steps",
+                f"is {schedule.warmup_steps}, which leaves nothing of the run's {self.total_steps} steps. Lower it.",
+            )
+        if isinstance(schedule, OneCycle) and (schedule.total_steps or self.horizon) < self.horizon:
+            raise SettingError(
+                "scheduler.total_steps",
+                f"is {schedule.total_steps}, but the run lasts {self.horizon} {schedule.interval}s. "
+                "Set it to null to follow the run.",
+            )
+
+    @property
+    def horizon(self) -> int:
+        if self.schedule.interval == "epoch":
+            return math.ceil(self.total_steps / self.steps_per_epoch)
+        return self.total_steps - self.schedule.warmup_steps
+
+    @property
+    def follows_length(self) -> bool:
+        """Whether a longer run would have had other rates from its start."""
+        schedule = self.schedule
+        return (isinstance(schedule, Cosine) and not schedule.T_max) or (
+            isinstance(schedule, OneCycle) and not schedule.total_steps
+        )
+
+    def at(self, step: int, reductions: int = 0) -> tuple[float, float | None]:
+        """The rate, and any cycled momentum, for the update that follows `step` finished ones."""
+        schedule, warmup = self.schedule, self.schedule.warmup_steps
+        if isinstance(schedule, Plateau):
+            tick = reductions
+        else:
+            tick = step // self.steps_per_epoch if schedule.interval == "epoch" else max(0, step - warmup)
+        rate = schedule.rate(tick, self.lr, self.horizon)
+        return rate * (step + 1) / warmup if step < warmup else rate, schedule.momentum(tick, self.horizon)
+
+    def notices(self) -> list[str]:
+        """Settings that this schedule overrides, or that will do less than they seem to."""
+        schedule, said = self.schedule, []
+        length = f"the run lasts {self.horizon} {schedule.interval}s"
+        if isinstance(schedule, OneCycle) and schedule.max_lr not in (None, self.lr):
+            said.append("scheduler.max_lr sets the rate, so optimizer.lr is not used.")
+        if isinstance(schedule, OneCycle) and schedule.cycle_momentum:
+            said.append("onecycle sets the optimizer's momentum (or first beta); cycle_momentum=false stops that.")
+        if isinstance(schedule, Step) and schedule.step_size >= self.horizon:
+            said.append(f"scheduler.step_size is never reached: {length}.")
+        if isinstance(schedule, MultiStep) and max(schedule.milestones, default=self.horizon) >= self.horizon:
+            said.append(f"Not all of scheduler.milestones are reached: {length}.")
+        if isinstance(schedule, Cosine) and (schedule.T_max or self.horizon) < self.horizon - 1:
+            said.append(f"The rate rises again after scheduler.T_max: {length}.")
+        return said
+
+    def __str__(self) -> str:
+        schedule = self.schedule
+        clock = "" if isinstance(schedule, Constant | Plateau) else f" by {schedule.interval}"
+        warmup = f" after {schedule.warmup_steps} warm-up steps" if schedule.warmup_steps else ""
+        return f"{schedule.name} schedule{clock}{warmup}"

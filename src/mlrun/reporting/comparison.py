@@ -1,0 +1,276 @@
+"""Runs side by side: the keys that differ, and each score's mean and spread over seeds and folds."""
+
+import csv
+import functools
+import io
+import json
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mlrun.outputs.writing import score_text, spreadsheet_text
+from mlrun.redaction import for_sharing
+from mlrun.reporting.comparable import CODE, DATA, Goal, Hidden, Ranking, hidden_differences, rankings
+from mlrun.reporting.entries import Entry, as_text, is_number
+from mlrun.reporting.history import changes_of
+from mlrun.reporting.query import ordered
+
+REPEATS = ("seed", "data.fold")
+BOOKKEEPING = ("runs_dir", "run_id", "tags", "launcher", "sweep", "trackers")
+ABSENT = "-"
+_FILLED_IN = re.compile(r"\$\{(data|run):\w+\}")  # by mlrun, so that the user chose nothing
+
+
+class Score(NamedTuple):
+    mean: float | None
+    std: float | None  # of the sample
+    runs: int
+
+    def __str__(self) -> str:
+        spread = f" ± {self.std:.2g}" if self.std is not None else ""
+        return ABSENT if self.mean is None else score_text(self.mean) + spread
+
+
+@dataclass(frozen=True)
+class Group:
+    entries: list[Entry]
+    hidden: dict[str, str]  # stand-ins for keys, where the data or the code differs between runs
+    ranked_by: Goal | None = None
+
+    @property
+    def first(self) -> Entry:
+        return self.entries[0]
+
+    @property
+    def tags(self) -> list[str]:
+        return list(dict.fromkeys(tag for entry in self.entries for tag in entry.tags))
+
+    def score(self, name: str) -> Score:
+        values = [value for entry in self.entries if is_number(value := entry.value(name))]
+        spread = statistics.stdev(values) if values[1:] else None
+        return Score(statistics.mean(values) if values else None, spread, len(values))
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """A key that changed on the way has each value under which one of the runs did best."""
+        config = self.first.config | self.hidden
+        for key in {change["key"] for change in changes_of(self.first.source)} & config.keys():
+            values = dict.fromkeys(as_text(entry.config.get(key)) for entry in self.entries)
+            config |= {key: " or ".join(values)} if len(values) > 1 else {}
+        return config
+
+    @functools.cached_property
+    def shown(self) -> dict[str, Any]:
+        """Tables and reports are passed on, so a credential in the config is left out of them."""
+        return {key: for_sharing(key, value) for key, value in self.config.items()}
+
+    def setting(self, key: str) -> str:
+        return as_text(self.shown[key]) if key in self.config else ABSENT
+
+
+@dataclass(frozen=True)
+class Comparison:
+    groups: list[Group]
+    keys: list[str]
+    metrics: list[str]
+    goal: Goal | None  # the score by which all the runs can be ranked, if there is one
+    notes: list[str]  # what a reader must know before trusting the order
+
+    @property
+    def grouped(self) -> bool:
+        return any(group.entries[1:] for group in self.groups)
+
+    @property
+    def _engines(self) -> dict[str, list[str]]:
+        """A column for when a device was simulated, which is never left unsaid."""
+        known = [group.first.details for group in self.groups]
+        return {"engine": [each.engine_label for each in known]} if any(each.simulated for each in known) else {}
+
+    @property
+    def _changes(self) -> dict[str, list[str]]:
+        """A column for when a run was resumed with changes."""
+        cells = [changes_text(group.first) for group in self.groups]
+        return {"changed": cells} if any(cells) else {}
+
+    def document(self) -> dict[str, Any]:
+        rows = [
+            {
+                "runs": [entry.name for entry in group.entries],
+                "status": group.first.run.status,
+                "simulated": group.first.details.simulated,
+                "tags": group.tags,
+                "config": {key: group.shown[key] for key in self.keys if key in group.config},
+                "changes": _shown_changes(group.first),
+                "ranked_by": group.ranked_by and group.ranked_by[0],
+                "metrics": {
+                    name: dict(zip(("mean", "std", "count"), group.score(name), strict=True)) for name in self.metrics
+                },
+            }
+            for group in self.groups
+        ]
+        return {"keys": self.keys, "metrics": self.metrics, "rows": rows, "notes": self.notes}
+
+    def cells(self) -> list[list[str]]:
+        """For reading, the header first. Columns that say nothing are left out."""
+        names = short_names([group.first for group in self.groups])
+        columns = {
+            "run": [
+                name + f" +{len(g.entries) - 1}" * bool(g.entries[1:])
+                for name, g in zip(names, self.groups, strict=True)
+            ],
+            "status": [group.first.run.status for group in self.groups],
+            **self._engines,
+            "tags": [", ".join(group.tags) for group in self.groups],
+        }
+        if set(columns["status"]) == {"completed"}:
+            del columns["status"]
+        if len(set(columns["tags"])) == 1:
+            del columns["tags"]
+        columns |= {key: [group.setting(key) for group in self.groups] for key in self.keys}
+        columns |= {"count": [str(len(group.entries)) for group in self.groups]} if self.grouped else {}
+        columns |= {name: [str(group.score(name)) for group in self.groups] for name in self.metrics}
+        columns |= self._changes
+        return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+
+    def markdown(self) -> str:
+        header, *rows = ([_markdown_text(cell) for cell in row] for row in self.cells())
+        table = "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+        return table + "".join(f"\n{_markdown_text(note)}\n" for note in self.notes)
+
+    def csv(self) -> str:
+        """With every digit, and the spread in columns of its own."""
+        parts = ["", " std"] if self.grouped else [""]
+        rows: list[list[Any]] = [["run", "status", "tags", *self.keys, "count"]]
+        rows[0] += [name + part for name in self.metrics for part in parts]
+        for group in self.groups:
+            config, names = group.shown, " ".join(entry.name for entry in group.entries)
+            settings = [config.get(key, "") for key in self.keys]
+            settings = [each if is_number(each) else as_text(each) for each in settings]
+            scores = [value for name in self.metrics for value in group.score(name)[: len(parts)]]
+            rows.append([names, group.first.run.status, ", ".join(group.tags), *settings, len(group.entries), *scores])
+        for name, cells in (self._engines | self._changes).items():
+            rows = [[*row, cell] for row, cell in zip(rows, [name, *cells], strict=True)]
+        text = io.StringIO()
+        csv.writer(text).writerows([spreadsheet_text(c) if isinstance(c, str) else c for c in row] for row in rows)
+        return text.getvalue()
+
+
+def compare(
+    entries: Sequence[Entry], metrics: Sequence[str] = (), group: bool = True, sort: str | None = None
+) -> Comparison:
+    """Unless `sort` is given, runs whose scores are comparable stand together, with the best first."""
+    hidden = hidden_differences(entries)
+    parts, groups = rankings(entries, hidden), []
+    for part in parts:
+        alone = [Group([entry], hidden[entry.run.dir], part.goal) for entry in part.entries]
+        groups += _best_first(_grouped(part, hidden) if group else alone, part.goal)
+    keys = differing_keys(groups)
+    if any(each.entries[1:] for each in groups):
+        keys = [key for key in keys if key not in REPEATS]
+    if sort:
+        key = sort.removeprefix("-")
+        values = [each.score(key).mean if "/" in key else each.first.value(key) for each in groups]
+        groups = ordered(groups, values, descending=key != sort)
+    ranked = [part for part in parts if part.goal]
+    goal = ranked[0].goal if len(ranked) == 1 else None
+    return Comparison(groups, keys, list(metrics) or headline_metrics(entries), goal, _notes(ranked, keys, sort))
+
+
+def _best_first(groups: list[Group], goal: Goal | None) -> list[Group]:
+    if goal:
+        groups = ordered(groups, [each.score(goal[0]).mean for each in groups], descending=goal[1] == "max")
+    return sorted(groups, key=lambda each: each.first.run.status != "completed")
+
+
+def _notes(ranked: Sequence[Ranking], keys: Sequence[str], sort: str | None) -> list[str]:
+    notes = []
+    if DATA in keys:
+        notes.append(f"The data differs between runs with the same data settings. {DATA} tells them apart.")
+    if CODE in keys:
+        notes.append(f"The code differs between these runs. {CODE} tells them apart.")
+    if ranked[1:]:
+        how = "so this order is no ranking" if sort else "so each is ranked only among those like it"
+        notes.append(f"These runs are not all scored on the same data by the same measure, {how}.")
+    for part in ranked:
+        if part.goal and not sort and any(entry.monitor != part.goal[0] for entry in part.entries):
+            notes.append(f"Runs that differ in their loss or monitor are ranked by {part.goal[0]}, which they share.")
+    return list(dict.fromkeys(notes))
+
+
+def headline_metrics(entries: Sequence[Entry]) -> list[str]:
+    """Validation and test scores, or those of training for a run that has none."""
+    names: dict[str, None] = {}
+    for entry in entries:
+        held_out = [name for name in entry.scores if not name.startswith("train/")]
+        trained = [name for name in entry.scores if not name.endswith("/lr") and "/grad_norm" not in name]
+        names |= dict.fromkeys([*[entry.monitor] * (entry.monitor in entry.scores), *(held_out or trained)])
+    return sorted(names, key=lambda name: name.startswith("test/"))
+
+
+def differing_keys(groups: Sequence[Group]) -> list[str]:
+    configs = [_settings(group.config) for group in groups if group.config]
+    keys = dict.fromkeys(key for config in configs for key in config)
+    sections = list(dict.fromkeys(key.partition(".")[0] for key in keys))
+    differing = [key for key in keys if len({json.dumps(config.get(key, ())) for config in configs}) > 1]
+    if all(each.get("trainer.microbatch_size") == each.get("trainer.batch_size") for each in configs):
+        differing = [key for key in differing if key != "trainer.microbatch_size"]
+
+    def follows_name(key: str) -> bool:
+        """Another optimizer has other keys, which says no more than its name does."""
+        section = key.partition(".")[0]
+        name, target = f"{section}.name", f"{section}._target_"
+        alike = len({json.dumps(config[key]) for config in configs if key in config}) == 1
+        having = {str(config.get(target, config.get(name))) for config in configs if key in config}
+        lacking = {str(config.get(target, config.get(name))) for config in configs if key not in config}
+        return key != name and not key.endswith("_target_") and alike and having.isdisjoint(lacking)
+
+    def follows_data(key: str) -> bool:
+        return all(_FILLED_IN.fullmatch(str(config[key])) for config in configs if key in config)
+
+    kept = [key for key in differing if not follows_name(key) and not follows_data(key)]
+    return sorted(kept, key=lambda key: sections.index(key.partition(".")[0]))
+
+
+def short_names(entries: Sequence[Entry]) -> list[str]:
+    """Trials of one sweep go by their own names."""
+    one_sweep = len({entry.name.rpartition("/")[0] for entry in entries}) == 1
+    names = [entry.run.id if one_sweep else entry.name for entry in entries]
+    return names if len(set(names)) == len(names) else [str(entry.run.dir) for entry in entries]
+
+
+def changes_text(entry: Entry) -> str:
+    """What a run's resumes changed. The keys beside its score hold their values at the best step."""
+    return "; ".join(
+        f"{each['key']} {as_text(each['old'])} to {as_text(each['new'])} after step {each['step']:,}"
+        for each in _shown_changes(entry)
+    )
+
+
+def _shown_changes(entry: Entry) -> list[dict[str, Any]]:
+    changes = changes_of(entry.source)
+    return [each | {side: for_sharing(each["key"], each.get(side)) for side in ("old", "new")} for each in changes]
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key.partition(".")[0] not in BOOKKEEPING}
+
+
+def _grouped(ranking: Ranking, hidden: Hidden) -> list[Group]:
+    """An unfinished run is not averaged with finished ones, nor a run with another of the same seed and fold."""
+    groups: dict[tuple[str, int], Group] = {}
+    taken: dict[tuple[str, str], int] = {}
+    for entry in ranking.entries:
+        # Runs that were changed alike repeat one experiment, on whichever side of the change each did best.
+        changes = changes_of(entry.source)
+        settings = _settings(entry.config) | hidden[entry.run.dir] | {each["key"]: None for each in changes}
+        repeat = json.dumps([settings.pop(key, None) for key in REPEATS])
+        kind = json.dumps([settings or str(entry.run.dir), entry.run.status, changes], sort_keys=True)
+        taken[kind, repeat] = copy = taken.get((kind, repeat), -1) + 1
+        groups.setdefault((kind, copy), Group([], hidden[entry.run.dir], ranking.goal)).entries.append(entry)
+    return list(groups.values())
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))

@@ -1,0 +1,119 @@
+"""A run as a row of a table: its config and its scores, each by one flat key."""
+
+import functools
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlrun.config.recorded import read_config
+from mlrun.errors import InputError
+from mlrun.reporting.history import at_best_step
+from mlrun.runs.details import Details, details
+from mlrun.runs.run import Run, find_run_or_sweep, list_runs
+from mlrun.runs.tickets import Queue
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # as a command takes it: ID, or SWEEP/TRIAL
+    run: Run
+    source: Run  # whose config and scores these are: the run's own, or for a sweep its best trial's
+
+    @classmethod
+    def of(cls, run: Run) -> "Entry":
+        in_sweep = os.path.isfile(run.dir.parent / "plan.json")
+        return cls(f"{run.dir.parent.name}/{run.id}" if in_sweep else run.id, run, run)
+
+    @functools.cached_property
+    def details(self) -> Details:
+        return details(self.source)
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """As it stood at the best checkpoint, so that a score is shown beside the settings that earned it."""
+        return at_best_step(read_config(self.source.dir), self.source) if self.details.has_begun else {}
+
+    @functools.cached_property
+    def scores(self) -> dict[str, float | None]:
+        """Those of the best checkpoint, which is also the one that the test split scores."""
+        run = self.source
+        tested = {name: value for name, value in run.metrics.items() if name.startswith("test/")}
+        return (run.best["metrics"] if run.best else run.metrics) | tested
+
+    @property
+    def tags(self) -> list[str]:
+        return self.source.tags or self.run.tags
+
+    @property
+    def monitor(self) -> str:
+        return self.details.monitor or "train/loss"
+
+    @functools.cached_property
+    def facts(self) -> dict[str, Any]:
+        known = self.details
+        return {
+            "id": self.name,
+            "status": self.run.status,
+            "created": details(self.run).created,
+            "engine": known.engine,
+            "model": known.model or None,
+            "data": known.data or None,
+            "tier": known.tier or None,
+            "step": self.source.step,
+            "host": known.host,
+        }
+
+    def value(self, key: str) -> Any:
+        """A fact such as `status`, a score such as `val/loss` or `last/val/loss`, or a config key. Else None."""
+        if "/" in key:
+            return self.source.metrics.get(key[5:]) if key.startswith("last/") else self.scores.get(key)
+        if key in (facts := self.facts):
+            return facts[key]
+        return self.config.get(key, self.config.get(f"{key}.name"))
+
+    def keys(self) -> Iterable[str]:
+        yield from (*self.facts, *self.scores, *(f"last/{name}" for name in self.source.metrics))
+        yield from (spelling for key in self.config for spelling in (key, key.removesuffix(".name")))
+
+
+def as_text(value: Any) -> str:
+    """As it would be typed in an override."""
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    if isinstance(value, list):
+        return f"[{','.join(map(as_text, value))}]"
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
+
+
+def trials_of(sweep: Run, queue: Queue) -> list[Entry]:
+    trials, problems = list_runs(sweep.dir)
+    for problem in problems:
+        log.warning("%s", problem)
+    trials = sorted(map(queue.observed, trials), key=lambda each: each.id)
+    return [Entry(f"{sweep.id}/{each.id}", each, each) for each in trials]
+
+
+def gather(references: Sequence[str], runs_dir: Path) -> list[Entry]:
+    """The named runs, or all of them, with a sweep's trials in its place."""
+    runs, problems = (
+        ([find_run_or_sweep(each, runs_dir) for each in references], []) if references else list_runs(runs_dir)
+    )
+    for problem in problems:
+        log.warning("%s", problem)
+    queue, entries = Queue(), list[Entry]()
+    for run in runs:
+        entries += trials_of(run, queue) if details(run).is_sweep else [Entry.of(queue.observed(run))]
+    if not entries:
+        raise InputError(f"No run has begun in {', '.join(references) or runs_dir}. Try `mlrun train conf=digits_mlp`.")
+    return list({each.run.dir: each for each in entries}.values())

@@ -1,0 +1,110 @@
+"""Choosing and ordering runs."""
+
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from mlrun.errors import InputError, suggest
+from mlrun.reporting.entries import Entry, as_text, is_number
+
+STATUSES = ("queued", "running", "completed", "interrupted", "failed", "pruned", "lost")
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+@dataclass(frozen=True)
+class Condition:
+    key: str
+    sign: str
+    text: str
+
+    @classmethod
+    def parse(cls, written: str) -> "Condition":
+        match = re.fullmatch(r"\s*([^<>=!]+?)\s*(<=|>=|!=|==|=|<|>)\s*(.*?)\s*", written, re.DOTALL)
+        if not match or (match[2] in _ORDERS and _number(match[3]) is None):
+            raise InputError(
+                f"--where: cannot read '{written}'. Write it as model=mlp or 'val/loss<0.1', in quotes for < and >."
+            )
+        return cls(*match.groups())
+
+    def holds(self, entry: Entry) -> bool:
+        value, number = entry.value(self.key), _number(self.text)
+        if self.sign in _ORDERS:
+            return is_number(value) and number is not None and _ORDERS[self.sign](value, number)
+        if is_number(value) and number is not None:
+            same = value == number or as_text(value) == as_text(number)
+        elif isinstance(value, str):
+            same = value == self.text or fnmatchcase(value, self.text.replace("[", "[[]"))
+        else:
+            same = as_text(value).replace(" ", "").lower() == self.text.replace(" ", "").lower()
+        return same != (self.sign == "!=")
+
+
+@dataclass(frozen=True)
+class Query:
+    statuses: Sequence[str] = ()  # any of these
+    tags: Sequence[str] = ()  # all of these
+    conditions: Sequence[Condition] = ()
+    sort: str | None = None  # with a minus sign first, from the largest down
+    limit: int | None = None
+
+    @classmethod
+    def parse(
+        cls, statuses: Sequence[str], tags: Sequence[str], where: Sequence[str], sort: str | None, limit: int | None
+    ) -> "Query":
+        statuses = [status.strip() for each in statuses for status in each.split(",")]
+        for status in statuses:
+            if status not in STATUSES:
+                raise InputError(f"--status: there is no status '{status}'. {suggest(status, STATUSES, 'statuses')}")
+        return cls(statuses, tags, [Condition.parse(each) for each in where], sort, limit)
+
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys([*(each.key for each in self.conditions), *filter(None, [self.sort_key])]))
+
+    @property
+    def sort_key(self) -> str | None:
+        return self.sort and self.sort.removeprefix("-")
+
+    def apply(self, entries: Sequence[Entry]) -> list[Entry]:
+        require_known(self.keys, entries)
+        chosen = [
+            entry
+            for entry in entries
+            if (not self.statuses or entry.run.status in self.statuses)
+            and all(tag in entry.tags for tag in self.tags)
+            and all(condition.holds(entry) for condition in self.conditions)
+        ]
+        if not self.sort_key:
+            return chosen[-self.limit :] if self.limit else chosen
+        return ordered(chosen, [entry.value(self.sort_key) for entry in chosen], self.sort != self.sort_key)[
+            : self.limit
+        ]
+
+
+def ordered(items: Sequence[Any], values: Sequence[Any], descending: bool) -> list[Any]:
+    """Either way, those without a value come last."""
+    ranks = {n: (0, value) if is_number(value) else (1, as_text(value)) for n, value in enumerate(values)}
+    present = sorted((n for n in ranks if values[n] is not None), key=ranks.__getitem__, reverse=descending)
+    return [items[n] for n in (*present, *(n for n in ranks if values[n] is None))]
+
+
+def require_known(keys: Sequence[str], entries: Sequence[Entry]) -> None:
+    """A misspelt key would otherwise look like an empty result."""
+    for key in keys if entries else ():
+        if not any(entry.value(key) is not None or key in entry.keys() for entry in entries):  # noqa: SIM118
+            known = {each for entry in entries[-200:] for each in entry.keys()}  # noqa: SIM118
+            ending = sorted(each for each in known if each.endswith((f".{key}", f"/{key}")) and each[:5] != "last/")
+            ending.sort(key=lambda each: each.startswith(("train/", "test/")))
+            hint = f"Did you mean '{ending[0]}'?" if ending else suggest(key, known)
+            hint = hint if hint.startswith("Did") else "Name a config key such as optimizer.lr, or a metric: val/loss."
+            raise InputError(f"No run has '{key}'. {hint}")
+
+
+def _number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None

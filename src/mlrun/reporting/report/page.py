@@ -1,0 +1,130 @@
+"""One HTML file that holds its data, its script and the plotting library, and may fetch nothing."""
+
+import html
+import importlib.util
+import logging
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import mlrun
+from mlrun.errors import InputError
+from mlrun.files import to_json
+from mlrun.redaction import for_sharing
+from mlrun.reporting.comparison import BOOKKEEPING, Group, changes_text, compare, short_names
+from mlrun.reporting.curves import read_curves, thinned
+from mlrun.reporting.entries import Entry, as_text
+from mlrun.reporting.notes import notes_of, notes_of_sweeps
+from mlrun.reporting.report.predictions import outcomes_for
+
+log = logging.getLogger(__name__)
+
+MAX_RUNS = 5000
+_POINTS_IN_ALL, _POINTS_IN_A_CURVE = 400_000, 4000
+_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+
+
+def build_report(entries: Sequence[Entry]) -> bytes:
+    if len(entries) > MAX_RUNS:
+        raise InputError(f"A report holds up to {MAX_RUNS:,} runs, not {len(entries):,}. Choose some, as with --where.")
+    library, document, here = _plotly(), report_data(entries), Path(__file__).parent
+    # No `<` is left in the data, so nothing in it can end its element.
+    data = to_json(document).replace("<", "\\u003c")
+    page = f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}"><link rel="icon" href="data:,">
+<title>{html.escape(document["title"])}</title><style>{(here / "report.css").read_text("utf-8")}</style></head>
+<body><main></main><noscript>This report draws its charts with JavaScript.</noscript>
+<script id="data" type="application/json">{data}</script>
+<script>{library}</script>
+<script>{(here / "report.js").read_text("utf-8")}</script></body></html>
+"""
+    return page.encode(errors="replace")
+
+
+def report_data(entries: Sequence[Entry]) -> dict[str, Any]:
+    each_run, by_setting = compare(entries, group=False), compare(entries)
+    entries = [group.first for group in each_run.groups]
+    names, featured = short_names(entries), entries[0]
+    sweeps = {entry.name.rpartition("/")[0] for entry in entries}
+    title = featured.name if len(entries) == 1 else (len(sweeps) == 1 and sweeps.pop()) or f"{len(entries):,} runs"
+    outcomes, note = outcomes_for(featured.run) if len(entries) == 1 or each_run.goal else ({}, None)
+    shared = {key: value for key, value in featured.config.items() if _is_shared(key, value, entries)}
+    return {
+        "title": title,
+        "made": f"mlrun {mlrun.__version__}, {datetime.now():%Y-%m-%d %H:%M}",
+        "keys": each_run.keys,
+        "metrics": each_run.metrics,
+        "goal": each_run.goal,
+        "runs": [_run(row, name, each_run.keys, len(names)) for row, name in zip(each_run.groups, names, strict=True)],
+        "groups": by_setting.cells() if by_setting.grouped else None,
+        "shared": {key: as_text(for_sharing(key, value)) for key, value in shared.items()},
+        "facts": _facts(featured) if len(entries) == 1 else {},
+        "notes": [*each_run.notes, *_notes(entries)],
+        "outcomes": outcomes,
+        "outcomesNote": note,
+    }
+
+
+def _notes(entries: Sequence[Entry]) -> list[str]:
+    runs = dict(zip(short_names(entries), (entry.run for entry in entries), strict=True))
+    return [*notes_of_sweeps(runs.values()), *notes_of(runs)]
+
+
+def _is_shared(key: str, value: Any, entries: Sequence[Entry]) -> bool:
+    if key.partition(".")[0] in BOOKKEEPING:
+        return False
+    return value not in (None, []) and all(each.config.get(key) == value for each in entries if each.config)
+
+
+def _run(row: Group, name: str, keys: Sequence[str], runs: int) -> dict[str, Any]:
+    entry = row.first
+    curves = {
+        key: curve
+        for key, curve in read_curves(entry.run.dir).items()
+        if not key.startswith("test/") and (runs == 1 or "/grad_norm/" not in key)
+    }
+    most = max(8, min(_POINTS_IN_A_CURVE, _POINTS_IN_ALL // runs // max(1, len(curves))))
+    drawn = {}
+    for key, curve in curves.items():
+        steps, values = thinned(curve, most)
+        drawn[key] = [steps, [float(f"{value:.5g}") for value in values]]
+    return {
+        "name": name,
+        "status": entry.run.status,
+        "simulated": entry.run.simulated,
+        "error": entry.run.error,
+        "tags": entry.tags,
+        "step": entry.run.step,
+        "bestStep": entry.run.best and entry.run.best["step"],
+        "settings": {key: [row.shown[key], row.setting(key)] for key in keys if key in row.config},
+        "changed": changes_text(entry),
+        "scores": entry.scores,
+        "baseline": entry.details.baseline,
+        "last": entry.run.metrics,
+        "curves": drawn,
+    }
+
+
+def _facts(entry: Entry) -> dict[str, str]:
+    known, git = entry.details, entry.details.git
+    facts = {
+        "model": known.model and f"{known.model} on {known.data}",
+        "engine": known.engine_label,
+        "started": f"{datetime.fromtimestamp(known.created):%Y-%m-%d %H:%M}",
+        "versions": ", ".join(f"{name} {version}" for name, version in known.versions.items()),
+        "commit": git and git["commit"][:12] + " with uncommitted changes" * git["dirty"],
+        "tags": ", ".join(entry.tags),
+        "positive": known.positive and f"f1 is of the class {known.positive}",
+    }
+    return {name: fact for name, fact in facts.items() if fact}
+
+
+def _plotly() -> str:
+    """The bundle that the plotly package ships. Importing the package itself would only cost time."""
+    spec = importlib.util.find_spec("plotly")
+    bundle = Path(spec.origin).parent / "package_data" / "plotly.min.js" if spec and spec.origin else None
+    if bundle is None or not bundle.is_file():
+        raise InputError("A report needs the plotly package. In mlrun's clone, run: pip install .")
+    return bundle.read_text("utf-8").replace("</script", "<\\/script")

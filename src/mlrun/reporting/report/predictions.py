@@ -1,0 +1,70 @@
+"""A report's confusion matrix or scatter plot. A report never runs code from a folder, and never downloads."""
+
+import dataclasses
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from mlrun.config.files import read_tree
+from mlrun.config.interpolation import leaves
+from mlrun.config.recorded import read_config
+from mlrun.config.search import GROUPS
+from mlrun.errors import InputError
+from mlrun.reporting.outcomes import kept_outcomes
+from mlrun.runs.details import details
+from mlrun.runs.run import Run
+
+
+def outcomes_for(run: Run) -> tuple[dict[str, Any], str | None]:
+    """By split, and why there are none if there could be."""
+    if (kept := kept_outcomes(run)) or not run.best:
+        return kept, None
+    config = read_config(run.dir)
+    if config.get("data.name") in ("text", "rollouts") or details(run).tier == "lightning" or not config:
+        return {}, None
+    logger = logging.getLogger("mlrun")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # what loading the data says was said when the run began
+    try:
+        return _computed(run)
+    except (InputError, MemoryError) as error:
+        return {}, f"Predictions are not drawn. {error}"
+    finally:
+        logger.setLevel(level)
+
+
+def _computed(run: Run) -> tuple[dict[str, Any], str | None]:
+    import platformdirs
+
+    from mlrun.engines.numpy.engine import NumpyEngine
+    from mlrun.inference.evaluate import evaluate_splits
+    from mlrun.inference.saved import read_saved
+
+    if beyond := _what_it_needs(run.dir):
+        return {}, f"This run {beyond}. `mlrun eval` adds its predictions."
+    saved = read_saved(run)
+    data: Any = saved.config.data
+    if hasattr(data, "mirror") and not data.root:  # with a root, a set that is absent is not fetched
+        system = data.system_folder if not data.mirror else None
+        root = system if system and system.is_dir() else platformdirs.user_cache_path("mlrun") / data.name
+        data = dataclasses.replace(data, root=str(root))
+    # NumPy, since another engine's settings can name a program to start.
+    config = dataclasses.replace(saved.config, data=data, engine=NumpyEngine())
+    return evaluate_splits(dataclasses.replace(saved, config=config)).outcomes, None
+
+
+def _what_it_needs(folder: Path) -> str | None:
+    """Told before the config is composed, which would resolve its interpolations and follow it into other files."""
+    tree = read_tree(folder / "config.yaml")
+    flat = dict(leaves(tree))
+    if any(key.endswith("._target_") and not key.startswith(("vars.", "sweep.")) for key in flat):
+        return "has code of its own, which a report never executes"
+    if any("${" in str(value) for value in flat.values()):
+        return "has a ${...} in its config, which a report never resolves"
+    names = [tree[group].get("name") if isinstance(tree.get(group), dict) else None for group in GROUPS]
+    spelt_out = all(isinstance(name, str) and name.isidentifier() for name in names)
+    has_options = any(os.path.lexists(folder / group) for group in GROUPS)
+    if not spelt_out or has_options or {"defaults", "experiment"} & tree.keys():
+        return "has a config that refers to other files, which a report never follows"
+    return None

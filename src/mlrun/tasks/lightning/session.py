@@ -1,0 +1,147 @@
+"""A LightningModule, open on torch. Its State is the module's weights, and the rest of Lightning's checkpoint."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from mlrun.data.dataset import flatten, nest
+from mlrun.data.source import Microbatch
+from mlrun.engines.torch.attributes import Attributes
+from mlrun.engines.torch.devices import reseed, snapshot, to_tensor
+from mlrun.engines.torch.trainer import make_callbacks, mixed, running
+from mlrun.errors import InputError
+from mlrun.graph import Arrays, State
+from mlrun.tasks.lightning.bridge import Bridge
+from mlrun.tasks.lightning.checkpoints import Store, tensors_of
+from mlrun.tasks.lightning.loops import Stock, after_setup, around
+from mlrun.tasks.lightning.project import Project, keep_dtypes
+from mlrun.tasks.lightning.records import Records
+from mlrun.tasks.lightning.strategy import strategy_for
+from mlrun.tasks.lightning.watching import watch_objects
+from mlrun.training.engine import Session, Stepping
+from mlrun.training.loop import Loop, ScoringInterrupted
+from mlrun.training.settings import TrainerSettings
+
+if TYPE_CHECKING:
+    from mlrun.engines.torch.engine import TorchEngine
+
+
+class LightningSession(Session):
+    def __init__(self, engine: "TorchEngine", project: Project, state: State, device: torch.device) -> None:
+        self._engine, self._device = engine, device
+        self._project = project
+        self._store = Store(self._project, state)
+        self._loop: Loop | None = None
+        self._trained: Attributes | None = None
+        self._ending: Any = None
+        self.load(state)
+
+    def fit(self, loop: Stepping) -> None:
+        if not isinstance(loop, Loop):
+            raise InputError("A LightningModule trains one run at a time. Set sweep.stack=false.")
+        self._loop, project, records = loop, self._project, self._records()
+        bridge = mixed(Bridge, project.lightning.Callback)(project, loop, records, self._store)
+        if not bridge.going:
+            return
+        with self._trainer(loop.settings.trainer, records, bridge) as trainer:
+            bridge.attach(trainer, self._device)
+            if self._engine.compile:
+                _compile_parts(project.module)
+            reseed(self._device, project.seed, "setup")
+            try:
+                trainer.fit(project.module, datamodule=project.datamodule, ckpt_path=self._store.offer(training=True))
+            finally:
+                bridge.save_final()
+        self._trained, self._ending = bridge.replay.watched["objects"], self._store.ending()
+
+    def score(self, split: str) -> dict[str, float]:
+        """What the module logs over its `val` or `test` loader."""
+        project, records, part = self._project, self._records(), self._store.own_part()
+        trained = part and part["now"]["objects"]
+        if self._trained:  # as a new process would find it
+            self._trained.restore(trained, self._device, only="model")
+        with self._trainer(TrainerSettings(epochs=1), records) as trainer, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # `eval` leaves callbacks out
+
+            def loading(load: Stock) -> None:
+                if part and self._store.io.held:  # layers that only a fit's hooks make
+                    for path in set(part["late"]) - set(project.module.state_dict()):
+                        self._store.io.held["state_dict"].pop(path, None)
+                load()
+                for changes in (trained, self._ending):
+                    watch_objects(trainer).restore(changes, self._device)
+
+            after_setup(trainer, loading)
+            around(trainer.test_loop, "_evaluation_step", self._stop_if_interrupted)
+            reseed(self._device, project.seed, "setup")
+            run = trainer.test if split == "test" else trainer.validate
+            run(project.module, datamodule=project.datamodule, ckpt_path=self._store.offer(), verbose=False)
+        return records.pending.get(split, {})
+
+    def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
+        """The module's `forward`, whatever the mode: its losses exist only within its steps."""
+        module = self._project.module.to(self._device)
+        x = nest("x", {name: to_tensor(array, self._device) for name, array in batch.arrays.items()})
+        modes = {each: each.training for each in module.modules()}
+        try:
+            with torch.no_grad():
+                output = module.eval()(**x) if isinstance(x, dict) else module.eval()(x)
+        finally:
+            for each, training in modes.items():
+                each.training = training
+        return {name: snapshot(each) for name, each in flatten("prediction", output).items() if torch.is_tensor(each)}
+
+    def gradients(self, batch: Microbatch) -> tuple[Arrays, Arrays]:
+        raise InputError("A LightningModule computes its gradients itself, in training_step.")
+
+    def state(self) -> State:
+        """As last saved or loaded."""
+        return dict(self._store.state)
+
+    def load(self, state: State) -> None:
+        self._store.state = dict(state)
+        self._ending = self._store.ending() or self._ending  # the last checkpoint's holds for the best one too
+        # Layers that `setup` makes are not there yet; Lightning loads those.
+        self._project.module.load_state_dict(tensors_of(state), strict=False)
+
+    def _stop_if_interrupted(self, step: Stock) -> None:
+        step()
+        if self._loop and self._loop.interrupted:
+            raise ScoringInterrupted
+
+    def _records(self) -> Any:
+        return mixed(Records, self._project.lightning.loggers.Logger)(self._project.lightning, self._project.folder)
+
+    @contextlib.contextmanager
+    def _trainer(self, settings: TrainerSettings, records: Any, *first: Any) -> Iterator[Any]:
+        pl, engine = self._project.lightning, self._engine
+        callbacks = [*first, *make_callbacks(engine)]
+        arguments = self._project.trainer_arguments(engine, settings)
+        arguments |= strategy_for(pl, engine, self._device, self._project.seed)
+        arguments |= {"logger": records, "callbacks": callbacks, "plugins": [self._store.io]}
+        # The switch allows the user's ModelCheckpoint, but without one it adds Lightning's own.
+        arguments["enable_checkpointing"] = any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks)
+        # On a resume, the sanity check would disturb what callbacks have restored.
+        if self._store.has_checkpoint:
+            arguments["num_sanity_val_steps"] = 0
+        with running(pl, engine, **arguments) as trainer:
+            records.trainer = trainer
+            keep_dtypes(trainer)
+            yield trainer
+
+
+def _compile_parts(module: torch.nn.Module) -> None:
+    """Not the LightningModule itself, whose steps would take the compiler into `self.log`, where it fails."""
+    for child in module.children():
+        if isinstance(child, torch.nn.ModuleList | torch.nn.ModuleDict):
+            _compile_parts(child)
+        elif next(child.parameters(), None) is not None:
+            child.forward = _compiled(child.forward)
+
+
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    # Through a function of our own, since the compiler does not start in one of torch's, such as Sequential's.
+    return torch.compile(lambda *arguments, **options: forward(*arguments, **options))

@@ -1,0 +1,79 @@
+"""Lightning's own strategies, over the ranks and the process group that mlrun has set up."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from mlrun.engines.torch.ranks import RANKS
+from mlrun.engines.torch.trainer import mixed, plain_environment
+from mlrun.tasks.lightning.workers import KeepingWorkers
+
+if TYPE_CHECKING:
+    from mlrun.engines.torch.engine import TorchEngine
+
+
+def strategy_for(pl: Any, engine: "TorchEngine", device: torch.device, seed: int) -> dict[str, Any]:
+    """Trainer arguments."""
+    if RANKS.get().size == 1:
+        return {"strategy": mixed(KeepingWorkers, pl.strategies.SingleDeviceStrategy)(device)}
+    environment = mixed(_Launched, plain_environment(pl))()
+    environment.devices = engine.devices
+    # Stock DDP fails on a parameter that a step leaves unused, as each half of a GAN does.
+    kind = mixed(_Unfreezing, mixed(_WholeValidation, mixed(KeepingWorkers, pl.strategies.DDPStrategy)))
+    strategy = kind(cluster_environment=environment, find_unused_parameters=True)
+    strategy.seed = seed
+    return {"strategy": strategy, "devices": engine.devices, "num_nodes": engine.num_nodes}
+
+
+class _Launched:
+    devices: int
+    creates_processes_externally = True
+
+    def world_size(self) -> int:
+        return RANKS.get().size
+
+    def global_rank(self) -> int:
+        return RANKS.get().rank
+
+    def local_rank(self) -> int:
+        return RANKS.get().rank % self.devices
+
+    def node_rank(self) -> int:
+        return RANKS.get().rank // self.devices
+
+    def teardown(self) -> None:
+        """The environment is not Lightning's to clear."""
+
+
+class _Unfreezing:
+    """DDP averages only the gradients that it saw at the start, so a part unfrozen later would drift apart on ranks."""
+
+    lightning_module: Any
+    model: Any
+
+    def configure_ddp(self) -> None:
+        super().configure_ddp()  # type: ignore[misc]
+        self._averaged = self._trainable()
+
+    def training_step(self, *arguments: Any, **options: Any) -> Any:
+        trainable = self._trainable()
+        if trainable and trainable != self._averaged:
+            self.model._remove_autograd_hooks()
+            self.model = self.lightning_module
+            self.configure_ddp()
+        return super().training_step(*arguments, **options)  # type: ignore[misc]
+
+    def _trainable(self) -> list[int]:
+        return [id(each) for each in self.lightning_module.parameters() if each.requires_grad]
+
+
+class _WholeValidation:
+    """Every rank validates on all rows. Lightning's sampler would repeat some to even the shares, and skew metrics."""
+
+    lightning_module: Any
+    seed: int
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        ranks, trains = RANKS.get(), self.lightning_module.trainer.training
+        return {"num_replicas": ranks.size if trains else 1, "rank": ranks.rank if trains else 0, "seed": self.seed}

@@ -1,0 +1,136 @@
+"""Which metrics a run reports, and which value chooses its best checkpoint."""
+
+import dataclasses
+import functools
+import inspect
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mlrun.config.schema import Config, Target
+from mlrun.config.user_code import instantiate
+from mlrun.data.dataset import Dataset, nest
+from mlrun.errors import suggest
+from mlrun.graph import Arrays
+from mlrun.nn.metrics import METRICS, Metric
+from mlrun.optim.schedules import Mode, Plateau
+from mlrun.settings import SettingError
+from mlrun.training.scores import main_output
+from mlrun.training.terms import RESERVED, is_column_against_vector
+
+log = logging.getLogger(__name__)
+
+_AUTO = {"classification": ("accuracy",), "regression": ("mae", "rmse", "r2"), None: ()}
+
+
+def choose_metrics(config: Config, data: Dataset, sample: Arrays, known: Mapping[str, Any]) -> list[Metric]:
+    """`sample` holds one microbatch with the model's outputs for it."""
+    own = isinstance(config.loss, Target) or any(isinstance(each, Target) for each in config.metrics)
+    if own and is_column_against_vector(nest("prediction", sample), sample.get("y")):
+        log.warning(
+            "The model's output has shape (rows, 1) and y has (rows,). In your own loss or metric, take output[:, 0] "
+            "before combining them, or they broadcast to every pair of rows."
+        )
+    if config.metrics == "auto":
+        names = ("perplexity",) * (data.preprocessing.get("kind") == "text") + _AUTO[data.task]
+        metrics = [each for name in names if _fits(each := _built_in(name, data, sample), data, sample)]
+        return [metric for metric in metrics if f"term/{metric.name}" not in sample]
+    metrics = []
+    for index, item in enumerate(config.metrics):
+        key = f"metrics.{index}"
+        metric = _own_metric(item, key, known) if isinstance(item, Target) else _built_in(item, data, sample)
+        if "w" in sample and not metric.weighted:
+            log.warning("The metric %s is not weighted, since it has no argument sample_weight.", metric.name)
+        if not _fits(metric, data, sample):
+            raise SettingError(
+                key, f"is {metric.name}, which does not suit this model's output and targets. Remove it."
+            )
+        taken = [*RESERVED, *term_names(sample), *(each.name for each in metrics)]
+        if metric.name in taken or "/" in metric.name:
+            raise SettingError(key, f"cannot be named '{metric.name}'. Remove it, or give it another `name`.")
+        metrics.append(metric)
+    return metrics
+
+
+def _built_in(name: str, data: Dataset, sample: Arrays) -> Metric:
+    metric = METRICS[name]
+    if name == "f1" and data.positive is not None:
+        return dataclasses.replace(metric, score=functools.partial(metric.score, positive=data.positive))
+    if name == "perplexity" and "count" in sample and data.task != "regression" and not _fits(metric, data, sample):
+        return dataclasses.replace(metric, each=None, of_loss=True)  # the model pairs its logits and labels itself
+    return metric
+
+
+def describe_f1(metrics: Sequence[Metric], data: Any) -> dict[str, str]:
+    if not any(metric.name == "f1" and metric.task for metric in metrics) or len(data.classes) != 2:
+        return {}
+    return {"f1": f"of the class {data.classes[1 if data.positive is None else data.positive]!r} (data.positive)"}
+
+
+def term_names(outputs: Arrays) -> list[str]:
+    return [name.removeprefix("term/") for name in outputs if name.startswith("term/")]
+
+
+def _own_metric(target: Target, key: str, known: Mapping[str, Any]) -> Metric:
+    score = instantiate(Target({name: v for name, v in target.keys.items() if name != "name"}), key, known, takes=2)
+    if not callable(score):
+        raise SettingError(key, f"must give a function of (predictions, y), not {type(score).__name__}.")
+    own_name = None if isinstance(score, functools.partial) else getattr(score, "name", None)
+    snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", str(target).rpartition(".")[2]).lower()
+    return Metric(str(target.keys.get("name") or own_name or snake_case), score, weighted=_takes_weights(score))
+
+
+def _takes_weights(score: Any) -> bool:
+    try:
+        return "sample_weight" in inspect.signature(score).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def _fits(metric: Metric, data: Dataset, sample: Arrays) -> bool:
+    output = nest("prediction", sample)
+    if metric.of_loss:
+        return True
+    if output is None or metric.task is None:
+        return output is not None
+    if metric.task != data.task or "y" not in sample:
+        return False
+    shape, wanted = main_output(output).shape, sample["y"].shape
+    elementwise = shape in (wanted, (*wanted, 1)) or wanted == (*shape, 1)
+    if not data.classes:
+        return elementwise
+    return (elementwise and len(data.classes) == 2) or (shape[:-1] == wanted and shape[-1] >= len(data.classes))
+
+
+def choose_monitor(
+    config: Config, terms: Sequence[str], metrics: Sequence[Metric], has_validation: bool
+) -> tuple[str | None, Mode]:
+    trainer, schedule = config.trainer, config.scheduler
+    modes: dict[str, Mode | None] = {
+        **dict.fromkeys(terms),
+        "loss": "min",
+        **{each.name: each.mode for each in metrics},
+    }
+    known = [f"{split}/{name}" for split in ["train", *["val"] * has_validation] for name in modes]
+    monitor = trainer.monitor or ("val/loss" if has_validation else None)
+    if trainer.max_val_batches and not has_validation:
+        raise SettingError("trainer.max_val_batches", "does nothing, since there is no validation split. Remove it.")
+    if monitor is None:
+        if trainer.early_stop_patience or trainer.mode or isinstance(schedule, Plateau):
+            raise SettingError(
+                "trainer.monitor",
+                "is needed by early stopping, mode and plateau, and there is no validation split. "
+                "Set data.val_fraction, or trainer.monitor=train/loss.",
+            )
+        return None, "min"
+    monitor = f"val/{monitor}" if f"val/{monitor}" in known else monitor
+    if monitor not in known:
+        raise SettingError("trainer.monitor", f"is '{monitor}', which this run does not log. {suggest(monitor, known)}")
+    plateau_mode = schedule.mode if isinstance(schedule, Plateau) else None
+    mode = trainer.mode or modes[monitor.partition("/")[2]] or plateau_mode
+    if mode is None:
+        raise SettingError("trainer.mode", f"must say which way {monitor} is better. Set it to min or max.")
+    if plateau_mode not in (None, mode):
+        raise SettingError("scheduler.mode", f"is {plateau_mode}, but {monitor} is monitored as {mode}. Remove it.")
+    return monitor, mode

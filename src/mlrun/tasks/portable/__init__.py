@@ -1,0 +1,1 @@
+"""An mlrun.nn.Module, which every engine can run."""

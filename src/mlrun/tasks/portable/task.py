@@ -1,0 +1,116 @@
+"""The Task of a portable model: traced into a Program, or with `engine.trace=false` run as Python on NumPy."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+from mlrun import nn
+from mlrun.autograd import Tensor
+from mlrun.config.schema import Config, Target
+from mlrun.data.dataset import SPLITS
+from mlrun.data.source import Batches, Microbatch
+from mlrun.engines.numpy.engine import NumpyEngine
+from mlrun.errors import users_code
+from mlrun.graph import Program, State, UpdateProgram
+from mlrun.optim.rules import Rule
+from mlrun.optim.update import Update
+from mlrun.settings import SettingError
+from mlrun.tasks.batched import Batched, Compiled, sample_of
+from mlrun.tasks.building import starting_weights, with_cycled_momentum
+from mlrun.tasks.loss_checks import LossProbe, require_rows_apart
+from mlrun.tasks.portable.eager import EagerSession
+from mlrun.tasks.portable.forward import Forward
+from mlrun.tasks.portable.tracing import traced_program, untraced_program
+from mlrun.tasks.task import SteppedTask
+from mlrun.training.engine import Session
+from mlrun.training.stackable import stack_key, stack_limit
+
+
+@dataclass(frozen=True, kw_only=True)
+class PortableTask(SteppedTask):
+    tier = "portable"
+    forward: Forward
+
+    def __post_init__(self) -> None:
+        if self.program:
+            self.engine.check(self.program)
+
+    @property
+    def program(self) -> Program | None:
+        """None if the model is not traced."""
+        return self.feed.program if isinstance(self.feed.program, Program) else None
+
+    def stack_key(self) -> Hashable | None:
+        return stack_key(self.feed, self.config.trainer)
+
+    def stack_limit(self) -> int:
+        return stack_limit(self.engine, self.program) if self.program else 1
+
+    @contextlib.contextmanager
+    def open(self, state: State) -> Iterator[Session]:
+        if self.program:
+            with self.engine.open(self.program, state) as session:
+                yield session
+        else:
+            assert isinstance(self.engine, NumpyEngine)
+            with self.engine.running(()):
+                yield EagerSession(self.feed.program, self.forward, state)
+
+
+def portable_task(parts: Batched) -> PortableTask:
+    forward = Forward(parts.model, parts.loss, parts.config.dtype, parts.source.data.ignore_index)
+    config, weights = starting_weights(parts.config, forward.weights(), parts.fresh, parts.model)
+    compiled = _compile(forward, weights, parts.source, with_cycled_momentum(config), parts.engine.traces)
+    return PortableTask(**parts.task_fields(config, compiled), forward=forward)
+
+
+def _compile(forward: Forward, weights: State, source: Batches, config: Config, trace: bool) -> Compiled:
+    for section in ("optimizer", "scheduler"):
+        if isinstance(getattr(config, section), Target):
+            raise SettingError(f"{section}._target_", f"is only for a torch.nn.Module. Name one of mlrun's {section}s.")
+    assert isinstance(config.optimizer, Rule)
+    source.filled, forward.row_is_leftover = _fillable(forward, config), source.microbatch_size > 1
+    with users_code("The model cannot run on a batch of this data"):
+        batch = source.draw(0).microbatches[0]
+        # This also gives the model its starting weights.
+        sample = sample_of(
+            batch,
+            forward.run("train", weights, batch)[0],
+            None if forward.predicted is None else forward.predicted.data,
+        )
+        if forward.count_is_inferred:
+            if loss := forward.loss:
+                require_rows_apart(lambda output, y: loss(Tensor(output), Tensor(y)), sample)
+            LossProbe(lambda part: forward.run("eval", weights, part)[0], source).check()
+        built: tuple[UpdateProgram, Update, State]
+        if trace:
+            built = traced_program(
+                forward, lambda mode: _samples(source, mode, config), config.optimizer, config.trainer
+            )
+        else:
+            built = untraced_program(forward, config.optimizer, config.trainer)
+    return Compiled(*built, sample)
+
+
+def _fillable(forward: Forward, config: Config) -> tuple[str, ...]:
+    """Filling saves tracing each size. Only of mlrun's own models and losses is it known that rows stay apart."""
+    if isinstance(config.model, Target) or isinstance(config.loss, Target):
+        return ()
+    normalizes = any(isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d) for _, each in forward.model.named_modules())
+    return ("val", "test") if normalizes else SPLITS
+
+
+def _samples(source: Batches, mode: str, config: Config) -> Iterator[tuple[Microbatch, Microbatch]]:
+    """For each size of microbatch that `mode` meets, two of that size with different rows."""
+    picks = source.picks(0)
+    if mode == "train":
+        picks += source.picks(source.steps_per_epoch - 1)
+    else:
+        picks = picks[:1]
+        for split in source.scored_splits:
+            for most in (None, config.trainer.max_val_batches):
+                scored = source.scoring_picks(split, most)
+                picks += scored[:1] + scored[-1:]
+    for pick in {len(pick.rows): pick for pick in reversed(picks)}.values():
+        others = (pick.rows + 1) % len(source.data.splits[pick.key.split])
+        yield source.read(pick), source.read(pick._replace(rows=others))

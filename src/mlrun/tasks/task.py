@@ -1,0 +1,151 @@
+"""The base of every Task, and of those whose steps mlrun takes itself."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+from mlrun.config.files import to_yaml
+from mlrun.config.interpolation import as_written
+from mlrun.config.schema import Config, Target
+from mlrun.data.source import Batches, Microbatch
+from mlrun.graph import State
+from mlrun.optim.schedules import Mode, Plateau
+from mlrun.runs.checkpoint import Checkpoint
+from mlrun.tasks.metrics import describe_f1
+from mlrun.training.engine import Engine, Session
+from mlrun.training.feed import Feed
+from mlrun.training.loop import Logger, Loop, LoopSettings
+from mlrun.training.step_loop import StepLoop
+
+
+class Data(Protocol):
+    """What a run records of its data."""
+
+    def fingerprint(self) -> str: ...
+
+    def document(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    tier: ClassVar[str]  # as it is printed and recorded
+    # False where the model makes layers only as it trains, so that a checkpoint holds more than `state`.
+    state_is_complete: ClassVar[bool] = True
+
+    config: Config  # with all that followed from the data or the machine filled in
+    engine: Engine
+    data: Data
+    loop_settings: LoopSettings
+    state: State  # before the first step
+
+    def describe(self) -> dict[str, str]:
+        """What is printed at launch."""
+        raise NotImplementedError
+
+    def open(self, state: State) -> AbstractContextManager[Session]:
+        raise NotImplementedError
+
+    def start_loop(self, logger: Logger, checkpoint: Checkpoint | None = None) -> Loop:
+        return Loop(self.loop_settings, logger, checkpoint)
+
+    def evaluate(self, session: Session, split: str, loop: Loop | None = None) -> dict[str, float]:
+        """The loss and metrics over `val` or `test`. It raises ScoringInterrupted once `loop` is interrupted."""
+        raise NotImplementedError
+
+    def stack_key(self) -> Hashable | None:
+        """Equal for tasks that, on the same data, can train as one stack. None for one that can be in no stack."""
+
+    def stack_limit(self) -> int:
+        """How many such tasks one stack should hold."""
+        return 1
+
+    def for_dry_run(self) -> "Task":
+        """With as brief a validation as it can have."""
+        settings = self.loop_settings
+        brief = dataclasses.replace(settings, trainer=dataclasses.replace(settings.trainer, max_val_batches=1))
+        return dataclasses.replace(self, loop_settings=brief)
+
+    def serving(self, rank: int = 0, ranks: int = 1) -> AbstractContextManager[None]:
+        """Surrounds training: starts any loader workers, and reads only what this rank needs."""
+        return contextlib.nullcontext()
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return self.data.fingerprint()
+
+    @functools.cached_property
+    def tree(self) -> dict[str, Any]:
+        return self.config.tree()
+
+    def settings(self) -> dict[str, Any]:
+        """The config as the run records it: what took effect, and no name."""
+        return self.tree | {"run_id": None}
+
+    def config_file(self) -> bytes:
+        return to_yaml(as_written(self.settings())).encode()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SteppedTask(Task):
+    """mlrun's driver trains it, with the batches and hyperparameters of its Feed."""
+
+    feed: Feed
+
+    def describe(self) -> dict[str, str]:
+        config, settings, trainer = self.config, self.loop_settings, self.config.trainer
+        size = sum(self.state[name].size for name in settings.trainable)
+        parts = "" if trainer.microbatch_size == trainer.batch_size else f" in parts of {trainer.microbatch_size}"
+        epochs = settings.total_steps / settings.steps_per_epoch
+        length = f"{epochs:.4g} {'epoch' if epochs == 1 else 'epochs'}, {settings.total_steps:,} steps"
+        rate = getattr(config.scheduler, "max_lr", None) or self.feed.run_schedule.lr
+        best = f"{settings.mode} {settings.monitor}"
+        return {
+            "engine": f"{self.engine}, {config.dtype}",
+            "model": f"{section_name(config.model)} ({self.tier} tier), {size:,} trained values",
+            "data": f"{section_name(config.data)}: {self.data}",
+            "training": f"{self._loss_name()}, {section_name(config.optimizer)} at {rate:g}, {self._schedule_name()}",
+            "length": f"{length} of batch {trainer.batch_size}{parts}",
+            "best": best if settings.monitor else "the last, since there is no validation split",
+            **describe_f1(self.feed.metrics, self.data),
+        }
+
+    def start_loop(self, logger: Logger, checkpoint: Checkpoint | None = None) -> StepLoop:
+        return StepLoop(self.loop_settings, self.feed, logger, checkpoint)
+
+    def evaluate(self, session: Session, split: str, loop: Loop | None = None) -> dict[str, float]:
+        return self.feed.score(
+            session.forward_all(loop.scoring(split) if isinstance(loop, StepLoop) else self.scoring(split))
+        )
+
+    def scoring(self, split: str) -> Iterator[Microbatch]:
+        return self.feed.scoring(split, self.config.trainer.max_val_batches if split == "val" else None)
+
+    def for_dry_run(self) -> Task:
+        # One batch may be of a size that the real run does not meet, and so has no Graph.
+        trainer, sizes = self.config.trainer, self.feed.program.graphs("eval")
+        return super().for_dry_run() if len(sizes) < 2 and trainer.microbatch_size == trainer.batch_size else self
+
+    def serving(self, rank: int = 0, ranks: int = 1) -> AbstractContextManager[None]:
+        source = self.feed.source
+        return source.serving(rank, ranks) if isinstance(source, Batches) else contextlib.nullcontext()
+
+    def _loss_name(self) -> str:
+        return f"{section_name(self.config.loss)} loss"
+
+    def _schedule_name(self) -> str:
+        return str(self.feed.run_schedule)
+
+
+def loop_settings_for(config: Config, feed: Feed, monitor: str | None, mode: Mode) -> LoopSettings:
+    source, run_schedule = feed.source, feed.run_schedule
+    plateau = run_schedule.schedule if isinstance(run_schedule.schedule, Plateau) else None
+    length = source.steps_per_epoch, run_schedule.total_steps
+    return LoopSettings(config.trainer, *length, source.scored_splits, monitor, mode, feed.program.trainable, plateau)
+
+
+def section_name(section: Any) -> str:
+    return str(section) if isinstance(section, Target) else section.name

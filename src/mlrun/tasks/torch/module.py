@@ -1,0 +1,198 @@
+"""The torch tier: a user's torch.nn.Module with its loss, called as it is."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from mlrun import autograd
+from mlrun.autograd.tracing import Tracer, trace
+from mlrun.data.dataset import flatten, nest
+from mlrun.data.source import Microbatch
+from mlrun.engines.torch.arrays import convert_module, input_dtype, to_numpy
+from mlrun.engines.torch.attributes import Attributes
+from mlrun.engines.torch.devices import reseed, to_tensor
+from mlrun.engines.torch.lowering import Lowered, Tensors
+from mlrun.engines.torch.torch_optimizer import TorchOptimizerSpec
+from mlrun.graph import State
+from mlrun.tasks.torch.counting import Counting
+from mlrun.training.modes import kept_in_eval, set_mode
+from mlrun.training.scores import main_output
+from mlrun.training.terms import Reducer, Weighted, apply_loss, is_plain_mean, named_terms, objective, split_own_loss
+
+
+class UserModule:
+    """Without a `loss`, the module computes its own."""
+
+    def __init__(
+        self, module: torch.nn.Module, loss: Callable[[Any, Any], Any] | None, dtype: str, ignore_index: int | None
+    ) -> None:
+        self.dtype: torch.dtype = getattr(torch, dtype)
+        self.module, self.loss, self.own = convert_module(module, self.dtype), loss, TorchOptimizerSpec()
+        if isinstance(loss, torch.nn.Module):
+            convert_module(loss, self.dtype)
+        self.row_is_leftover = False  # whether a microbatch of one row is the exception
+        # Whether the loss is one mean that states no count, and whether any mean in it may then give the count.
+        self.count_is_inferred, self.follows_means = not isinstance(loss, BuiltInLoss), True
+        # Of the last call: whether it gave such a mean, and the targets of its cross-entropy.
+        self.last_was_plain_mean = False
+        self.predicted: Tensor | None = None
+        self._reducer = Reducer(Tensor, self.dtype, torch.where, ignore_index)
+        self._kept_in_eval = kept_in_eval(module)
+        self.device, self._mode = torch.device("cpu"), ""
+        self._call: Callable[..., Any] = module
+        self._find_tensors()
+        self._watch_attributes()
+
+    def place(self, device: torch.device, compiled: bool = False) -> None:
+        self.device, self._mode = device, ""
+        self.module.to(device)
+        if isinstance(self.loss, torch.nn.Module):
+            self.loss.to(device)
+        self._call = torch.compile(self.module) if compiled else self.module
+        self._find_tensors()
+
+    def materialize(self, batch: Microbatch) -> None:
+        """Lazy layers make their parameters when they first see a batch."""
+        if any(map(torch.nn.parameter.is_lazy, self.tensors().values())):
+            with torch.no_grad():
+                self.run("eval", batch, {})
+            self._find_tensors()
+            self._watch_attributes()
+
+    def tensors(self) -> Tensors:
+        return {**self.parameters, **self._buffers()}
+
+    def weights(self) -> State:
+        return {name: to_numpy(tensor) for name, tensor in self.tensors().items()}
+
+    def run(self, mode: str, batch: Microbatch, instead: Mapping[str, Tensor]) -> Tensors:
+        if mode != self._mode or self.module.training != (mode == "train"):
+            self._mode = mode
+            set_mode(self.module, mode == "train", self._kept_in_eval)
+        # Copies, since the user's code may write to its inputs.
+        inputs = {name: to_tensor(np.array(array), self.device) for name, array in batch.arrays.items()}
+        x, y = self._as_model_takes(inputs, "x"), nest("y", inputs)
+        reseed(self.device, *batch.key, "forward")
+        counting = Counting(self.follows_means)
+        watching = counting if self.count_is_inferred and mode != "predict" else contextlib.nullcontext()
+        with self._surroundings(instead) as written, self._leftover_norms(mode, batch):
+            if self.loss is None:
+                given = () if y is None else (self._as_model_takes(inputs, "y"),)
+                with watching:
+                    returned = self._call(*given, **x) if isinstance(x, dict) else self._call(x, *given)
+                terms, output = split_own_loss(returned)
+            else:
+                output = self._call(**x) if isinstance(x, dict) else self._call(x)
+                with watching:
+                    terms = {} if mode == "predict" else apply_loss(self.loss, output, y)
+        outputs = {} if mode == "predict" else self._terms(terms, inputs, counting)
+        for name, value in flatten("prediction", tuple(output) if isinstance(output, list) else output).items():
+            if isinstance(value, Tensor) and value.shape[:1] == (batch.rows,):
+                outputs[name] = value
+        if mode == "train":
+            outputs |= objective(outputs, inputs["weight"]) | written
+            # A mean over nothing is NaN, and so may its gradient be.
+            if "divisor" in outputs and not isinstance(terms, Weighted) and not outputs["divisor"]:
+                outputs["objective"] = outputs["objective"].detach()
+        return outputs
+
+    def _terms(self, returned: Any, inputs: Tensors, counting: Counting) -> Tensors:
+        observed = None if isinstance(returned, Weighted) else counting.count_of(named_terms(returned)["loss"])
+        outputs = self._reducer.outputs(returned, inputs, observed)
+        self.predicted, self.last_was_plain_mean = counting.predicted, is_plain_mean(returned)
+        return outputs
+
+    def _as_model_takes(self, inputs: Tensors, part: str) -> Any:
+        dtype = self._input_dtype
+        return nest(part, {name: each.to(dtype) if each.is_floating_point() else each for name, each in inputs.items()})
+
+    def _find_tensors(self) -> None:
+        self.parameters: Tensors = {f"model/{path}": tensor for path, tensor in self.module.named_parameters()}
+        persistent = self.module.state_dict(keep_vars=True)
+        self._buffer_places = {
+            f"model/{path}": (self.module.get_submodule(path.rpartition(".")[0]), path.rpartition(".")[2])
+            for path, _ in self.module.named_buffers()
+            if path in persistent
+        }
+        self._input_dtype = input_dtype(self.module, self.dtype)
+
+    def _watch_attributes(self) -> None:
+        roots = {"model": self.module} | ({} if isinstance(self.loss, BuiltInLoss | None) else {"loss": self.loss})
+        self.attributes = Attributes(roots, skip=lambda owner, name, value: name == "training")
+
+    def _buffers(self) -> Tensors:
+        return {name: getattr(*place) for name, place in self._buffer_places.items()}
+
+    @contextlib.contextmanager
+    def _leftover_norms(self, mode: str, batch: Microbatch) -> Iterator[None]:
+        """A row that is left over at the end of a batch has no statistics, so BatchNorm uses the running ones."""
+        if mode != "train" or batch.rows > 1 or not self.row_is_leftover:
+            yield
+            return
+
+        def use_running(norm: Any, given: tuple[Tensor, ...]) -> None:
+            norm.training = norm.training and given[0].numel() > norm.num_features
+
+        norms = [each for each in self.module.modules() if isinstance(each, _BatchNorm)]
+        with contextlib.ExitStack() as hooks:
+            for norm in norms:
+                hooks.enter_context(norm.register_forward_pre_hook(use_running))
+                hooks.callback(setattr, norm, "training", norm.training)
+            yield
+
+    @contextlib.contextmanager
+    def _surroundings(self, instead: Mapping[str, Tensor]) -> Iterator[Tensors]:
+        """The module writes to copies of its buffers, which are reported, so that only an update changes them."""
+        buffers, default, written = self._buffers(), torch.get_default_dtype(), Tensors()
+        if any(map(torch.nn.parameter.is_lazy, buffers.values())):
+            buffers = {}
+        parameters = {name: self.parameters[name].data for name in instead if name in self.parameters}
+        for name, data in parameters.items():
+            self.parameters[name].data = instead[name].to(data.dtype)
+        for name, tensor in buffers.items():
+            setattr(*self._buffer_places[name], instead.get(name, tensor).detach().to(tensor.dtype, copy=True))
+        torch.set_default_dtype(self.dtype)
+        try:
+            yield written
+        finally:
+            torch.set_default_dtype(default)
+            for name, data in parameters.items():
+                self.parameters[name].data = data
+            for name, tensor in buffers.items():
+                written[name] = getattr(*self._buffer_places[name]).detach()
+                setattr(*self._buffer_places[name], tensor)
+        for name, tensor in written.items():
+            if tensor.shape != buffers[name].shape:
+                raise ValueError(f"the buffer {name} changes shape. If it is a cache, register it as not persistent.")
+
+
+class BuiltInLoss:
+    """One of mlrun's losses on torch tensors. It is traced for each shape, so that it is written only once."""
+
+    def __init__(self, per_example: Callable[[Any, Any], Any], dtype: str) -> None:
+        self._per_example, self._dtype = per_example, dtype
+        self._lowered = functools.lru_cache(256)(self._lower)
+
+    def __call__(self, output: Any, y: Tensor) -> Tensor | Weighted:
+        output = main_output(tuple(output) if isinstance(output, list) else output)
+        if not isinstance(output, Tensor):
+            raise TypeError(f"the model must return a Tensor, or a tuple or dict of them, not {type(output).__name__}")
+        if output.is_complex():
+            raise TypeError("the model's output is complex, which this loss cannot take. Give a loss._target_.")
+        lowered = self._lowered(output.shape, y.shape, str(y.dtype).removeprefix("torch."), y.device)
+        found = lowered({"output": output.to(getattr(torch, self._dtype)), "y": y})
+        return Weighted(**found) if "counts" in found else found["losses"]
+
+    def _lower(self, shape: torch.Size, y_shape: torch.Size, y_dtype: str, device: torch.device) -> Lowered:
+        def record(tracer: Tracer) -> dict[str, autograd.Tensor]:
+            output = tracer.declare("output", autograd.Tensor(np.zeros(shape, self._dtype)))
+            loss = self._per_example(output, tracer.declare("y", autograd.Tensor(np.zeros(y_shape, y_dtype))))
+            return loss._asdict() if isinstance(loss, Weighted) else {"losses": loss}
+
+        return Lowered(trace(record), device)

@@ -1,0 +1,184 @@
+"""The Task of a torch.nn.Module, and its rehearsal at launch."""
+
+import contextlib
+import dataclasses
+import inspect
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from mlrun.config.schema import Config, Target
+from mlrun.config.user_code import instantiate
+from mlrun.data.source import Batches, Microbatch
+from mlrun.engines.torch.accumulation import cannot_carry, changed_tensors
+from mlrun.engines.torch.arrays import load_weights, to_numpy
+from mlrun.engines.torch.attributes import say_unsaved
+from mlrun.engines.torch.devices import HALVES, autocast, occupying, snapshot
+from mlrun.engines.torch.engine import TorchEngine
+from mlrun.engines.torch.torch_optimizer import TorchOptimizerSpec, rate_holder
+from mlrun.errors import InputError, users_code
+from mlrun.graph import Arrays, State
+from mlrun.optim.rules import SGD, Rule
+from mlrun.optim.schedules import OneCycle
+from mlrun.settings import SettingError
+from mlrun.tasks.batched import Batched, Compiled, sample_of
+from mlrun.tasks.building import starting_weights, with_cycled_momentum
+from mlrun.tasks.loss_checks import LossProbe, require_rows_apart
+from mlrun.tasks.task import SteppedTask
+from mlrun.tasks.torch.module import BuiltInLoss, UserModule
+from mlrun.tasks.torch.schedulers import own_scheduler
+from mlrun.tasks.torch.session import ModuleSession
+from mlrun.training.engine import Session
+from mlrun.training.modes import carried_buffers
+from mlrun.training.updating import plan_update, update_program
+
+log = logging.getLogger(__name__)
+
+_SCORED = ("term/loss", "count")
+_CANNOT_RUN = "The model cannot run on a batch of this data"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchTask(SteppedTask):
+    tier = "torch"
+    engine: TorchEngine
+    module: UserModule
+
+    def __post_init__(self) -> None:
+        self.engine.check_stepping(self.config.dtype)
+
+    @contextlib.contextmanager
+    def open(self, state: State) -> Iterator[Session]:
+        with occupying(self.engine) as device:
+            yield ModuleSession(self.engine, self.feed.program, self.module, state, device)
+
+    def _schedule_name(self) -> str:
+        own = self.module.own
+        return f"{self.config.scheduler} by {own.interval}" if own.scheduler else super()._schedule_name()
+
+
+def torch_task(parts: Batched) -> TorchTask:
+    module = _wrap(parts.model, parts.loss, parts.source, parts.config, parts.source.data.ignore_index)
+    config, weights = starting_weights(parts.config, module.weights(), parts.fresh, parts.model)
+    compiled = _compile(module, weights, parts.source, with_cycled_momentum(config), parts.known, parts.fresh)
+    return TorchTask(**parts.task_fields(config, compiled, module.own.plateau_mode), module=module)
+
+
+def _wrap(
+    model: Any, loss: Callable[[Any, Any], Any] | None, source: Batches, config: Config, ignore_index: int | None
+) -> UserModule:
+    if not isinstance(config.engine, TorchEngine):
+        raise SettingError("engine", "must be torch for a torch.nn.Module. Use engine=torch.")
+    if isinstance(loss, torch.nn.Module) and any(each.requires_grad for each in loss.parameters()):
+        raise SettingError("loss", "has parameters that would not be trained. Freeze them, or move them to the model.")
+    if loss is not None and not isinstance(config.loss, Target):
+        loss = BuiltInLoss(loss, config.dtype)
+    with users_code(_CANNOT_RUN):
+        module = UserModule(model, loss, config.dtype, ignore_index)
+        module.row_is_leftover = source.microbatch_size > 1
+        module.materialize(source.draw(0).microbatches[0])
+    return module
+
+
+def _compile(
+    module: UserModule, weights: State, source: Batches, config: Config, known: Mapping[str, Any], fresh: bool
+) -> Compiled:
+    assert isinstance(config.engine, TorchEngine)
+    with users_code(_CANNOT_RUN), occupying(config.engine) as device, autocast(config.engine, device):
+        module.place(device)
+        load_weights(module.tensors(), weights, module.dtype)
+        sample = _rehearse(module, source, weights, config.engine)
+        module.attributes.restore(None, device)
+    trained = {name: tensor.requires_grad for name, tensor in module.parameters.items()}
+    optimizer, sample_optimizer = _own_optimizer(config, module, known)
+    rule = config.optimizer if isinstance(config.optimizer, Rule) else SGD(lr=float(sample_optimizer.defaults["lr"]))
+    update = plan_update(rule, config.trainer, weights, trained, [name for name in weights if name not in trained])
+    for path in {name.removeprefix("model/") for name in trained} - update.trained.keys():
+        module.parameters[f"model/{path}"].requires_grad_(False)  # which spares their backward pass
+    if any(module.parameters[f"model/{path}"].dtype in HALVES for path in update.trained):
+        log.warning(
+            "The model's weights are trained in half precision, as it was built, where small updates are rounded away. "
+            "Build it in float32 and set engine.precision=bf16-mixed to keep them."
+        )
+    parts = TorchOptimizerSpec()
+    if isinstance(config.scheduler, Target):
+        epochs = math.ceil(config.trainer.total_steps(source.steps_per_epoch) / source.steps_per_epoch)
+        parts = own_scheduler(config.scheduler, sample_optimizer, known, epochs if fresh else None)
+    module.own = dataclasses.replace(parts, optimizer=optimizer, update=update)
+    program, state = update_program(update, weights, config.dtype)
+    return Compiled(program, update, state, sample)
+
+
+def _rehearse(module: UserModule, source: Batches, weights: State, engine: TorchEngine) -> Arrays:
+    """Runs the model on the first and the last microbatch of an epoch, and returns the first with its outputs."""
+    batch = source.draw(0).microbatches[0]
+    outputs = module.run("train", batch, {})
+    if not outputs["objective"].requires_grad and ("divisor" not in outputs or outputs["divisor"]):
+        raise ValueError("the loss depends on no parameter that requires a gradient")
+    if module.device.type == "cuda" and engine.deterministic and outputs["objective"].requires_grad:
+        outputs["objective"].backward()  # which shows whether its kernels are repeatable
+        module.module.zero_grad()
+    if engine.processes > 1:
+        _require_no_state(module, outputs, weights)
+    arrays = {name: snapshot(each) for name, each in outputs.items() if not name.startswith("model/")}
+    sample = sample_of(batch, arrays, None if module.predicted is None else snapshot(module.predicted))
+    del outputs  # and with them the activations
+    module.count_is_inferred = module.last_was_plain_mean
+    last = source.picks(source.steps_per_epoch - 1)[-1]
+    if last.real == 1:
+        with users_code(
+            "An epoch ends with a batch of one row. Set trainer.drop_last=true, as the model cannot take it"
+        ):
+            module.run("train", source.read(last), {})
+    say_unsaved(module.attributes.unsaved())
+    if module.count_is_inferred:
+        _probe_loss(module, source, sample, engine)
+    return sample
+
+
+def _require_no_state(module: UserModule, outputs: Mapping[str, torch.Tensor], weights: State) -> None:
+    written = {name: outputs[name] for name in carried_buffers(name for name in outputs if name.startswith("model/"))}
+    changed = changed_tensors(module.tensors(), written)
+    changed += [name for name, each in module.parameters.items() if to_numpy(each).tobytes() != weights[name].tobytes()]
+    if changed:
+        raise InputError(cannot_carry(changed[0]))
+
+
+def _probe_loss(module: UserModule, source: Batches, sample: Arrays, engine: TorchEngine) -> None:
+    def score(batch: Microbatch) -> Arrays:
+        with torch.no_grad():
+            return {name: snapshot(each) for name, each in module.run("eval", batch, {}).items() if name in _SCORED}
+
+    def loss(output: np.ndarray, y: np.ndarray) -> Any:
+        assert module.loss is not None
+        return module.loss(*(torch.tensor(each, device=module.device) for each in (output, y)))
+
+    if module.loss:
+        require_rows_apart(loss, sample)
+    rounded = engine.precision or any(each.dtype in HALVES for each in module.parameters.values())
+    probe = LossProbe(score, source, tolerance=3e-2 if rounded else 1e-3)
+    module.follows_means = probe.counts_add_up()
+    probe.check()
+
+
+def _own_optimizer(config: Config, module: UserModule, known: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The function that makes the user's optimizer, if there is one, and an optimizer to try their scheduler on."""
+    if not isinstance(config.optimizer, Target):
+        # Only where it is needed, since a first torch optimizer takes a second to import the compiler.
+        return None, rate_holder(config.optimizer.lr) if isinstance(config.scheduler, Target) else None
+    if isinstance(config.scheduler, OneCycle) and config.scheduler.cycle_momentum:
+        raise SettingError("scheduler.cycle_momentum", "acts only on mlrun's optimizers. Set it to false.")
+    make = instantiate(Target({**config.optimizer.keys, "_partial_": True}), "optimizer", known)
+    with users_code(f"optimizer: {config.optimizer} failed"):
+        optimizer = make([each for each in module.parameters.values() if each.requires_grad])
+    if not isinstance(optimizer, torch.optim.Optimizer) or "lr" not in optimizer.defaults:
+        raise SettingError("optimizer._target_", f"must give a torch optimizer, not {type(optimizer).__name__}.")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise SettingError("optimizer._target_", "needs a closure. Use it from a LightningModule.")
+    return make, optimizer
