@@ -12,6 +12,7 @@ from mlrun.config.overrides import Override
 from mlrun.config.schema import AutoEngine, Config, check_config
 from mlrun.settings import Origin, absolute_path, build, origin_of
 from mlrun.sweep.plan import Plan, Point, trial_name
+from mlrun.tasks.kinds import Kind
 
 
 def overrides_at(plan: Plan, point: Point, number: int) -> tuple[list[Override], list[Override]]:
@@ -75,10 +76,12 @@ def with_threads(config: Config, threads: int) -> Config:
     return dataclasses.replace(config, engine=dataclasses.replace(engine, threads=threads))
 
 
-def layout_of(config: Config, portable: bool) -> dict[str, Any]:
-    """What one run needs of a machine. `engine: auto` takes NumPy for a model that is known to be `portable`."""
+def layout_of(config: Config, kind: Kind | None) -> dict[str, Any]:
+    """What one run needs of a machine. With an unknown `kind`, `engine: auto` may turn out to be torch."""
     keys = engine_keys(config)
-    may_be_torch = keys["name"] == "torch" or (keys["name"] == "auto" and not portable)
+    may_be_torch = keys["name"] == "torch" or (
+        keys["name"] == "auto" and (kind is None or kind.default_engine == "torch")
+    )
     return {
         "devices": int(keys.get("devices", 1)),
         "nodes": int(keys.get("num_nodes", 1)),

@@ -22,9 +22,10 @@ from mlrun.settings import Origin, SettingError, build, check, origin_of
 from mlrun.sweep.axis import CASES, Axis
 from mlrun.sweep.configs import config_at, layout_of, name_of, overrides_at
 from mlrun.sweep.plan import FORMAT, Plan, Point, as_arguments, size_of, trial_name
-from mlrun.sweep.preflight import Preflight, is_program, model_tier, preflight
+from mlrun.sweep.preflight import Preflight, preflight
 from mlrun.sweep.ranking import no_validation, shared_monitor
 from mlrun.sweep.spaces import flatten, read_space
+from mlrun.tasks.kinds import kind_of, trains_on_rollouts
 
 log = logging.getLogger(__name__)
 
@@ -175,7 +176,7 @@ def _validated(plan: Plan, conf: str | None, fixed: list[Override], checks: Pref
             name = "A trial" if plan.sampler == "tpe" else f"Trial {trial_name(number)}"
             raise InputError(f"{name} ({as_arguments(plan.settings(point, number))}): {error}") from error
         first = first or config
-        layouts += [layout] if (layout := layout_of(config, model_tier(config) == "portable")) not in layouts else []
+        layouts += [layout] if (layout := layout_of(config, kind_of(config))) not in layouts else []
         if number % plan.repeats == 0:
             unlike.setdefault(_scoring(config), config)
     assert first
@@ -184,7 +185,7 @@ def _validated(plan: Plan, conf: str | None, fixed: list[Override], checks: Pref
     if isinstance(first.launcher, Slurm) and len({(each["devices"], each["nodes"]) for each in layouts}) > 1:
         raise InputError("On Slurm all trials need the same engine.devices and num_nodes. Start a sweep for each.")
     # A program has no rows to memorise: its loss is the cost of fresh rollouts.
-    needs_validation = size_of(plan.axes) > 1 and not is_program(first)
+    needs_validation = size_of(plan.axes) > 1 and not trains_on_rollouts(first)
     unvalidated = any(isinstance(each.data, DataSettings) and each.data.val_fraction == 0 for each in unlike.values())
     if needs_validation and unvalidated and not first.trainer.monitor:
         raise no_validation()

@@ -1,19 +1,16 @@
 """Checks on a config that will run later or elsewhere. The user's modules are imported, but nothing is called."""
 
 import contextlib
-import inspect
 import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlrun import nn
 from mlrun.config.schema import Config, Target
-from mlrun.config.user_code import check_call, imported_files, importing_from, locate
+from mlrun.config.user_code import check_call, imported_files, importing_from
 from mlrun.settings import SettingError
 from mlrun.tasks.init_from import weights_file
-from mlrun.tasks.kinds import Tier, tier_of
 from mlrun.tasks.user_data import arguments_of
 
 
@@ -50,35 +47,6 @@ class Preflight:
 def preflight(roots: Sequence[Path]) -> Iterator[Preflight]:
     with contextlib.ExitStack() as stack:
         yield Preflight(roots, stack)
-
-
-def is_program(config: Config) -> bool:
-    """Whether it trains on rollouts, and so has no rows."""
-    return not isinstance(config.data, Target) and config.data.name == "rollouts"
-
-
-def model_tier(config: Config) -> Tier | None:
-    """None if only building the model would tell. The user's code must be importable."""
-    if not isinstance(config.model, Target) or is_program(config):
-        return "portable"
-    named = locate(str(config.model), "model._target_")
-    if isinstance(named, type):
-        return tier_of(named)
-    if not inspect.isfunction(named):
-        return None
-    # A factory builds from what it can name.
-    names = {*named.__code__.co_names}
-    libraries = names | {_library_of(value) for value in named.__globals__.values()}
-    tiers = {tier_of(value) for name, value in named.__globals__.items() if name in names and isinstance(value, type)}
-    if "lightning" in tiers:
-        return "lightning"
-    is_portable = "portable" in tiers or any(value is nn for value in named.__globals__.values())
-    return "portable" if is_portable and "torch" not in tiers | libraries else None
-
-
-def _library_of(value: object) -> str:
-    name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
-    return str(name).partition(".")[0]
 
 
 @contextlib.contextmanager

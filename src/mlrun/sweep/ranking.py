@@ -15,7 +15,8 @@ from mlrun.errors import InputError
 from mlrun.experiment.comparable import differences
 from mlrun.nn.metrics import METRICS
 from mlrun.settings import SettingError
-from mlrun.sweep.preflight import is_program, model_tier, quietly
+from mlrun.sweep.preflight import quietly
+from mlrun.tasks.kinds import kind_of, trains_on_rollouts
 from mlrun.tasks.loading import load_data
 from mlrun.training.losses import FromModel
 
@@ -28,7 +29,7 @@ def shared_monitor(configs: Sequence[Config]) -> str | None:
     """The monitor that every trial must be given, or None if their own will do. Refuses where none is shared."""
     asked = configs[0].trainer.monitor
     by_loss = asked is None or "loss" in asked
-    has_own = any(isinstance(each.loss, FromModel) or model_tier(each) == "lightning" for each in configs)
+    has_own = any(isinstance(each.loss, FromModel) or _computes_loss(each) for each in configs)
     found = differences([dict(leaves(each.tree())) for each in configs], has_own)
     if found.targets and by_loss:
         raise SettingError(
@@ -88,7 +89,7 @@ def notice_unshared(configs: Sequence[Config], monitor: str) -> None:
             keys[0],
             monitor,
         )
-    if monitor == "train/loss" and not configs[0].trainer.monitor and not is_program(configs[0]):
+    if monitor == "train/loss" and not configs[0].trainer.monitor and not trains_on_rollouts(configs[0]):
         log.warning("This sweep has no validation, so its ranking favours the trial that memorises most.")
 
 
@@ -111,13 +112,18 @@ def _moving_the_split(configs: Sequence[Config]) -> str | None:
     return None
 
 
+def _computes_loss(config: Config) -> bool:
+    kind = kind_of(config)
+    return kind is not None and kind.computes_loss
+
+
 def _division(config: Config) -> tuple[object, ...]:
     return tuple(getattr(config.data, key) for key in ("val_fraction", "folds", "fold", "split_seed"))
 
 
 def _shared_metric(configs: Sequence[Config]) -> str | None:
     """The first built-in metric that every trial logs."""
-    if any(model_tier(each) == "lightning" or is_program(each) for each in configs):
+    if any(map(_computes_loss, configs)):
         return None
     listed = [each.metrics for each in configs if each.metrics != "auto"]
     if len(listed) < len(configs):

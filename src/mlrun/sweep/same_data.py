@@ -24,9 +24,10 @@ from mlrun.settings import Index, conforms
 from mlrun.sweep.configs import config_at, engine_keys
 from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.plan import trial_name
-from mlrun.sweep.preflight import is_program, quietly
+from mlrun.sweep.preflight import quietly
 from mlrun.sweep.relocation import data_paths
 from mlrun.tasks.assemble import assemble
+from mlrun.tasks.kinds import trains_on_rollouts
 from mlrun.tasks.loading import load_data
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.task import Task
@@ -132,7 +133,7 @@ def _source(config: Config) -> str:
 
 def _has_rows(config: Config) -> bool:
     """False for rollouts, and for data that is told its run's folder and so is that run's own."""
-    return not is_program(config) and "${run:dir}" not in str(config.tree()["data"])
+    return not trains_on_rollouts(config) and "${run:dir}" not in str(config.tree()["data"])
 
 
 def _read(path: Path) -> _Seen | None:

@@ -12,7 +12,7 @@ from mlrun.models.builtin import CNN, MLP, ResNet
 from mlrun.settings import SettingError
 from mlrun.tasks.batched import with_batches
 from mlrun.tasks.building import build_model
-from mlrun.tasks.kinds import is_datamodule, tier_of
+from mlrun.tasks.kinds import LIGHTNING, PORTABLE, TORCH, is_datamodule, kind_of_class, trains_on_rollouts
 from mlrun.tasks.loading import DataLoading, waits_for
 from mlrun.tasks.portable.task import portable_task
 from mlrun.tasks.shared import Shared
@@ -25,7 +25,7 @@ def assemble(config: Config, folder: Path, fresh: bool = True, shared: Shared | 
     for tracker in config.trackers:
         tracker.check()
     known: dict[str, Any] = {"run:dir": str(folder)}
-    if not isinstance(config.data, Target) and config.data.name == "rollouts":  # a program makes its own data
+    if trains_on_rollouts(config):
         from mlrun.tasks.rollouts import rollout_task
 
         return rollout_task(config, known, fresh)
@@ -39,16 +39,16 @@ def assemble(config: Config, folder: Path, fresh: bool = True, shared: Shared | 
         data.num_outputs if isinstance(resolved.loss, Target) else resolved.loss.num_outputs(data)
     )
     model = build_model(resolved, known)
-    match tier_of(type(model)):
-        case "portable":
-            return portable_task(with_batches(resolved, model, data, own, known, fresh, "numpy"))
-        case "torch":
-            batched = with_batches(resolved, model, data, own, known, fresh, "torch")
-            from mlrun.tasks.torch.task import torch_task
+    kind = kind_of_class(type(model))
+    if kind is PORTABLE:
+        return portable_task(with_batches(resolved, model, data, own, known, fresh, kind.default_engine))
+    if kind is TORCH:
+        batched = with_batches(resolved, model, data, own, known, fresh, kind.default_engine)
+        from mlrun.tasks.torch.task import torch_task
 
-            return torch_task(batched)
-        case "lightning":  # from a factory function
-            return _lightning_task(config, known, fresh, loading.own)
+        return torch_task(batched)
+    if kind is LIGHTNING:  # from a factory function
+        return _lightning_task(config, known, fresh, loading.own)
     if hasattr(model, "rollout"):
         raise SettingError("data", "must be rollouts for a stochastic program. Set data=rollouts.")
     raise SettingError(
@@ -77,7 +77,7 @@ def _is_lightning(config: Config, own: UserData | None, known: Mapping[str, Any]
         return False
     named = locate(str(config.model), "model._target_")
     if isinstance(named, type):
-        return tier_of(named) == "lightning"
+        return kind_of_class(named) is LIGHTNING
     if own and is_datamodule(own.returned) and not waits_for("data:", config.model):
-        return tier_of(type(build_model(config, known))) == "lightning"
+        return kind_of_class(type(build_model(config, known))) is LIGHTNING
     return False

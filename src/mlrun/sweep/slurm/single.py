@@ -20,11 +20,12 @@ from mlrun.runs.tickets import Queue, home_of, read_ticket
 from mlrun.runs.writer import new_id
 from mlrun.sweep.configs import engine_keys, layout_of
 from mlrun.sweep.ledger import LIVE
-from mlrun.sweep.preflight import model_tier, preflight
+from mlrun.sweep.preflight import preflight
 from mlrun.sweep.slurm.job import RunJob
 from mlrun.sweep.slurm.submit import require_cluster, submit
 from mlrun.sweep.slurm.waiting import Tail, record_loss, wait_for
 from mlrun.sweep.snapshot import snapshot
+from mlrun.tasks.kinds import PORTABLE, kind_of
 
 
 def submit_new(config: Config, roots: Sequence[Path]) -> Run:
@@ -40,7 +41,7 @@ def submit_new(config: Config, roots: Sequence[Path]) -> Run:
             raise InputError(f"run_id: {folder} already exists and is no run. Choose another run_id.")
         with preflight(roots) as checks:
             checks.check(config)
-            require_cluster(config.launcher, layout_of(config, model_tier(config) == "portable"), folder)
+            require_cluster(config.launcher, layout_of(config, kind_of(config)), folder)
             files = snapshot(checks.code(), config.tree()["launcher"], folder.parent)
         if weights := checks.weights.get(config.trainer.init_from or ""):
             config = dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, init_from=weights))
@@ -101,7 +102,7 @@ def require_idle(folder: Path) -> None:
 
 def _layout(config: Config) -> dict[str, Any]:
     """Without importing the user's code."""
-    return layout_of(config, portable=not isinstance(config.model, Target))
+    return layout_of(config, None if isinstance(config.model, Target) else PORTABLE)
 
 
 def _submit(folder: Path, config: Config, file: Path | None, roots: list[Path], overrides: list[str]) -> Run:
