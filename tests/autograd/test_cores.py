@@ -1,6 +1,7 @@
 """Kernels over several chunks and threads."""
 
 import os
+import sys
 import threading
 
 import numpy as np
@@ -64,11 +65,13 @@ def test_chunks_match_torch_and_threads_change_no_bit(monkeypatch, chunk_bytes, 
     expected = theirs(*leaves, **attrs)
     grad = rng.normal(size=expected.shape)
     expected.backward(torch.tensor(grad))
-    results = []
+    results, cuts, module = [], [], sys.modules[PRIMITIVES[name].forward.__module__]
+    monkeypatch.setattr(module, "spread", lambda work, chunks: cuts.append(len(chunks)) or spread(work, chunks))
     for count in (1, 3):
         with threads(count):
             out, kept = PRIMITIVES[name].run(inputs, attrs)
             results.append([out, *PRIMITIVES[name].pull(grad, [True] * len(inputs), kept, inputs, attrs)])
+    assert max(cuts) > 1 or chunk_bytes > 2**10  # or no second thread had any work
     for alone, shared, reference in zip(*results, [expected.detach(), *(each.grad for each in leaves)], strict=True):
         np.testing.assert_array_equal(alone, shared)
         np.testing.assert_allclose(alone, reference, rtol=0, atol=1e-11)
@@ -128,6 +131,6 @@ def test_blas_has_the_threads_unless_convolutions_do():
         return {each["num_threads"] for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"}
 
     with using_cores(2, graph_of(nn.Linear(4, 4), (2, 4))):
-        assert blas() <= {2}
+        assert blas() == {2}
     with threads(2):
-        assert blas() <= {1}
+        assert blas() == {1}

@@ -1,6 +1,6 @@
 import pytest
 
-from mlrun.engines.popxl.sim.context import CONTEXT
+from mlrun.popxl_simulator.context import CONTEXT
 from popxl_sim.harness import popxl
 
 

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from mlrun.engines.popxl import sim
-from mlrun.engines.popxl.sim.errors import PopartError
+from mlrun.popxl_simulator.errors import PopartError
 
 __all__ = [
     "PopartError",

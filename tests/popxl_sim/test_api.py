@@ -92,11 +92,13 @@ assert not hasattr(popxl, "ops") and not hasattr(popxl, "Variable")
 import popxl.ops.collectives
 from popxl.transforms.autodiff import GradGraphInfo
 assert callable(popxl.ops.call) and callable(popxl.transforms.autodiff) and callable(popxl.remote_buffer)
-loaded = {name for name in set(sys.modules) - before if not name.startswith("mlrun.engines.popxl.sim")}
+loaded = {name for name in set(sys.modules) - before if not name.startswith("mlrun.popxl_simulator")}
 print(*sorted(name for name in loaded if name.partition(".")[0] not in {*sys.stdlib_module_names, "numpy", "popxl"}))
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.stdout.split() == ["mlrun", "mlrun.engines", "mlrun.engines.popxl"], result.stderr
+    assert result.stdout.split() == ["mlrun", "mlrun.engines", "mlrun.engines.popxl", "mlrun.engines.popxl.sim"], (
+        result.stderr
+    )
 
 
 def test_install_does_not_replace_an_imported_popxl(monkeypatch):

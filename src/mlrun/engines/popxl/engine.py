@@ -113,7 +113,15 @@ class PopxlEngine(Engine):
         # The limit is for what the host computes, such as a stochastic program's episodes.
         limit = threadpoolctl.threadpool_limits(self.threads, "blas")
         with limit, np.errstate(all="ignore"), running_worker(self._launch) as worker:
-            yield PopxlSession(self, worker, program, state)
+            yield PopxlSession(
+                worker,
+                program,
+                state,
+                layout=self.layout,
+                device=self.device,
+                half=bool(self.precision),
+                steps_per_call=self.steps_per_call,
+            )
 
     def __str__(self) -> str:
         count, size = self.replicas, self.layout.group_size

@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from mlrun.engines.popxl.limits import IndexCheck, narrowed
 from mlrun.engines.popxl.memory import require_fit
 from mlrun.engines.popxl.precision import mixed
 from mlrun.engines.popxl.process import Worker
-from mlrun.engines.popxl.rounds import Task, input_nodes, is_state, output_nodes
+from mlrun.engines.popxl.rounds import Layout, Task, input_nodes, is_state, output_nodes
 from mlrun.graph import Arrays, Node, Program, State
 from mlrun.graph.wire import encode_program
 from mlrun.optim.update import scored_weights
@@ -24,24 +24,31 @@ from mlrun.training.engine import ENGINE_STATE, Outcome, Step, Stepping
 from mlrun.training.loss_scale import LossScale
 from mlrun.training.step_loop import StepLoop
 
-if TYPE_CHECKING:
-    from mlrun.engines.popxl.engine import PopxlEngine
-
 log = logging.getLogger(__name__)
 
 _LOSS_SCALE = f"{ENGINE_STATE}popxl/loss_scale"  # the scale, and the steps since it last changed
 
 
 class PopxlSession:
-    def __init__(self, engine: "PopxlEngine", worker: Worker, program: Program, state: State) -> None:
-        self._engine, self.worker, self._layout = engine, worker, engine.layout
-        self.steps_per_call = engine.steps_per_call
+    def __init__(
+        self,
+        worker: Worker,
+        program: Program,
+        state: State,
+        *,
+        layout: Layout,
+        device: str,
+        half: bool,
+        steps_per_call: int,
+    ) -> None:
+        self.worker, self._layout, self._device, self._half = worker, layout, device, half
+        self.steps_per_call = steps_per_call
         self._index_checks: dict[tuple[str, int], IndexCheck] = {}
         graphs: dict[str, Any] = {}
         for mode in ("train", "eval", "predict"):
             for rows, graph in getattr(program, mode).items():
                 check = self._index_checks[mode, rows] = IndexCheck(graph)
-                graphs.setdefault(mode, {})[rows] = mixed(check.graph) if engine.precision else check.graph
+                graphs.setdefault(mode, {})[rows] = mixed(check.graph) if half else check.graph
         self._program = dataclasses.replace(program, **graphs)
         self._reports = {name: node for name, node in output_nodes(program.update).items() if not is_state(name)}
         self._dtypes = {name: array.dtype for name, array in state.items() if is_state(name)}
@@ -114,7 +121,7 @@ class PopxlSession:
     def _keep_on_host(self, state: State) -> None:
         """The loss scale, and what another engine has left in a checkpoint."""
         self._foreign = {name: array for name, array in state.items() if not is_state(name) and name != _LOSS_SCALE}
-        self._scale = LossScale() if self._engine.precision else None
+        self._scale = LossScale() if self._half else None
         if self._scale and _LOSS_SCALE in state:
             self._scale = LossScale(float(state[_LOSS_SCALE][0]), int(state[_LOSS_SCALE][1]))
 
@@ -172,12 +179,10 @@ class PopxlSession:
     def _compile(self, task: Task) -> None:
         if task in self._compiled:
             return
-        if task.accumulates and self._engine.device != "cpu":  # the sums were not known to `check`
+        if task.accumulates and self._device != "cpu":  # the sums were not known to `check`
             require_fit(self._program, self._layout, accumulates=True)
-        if not self._engine.simulated:
-            log.info(
-                "Compiling the %s program for %s. The first time can take minutes.", task.mode, self._engine.device
-            )
+        if self._device != "sim":
+            log.info("Compiling the %s program for %s. The first time can take minutes.", task.mode, self._device)
         self.worker.ask(f"compiling the {task.mode} program", {"do": "compile", "task": task})
         self._compiled.add(task)
 

@@ -27,9 +27,9 @@ def main(descriptor: str, device: str) -> None:
     _import_mlrun()
     counters = None
     if device == "sim":
-        from mlrun.engines.popxl import sim
+        from mlrun.popxl_simulator import install
 
-        counters, device = sim.install(), "ipu_model"
+        counters, device = install(), "ipu_model"
     from mlrun.engines.popxl.worker.serve import serve
 
     serve(channel, device, counters)
