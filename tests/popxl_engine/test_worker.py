@@ -105,7 +105,7 @@ def test_the_worker_sees_the_sdk_and_none_of_the_hosts_libraries(sdk, project, m
     facts = sdk.facts()
     assert (facts["python"], facts["numpy"][:2], facts["device"]) == ([3, 8], "1.", "ipu_hw")
     assert not {libraries, str(Path(mlrun.__file__).parents[1])} & set(facts["path"])
-    assert {name.split(".")[1] for name in facts["modules"]} == {"graph", "engines"}
+    assert {name.split(".")[1] for name in facts["modules"]} == {"graph", "engines", "popxl_simulator"}
     assert facts["environment"]["POPXL_CACHE_DIR"] == str(project / ".cache/mlrun/popxl")
     sdk.wait_until_gone()
 
