@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 import mlrun
 from faults.harness import FOLDER, contents, interrupt, train
 from mlrun.cli.app import app
-from mlrun.runs.details import details
 from mlrun.runs.run import read_run
 from support import after_step, assert_same_run, history, on_engines
 
@@ -59,7 +58,7 @@ def test_a_damaged_file_is_mended_or_named(unbroken, name, flips):
             assert contents(FOLDER) == before
         elif name == "metrics.jsonl":  # which has no checksum
             assert history(FOLDER)[-2:] == history(unbroken)[-2:]
-        elif "Note: The best checkpoint" not in resumed.output and not details(read_run(FOLDER)).changes:
+        elif "Note: The best checkpoint" not in resumed.output and not read_run(FOLDER).record.changes:
             assert_same_run(FOLDER, unbroken)
             assert (FOLDER / "data.json").read_text() == (unbroken / "data.json").read_text()
 
@@ -104,7 +103,7 @@ def test_an_edit_of_the_config_is_a_change_like_any_other(unbroken):
         mlrun.resume("a")
     edit("seed: 1", "seed: 0")
     edit("lr: 0.3", "lr: 0.2")
-    assert details(mlrun.resume("a")).changes == [{"step": 5, "key": "optimizer.lr", "old": 0.3, "new": 0.2}]
+    assert mlrun.resume("a").record.changes == [{"step": 5, "key": "optimizer.lr", "old": 0.3, "new": 0.2}]
     edit("epochs: 3", "epochs: 4")
     assert mlrun.resume("a").step == 8
 
@@ -112,7 +111,7 @@ def test_an_edit_of_the_config_is_a_change_like_any_other(unbroken):
 def test_a_setting_that_is_not_a_number_is_no_change():
     interrupt(3, lambda: train("run_id=a", "vars.limit=nan"))
     assert "limit: .nan" in (FOLDER / "config.yaml").read_text()
-    assert details(mlrun.resume("a")).changes == []
+    assert mlrun.resume("a").record.changes == []
 
 
 def test_a_key_that_the_record_does_not_know_is_no_change(unbroken):

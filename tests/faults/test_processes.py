@@ -12,7 +12,6 @@ import pytest
 import mlrun
 from faults.harness import FOLDER, descendants, train
 from mlrun.data.workers import reading_in_workers
-from mlrun.runs.details import details
 from mlrun.runs.run import read_run
 from support import ENGINES, assert_same_run, command, launch, logged_step, wait_until
 
@@ -78,7 +77,7 @@ def test_the_run_resumes_and_no_process_is_left(verb, layout, blow):
     strike, statuses = BLOWS[blow]
     process = launch(verb, "conf=small.yaml", *settings, *LAUNCHES[verb], "run_id=a", start_new_session=True)
     wait_until(lambda: logged_step(folder) >= 4 or process.poll() is not None)
-    strike(process.pid, details(read_run(folder)).pid)
+    strike(process.pid, read_run(folder).record.pid)
     wait_until(lambda: read_run(folder).status != "running")
     Path("slow").unlink()
     assert "Traceback" not in process.communicate()[1]

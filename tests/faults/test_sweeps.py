@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from faults.harness import faulted
-from mlrun.runs.details import details
 from mlrun.runs.run import list_runs
 from support import ENGINES, assert_same_run, command
 
@@ -63,7 +62,7 @@ def test_a_stack_that_was_moved_and_whose_trials_go_back_to_different_steps(engi
     unbroken = finish(*settings, "runs_dir=whole")
     assert faulted(f"{PROCESSES['worker']} term 250", *settings).returncode == 143
     Path("runs/s").rename("moved")
-    assert all(details(trial).stack and 2 < trial.step < 12 for trial in list_runs(Path("moved"))[0])
+    assert all(trial.record.stack and 2 < trial.step < 12 for trial in list_runs(Path("moved"))[0])
     Path("moved/t0001/checkpoints/last.safetensors").write_bytes(b"")
     shutil.rmtree("moved/t0002")
     finish("resume", "moved")

@@ -10,7 +10,8 @@ import socket
 import sys
 from pathlib import Path
 
-from mlrun.runs.run import FORMAT, list_runs
+from mlrun.runs.record import FORMAT
+from mlrun.runs.run import list_runs
 
 HOME = Path(__file__).resolve().parent / str(FORMAT)
 

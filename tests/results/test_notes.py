@@ -7,7 +7,6 @@ import pytest
 
 import mlrun
 from mlrun.runs import notes
-from mlrun.runs.details import details
 from mlrun.runs.run import read_run
 from support import command
 
@@ -23,7 +22,7 @@ def gaps(project):
 
 
 def kept(folder):
-    return "\n".join(details(read_run(folder)).notes)
+    return "\n".join(read_run(folder).record.notes)
 
 
 def test_notes_of_a_launch_and_a_resume_are_kept_once_and_shown(gaps, cli, project):
@@ -72,7 +71,7 @@ def test_each_trial_keeps_the_notes_of_shared_data_and_its_own(gaps, cli, projec
     done = command("sweep", *TABLE, *swept, "launcher.workers=1", "run_id=s", "--json")
     for trial in json.loads(done.stdout)["trials"]:
         folder = project / "runs/s" / trial["id"]
-        assert bool(details(read_run(folder)).stack) == stack
+        assert bool(read_run(folder).record.stack) == stack
         assert LEFT_OUT in kept(folder)
         assert (CUT_SHORT in kept(folder)) == bool(trial["overrides"]["trainer.max_steps"])
     shown = cli("show", "s").stdout

@@ -15,8 +15,8 @@ import mlrun
 from mlrun.cli.app import app
 from mlrun.runs import takeover
 from mlrun.runs.writer import RunWriter
-from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.planning import make_plan
+from mlrun.sweep.state import SweepState
 
 QUICK = ["trainer.epochs=1", "trainer.batch_size=500", "model.hidden=[4]"]
 FOLDER = Path("runs/a")
@@ -79,7 +79,7 @@ def test_a_resume_that_is_still_loading_keeps_the_run(stranded, monkeypatch, sec
 @pytest.mark.parametrize("call", ["open", "stat"])
 def test_a_record_that_was_just_replaced_is_read_again(project, monkeypatch, call):
     mlrun.train("digits_mlp", [*QUICK, "runs_dir=s", "run_id=t0000"])
-    ledger = Ledger(project / "s", make_plan("digits_mlp", ["seed=0,1"])[0])
+    state = SweepState(project / "s", make_plan("digits_mlp", ["seed=0,1"])[0])
     real, stale = getattr(os, call), [errno.ESTALE] * 2
 
     def flaky(path, *arguments, **options):
@@ -88,4 +88,4 @@ def test_a_record_that_was_just_replaced_is_read_again(project, monkeypatch, cal
         return real(path, *arguments, **options)
 
     monkeypatch.setattr(os, call, flaky)
-    assert (ledger.run(0).status, stale) == ("completed", [])
+    assert (state.run(0).status, stale) == ("completed", [])

@@ -9,7 +9,6 @@ import time
 import pytest
 
 import mlrun
-from mlrun.runs.details import details
 from mlrun.runs.run import read_run
 from support import assert_same_run, command, launch, logged_step, wait_until
 
@@ -45,7 +44,7 @@ def kill_repeatedly(project, schedule, kills):
     arguments = ["train", "conf=digits_mlp", *settings, "trainer.checkpoint_every_steps=4", "run_id=killed"]
     for target in sorted(rng.sample(range(unbroken.step - 400), kills)):
         process = launch(*arguments)
-        wait_until(lambda: (folder / "run.json").exists() and details(read_run(folder)).pid == process.pid)  # noqa: B023
+        wait_until(lambda: (folder / "run.json").exists() and read_run(folder).record.pid == process.pid)  # noqa: B023
         wait_until(lambda: logged_step(folder) >= target)  # noqa: B023
         time.sleep(rng.random() / 200)
         process.kill()

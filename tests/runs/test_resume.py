@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import mlrun
-from mlrun.runs.details import details
 from mlrun.runs.run import read_run
 from mlrun.runs.writer import RunWriter
 from support import after_step, assert_same_run, history, on_engines
@@ -139,7 +138,7 @@ def test_a_new_rate_is_applied_and_recorded(project, engine):
     crash_after(9, *SMALL, *engine, "scheduler=constant")
     run = mlrun.resume("a", ["optimizer.lr=0.5"])
     assert [each["lr"] for each in history(FOLDER, "train")] == [0.01] * 8 + [0.5] * 16
-    assert details(run).changes == [{"step": 8, "key": "optimizer.lr", "old": 0.01, "new": 0.5}]
+    assert run.record.changes == [{"step": 8, "key": "optimizer.lr", "old": 0.01, "new": 0.5}]
     assert "lr: 0.5" in (FOLDER / "config.yaml").read_text()
 
 
@@ -173,7 +172,7 @@ def test_a_change_to_a_run_with_no_steps_left_is_refused(unbroken):
 
 def test_the_recorded_thread_count_is_restored(project):
     crash_after(9, *SMALL, "engine.threads=2")
-    assert details(mlrun.train("digits_mlp", [*SMALL, "run_id=a"])).changes == []
+    assert mlrun.train("digits_mlp", [*SMALL, "run_id=a"]).record.changes == []
     assert "threads: 2" in (FOLDER / "config.yaml").read_text()
 
 
@@ -214,7 +213,7 @@ def test_a_run_on_another_host_is_live_until_its_heartbeat_stops(unbroken):
 def test_a_writer_whose_run_was_taken_over_writes_no_more(unbroken):
     with contextlib.closing(RunWriter.reopen(unbroken)) as writer:
         writer.claim()
-        (unbroken / "run.json").write_text(json.dumps(writer.record | {"owner": "another"}))
+        (unbroken / "run.json").write_text(json.dumps(writer.record.document() | {"owner": "another"}))
         with pytest.raises(mlrun.RunError, match="taken over"):
             writer.require_ownership()
 

@@ -32,7 +32,7 @@ def test_trials_equal_train_and_the_best_config_repeats_the_winner(project, ask)
     for trial in sweep["trials"]:
         overrides = [f"{key}={value}" for key, value in trial["overrides"].items()]
         assert_same_run(trial["dir"], mlrun.train("digits_mlp", [*QUICK[1:], *overrides, "engine.threads=1"]).dir)
-    assert len({read_run(Path(trial["dir"]))._record["pid"] for trial in sweep["trials"]}) <= 2
+    assert len({read_run(Path(trial["dir"])).record.pid for trial in sweep["trials"]}) <= 2
     lowest = min(sweep["trials"], key=lambda trial: trial["best"]["metrics"]["val/loss"])
     assert sweep["best"]["id"] == lowest["id"]
     for conf in (sweep["best"]["config"], lowest["dir"]):
@@ -47,7 +47,7 @@ def test_five_folds_and_three_seeds_are_averaged(project, ask):
         (seed, fold) for seed in range(3) for fold in range(5)
     ]
     # The fingerprint covers the rows of each split.
-    prints = [read_run(Path(trial["dir"]))._record["fingerprint"] for trial in sweep["trials"]]
+    prints = [read_run(Path(trial["dir"])).record.fingerprint for trial in sweep["trials"]]
     assert prints == prints[:5] * 3
     assert len(set(prints)) == 5
     values = [max(record["accuracy"] for record in history(trial["dir"], "val")) for trial in sweep["trials"]]

@@ -18,7 +18,6 @@ from mlrun.settings import Origin
 from mlrun.sweep import driver
 from mlrun.sweep.configs import config_at, trial_config
 from mlrun.sweep.leaderboard import ranked, winner
-from mlrun.sweep.ledger import Ledger, Trial
 from mlrun.sweep.local.machine import divide, find_gpus
 from mlrun.sweep.plan import read_plan
 from mlrun.sweep.planning import make_plan
@@ -26,6 +25,7 @@ from mlrun.sweep.search import Sampler
 from mlrun.sweep.slurm.submit import require_cluster
 from mlrun.sweep.snapshot import snapshot
 from mlrun.sweep.spaces import read_space
+from mlrun.sweep.state import SweepState, Trial
 
 
 def plan_of(*arguments, conf="digits_mlp"):
@@ -111,11 +111,11 @@ def test_random_points_follow_their_spaces_and_more_keep_the_first(project):
 
 @pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
 def test_tpe_closes_in_on_the_best_and_leaves_what_fails(project, mode, sign):
-    ledger = Ledger(project, plan_of("vars.x=interval(0,10)", "sweep.trials=40"))
-    ledger.mode, sampler, tried = mode, Sampler(ledger), []
+    state = SweepState(project, plan_of("vars.x=interval(0,10)", "sweep.trials=40"))
+    state.mode, sampler, tried = mode, Sampler(state), []
     for index in range(40):
         tried += sampler.propose(index)
-        ledger.trials[index] = Trial("failed") if tried[-1] > 6 else Trial("completed", value=sign * abs(tried[-1] - 3))
+        state.trials[index] = Trial("failed") if tried[-1] > 6 else Trial("completed", value=sign * abs(tried[-1] - 3))
     assert statistics.median(abs(x - 3) for x in tried[20:]) < 1.25  # chance would give 2.5
     assert sum(x > 6 for x in tried[20:]) <= 4  # and 8
 
@@ -123,16 +123,16 @@ def test_tpe_closes_in_on_the_best_and_leaves_what_fails(project, mode, sign):
 def test_rival_proposals_agree_on_one_point(project):
     plan = plan_of("vars.x=interval(0,10)", "sweep.trials=2")
     with ThreadPoolExecutor(8) as threads:
-        points = set(threads.map(lambda x: Ledger(project, plan).propose(0, (x,)), range(32)))
-    assert points == {Ledger(project, plan).point(0)}
+        points = set(threads.map(lambda x: SweepState(project, plan).propose(0, (x,)), range(32)))
+    assert points == {SweepState(project, plan).point(0)}
 
 
 def test_a_lucky_seed_does_not_win(project):
-    ledger = Ledger(project, plan_of("vars.x=a,b,c", "seed=0,1"))
+    state = SweepState(project, plan_of("vars.x=a,b,c", "seed=0,1"))
     results = [0.1, 0.9, 0.4, 0.4, 0.01, None]
-    ledger.trials = [Trial("completed", value=value) if value else Trial("failed") for value in results]
-    assert [row.overrides["vars.x"] for row in ranked(ledger)] == ["b", "a", "c"]
-    assert winner(ranked(ledger)).mean == 0.4
+    state.trials = [Trial("completed", value=value) if value else Trial("failed") for value in results]
+    assert [row.overrides["vars.x"] for row in ranked(state)] == ["b", "a", "c"]
+    assert winner(ranked(state)).mean == 0.4
 
 
 def test_cores_and_gpus_are_divided_among_workers(project, monkeypatch):
@@ -216,7 +216,7 @@ def test_a_snapshot_takes_source_and_never_data_runs_or_environments(project):
 )
 def test_a_bad_sweep_is_refused_before_any_folder_exists(project, arguments, message):
     with pytest.raises(InputError, match=message):
-        driver.start_sweep(*make_plan("digits_mlp", arguments.split(" ")), "", driver.Audience())
+        driver.start_sweep(*make_plan("digits_mlp", arguments.split(" ")), "", driver.SweepObserver())
     assert not list(project.iterdir())
 
 

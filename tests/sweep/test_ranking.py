@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 from mlrun.errors import InputError
-from mlrun.runs.details import details
 from mlrun.runs.run import read_run
 from mlrun.sweep import driver
-from mlrun.sweep.ledger import Ledger, Trial
 from mlrun.sweep.local.machine import divide, find_gpus
 from mlrun.sweep.planning import make_plan
 from mlrun.sweep.search import Sampler
+from mlrun.sweep.state import SweepState, Trial
 from support import history
 
 TABLE = "data=table data.path=a.csv data.target=y"
@@ -126,7 +125,7 @@ def test_trials_get_a_monitor_that_they_share(arguments, monitor):
 )
 def test_a_sweep_with_no_shared_measure_is_refused(arguments, message):
     with pytest.raises(InputError, match=message):
-        driver.start_sweep(*make_plan(None, arguments.split()), "", driver.Audience())
+        driver.start_sweep(*make_plan(None, arguments.split()), "", driver.SweepObserver())
     assert not Path("runs").exists()
 
 
@@ -151,7 +150,7 @@ def test_a_trial_that_was_resumed_alone_is_ranked_with_the_settings_that_earned_
     ask("resume", "s/t0000", "optimizer.lr=0.01", "trainer.epochs=4")
     best = ask("show", "s")["best"]
     assert (best["overrides"], best["changed"]) == ({"optimizer.lr": 0.01, "trainer.epochs": 4}, True)
-    assert details(read_run(Path("runs/s"))).winner == best["id"] == "t0000"
+    assert read_run(Path("runs/s")).record.winner == best["id"] == "t0000"
 
 
 def test_tpe_keeps_away_from_the_trials_that_are_running(project):
@@ -162,13 +161,13 @@ def test_tpe_keeps_away_from_the_trials_that_are_running(project):
 
     def spread(seed, aware):
         plan, proposed = plan_of(f"vars.x=interval(0,1) sweep.trials=28 sweep.seed={seed}"), []
-        ledger = Ledger(project / f"{seed}{aware}", plan)
-        ledger.folder.mkdir()
-        sampler = Sampler(ledger)
+        state = SweepState(project / f"{seed}{aware}", plan)
+        state.folder.mkdir()
+        sampler = Sampler(state)
         for index in range(28):
             (x,) = sampler.propose(index)
             if index < 20:
-                ledger.trials[index] = Trial("completed", value=abs(x - 0.3))
+                state.trials[index] = Trial("completed", value=abs(x - 0.3))
                 continue
             proposed.append(x)
             if not aware:

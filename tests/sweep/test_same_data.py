@@ -11,8 +11,8 @@ import mlrun
 from mlrun.errors import InputError
 from mlrun.experiment.signals import StopRequest
 from mlrun.sweep import driver
-from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.planning import make_plan
+from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
 from support import after_step, assert_same_run
 
@@ -48,13 +48,13 @@ def begun(*arguments):
     """A sweep whose first trial is complete, and whose others wait."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(driver.Pool, "run", lambda pool, show: None)
-        ledger = driver.start_sweep(*make_plan(None, [*SMALL, *arguments]), "", driver.Audience()).ledger
-    assert train(ledger.folder, 0).status == "completed"
-    return ledger.folder
+        state = driver.start_sweep(*make_plan(None, [*SMALL, *arguments]), "", driver.SweepObserver()).state
+    assert train(state.folder, 0).status == "completed"
+    return state.folder
 
 
 def train(folder, number):
-    return Trials(Ledger(folder)).run(number, 1, StopRequest())
+    return Trials(SweepState(folder)).run(number, 1, StopRequest())
 
 
 def stop_in(folder, number):
@@ -63,7 +63,7 @@ def stop_in(folder, number):
 
 
 def resume(folder, *overrides):
-    return driver.resume_sweep(Path(folder).absolute(), overrides, driver.Audience())
+    return driver.resume_sweep(Path(folder).absolute(), overrides, driver.SweepObserver())
 
 
 @pytest.mark.parametrize("source", [*SOURCES.values(), ["data._target_=own.rows"]], ids=[*SOURCES, "no path"])

@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 import mlrun
-from mlrun.runs.details import details
 from mlrun.runs.run import read_run
 from mlrun.runs.tickets import read_ticket
 from support import assert_same_run, command, history, logged_step
@@ -217,7 +216,7 @@ def test_a_killed_job_is_lost_and_one_that_scancel_ends_is_saved(lab, ask, backg
     (lab / "hold").touch()
     killed, cancelled = (background("train", *ON_SLURM, *LONG, f"run_id={name}", "--json") for name in "ab")
     until(lambda: logged_step("runs/a") > 3 and logged_step("runs/b") > 0)
-    os.kill(details(read_run(Path("runs/a"))).pid, signal.SIGKILL)
+    os.kill(read_run(Path("runs/a")).record.pid, signal.SIGKILL)
     slurm("scancel", job_of("runs/b"))
     lost = json.loads(killed.stdout.read())
     assert (killed.wait(), lost["status"]) == (1, "lost")

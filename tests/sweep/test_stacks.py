@@ -213,13 +213,13 @@ def test_a_kill_between_a_pruned_trials_save_and_its_record_changes_no_verdict(p
 import os, signal
 import mlrun.sweep.trial as trial
 
-def mark(folder, status, mark=trial.mark):
+def set_status(folder, status, set_status=trial.set_status):
     if not os.path.exists("killed"):
         open("killed", "w").close()
         os.kill(os.getpid(), signal.SIGKILL)
-    return mark(folder, status)
+    return set_status(folder, status)
 
-trial.mark = mark
+trial.set_status = set_status
 
 def metric(predictions, y):
     return 0

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import mlrun
 from mlrun.cli.app import app
 from mlrun.runs import slurm
-from mlrun.runs.marks import mark
+from mlrun.runs.run import set_status
 from mlrun.runs.tickets import Queue, read_ticket, ticket_path
 
 
@@ -19,7 +19,7 @@ def folder(tmp_path, monkeypatch):
     """Of a queued run, on a cluster whose queue is empty."""
     monkeypatch.setattr(slurm, "cluster_name", lambda: "here")
     monkeypatch.setattr(slurm, "jobs_of", lambda user: {})
-    return mark(tmp_path / "runs" / "a", "queued").dir
+    return set_status(tmp_path / "runs" / "a", "queued").dir
 
 
 def plant(folder, **changes):
@@ -44,7 +44,7 @@ def test_only_a_log_beside_the_run_is_quoted(folder, tmp_path, name, shown):
         (tmp_path / path).write_text("the last line\nsrun: error: a: Exited with exit code 1\nsrun: Terminating\n")
     (tmp_path / "runs/link").symlink_to(tmp_path / "private")
     plant(folder, log=str(tmp_path / name))
-    run = Queue().observed(mark(folder, "queued"))
+    run = Queue().observed(set_status(folder, "queued"))
     assert (run.status, "the last line" in run.error) == ("lost", shown)
 
 
@@ -55,7 +55,7 @@ def test_every_command_shows_a_run_whose_job_is_gone_as_lost(folder, project, cl
 
     mlrun.train("digits_mlp", ["trainer.epochs=1", "trainer.batch_size=500", "run_id=b"])
     for each in (folder, folder.with_name("b")):
-        mark(each, "queued")
+        set_status(each, "queued")
         plant(each, cluster=cluster)
     said("report", "--out", "report.html")
     pages = [said("compare"), said("compare", "--status", "lost"), said("ls"), said("export", "b", "--out", "w.npz")]

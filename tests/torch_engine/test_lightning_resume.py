@@ -59,7 +59,7 @@ def later(user):
 def signalled(user, place, run):
     (user / "signal").write_text(place)
     stopped = run()
-    assert (stopped.status, stopped._record["signal"]) == ("interrupted", signal.SIGUSR2), stopped.error
+    assert (stopped.status, stopped.record.signal) == ("interrupted", signal.SIGUSR2), stopped.error
     return stopped
 
 

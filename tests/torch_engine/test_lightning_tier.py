@@ -118,7 +118,7 @@ def test_manual_optimization_over_an_endless_loader(user):
 def test_sigterm_saves_and_is_not_success(user):
     (user / "armed").touch()
     run = start("lightning.yaml", ["model.fault=term", "data.num_workers=2"])
-    assert (run.status, run.step, run._record["signal"]) == ("interrupted", 8, signal.SIGTERM)
+    assert (run.status, run.step, run.record.signal) == ("interrupted", 8, signal.SIGTERM)
 
 
 def test_faults_are_explained_and_leave_a_finite_checkpoint(user):

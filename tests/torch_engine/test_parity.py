@@ -93,7 +93,7 @@ def test_a_run_stopped_on_one_engine_finishes_on_the_other(first, second):
     common = ["dtype=float64", "trainer.ema_decay=0.9", "trainer.clip_norm=1", "trainer.microbatch_size=6"]
     common += ["trainer.track_grad_norm=1.5", "trainer.clip_value=0.2", f"engine={first}"]
     moved = mlrun.resume(stopped_at(7, "portable.yaml", common), [f"engine={second}"])
-    assert moved._record["engine"] == second
+    assert moved.record.engine == second
     assert_close_runs(moved, mlrun.train("portable.yaml", common))
 
 

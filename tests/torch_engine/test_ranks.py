@@ -156,7 +156,7 @@ def test_when_a_rank_fails_all_stop_and_the_run_resumes(user, how):
     ]
     run = start("torch.yaml", [*common, "engine.devices=2"])
     if how == "SIGTERM":
-        assert (run.status, run.step, run._record["signal"]) == ("interrupted", 8, signal.SIGTERM)
+        assert (run.status, run.step, run.record.signal) == ("interrupted", 8, signal.SIGTERM)
     else:
         assert (run.status, run.step) == ("failed", 5)
         assert ("Rank 1 was killed" if how == "SIGKILL" else line_of("nets.py", "planted")) in run.error

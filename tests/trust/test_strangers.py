@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 
 import mlrun
 from mlrun.cli.app import app
-from mlrun.runs.run import PENDING
+from mlrun.runs.record import PENDING
 from mlrun.sweep.leaderboard import publish
-from mlrun.sweep.ledger import Ledger
+from mlrun.sweep.state import SweepState
 from support import command
 
 MINE = "myMARKER4711"
@@ -182,5 +182,5 @@ def test_rm_follows_no_link(theirs):
 def test_a_sweeps_results_take_in_no_linked_file(theirs):
     Path("runs/s/t0000/config.yaml").unlink()
     Path("runs/s/t0000/config.yaml").symlink_to(Path("mine/private.yaml").absolute())
-    assert publish(Ledger(theirs / "s").refresh())["winner"] == "t0000"
+    assert publish(SweepState(theirs / "s").refresh())["winner"] == "t0000"
     assert MINE not in Path("runs/s/best.yaml").read_text()

@@ -15,11 +15,10 @@ from mlrun.files import to_json
 from mlrun.reporting.entries import Entry, as_text
 from mlrun.reporting.history import changes_of
 from mlrun.reporting.query import Query, require_known
-from mlrun.runs.details import details
 from mlrun.runs.run import Run, find_run_or_sweep, list_runs, summary
 from mlrun.runs.tickets import Queue
 from mlrun.sweep.leaderboard import document, ranked, winner
-from mlrun.sweep.ledger import Ledger
+from mlrun.sweep.state import SweepState
 
 _MOST_PROBLEMS = 10
 
@@ -71,13 +70,13 @@ def _entries(sweep: str | None, runs_dir: Path, unfold: bool) -> list[_Listed]:
     queue, entries = Queue(), []
     if sweep is not None:
         found = find_run_or_sweep(sweep, runs_dir)
-        if not details(found).is_sweep:
+        if not found.record.is_sweep:
             raise InputError(f"{found.id} is one run, and has no trials. Use `mlrun show {found.id}`.")
         return _trials(found, queue, prefix="")
     runs, problems = list_runs(runs_dir)
     for run in runs:
         try:
-            if not details(run).is_sweep:
+            if not run.record.is_sweep:
                 seen = queue.observed(run)
                 entries.append(_Listed(seen.id, seen, seen))
             else:
@@ -92,17 +91,17 @@ def _entries(sweep: str | None, runs_dir: Path, unfold: bool) -> list[_Listed]:
 
 
 def _trials(sweep: Run, queue: Queue, prefix: str) -> list[_Listed]:
-    ledger = Ledger(sweep.dir)
-    runs = [ledger.run(each, queue) for each in range(ledger.plan.trials)]
-    return [_Listed(prefix + run.id, run, run, {"overrides": ledger.overrides(n)}) for n, run in enumerate(runs)]
+    state = SweepState(sweep.dir)
+    runs = [state.run(each, queue) for each in range(state.plan.trials)]
+    return [_Listed(prefix + run.id, run, run, {"overrides": state.overrides(n)}) for n, run in enumerate(runs)]
 
 
 def _folded(sweep: Run, queue: Queue) -> _Listed:
-    ledger = Ledger(sweep.dir).refresh(queue=queue)
-    shown, best = document(ledger, ledger.status(sweep), brief=True), winner(ranked(ledger))
+    state = SweepState(sweep.dir).refresh(queue=queue)
+    shown, best = document(state, state.status(sweep), brief=True), winner(ranked(state))
     sweep = dataclasses.replace(sweep, status=shown["status"])
-    progress = f"{ledger.plan.trials - len(ledger.unfinished()):,}/{ledger.plan.trials:,} trials"
-    return _Listed(sweep.id, sweep, ledger.run(best.trials[0]) if best else sweep, shown, progress, best and best.mean)
+    progress = f"{state.plan.trials - len(state.unfinished()):,}/{state.plan.trials:,} trials"
+    return _Listed(sweep.id, sweep, state.run(best.trials[0]) if best else sweep, shown, progress, best and best.mean)
 
 
 def _print(entries: list[_Listed], asked: list[str], of_sweep: bool) -> None:
@@ -110,7 +109,7 @@ def _print(entries: list[_Listed], asked: list[str], of_sweep: bool) -> None:
         return number(value) if value is None or "/" in key else as_text(value)
 
     runs = [entry.source for entry in entries]
-    known = list(map(details, runs))
+    known = [run.record for run in runs]
     columns = {
         "id": [entry.name for entry in entries],
         "status": [entry.run.status for entry in entries],

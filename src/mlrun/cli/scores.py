@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlrun.cli.terminal import number
-from mlrun.runs.details import details
 from mlrun.runs.run import Run
 
 
@@ -12,12 +11,12 @@ def scores(run: Run) -> dict[str, str]:
     """The last, best, baseline and test results, a line each."""
     split = "val/" if any(name.startswith("val/") for name in run.metrics) else "train/"
     lines = {"last": _listed(run.metrics, split)}
-    if run.best and details(run).monitor:
+    if run.best and run.record.monitor:
         lines["best"] = f"{_listed(run.best['metrics'], split)}  (step {run.best['step']:,})"
-    if run.best and (baseline := details(run).baseline) and (line := _listed(baseline["metrics"], split)):
+    if run.best and (baseline := run.record.baseline) and (line := _listed(baseline["metrics"], split)):
         lines["baseline"] = f"{line}  (always {baseline['answer']})"
     lines["test"] = _listed(run.metrics, "test/")
-    if run.best and (positive := details(run).positive):
+    if run.best and (positive := run.record.positive):
         lines["f1"] = f"is of the class {positive}; data.positive chooses another"
     return {name: line for name, line in lines.items() if line}
 

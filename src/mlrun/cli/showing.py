@@ -28,11 +28,10 @@ from mlrun.cli.terminal import (
 from mlrun.config.recorded import read_config
 from mlrun.reporting.entries import Entry, as_text
 from mlrun.reporting.history import at_best_step
-from mlrun.runs.details import details, document
+from mlrun.runs.record import LIVE
 from mlrun.runs.run import Run, find_run_or_sweep, read_run, summary
 from mlrun.runs.tickets import Queue, read_ticket
 
-_LIVE = ("queued", "running")
 _POLL_SECONDS, _QUEUE_SECONDS = 0.5, 30
 _MOST_PLOTS = 3
 
@@ -47,22 +46,27 @@ def show(
     with reporting(as_json):
         found = Queue().observed(find_run_or_sweep(run, runs_dir))
         if follow:
-            found = _follow_sweep(found) if details(found).is_sweep else _follow(found)
-        if details(found).is_sweep:
+            found = _follow_sweep(found) if found.record.is_sweep else _follow(found)
+        if found.record.is_sweep:
             from mlrun.cli.sweep_views import show_sweep
 
             show_sweep(found, as_json)
         elif as_json:
             ticket = read_ticket(found.dir)
             job = {"job": ticket.job, "log": ticket.log} if ticket else {}
-            print_json(document(found) | summary(found) | job | {"config": _final_config(found)})
+            print_json(
+                found.record.document("owner", "settings", "statistics")
+                | summary(found)
+                | job
+                | {"config": _final_config(found)}
+            )
         else:
             blocks = [_aligned(_facts(found)), *_plots(found), _aligned(_config(found)), _aligned(_next(found), False)]
             results.print(Text("\n\n").join(filter(None, blocks)), soft_wrap=True)
 
 
 def _facts(run: Run) -> dict[str, Any]:
-    known, ticket = details(run), read_ticket(run.dir)
+    known, ticket = run.record, read_ticket(run.dir)
     job = ticket and f"{ticket.job} on {ticket.cluster}, logging to {short_path(Path(ticket.log))}"
     if not known.has_begun:
         status, notes = f"{run.status}, before step 1", "\n".join(known.notes)
@@ -89,12 +93,12 @@ def _facts(run: Run) -> dict[str, Any]:
 
 
 def _final_config(run: Run) -> dict[str, Any]:
-    return read_config(run.dir) if details(run).has_begun else {}
+    return read_config(run.dir) if run.record.has_begun else {}
 
 
 def _settings_at_best(run: Run) -> dict[str, Any]:
     """Those that have changed since the best checkpoint."""
-    final = _final_config(run) if details(run).changes else {}
+    final = _final_config(run) if run.record.changes else {}
     return {key: value for key, value in at_best_step(final, run).items() if value != final.get(key)}
 
 
@@ -111,7 +115,7 @@ def _config(run: Run) -> dict[str, str]:
 
 
 def _next(run: Run) -> dict[str, Any]:
-    folder, known = short_path(run.dir), details(run)
+    folder, known = short_path(run.dir), run.record
     train = known.has_begun and f"mlrun train {shlex.quote(f'conf={folder}/config.yaml')}"
     caveat = "with the changes from step 1 on" if known.changes else "outside its stack" if known.stack else ""
     return {
@@ -173,10 +177,10 @@ def _follow(run: Run) -> Run:
 
     watch, last, due = _Watch(), "", 0.0
     with Live(console=messages, transient=True, auto_refresh=False) as live:
-        while run.status in _LIVE:
+        while run.status in LIVE:
             record = newest_record(run.dir)
             values = [f"{record.get('split')}/{name} {number(record[name])}" for name in list(record)[4:8]]
-            total = details(run).total_steps or 0
+            total = run.record.total_steps or 0
             line = "  ".join([run.status, *[f"step {record.get('step', 0):,} of {total:,}"] * bool(total), *values])
             if line != last and time.monotonic() >= due:
                 last, began = line, time.monotonic()
@@ -191,11 +195,11 @@ def _follow(run: Run) -> Run:
 
 def _follow_sweep(sweep: Run) -> Run:
     from mlrun.cli.sweep_views import accumulator
-    from mlrun.sweep.ledger import Ledger
+    from mlrun.sweep.state import SweepState
 
-    watch, ledger, last = _Watch(), Ledger(sweep.dir), ""
-    while ledger.refresh(queue=watch.queue).status(sweep) in _LIVE:
-        if last != (last := accumulator(ledger)):
+    watch, state, last = _Watch(), SweepState(sweep.dir), ""
+    while state.refresh(queue=watch.queue).status(sweep) in LIVE:
+        if last != (last := accumulator(state)):
             say(last)
         sweep = watch.again(sweep)
     return sweep

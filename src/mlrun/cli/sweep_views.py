@@ -21,12 +21,12 @@ from mlrun.cli.terminal import (
     status_text,
 )
 from mlrun.reporting.notes import notes_of
-from mlrun.runs.details import details
+from mlrun.runs.record import LIVE
 from mlrun.runs.run import Run
 from mlrun.runs.tickets import Queue
 from mlrun.sweep.leaderboard import document, ranked, winner
-from mlrun.sweep.ledger import LIVE, Ledger
 from mlrun.sweep.plan import Plan, as_arguments, as_text, trial_name
+from mlrun.sweep.state import SweepState
 
 
 def describe(plan: Plan) -> str:
@@ -37,8 +37,8 @@ def describe(plan: Plan) -> str:
     return f"{plan.trials:,}: {plan.points:,} setting{'s' * (plan.points > 1)} {how}{over}{pruning}{device}"
 
 
-def accumulator(ledger: Ledger) -> str:
-    return ", ".join(f"{count:,} {status}" for status, count in ledger.counts().most_common())
+def accumulator(state: SweepState) -> str:
+    return ", ".join(f"{count:,} {status}" for status, count in state.counts().most_common())
 
 
 def briefly(settings: dict[str, Any]) -> str:
@@ -49,23 +49,23 @@ def _brief(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else as_text(value)
 
 
-def trials_table(ledger: Ledger, numbers: Iterable[int]) -> Table:
-    table = new_table("trial", "status", "step", ledger.monitor or "best", "settings")
+def trials_table(state: SweepState, numbers: Iterable[int]) -> Table:
+    table = new_table("trial", "status", "step", state.monitor or "best", "settings")
     for each in numbers:
-        trial = ledger.trials[each]
+        trial = state.trials[each]
         step = f"{trial.step:,}/{trial.total_steps:,}" if trial.total_steps else "-"
-        cells = (step, number(trial.value), briefly(ledger.overrides(each)))
+        cells = (step, number(trial.value), briefly(state.overrides(each)))
         table.add_row(plain(trial_name(each)), status_text(trial.status), *map(plain, cells))
     return table
 
 
-def print_leaderboard(ledger: Ledger, console: Console, limit: int) -> None:
-    rows = [row for row in ranked(ledger) if row.mean is not None]
+def print_leaderboard(state: SweepState, console: Console, limit: int) -> None:
+    rows = [row for row in ranked(state) if row.mean is not None]
     keys = list(dict.fromkeys(key for row in rows[:limit] for key in row.overrides))
-    repeated = ledger.plan.repeats > 1
+    repeated = state.plan.repeats > 1
     in_columns = sum(len(key) + 2 for key in keys) <= 48  # more would not fit a terminal
     table = new_table(
-        "rank", *(keys if in_columns else ["settings"]), ledger.monitor, *["std", "count"] * repeated, "status", "trial"
+        "rank", *(keys if in_columns else ["settings"]), state.monitor, *["std", "count"] * repeated, "status", "trial"
     )
     for rank, row in enumerate(rows[:limit], 1):
         settings = [_brief(row.overrides.get(key, "-")) for key in keys] if in_columns else [briefly(row.overrides)]
@@ -79,29 +79,29 @@ def print_leaderboard(ledger: Ledger, console: Console, limit: int) -> None:
         print_table(table, console)
 
 
-def print_errors(ledger: Ledger, console: Console, limit: int) -> None:
+def print_errors(state: SweepState, console: Console, limit: int) -> None:
     """Each cause once, with the trials that met it."""
     causes: dict[str, list[str]] = {}
-    for each, trial in enumerate(ledger.trials):
+    for each, trial in enumerate(state.trials):
         if trial.error:
             causes.setdefault(trial.error, []).append(trial_name(each))
     for cause, names in list(causes.items())[:limit]:
         say_facts({", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3): cause}, console)
 
 
-def next_steps(ledger: Ledger, status: str) -> dict[str, str]:
-    folder, best, steps = short_path(ledger.folder), winner(ranked(ledger)), {}
-    if stacked := sum(bool(trial.stack) for trial in ledger.trials):
-        steps["stacked"] = f"{stacked:,} of {ledger.plan.trials:,} trials; sweep.stack=false trains each alone"
+def next_steps(state: SweepState, status: str) -> dict[str, str]:
+    folder, best, steps = short_path(state.folder), winner(ranked(state)), {}
+    if stacked := sum(bool(trial.stack) for trial in state.trials):
+        steps["stacked"] = f"{stacked:,} of {state.plan.trials:,} trials; sweep.stack=false trains each alone"
     if best:
         over = f", the mean of {best.runs}" * (best.runs > 1)
-        steps["best"] = f"{as_arguments(best.overrides)}  ({ledger.monitor} {number(best.mean)}{over})".lstrip()
-        baselines = [details(ledger.run(trial)).baseline or {} for trial in best.trials]
-        values = [each.get("metrics", {}).get(ledger.monitor) for each in baselines]
+        steps["best"] = f"{as_arguments(best.overrides)}  ({state.monitor} {number(best.mean)}{over})".lstrip()
+        baselines = [state.run(trial).record.baseline or {} for trial in best.trials]
+        values = [each.get("metrics", {}).get(state.monitor) for each in baselines]
         if None not in values:
             score = number(statistics.fmean(values))
-            steps["baseline"] = f"{ledger.monitor} {score}  (always {baselines[0]['answer']})"
-    if best and status not in LIVE and (ledger.folder / "best.yaml").exists():
+            steps["baseline"] = f"{state.monitor} {score}  (always {baselines[0]['answer']})"
+    if best and status not in LIVE and (state.folder / "best.yaml").exists():
         steps["train it"] = f"mlrun train {shlex.quote(f'conf={folder}/best.yaml')}"
     if status not in (*LIVE, "completed"):
         steps["resume"] = f"mlrun resume {shlex.quote(folder)}"
@@ -130,23 +130,23 @@ def list_planned(plan: Plan, as_json: bool) -> None:
 
 def show_sweep(sweep: Run, as_json: bool) -> None:
     queue = Queue()
-    ledger = Ledger(sweep.dir).refresh(queue=queue)
-    status = ledger.status(sweep)
+    state = SweepState(sweep.dir).refresh(queue=queue)
+    status = state.status(sweep)
     if as_json:
-        print_json({"notes": details(sweep).notes} | document(ledger, status, queue))
+        print_json({"notes": sweep.record.notes} | document(state, status, queue))
         return
     facts = {
         "sweep": short_path(sweep.dir),
-        "status": f"{status}: {accumulator(ledger)}",
-        "trials": describe(ledger.plan),
-        "command": details(sweep).command,
+        "status": f"{status}: {accumulator(state)}",
+        "trials": describe(state.plan),
+        "command": sweep.record.command,
     }
-    say_facts(facts | next_steps(ledger, status), results)
-    begun = {trial_name(number): ledger.run(number) for number, each in enumerate(ledger.trials) if each.total_steps}
-    for note in (*details(sweep).notes, *notes_of(begun)):
+    say_facts(facts | next_steps(state, status), results)
+    begun = {trial_name(number): state.run(number) for number, each in enumerate(state.trials) if each.total_steps}
+    for note in (*sweep.record.notes, *notes_of(begun)):
         results.print(plain(f"Note: {note}", "yellow"), soft_wrap=True)
     results.line()
-    print_table(trials_table(ledger, range(ledger.plan.trials)))
+    print_table(trials_table(state, range(state.plan.trials)))
     results.line()
-    print_leaderboard(ledger, results, limit=20)
-    print_errors(ledger, results, limit=50)
+    print_leaderboard(state, results, limit=20)
+    print_errors(state, results, limit=50)

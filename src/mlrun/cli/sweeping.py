@@ -26,11 +26,11 @@ from mlrun.cli.terminal import (
     stdout_to_stderr,
 )
 from mlrun.errors import InputError
-from mlrun.runs.details import details
+from mlrun.runs.record import LIVE
 from mlrun.runs.run import find_run_or_sweep, read_run, summary
 from mlrun.runs.tickets import Queue
 from mlrun.sweep.leaderboard import document
-from mlrun.sweep.ledger import LIVE, Ledger
+from mlrun.sweep.state import SweepState
 
 if TYPE_CHECKING:
     from mlrun.sweep.driver import Ending
@@ -85,9 +85,9 @@ def cancel(
         found = find_run_or_sweep(run, runs_dir)
         stopped = cancelling.cancel(found, wait)
         found, queue = read_run(found.dir), Queue()
-        if details(found).is_sweep:
-            ledger = Ledger(found.dir).refresh(queue=queue)
-            shown = document(ledger, ledger.status(found), queue)
+        if found.record.is_sweep:
+            state = SweepState(found.dir).refresh(queue=queue)
+            shown = document(state, state.status(found), queue)
         else:
             shown = summary(queue.observed(found))
     if stopped and shown["status"] != "completed":
@@ -99,17 +99,17 @@ def cancel(
 
 
 def _conclude(ending: "Ending", as_json: bool) -> None:
-    ledger, status, folder = ending.ledger, ending.status, short_path(ending.ledger.folder)
+    state, status, folder = ending.state, ending.status, short_path(ending.state.folder)
     if status in LIVE:
         say_left_running(folder)
     else:
-        sweep_views.print_leaderboard(ledger, messages, limit=20)
-        sweep_views.print_errors(ledger, messages, limit=10)
-        say(f"{sweep_views.accumulator(ledger)}. The results are in {folder}", "green" if status == "completed" else "")
-        say_facts(sweep_views.next_steps(ledger, status))
+        sweep_views.print_leaderboard(state, messages, limit=20)
+        sweep_views.print_errors(state, messages, limit=10)
+        say(f"{sweep_views.accumulator(state)}. The results are in {folder}", "green" if status == "completed" else "")
+        say_facts(sweep_views.next_steps(state, status))
     if as_json:
-        print_json(document(ledger, status, Queue()))
-    if status == "failed" or (status == "interrupted" and not ending.signal and any(t.error for t in ledger.trials)):
+        print_json(document(state, status, Queue()))
+    if status == "failed" or (status == "interrupted" and not ending.signal and any(t.error for t in state.trials)):
         raise typer.Exit(1)
     if status == "interrupted" or (status in LIVE and ending.signal):
         raise typer.Exit(128 + (ending.signal or signal.SIGTERM))

@@ -30,7 +30,6 @@ from mlrun.cli.terminal import (
     stdout_to_stderr,
 )
 from mlrun.errors import InputError
-from mlrun.runs.details import details
 from mlrun.runs.run import Run, find_run_or_sweep, summary
 from mlrun.runs.tickets import read_ticket
 
@@ -95,7 +94,7 @@ def resume(
         overrides = [each for each in settings or () if not each.startswith("runs_dir=")]
         places = [Path(each.partition("=")[2]).expanduser() for each in settings or () if each not in overrides]
         found = find_run_or_sweep(run, [runs_dir, *places][-1])
-        if details(found).is_sweep:
+        if found.record.is_sweep:
             if current_code:
                 raise InputError("A sweep keeps its code, so that its trials stay comparable. Start another sweep.")
             resume_sweep(found.dir, overrides, detach, as_json)
@@ -132,12 +131,12 @@ def config(settings: Settings = None, as_json: Json = False) -> None:
 
 
 def _conclude(run: Run, as_json: bool) -> None:
-    if not details(run).followed:  # of a launcher's ranks, only the first speaks
+    if not run.record.followed:  # of a launcher's ranks, only the first speaks
         _report(run, as_json)
     if run.error or run.status in ("failed", "lost"):
         raise typer.Exit(1)
     if run.status == "interrupted":
-        raise typer.Exit(128 + (details(run).signal or signal.SIGTERM))
+        raise typer.Exit(128 + (run.record.signal or signal.SIGTERM))
 
 
 def _report(run: Run, as_json: bool) -> None:

@@ -14,7 +14,7 @@ from mlrun.config.interpolation import escape, fill_in, map_text
 from mlrun.config.schema import Target
 from mlrun.data.keys import reseed_globals
 from mlrun.errors import InputError, explain, suggest
-from mlrun.runs.run import read_record
+from mlrun.runs.record import RunRecord, read_record
 from mlrun.settings import SettingError
 
 log = logging.getLogger(__name__)
@@ -35,14 +35,14 @@ def roots_for(config_folder: Path | None) -> list[Path]:
     return [config_folder / "code", Path.cwd()]
 
 
-def _compare_with_run(folder: Path, record: Mapping[str, Any]) -> None:
-    if changed := _changed_files(folder, record.get("code") or {"files": {}}):
+def _compare_with_run(folder: Path, record: RunRecord) -> None:
+    if changed := _changed_files(folder, record.code):
         log.warning(
             "%s has changed or moved since that run began, and this one uses that run's copy. To use the files as "
             "they are now, copy config.yaml to their folder and name it there.",
             ", ".join(changed),
         )
-    if keys := dict.fromkeys(change["key"] for change in record.get("changes", ()) if change["step"]):
+    if keys := dict.fromkeys(change["key"] for change in record.changes if change["step"]):
         log.warning("That run changed %s on the way. This one has the final values from step 1.", ", ".join(keys))
 
 

@@ -12,7 +12,6 @@ from mlrun.experiment.execute import Observer
 from mlrun.experiment.resume import resume_run
 from mlrun.experiment.start import start_run
 from mlrun.runs import notes
-from mlrun.runs.details import details
 from mlrun.runs.run import Run, find_run
 
 
@@ -43,6 +42,6 @@ def _listed(overrides: Sequence[str]) -> list[str]:
 def _finished(run: Run) -> Run:
     if run.status == "failed":
         raise RunError(f"{run.dir} failed. {run.error}")
-    if run.status == "interrupted" and (received := details(run).signal):
+    if run.status == "interrupted" and (received := run.record.signal):
         signal.raise_signal(received)  # the checkpoint is saved; now it does what it would have done
     return run

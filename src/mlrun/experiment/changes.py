@@ -13,7 +13,7 @@ import numpy as np
 from mlrun.config.schema import Config, Target
 from mlrun.errors import InputError
 from mlrun.graph import State
-from mlrun.runs.run import read_record
+from mlrun.runs.record import read_record
 from mlrun.settings import join_key
 from mlrun.training.engine import ENGINE_STATE
 from mlrun.training.unused import MISSED
@@ -49,8 +49,8 @@ def settings_text(config: Config) -> str:
 def find_changes(old: Config, new: Config, folder: Path) -> list[Change]:
     """`old` is what the run's config.yaml holds. Where run.json says otherwise, that is what the run went by."""
     before, after = (json.loads(settings_text(config)) for config in (old, new))
-    with contextlib.suppress(KeyError, ValueError, RecursionError):  # the earliest runs have no such text
-        before = _overlaid(before, json.loads(read_record(folder)["settings"]))
+    with contextlib.suppress(ValueError, RecursionError):  # the earliest runs have no such text
+        before = _overlaid(before, json.loads(read_record(folder).settings))
     return [each for each in _differences(before, after, "") if each.key not in ("runs_dir", "run_id")]
 
 

@@ -20,8 +20,7 @@ from mlrun.experiment.follower import Job, follow, train_share
 from mlrun.experiment.signals import StopRequest
 from mlrun.graph import State
 from mlrun.runs.checkpoint import Checkpoint
-from mlrun.runs.details import amended
-from mlrun.runs.run import Run
+from mlrun.runs.run import Run, amended
 from mlrun.settings import SettingError
 from mlrun.tasks.task import Task
 from mlrun.training.engine import Session

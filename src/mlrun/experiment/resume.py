@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.description import checksum, restore_description
 from mlrun.runs.metric_log import read_records
 from mlrun.runs.provenance import versions
+from mlrun.runs.record import Code, RunRecord, damaged
 from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter
 from mlrun.settings import build
@@ -52,10 +53,10 @@ def _continue_run(folder: Path, config: Config | None, observer: Observer, curre
     with contextlib.closing(RunWriter.reopen(folder)) as writer:
         require_whole_record(writer)
         saved, checkpoint = saved_config(folder), newest_checkpoint(folder)
-        completed = writer.record["status"] == "completed" and checkpoint and checkpoint.step == writer.record["step"]
+        completed = writer.record.status == "completed" and checkpoint and checkpoint.step == writer.record.step
         if completed and checkpoint and config is None and not find_changes(saved, saved, folder):
             return _leave_completed(folder, checkpoint)
-        roots = roots_on_resume(folder, writer.record["code"], current_code) if saved.uses_own_code else []
+        roots = roots_on_resume(folder, writer.record.code, current_code) if saved.uses_own_code else []
         with importing_from(roots):
             task = assemble(_inherit(config or saved, saved), folder, fresh=checkpoint is None)
             changes = allowed_changes(saved, task.config, folder)
@@ -63,7 +64,8 @@ def _continue_run(folder: Path, config: Config | None, observer: Observer, curre
             if completed and checkpoint and not changes:
                 return _leave_completed(folder, checkpoint)
             require_launcher(task)
-            if writer.record.pop("stack", None):
+            if writer.record.stack:
+                writer.record = RunRecord.of(writer.record.document("stack"))
                 log.warning("%s began in a stack of trials and goes on alone, so rounding may differ.", folder.name)
             with catching_signals() as stop:
                 checkpoint = take_over(task, writer, checkpoint, changes, roots if current_code else [])
@@ -113,10 +115,8 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
 
 def require_whole_record(writer: RunWriter) -> None:
     for key in ("code", "changes", "fingerprint", "total_steps", "versions"):
-        if key not in writer.record:
-            raise InputError(
-                f"{writer.folder / 'run.json'} is damaged: its '{key}' is missing. Restore it from a copy."
-            )
+        if key not in writer.record.document():
+            raise damaged(writer.folder, key)
 
 
 def _leave_completed(folder: Path, checkpoint: Checkpoint) -> Run:
@@ -151,7 +151,7 @@ def require_continuable(
     task: Task, writer: RunWriter, checkpoint: Checkpoint | None, changes: Sequence[Change]
 ) -> None:
     folder, trainer = writer.folder, task.config.trainer
-    if task.fingerprint != writer.record["fingerprint"]:
+    if task.fingerprint != writer.record.fingerprint:
         raise refusal(folder, "The data is not what this run began with, and a run cannot change its data.")
     if checkpoint is None:
         return
@@ -163,7 +163,7 @@ def require_continuable(
     idle = next((change.key for change in changes if change.needs_steps), None)
     if idle and checkpoint.record["since_best"] >= (trainer.early_stop_patience or float("inf")):
         raise InputError(f"{idle} would do nothing: the run has stopped early. Raise trainer.early_stop_patience too.")
-    if idle and checkpoint.step == total == writer.record["total_steps"]:
+    if idle and checkpoint.step == total == writer.record.total_steps:
         raise InputError(f"{idle} would do nothing: the run has no steps left. Raise trainer.epochs or max_steps too.")
 
 
@@ -175,12 +175,12 @@ def take_over(
     new_code: Sequence[Path],
 ) -> Checkpoint | None:
     folder, facts, step = writer.folder, launch_facts(task), checkpoint.step if checkpoint else 0
-    before = writer.record["versions"]
+    before = writer.record.versions
     for name, version in facts["versions"].items():
         if before.get(name, version) != version:
             log.warning("%s was %s and is now %s, so rounding may differ.", name, before[name], version)
     if (
-        facts["total_steps"] != writer.record["total_steps"]
+        facts["total_steps"] != writer.record.total_steps
         and isinstance(task, SteppedTask)
         and task.feed.run_schedule.follows_length
     ):
@@ -188,7 +188,7 @@ def take_over(
     try:
         Checkpoints(folder).tidy()
         checkpoint = checkpoint and _rewind(folder, checkpoint)
-        if checkpoint and writer.record.get("arithmetic") != ARITHMETIC:
+        if checkpoint and writer.record.arithmetic != ARITHMETIC:
             checkpoint = corrected(task, folder, checkpoint)
             write_atomically(Checkpoints(folder).last, checkpoint.encode())
         restore_description(folder, task.data.document())
@@ -196,7 +196,7 @@ def take_over(
             changes = [*changes, *_replace_code(writer, new_code)]
         for change in changes:
             log.info("From step %d on, %s is %s (it was %s).", step + 1, change.key, change.new, change.old)
-        history = [*writer.record["changes"], *({"step": step, **change._asdict()} for change in changes)]
+        history = [*writer.record.changes, *({"step": step, **change._asdict()} for change in changes)]
         if changes:  # first, so that after a kill the next resume finds them there and records them
             write_atomically(folder / "config.yaml", task.config_file())
         writer.claim(**facts, **(progress_facts(checkpoint.record) if checkpoint else {}), changes=history)
@@ -212,6 +212,10 @@ def _rewind(folder: Path, checkpoint: Checkpoint) -> Checkpoint:
     return Checkpoint(checkpoint.arrays, {**checkpoint.record, "best": None, "since_best": 0})
 
 
+def code_record(roots: Sequence[Path], files: Mapping[str, Path]) -> Code:
+    return Code(roots=list(map(str, roots)), files={name: str(path) for name, path in files.items()})
+
+
 def _replace_code(writer: RunWriter, roots: Sequence[Path]) -> list[Change]:
     changes, files = [], imported_files(roots)
     for name, path in files.items():
@@ -220,5 +224,5 @@ def _replace_code(writer: RunWriter, roots: Sequence[Path]) -> list[Change]:
             copy.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(copy, content)
             changes.append(Change(f"code/{name}", "the run's copy", str(path)))
-    writer.record["code"] = {"roots": list(map(str, roots)), "files": {name: str(p) for name, p in files.items()}}
+    writer.record = writer.record.updated(code=code_record(roots, files))
     return changes

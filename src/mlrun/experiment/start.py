@@ -15,15 +15,13 @@ from mlrun.errors import InputError, users_code
 from mlrun.experiment.data_facts import data_facts
 from mlrun.experiment.execute import Observer, execute
 from mlrun.experiment.ranks import on_every_rank, require_launcher
-from mlrun.experiment.resume import continue_run, launch_facts, saved_config
+from mlrun.experiment.resume import code_record, continue_run, launch_facts, saved_config
 from mlrun.experiment.signals import catching_signals
 from mlrun.experiment.source_checksum import source_checksum
 from mlrun.files import to_json
 from mlrun.runs import notes
-from mlrun.runs.details import details
-from mlrun.runs.marks import read_or_unstarted
 from mlrun.runs.provenance import git_state
-from mlrun.runs.run import Run, read_run
+from mlrun.runs.run import Run, read_or_unstarted, read_run
 from mlrun.runs.writer import RunWriter, new_id
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.task import Task
@@ -48,7 +46,7 @@ def _start_run(config: Config, roots: Sequence[Path], observer: Observer, folder
 
 def _under_stored_rules(config: Config, folder: Path) -> Config:
     """A run keeps the rules for reading and splitting data that it began with, which the command does not spell out."""
-    if not isinstance(config.data, RowSettings) or details(read_run(folder)).is_sweep:
+    if not isinstance(config.data, RowSettings) or read_run(folder).record.is_sweep:
         return config
     stored = saved_config(folder).data
     if not isinstance(stored, RowSettings):
@@ -77,7 +75,7 @@ def create_run(task: Task, folder: Path, roots: Sequence[Path], facts: Mapping[s
         **launch_facts(task),
         **data_facts(task),
         **facts,
-        "code": {"roots": list(map(str, roots)), "files": {name: str(path) for name, path in code.items()}},
+        "code": code_record(roots, code),
         "changes": [],
         "source": source_checksum(task.config.data),
         "notes": notes.merged(_notes_at_submission(folder), notes.collected()),
@@ -88,7 +86,7 @@ def create_run(task: Task, folder: Path, roots: Sequence[Path], facts: Mapping[s
 def _notes_at_submission(folder: Path) -> list[str]:
     """Those in the record that stood for a Slurm run while it was queued."""
     with contextlib.suppress(InputError):
-        return details(read_or_unstarted(folder)).notes
+        return read_or_unstarted(folder).record.notes
     return []
 
 

@@ -23,7 +23,6 @@ from mlrun.inference.labelled import read_labelled
 from mlrun.inference.network import require_fit
 from mlrun.inference.outcomes import Outcomes
 from mlrun.inference.saved import Saved
-from mlrun.runs.details import details
 from mlrun.settings import SettingError
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.loading import load_data
@@ -53,7 +52,7 @@ def evaluate_splits(saved: Saved, splits: Sequence[str] = ()) -> Evaluation:
     saved.require_inputs("score")
     with saved.own_code(prefer_originals=isinstance(saved.config.data, Target)):
         task = _assemble(saved, saved.config)
-        if task.fingerprint != details(saved.run).fingerprint:
+        if task.fingerprint != saved.run.record.fingerprint:
             raise InputError(
                 f"The data is not what {saved.run.id} was trained on, so its splits are gone. Give the old data as "
                 "data.path=..., or score the new as `mlrun eval RUN FILE`."
@@ -126,7 +125,7 @@ def _with_training_weights(saved: Saved) -> Config:
         return dataclasses.replace(config, loss=dataclasses.replace(loss, class_weights=tuple(recorded)))
     try:  # an older run has not recorded them
         data = load_data(config, {"run:dir": str(saved.run.dir)})
-        weights = tuple(loss.weights(data)) if data.fingerprint() == details(saved.run).fingerprint else None
+        weights = tuple(loss.weights(data)) if data.fingerprint() == saved.run.record.fingerprint else None
     except InputError:
         pass
     if weights is None:

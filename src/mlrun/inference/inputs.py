@@ -22,7 +22,6 @@ from mlrun.errors import InputError
 from mlrun.graph import Arrays
 from mlrun.inference.input_check import InputCheck
 from mlrun.inference.saved import Saved
-from mlrun.runs.details import details
 from mlrun.training.losses import FromModel
 
 log = logging.getLogger(__name__)
@@ -135,7 +134,7 @@ def _shaped(saved: Saved, array: np.ndarray, like: np.ndarray, source: str) -> n
     if array.ndim and (flat or [size for size in given if size != 1] == [size for size in shape if size != 1]):
         return array.reshape(len(array), *shape)
     # A torch model of the user's own data may take any length, as after a collate function.
-    if details(saved.run).tier != "portable" and len(given) == len(shape) and like.dtype.kind != "f":
+    if saved.run.record.tier != "portable" and len(given) == len(shape) and like.dtype.kind != "f":
         return array
     needed = ", ".join(["rows", *map(str, shape)])
     hint = "Give one row as x[None]." if array.size == np.prod(shape) else "Save it as the training data was."

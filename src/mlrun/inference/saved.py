@@ -20,7 +20,6 @@ from mlrun.graph import Arrays
 from mlrun.runs.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
 from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.description import read_description
-from mlrun.runs.details import details
 from mlrun.runs.run import Run, find_run, find_run_or_sweep
 
 log = logging.getLogger(__name__)
@@ -54,7 +53,7 @@ class Saved:
     def statistics(self) -> dict[str, Any]:
         """Of the training data: the baseline's `answer`, `class_weights` and the ranges of the `inputs`, if known."""
         try:
-            return dict(json.loads(details(self.run).statistics))
+            return dict(json.loads(self.run.record.statistics))
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"{self.run.dir / 'run.json'} is damaged. Restore it from a copy.") from error
 
@@ -98,7 +97,7 @@ class Saved:
         if not self.config.uses_own_code:
             yield
             return
-        copy, code = self.run.dir / "code", details(self.run).code
+        copy, code = self.run.dir / "code", self.run.record.code
         files, originals = code["files"], [Path(root) for root in code["roots"]]
         unchanged = prefer_originals and all(_same(copy / name, Path(path)) for name, path in files.items())
         packages = {Path(name).parts[0].removesuffix(".py") for name in files} - {"__main__"}
@@ -113,7 +112,7 @@ class Saved:
 def find_trained(reference: str, runs_dir: Path) -> Run:
     """A run, or the best trial of a sweep."""
     found = find_run_or_sweep(reference, runs_dir)
-    if winner := details(found).winner:
+    if winner := found.record.winner:
         log.info("%s is a sweep, so this is its best trial, %s.", found.id, winner)
         return find_run(str(found.dir / winner), runs_dir)
     return find_run(str(found.dir), runs_dir)

@@ -14,7 +14,6 @@ from mlrun.engines.torch.packing import unpack
 from mlrun.errors import users_code
 from mlrun.graph import Arrays, State
 from mlrun.inference.saved import Saved
-from mlrun.runs.details import details
 from mlrun.training.losses import FromModel
 from mlrun.training.terms import split_own_loss
 
@@ -27,11 +26,11 @@ class TorchNetwork(torch.nn.Module):
         kept = unpack(saved.checkpoint.arrays)
         tensors = {name.removeprefix("model/"): to_torch(array) for name, array in weights.items()}
         with users_code(f"The weights of {saved.run.id} do not fit its model"):
-            if details(saved.run).tier == "lightning" and not module.state_dict():
+            if saved.run.record.tier == "lightning" and not module.state_dict():
                 module.setup("predict")  # type: ignore[operator]
-            if details(saved.run).tier == "torch" and "attributes" in kept:
+            if saved.run.record.tier == "torch" and "attributes" in kept:
                 Attributes({"model": module, "loss": None}).restore(kept["attributes"][0])
-            if details(saved.run).tier == "lightning" and "ranks" in kept:
+            if saved.run.record.tier == "lightning" and "ranks" in kept:
                 for changes in (kept["ranks"][0]["now"]["objects"], kept.get("ending")):
                     Attributes({"model": module}).restore(changes)
             live = module.state_dict(keep_vars=True)

@@ -11,8 +11,8 @@ from typing import Any
 
 from mlrun.errors import InputError
 from mlrun.files import read_regular
-from mlrun.runs.details import details, settings
-from mlrun.runs.run import PENDING, Run, list_runs, read_record
+from mlrun.runs.record import PENDING, read_record
+from mlrun.runs.run import Run, list_runs
 
 # What mlrun keeps in the folder of a run or a sweep. Other names there are free for the user's results.
 _OWN_NAMES = {
@@ -52,7 +52,7 @@ def owning_run(path: Path) -> Path | None:
         name = path.relative_to(folder).parts[0].lower()
         try:
             # What is older than the run's last sign of life came from the run, such as from the user's own code.
-            if _modified(path) < read_record(folder)["heartbeat"] or name in _OWN_NAMES or name.startswith("."):
+            if _modified(path) < read_record(folder).heartbeat or name in _OWN_NAMES or name.startswith("."):
                 return folder
         except InputError:
             if name in _OWN_NAMES and any(os.path.exists(folder / each) for each in ("checkpoints", "plan.json")):
@@ -74,7 +74,7 @@ def _use_of(file: Path, run: Run) -> str | None:
     """What the file is to the run, if it is anything."""
     from mlrun.config.interpolation import leaves
 
-    known, tree = details(run), _settings_of(run)
+    known, tree = run.record, _settings_of(run)
     roots = [*map(Path, known.code["roots"]), Path.cwd()]
     for key, value in leaves(tree):
         if isinstance(value, str) and value and _READ.match(key) and _names(value, file, roots, run):
@@ -91,9 +91,9 @@ def _settings_of(run: Run) -> Any:
     from mlrun.config.files import read_tree
 
     with contextlib.suppress(InputError, OSError, ValueError, RecursionError):
-        if details(run).is_sweep:
+        if run.record.is_sweep:
             return json.loads(read_regular(run.dir / "plan.json"))
-        if recorded := settings(run):
+        if recorded := run.record.settings:
             return json.loads(recorded)
         for folder in (run.dir, run.dir.parent / ".slurm" / run.id):  # the second has that of a queued job
             if os.path.isfile(folder / "config.yaml"):
@@ -114,7 +114,7 @@ def _names(text: str, file: Path, roots: list[Path], run: Run) -> bool:
     # The project's own folder also holds earlier results, which are there to be replaced.
     project = [Path(os.path.realpath(each)) for each in (run.dir, roots[0])]
     folders = [folder for folder in file.parents if not any(each.is_relative_to(folder) for each in project)]
-    return _modified(file) < details(run).created and any(_same(each, path) for each in folders for path in paths)
+    return _modified(file) < run.record.created and any(_same(each, path) for each in folders for path in paths)
 
 
 def _same(one: Path, other: Path) -> bool:

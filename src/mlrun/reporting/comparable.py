@@ -27,7 +27,7 @@ class Ranking(NamedTuple):
 def hidden_differences(entries: Sequence[Entry]) -> Hidden:
     """Stand-ins for config keys, where runs differ in their data, their code or the mlrun that trained them."""
     begun = [entry for entry in entries if entry.config]
-    versions = [f"{each.details.versions.get('mlrun')}, arithmetic {each.details.arithmetic}" for each in begun]
+    versions = [f"{each.record.versions.get('mlrun')}, arithmetic {each.record.arithmetic}" for each in begun]
     found: Hidden = {entry.run.dir: {} for entry in entries}
     columns = {DATA: _data_versions(begun), CODE: _code_versions(begun), VERSION: versions}
     for key, values in columns.items():
@@ -47,19 +47,19 @@ def rankings(entries: Sequence[Entry], hidden: Hidden) -> list[Ranking]:
         rows = {key: config[key] for key in deciding.rows if key in config and key != "data.root"}
         if "data.val_path" in rows:
             rows.pop("data.path", None)
-        rows = splits.setdefault(entry.details.fingerprint, rows)
+        rows = splits.setdefault(entry.record.fingerprint, rows)
         targets = {key: config.get(key) for key in (*deciding.targets, "data.positive")}
-        return json.dumps([entry.details.data, rows, targets, hidden[entry.run.dir].get(DATA)], sort_keys=True)
+        return json.dumps([entry.record.data, rows, targets, hidden[entry.run.dir].get(DATA)], sort_keys=True)
 
     found = []
-    begun = [entry for entry in entries if entry.details.mode]
+    begun = [entry for entry in entries if entry.record.mode]
     for alike in _parted(begun, question):
         by_measure = _parted(alike, lambda entry: _measure(entry, hidden[entry.run.dir].get(CODE)))
         if by_measure[1:] and (shared := _shared_metric(alike)):
             found.append(Ranking(alike, shared))
         else:
-            found += [Ranking(each, (each[0].monitor, str(each[0].details.mode))) for each in by_measure]
-    waiting = [entry for entry in entries if not entry.details.mode]
+            found += [Ranking(each, (each[0].monitor, str(each[0].record.mode))) for each in by_measure]
+    waiting = [entry for entry in entries if not entry.record.mode]
     return [*found, Ranking(waiting, None)] if waiting else found
 
 
@@ -87,14 +87,14 @@ def _measure(entry: Entry, code: str | None) -> Hashable:
     if name not in METRICS:
         definition = {key: value for key, value in config.items() if key.startswith("loss.")}
         in_model = config.get("loss.name") == "model" or config.get("data.name") == "rollouts"
-        if in_model or entry.details.tier == "lightning":
-            definition["model"] = entry.details.model
+        if in_model or entry.record.tier == "lightning":
+            definition["model"] = entry.record.model
             definition |= {key: config.get(key) for key in differences([config, {}], model_has_loss=True).own_loss}
         if "model" in definition or "loss._target_" in definition:
             definition["code"] = code
         if "code" in definition or "loss.class_weights" in definition:
-            definition["arithmetic"] = entry.details.arithmetic
-    return entry.monitor, entry.details.mode, json.dumps(definition, sort_keys=True)
+            definition["arithmetic"] = entry.record.arithmetic
+    return entry.monitor, entry.record.mode, json.dumps(definition, sort_keys=True)
 
 
 def _shared_metric(entries: Sequence[Entry]) -> Goal | None:
@@ -113,14 +113,14 @@ def _data_versions(entries: Sequence[Entry]) -> list[str]:
 
     def settings(entry: Entry) -> str:
         # All that is known of a LightningModule's loaders is their length, which its other settings also decide.
-        deciding = ("data.", "dtype", "model.", "engine.") if entry.details.tier == "lightning" else ("data.", "dtype")
+        deciding = ("data.", "dtype", "model.", "engine.") if entry.record.tier == "lightning" else ("data.", "dtype")
         keys = [key for key in entry.config if key.startswith(deciding)]
         return json.dumps({key: entry.config[key] for key in keys if key != "data.fold"}, sort_keys=True)
 
     found: dict[Path, str] = {}
     for cohort in _parted(entries, settings):
         versions = _versions_in(cohort)
-        if len(set(versions)) > 1 and cohort[0].details.data != "rollouts":  # which a program makes for itself
+        if len(set(versions)) > 1 and cohort[0].record.data != "rollouts":  # which a program makes for itself
             found |= {entry.run.dir: version for entry, version in zip(cohort, versions, strict=True)}
     return [found.get(entry.run.dir, "") for entry in entries]
 
@@ -128,20 +128,20 @@ def _data_versions(entries: Sequence[Entry]) -> list[str]:
 def _versions_in(cohort: Sequence[Entry]) -> list[str]:
     """Each fold has a fingerprint of its own, so folds go by the checksum of the files that they were cut from."""
     if not cohort[0].config.get("data.folds"):
-        return [str(entry.details.fingerprint)[:_DIGITS] for entry in cohort]
-    if all(entry.details.source for entry in cohort):
-        return [str(entry.details.source)[:_DIGITS] for entry in cohort]
+        return [str(entry.record.fingerprint)[:_DIGITS] for entry in cohort]
+    if all(entry.record.source for entry in cohort):
+        return [str(entry.record.source)[:_DIGITS] for entry in cohort]
     seen: dict[str, dict[str | None, int]] = {}
     versions = []
     for entry in cohort:
         of_fold = seen.setdefault(str(entry.config.get("data.fold")), {})
-        versions.append(f"version {of_fold.setdefault(entry.details.fingerprint, len(of_fold) + 1)}")
+        versions.append(f"version {of_fold.setdefault(entry.record.fingerprint, len(of_fold) + 1)}")
     return versions
 
 
 def _code_versions(entries: Sequence[Entry]) -> list[str]:
     """Only a module that two runs have with different content counts: another model simply has other modules."""
-    modules = [{name: _checksum(entry, name) for name in entry.details.code["files"]} for entry in entries]
+    modules = [{name: _checksum(entry, name) for name in entry.record.code["files"]} for entry in entries]
     contents: dict[str, set[str]] = {}
     for each in modules:
         for name, checksum in each.items():

@@ -85,7 +85,7 @@ class Comparison:
     @property
     def _engines(self) -> dict[str, list[str]]:
         """A column for when a device was simulated, which is never left unsaid."""
-        known = [group.first.details for group in self.groups]
+        known = [group.first.record for group in self.groups]
         return {"engine": [each.engine_label for each in known]} if any(each.simulated for each in known) else {}
 
     @property
@@ -99,7 +99,7 @@ class Comparison:
             {
                 "runs": [entry.name for entry in group.entries],
                 "status": group.first.run.status,
-                "simulated": group.first.details.simulated,
+                "simulated": group.first.record.simulated,
                 "tags": group.tags,
                 "config": {key: group.shown[key] for key in self.keys if key in group.config},
                 "changes": _shown_changes(group.first),

@@ -13,7 +13,7 @@ from typing import Any
 from mlrun.config.recorded import read_config
 from mlrun.errors import InputError
 from mlrun.reporting.history import at_best_step
-from mlrun.runs.details import Details, details
+from mlrun.runs.record import RunRecord
 from mlrun.runs.run import Run, find_run_or_sweep, list_runs
 from mlrun.runs.tickets import Queue
 
@@ -31,14 +31,14 @@ class Entry:
         in_sweep = os.path.isfile(run.dir.parent / "plan.json")
         return cls(f"{run.dir.parent.name}/{run.id}" if in_sweep else run.id, run, run)
 
-    @functools.cached_property
-    def details(self) -> Details:
-        return details(self.source)
+    @property
+    def record(self) -> RunRecord:
+        return self.source.record
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         """As it stood at the best checkpoint, so that a score is shown beside the settings that earned it."""
-        return at_best_step(read_config(self.source.dir), self.source) if self.details.has_begun else {}
+        return at_best_step(read_config(self.source.dir), self.source) if self.record.has_begun else {}
 
     @functools.cached_property
     def scores(self) -> dict[str, float | None]:
@@ -53,15 +53,15 @@ class Entry:
 
     @property
     def monitor(self) -> str:
-        return self.details.monitor or "train/loss"
+        return self.record.monitor or "train/loss"
 
     @functools.cached_property
     def facts(self) -> dict[str, Any]:
-        known = self.details
+        known = self.record
         return {
             "id": self.name,
             "status": self.run.status,
-            "created": details(self.run).created,
+            "created": self.run.record.created,
             "engine": known.engine,
             "model": known.model or None,
             "data": known.data or None,
@@ -113,7 +113,7 @@ def gather(references: Sequence[str], runs_dir: Path) -> list[Entry]:
         log.warning("%s", problem)
     queue, entries = Queue(), list[Entry]()
     for run in runs:
-        entries += trials_of(run, queue) if details(run).is_sweep else [Entry.of(queue.observed(run))]
+        entries += trials_of(run, queue) if run.record.is_sweep else [Entry.of(queue.observed(run))]
     if not entries:
         raise InputError(f"No run has begun in {', '.join(references) or runs_dir}. Try `mlrun train conf=digits_mlp`.")
     return list({each.run.dir: each for each in entries}.values())

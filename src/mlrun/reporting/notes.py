@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterable, Mapping
 
 from mlrun.errors import InputError
-from mlrun.runs.details import details
 from mlrun.runs.run import Run, read_run
 
 _MOST_NAMES = 3
@@ -14,7 +13,7 @@ def notes_of(runs: Mapping[str, Run]) -> list[str]:
     """`runs` are by name. A note that some of them lack starts with the names of those that have it."""
     holders: dict[str, list[str]] = {}
     for name, run in runs.items():
-        for note in details(run).notes:
+        for note in run.record.notes:
             holders.setdefault(note, []).append(name)
     return [note if len(names) == len(runs) else f"{_listed(names)}: {note}" for note, names in holders.items()]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mlrun.errors import InputError
 from mlrun.files import PARTIAL
-from mlrun.runs.run import PENDING, pending_path
+from mlrun.runs.record import PENDING, pending_path
 from mlrun.runs.takeover import take_lock
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from mlrun.errors import InputError
 from mlrun.graph import Arrays
 from mlrun.graph.digest import digest_arrays
-from mlrun.runs.run import FORMAT
+from mlrun.runs.record import FORMAT
 from mlrun.runs.tensor_file import arrays_to_bytes, read_arrays
 
 # A single key, because safetensors writes several in a random order.

@@ -8,7 +8,6 @@ from typing import Any
 
 from mlrun.errors import InputError
 from mlrun.files import read_regular, to_json, write_atomically
-from mlrun.runs.details import details
 from mlrun.runs.run import Run
 
 NAME = "data.json"
@@ -20,7 +19,7 @@ def checksum(description: Mapping[str, Any]) -> str:
 
 
 def read_description(run: Run) -> dict[str, Any]:
-    description, expected = _read(run.dir), details(run).description
+    description, expected = _read(run.dir), run.record.description
     if description is None or expected not in (None, checksum(description)):
         raise InputError(f"{run.dir / NAME} is missing or damaged. Restore it from a copy.")
     return description

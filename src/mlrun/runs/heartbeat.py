@@ -8,7 +8,7 @@ from collections.abc import Callable
 SECONDS = 0.5
 
 
-class _Pulse:
+class _Heartbeat:
     def __init__(self) -> None:
         self._guard = threading.Lock()
         self._beats: set[Callable[[], None]] = set()
@@ -39,5 +39,5 @@ class _Pulse:
                 beat()
 
 
-PULSE = _Pulse()
-os.register_at_fork(after_in_child=lambda: _Pulse.__init__(PULSE))  # a child holds none of its parent's runs
+HEARTBEAT = _Heartbeat()
+os.register_at_fork(after_in_child=lambda: _Heartbeat.__init__(HEARTBEAT))  # a child holds none of its parent's runs

@@ -3,12 +3,9 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from mlrun.redaction import conceal
-
-if TYPE_CHECKING:
-    from mlrun.runs.writer import RunWriter
+from mlrun.runs.writer import RunWriter
 
 # As a warning's `extra`: another process gave it, and that one's run keeps it.
 RELAYED = {"relayed": True}
@@ -52,13 +49,13 @@ def collecting(earlier: Iterable[str] = ()) -> Iterator[list[str]]:
 
 
 @contextlib.contextmanager
-def keeping(writer: "RunWriter") -> Iterator[None]:
+def keeping(writer: RunWriter) -> Iterator[None]:
     """Adds to the run's record the notes that have been collected so far, and those of this block as they come."""
 
     def keep(*notes: str) -> None:
-        before = writer.record.get("notes", [])
+        before = writer.record.notes
         # A launcher may mark a run that has ended, and a late write would undo that.
-        if writer.record["status"] == "running" and (after := merged(before, notes)) != before:
+        if writer.record.status == "running" and (after := merged(before, notes)) != before:
             writer.update(notes=after)
 
     keep(*collected())

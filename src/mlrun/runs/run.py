@@ -1,26 +1,17 @@
-"""Reading run folders. Nothing here loads NumPy or executes anything from a folder."""
+"""Finding and reading run folders. Nothing here loads NumPy or executes anything from a folder."""
 
-import contextlib
-import json
 import logging
 import os
-import socket
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mlrun.errors import InputError, suggest
-from mlrun.files import is_file, read_regular
-from mlrun.runs.lock import is_locked
-from mlrun.runs.validation import require_sound
+from mlrun.files import is_file, write_json
+from mlrun.runs.record import LOST_AFTER_SECONDS, PENDING, RunRecord, has_record, pending_path, read_record
 
 log = logging.getLogger(__name__)
-
-FORMAT = 1
-HEARTBEAT_SECONDS = 10
-LOST_AFTER_SECONDS = 60
-PENDING = ".pending"  # beside the runs: a record for each one that has no folder yet
 
 
 @dataclass(frozen=True)
@@ -29,7 +20,7 @@ class Run:
 
     dir: Path
     status: str
-    _record: dict[str, Any] = field(repr=False)
+    record: RunRecord = field(repr=False)
 
     @property
     def id(self) -> str:
@@ -37,99 +28,75 @@ class Run:
 
     @property
     def step(self) -> int:
-        return self._record["step"]
+        return self.record.step
 
     @property
     def metrics(self) -> dict[str, float | None]:
         """The last value of each metric, by names such as "val/loss"."""
-        return self._record["metrics"]
+        return self.record.metrics
 
     @property
     def best(self) -> dict[str, Any] | None:
         """The `step` and `metrics` of the best checkpoint."""
-        return self._record["best"]
+        return None if self.record.best is None else dict(self.record.best)
 
     @property
     def error(self) -> str | None:
-        return self._record.get("error")
+        return self.record.error
 
     @property
     def engine(self) -> str:
-        return self._record["engine"]
+        return self.record.engine
 
     @property
     def simulated(self) -> bool:
-        return self._record["simulated"]
+        return self.record.simulated
 
     @property
     def tags(self) -> list[str]:
-        return self._record.get("tags", [])
+        return self.record.tags
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path, job_is_live: bool | None = None) -> Run:
     folder = Path(os.path.abspath(folder))
     record = read_record(folder)
-    if record["status"] == "running" and not is_alive(folder, record):
-        record = read_record(folder)  # it may have ended between the two looks
-        return Run(folder, "lost" if record["status"] == "running" else record["status"], record)
-    return Run(folder, record["status"], record)
+    status = record.current_status(folder, job_is_live)
+    if record.status == "running" and status != "running":  # it may have ended between the two looks
+        record = read_record(folder)
+        status = record.current_status(folder, job_is_live)
+    return Run(folder, status, record)
 
 
-def pending_path(folder: Path) -> Path:
-    return folder.parent / PENDING / f"{folder.name}.json"
+def unstarted(folder: Path, status: str = "queued", error: str | None = None) -> Run:
+    return Run(folder, status, RunRecord.new(status=status, error=error))
 
 
-def has_record(folder: Path) -> bool:
-    # The pending record goes only once run.json has come, so in this order one of them is seen.
-    return is_file(pending_path(folder)) or is_file(folder / "run.json")
+def read_or_unstarted(folder: Path) -> Run:
+    return read_run(folder) if has_record(folder) else unstarted(folder)
 
 
-def read_record(folder: Path) -> dict[str, Any]:
-    path = folder / "run.json"
-    try:
-        record = json.loads(_record_bytes(folder))
-    except OSError as error:
-        raise InputError(f"{folder} is not a run folder: cannot read its run.json ({error.strerror}).") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged: it is not JSON. Restore it from a copy.") from error
-    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
-        raise InputError(f"{path} was not written by mlrun: it has no format number.")
-    if record["format"] > FORMAT:
-        raise InputError(f"{folder} has format {record['format']}, and this mlrun reads up to {FORMAT}. Upgrade mlrun.")
-    require_sound(record, path)
-    return record
+def amended(run: Run, status: str | None = None, **facts: Any) -> Run:
+    """The run with what is known besides its record. Nothing is written."""
+    return Run(run.dir, status or run.status, run.record.updated(**facts))
 
 
-def _record_bytes(folder: Path) -> bytes:
-    with contextlib.suppress(FileNotFoundError):
-        return read_regular(folder / "run.json")
-    with contextlib.suppress(FileNotFoundError):
-        return read_regular(pending_path(folder))
-    return read_regular(folder / "run.json")  # it may have come between the two looks
-
-
-def is_alive(folder: Path, record: dict[str, Any]) -> bool:
-    """Whether the process that marked the run as running still is."""
-    locked = is_locked(folder) if record["host"] == socket.gethostname() else None
-    return has_pulse(record) if locked is None else locked
-
-
-def has_pulse(record: dict[str, Any]) -> bool:
-    # One from the future proves no more than an old one, and would keep a dead run running until the clock got there.
-    return abs(time.time() - record["heartbeat"]) < LOST_AFTER_SECONDS
-
-
-def engine_label(name: str, simulated: bool) -> str:
-    return name + " (simulated)" * simulated
+def set_status(folder: Path, status: str, error: str | None = None, **facts: Any) -> Run:
+    """Leaves a running run as it is. One without a folder gets a pending record, since only its start makes that."""
+    run = read_or_unstarted(folder)
+    if run.status == "running":
+        return run
+    path = folder / "run.json" if is_file(folder / "run.json") else pending_path(folder)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    record = run.record.updated(status=status, error=error, **facts)
+    write_json(path, record.document())
+    return Run(run.dir, status, record)
 
 
 def summary(run: Run) -> dict[str, Any]:
     """What `--json` prints of a run."""
-    shown = {key: run._record[key] for key in ("engine", "simulated", "step", "metrics", "best")}
-    shown |= {key: run._record[key] for key in ("baseline", "notes") if run._record.get(key)}
-    return {"id": run.id, "dir": str(run.dir), "status": run.status, **shown} | (
-        {"error": run.error} if run.error else {}
-    )
+    shown = {key: getattr(run, key) for key in ("status", "engine", "simulated", "step", "metrics", "best")}
+    optional = {key: value for key in ("baseline", "notes", "error") if (value := getattr(run.record, key))}
+    return {"id": run.id, "dir": str(run.dir), **shown, **optional}
 
 
 def list_runs(runs_dir: Path) -> tuple[list[Run], list[InputError]]:
@@ -140,14 +107,14 @@ def list_runs(runs_dir: Path) -> tuple[list[Run], list[InputError]]:
             runs.append(read_run(runs_dir / name))
         except InputError as problem:
             problems.append(problem)
-    return sorted(runs, key=lambda run: (run._record["created"], run.id)), problems
+    return sorted(runs, key=lambda run: (run.record.created, run.id)), problems
 
 
 def find_run(reference: str, runs_dir: Path) -> Run:
     """A single run that has begun."""
     run = find_run_or_sweep(reference, runs_dir)
-    if run._record.get("kind") == "sweep":
-        trial = run._record.get("winner") or "t0000"
+    if run.record.is_sweep:
+        trial = run.record.winner or "t0000"
         raise InputError(f"{run.id} is a sweep. Name one of its trials, such as {run.dir / trial}.")
     if not (run.dir / "run.json").exists():
         raise InputError(f"{run.id} has not begun: it is {run.status}. {run.error or ''}".strip())
@@ -168,7 +135,7 @@ def _find(reference: str, runs_dir: Path) -> Run:
     if reference in names or (reference and has_record(runs_dir / reference)):
         return read_run(runs_dir / reference)
     if reference == "latest" and (runs := list_runs(runs_dir)[0]):
-        if runs[-1]._record["created"] > time.time() + LOST_AFTER_SECONDS:
+        if runs[-1].record.created > time.time() + LOST_AFTER_SECONDS:
             log.warning("%s is the latest only by a clock that was ahead of this one. Check `mlrun ls`.", runs[-1].id)
         return runs[-1]
     sweep, _, trial = reference.partition("/")

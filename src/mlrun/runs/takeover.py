@@ -8,7 +8,7 @@ from pathlib import Path
 from mlrun.errors import InputError
 from mlrun.files import read_regular
 from mlrun.runs.lock import NAME, Lock
-from mlrun.runs.run import HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, has_pulse, read_record
+from mlrun.runs.record import HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, read_record
 
 _WATCH_SECONDS = HEARTBEAT_SECONDS + 2.0
 
@@ -39,8 +39,8 @@ def _silence(folder: Path) -> tuple[float, int, float] | None:
     with contextlib.suppress(OSError, InputError):
         record, file = read_record(folder), (folder / NAME).stat()
         signer = read_regular(folder / NAME).decode(errors="replace")
-        beats = record["status"] == "running" and has_pulse(record)
+        beats = record.status == "running" and record.has_recent_heartbeat
         signs = signer and abs(time.time() - file.st_mtime) < LOST_AFTER_SECONDS
-        if (signer or record["host"]) != socket.gethostname() and not beats and not signs:
-            return record["heartbeat"], file.st_ino, file.st_mtime
+        if (signer or record.host) != socket.gethostname() and not beats and not signs:
+            return record.heartbeat, file.st_ino, file.st_mtime
     return None

@@ -11,9 +11,7 @@ from typing import NamedTuple
 
 from mlrun.files import read_regular, write_json
 from mlrun.runs import slurm
-from mlrun.runs.details import amended
-from mlrun.runs.marks import read_or_unstarted
-from mlrun.runs.run import Run
+from mlrun.runs.run import Run, amended, read_or_unstarted
 
 # srun has the last word in a log, but of its lines only an error other than an exit code explains anything.
 _SRUNS_CHATTER = re.compile(r"srun: (?!error)|srun: .*Exited with exit code")

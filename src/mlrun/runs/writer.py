@@ -17,10 +17,10 @@ from typing import Any, Self
 
 from mlrun.errors import InputError, RunError
 from mlrun.files import PARTIAL, remove_partial_files, to_json, write_atomically, write_json
-from mlrun.runs.details import details
-from mlrun.runs.heartbeat import PULSE
+from mlrun.runs.heartbeat import HEARTBEAT
 from mlrun.runs.lock import Lock, is_locked
-from mlrun.runs.run import FORMAT, HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, Run, has_pulse, pending_path, read_record
+from mlrun.runs.record import HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, RunRecord, pending_path, read_record
+from mlrun.runs.run import Run
 from mlrun.runs.takeover import take_lock
 
 _STOP = ".stop"
@@ -34,11 +34,11 @@ def new_id(letter: str = "r") -> str:
 
 def ask_to_stop(run: Run) -> None:
     """Through the folder, which reaches a process on any host and can never reach the wrong one."""
-    write_atomically(run.dir / _STOP, details(run).owner.encode())
+    write_atomically(run.dir / _STOP, run.record.owner.encode())
 
 
 class RunWriter:
-    def __init__(self, folder: Path, lock: Lock, record: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, lock: Lock, record: RunRecord) -> None:
         self.folder, self.record, self._lock = folder, record, lock
         self.on_stop: Callable[[], None] = _terminate  # called from another thread, by `mlrun cancel`
         self._writing = threading.RLock()
@@ -50,10 +50,10 @@ class RunWriter:
         """The folder appears whole and already locked, or not at all. Unless `named`, it may get another id."""
         parent = folder.parent
         staging = parent / f".{secrets.token_hex(8)}{PARTIAL}"
-        record = {"format": FORMAT, "status": "running", "created": time.time(), "step": 0, "metrics": {}, "best": None}
+        record = RunRecord.new(**facts)
         try:
-            (staging if facts.get("kind") == "sweep" else staging / "checkpoints").mkdir(parents=True)
-            writer = cls(staging, Lock(staging), {**record, **facts})
+            (staging if record.is_sweep else staging / "checkpoints").mkdir(parents=True)
+            writer = cls(staging, Lock(staging), record)
             for path, content in files.items():
                 (staging / path).parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(staging / path, content)
@@ -69,29 +69,29 @@ class RunWriter:
     def reopen(cls, folder: Path, sweep: bool = False) -> Self:
         """Takes an existing run, unless it is live. Nothing in it changes before `claim`."""
         record = read_record(folder)
-        if (record.get("kind") == "sweep") != sweep:
+        if record.is_sweep != sweep:
             raise InputError(f"{folder} is {'a run' if sweep else 'a sweep'} already. Choose another run_id.")
         try:
-            can_tell = record["host"] == socket.gethostname() and is_locked(folder) is not None
+            can_tell = record.host == socket.gethostname() and is_locked(folder) is not None
             lock = take_lock(folder)
         except BlockingIOError:
             raise InputError(
-                f"{folder.name} is still running (process {record.get('pid')} on {record['host']}). Stop it first."
+                f"{folder.name} is still running (process {record.pid} on {record.host}). Stop it first."
             ) from None
         except OSError as error:
             raise InputError(f"Cannot write to {folder}: {error.strerror}. Copy it to where you can.") from error
         record = read_record(folder)
-        if record["status"] == "running" and not can_tell and has_pulse(record):
+        if record.status == "running" and not can_tell and record.has_recent_heartbeat:
             lock.release()
             raise InputError(
-                f"{folder.name} is still running on {record['host']}. Stop it first; if that host has died, the run "
+                f"{folder.name} is still running on {record.host}. Stop it first; if that host has died, the run "
                 f"can be resumed {LOST_AFTER_SECONDS} seconds after its last heartbeat."
             )
         writer = cls(folder, lock, record)
         writer._signing = True  # until `claim`, since loading the data may take long
         lock.unsign()
         lock.sign()
-        PULSE.add(writer._sign)
+        HEARTBEAT.add(writer._sign)
         return writer
 
     def claim(self, **facts: Any) -> None:
@@ -102,12 +102,12 @@ class RunWriter:
         remove_partial_files(self.folder)
         (self.folder / "traceback.txt").unlink(missing_ok=True)
         pending_path(self.folder).unlink(missing_ok=True)
-        PULSE.add(self._beat)
+        HEARTBEAT.add(self._beat)
 
     def update(self, **facts: Any) -> None:
-        """For those who watch: run.json follows with the next pulse, since a resume goes by the checkpoints."""
+        """For those who watch: run.json follows with the next heartbeat, since a resume goes by the checkpoints."""
         with self._writing:
-            self.record.update(facts)
+            self.record = self.record.updated(**facts)
             self._write_at = -math.inf
 
     def finish(self, **facts: Any) -> Run:
@@ -117,23 +117,23 @@ class RunWriter:
         except (OSError, RunError) as error:
             if facts["status"] == "completed":
                 cause = f"{error.strerror}. Mend that and resume." if isinstance(error, OSError) else error
-                self.record.update(status="failed", error=f"Cannot finish {self.folder}: {cause}")
+                self.record = self.record.updated(status="failed", error=f"Cannot finish {self.folder}: {cause}")
             else:
-                self.record.update(facts)
+                self.record = self.record.updated(**facts)
         self._write_at = math.inf  # a launcher may now mark the run, and a heartbeat would undo that
-        return Run(self.folder, self.record["status"], json.loads(to_json(self.record)))
+        return Run(self.folder, self.record.status, RunRecord.of(json.loads(to_json(self.record.document()))))
 
     def require_ownership(self) -> None:
         """A process that was frozen for long may find that another host has resumed its run."""
         try:
-            owner = read_record(self.folder).get("owner")
+            owner = read_record(self.folder).owner
         except InputError as error:
             raise RunError(f"The run's folder was moved or damaged while it ran. {error}") from error
-        if owner != self.record["owner"]:
+        if owner != self.record.owner:
             raise RunError(f"Another process has taken over {self.folder.name}, so this one has stopped.")
 
     def close(self) -> None:
-        PULSE.remove(self._beat)
+        HEARTBEAT.remove(self._beat)
         self._stop_signing()
         with self._writing:
             try:
@@ -148,24 +148,24 @@ class RunWriter:
                 self._lock.sign()
 
     def _stop_signing(self) -> None:
-        PULSE.remove(self._sign)
+        HEARTBEAT.remove(self._sign)
         with self._writing:
             if self._signing:
                 self._signing = False
                 self._lock.unsign()
 
     def _stamp(self, **facts: Any) -> None:
-        self.record.update(facts, status="running", error=None, signal=None, heartbeat=time.time())
-        self.record.update(host=socket.gethostname(), pid=os.getpid(), owner=secrets.token_hex(8))
-        write_json(self.folder / "run.json", self.record)
+        self.record = self.record.updated(**facts, status="running", error=None, signal=None, heartbeat=time.time())
+        self.record = self.record.updated(host=socket.gethostname(), pid=os.getpid(), owner=secrets.token_hex(8))
+        write_json(self.folder / "run.json", self.record.document())
         self._stamped, self._write_at = True, time.monotonic() + HEARTBEAT_SECONDS
 
     def _write(self, **facts: Any) -> None:
         with self._writing:
             self._write_at = time.monotonic() + HEARTBEAT_SECONDS
             self.require_ownership()
-            self.record.update(facts, heartbeat=time.time())
-            write_json(self.folder / "run.json", self.record)
+            self.record = self.record.updated(**facts, heartbeat=time.time())
+            write_json(self.folder / "run.json", self.record.document())
 
     def _write_if_due(self) -> None:
         if time.monotonic() >= self._write_at and not self._closed:
@@ -175,7 +175,7 @@ class RunWriter:
     def _beat(self) -> None:
         with self._writing, contextlib.suppress(OSError):
             self._write_if_due()
-            if not self._closed and (self.folder / _STOP).read_text(errors="replace") == self.record["owner"]:
+            if not self._closed and (self.folder / _STOP).read_text(errors="replace") == self.record.owner:
                 self.on_stop()
                 (self.folder / _STOP).unlink()
 

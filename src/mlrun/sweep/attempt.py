@@ -12,9 +12,9 @@ from mlrun.errors import MlrunError, explain, trace
 from mlrun.experiment.execute import Listener, Observer
 from mlrun.experiment.signals import StopRequest
 from mlrun.runs import notes
-from mlrun.runs.marks import mark, read_or_unstarted, unstarted
 from mlrun.runs.metric_log import Record
-from mlrun.runs.run import HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, Run
+from mlrun.runs.record import HEARTBEAT_SECONDS, LOST_AFTER_SECONDS
+from mlrun.runs.run import Run, read_or_unstarted, set_status, unstarted
 from mlrun.training.loop import Loop
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
-class Attendant(Observer):
+class JobObserver(Observer):
     """Passes on a signal that came before the run could catch it, and if `aloud` writes the run's course to a log."""
 
     def __init__(self, stop: StopRequest, aloud: bool) -> None:
@@ -65,7 +65,7 @@ def or_failed(folder: Path, work: Callable[[], Result]) -> Result | Run:
         if not isinstance(error, MlrunError):
             print(trace(), end="", file=sys.stderr)
         try:
-            return mark(folder, "failed", explain(error))
+            return set_status(folder, "failed", explain(error))
         except (OSError, MlrunError):
             log.info("%s failed, and that cannot be recorded: %s", folder.name, explain(error))
             return unstarted(folder, "failed", explain(error))

@@ -7,30 +7,29 @@ from pathlib import Path
 
 from mlrun.errors import InputError, RunError
 from mlrun.runs import slurm
-from mlrun.runs.details import details
-from mlrun.runs.marks import mark, read_or_unstarted
-from mlrun.runs.run import Run
+from mlrun.runs.record import LIVE
+from mlrun.runs.run import Run, read_or_unstarted, set_status
 from mlrun.runs.tickets import Queue, Ticket, read_ticket, write_ticket
 from mlrun.runs.writer import ask_to_stop
 from mlrun.sweep.leaderboard import publish
-from mlrun.sweep.ledger import LIVE, Ledger
 from mlrun.sweep.plan import trial_name
 from mlrun.sweep.slurm.backlog import Backlog
+from mlrun.sweep.state import SweepState
 
 
 def cancel(run: Run, seconds: float) -> bool:
     """Returns once all has stopped, with whether anything was queued or running."""
     deadline = time.monotonic() + seconds
     try:
-        if not details(run).is_sweep:
+        if not run.record.is_sweep:
             return _withdraw(run.dir.parent, run.id) or _stop([run.dir], deadline)
         driven = _stop([run.dir], deadline)  # a local driver stops its own workers
         withdrawn = _withdraw(run.dir)  # first, so that no job takes another trial
-        ledger = Ledger(run.dir).refresh()
-        trials = [ledger.trial_folder(n) for n in ledger.unfinished() if not ledger.trials[n].error]
+        state = SweepState(run.dir).refresh()
+        trials = [state.trial_folder(n) for n in state.unfinished() if not state.trials[n].error]
         if not _stop(trials, deadline) and not withdrawn:
             return driven
-        mark(run.dir, ledger.refresh().outcome(), **publish(ledger))
+        set_status(run.dir, state.refresh().outcome(), **publish(state))
     except OSError as error:
         raise InputError(f"Cannot write to {run.dir}: {error.strerror}. Only its owner can cancel it.") from error
     return True
@@ -41,7 +40,7 @@ def _withdraw(sweep: Path, only: str | None = None) -> bool:
     backlog = Backlog(sweep)
     taken = [number for number in backlog.numbers() if only in (None, trial_name(number)) and backlog.take(number)]
     for number in taken:
-        mark(sweep / trial_name(number), "interrupted")
+        set_status(sweep / trial_name(number), "interrupted")
     return bool(taken)
 
 
@@ -62,7 +61,7 @@ def _stop(folders: Sequence[Path], deadline: float) -> bool:
         time.sleep(0.5)
     for folder in tickets:
         if read_or_unstarted(folder).status in ("queued", "lost"):
-            mark(folder, "interrupted")
+            set_status(folder, "interrupted")
     return bool(live)
 
 
@@ -77,13 +76,13 @@ def _await_saves(folders: Sequence[Path], deadline: float) -> None:
     asked = set()
     while running := [run for run in map(read_or_unstarted, folders) if run.status == "running"]:
         for run in running:
-            if details(run).owner not in asked:
-                asked.add(details(run).owner)
+            if run.record.owner not in asked:
+                asked.add(run.record.owner)
                 ask_to_stop(run)
         if time.monotonic() > deadline:
             late = running[0]
             raise RunError(
-                f"{late.id} has been asked to stop, but process {details(late).pid} on {details(late).host} is "
+                f"{late.id} has been asked to stop, but process {late.record.pid} on {late.record.host} is "
                 "still in its step. It will save and stop after that; `mlrun show` tells when."
             )
         folders = [run.dir for run in running]

@@ -19,15 +19,14 @@ from mlrun.experiment.signals import catching_signals
 from mlrun.files import write_atomically
 from mlrun.redaction import conceal
 from mlrun.runs import notes
-from mlrun.runs.marks import mark
 from mlrun.runs.provenance import git_state, versions
-from mlrun.runs.run import has_record, read_run
+from mlrun.runs.record import has_record
+from mlrun.runs.run import read_run, set_status
 from mlrun.runs.tickets import Queue, ticket_path
 from mlrun.runs.writer import RunWriter, new_id
 from mlrun.settings import SettingError, build
 from mlrun.sweep.configs import engine_keys, launcher_of, runs_dir_of
 from mlrun.sweep.leaderboard import publish
-from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.local.machine import divide, find_gpus
 from mlrun.sweep.local.pool import Pool
 from mlrun.sweep.plan import FORMAT, Plan, read_plan
@@ -40,6 +39,7 @@ from mlrun.sweep.slurm.backlog import Backlog
 from mlrun.sweep.slurm.submit import Rejected, require_cluster
 from mlrun.sweep.slurm.trials import await_trials, submit_rest
 from mlrun.sweep.snapshot import snapshot
+from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
 from mlrun.tasks.assemble import assemble
 from mlrun.training.machine import count_cores
@@ -47,19 +47,19 @@ from mlrun.training.machine import count_cores
 log = logging.getLogger(__name__)
 
 
-class Audience:
+class SweepObserver:
     """Shows a sweep as it goes. This one shows nothing."""
 
-    def announce(self, ledger: Ledger, launch: str) -> None:
+    def announce(self, state: SweepState, launch: str) -> None:
         pass
 
     @contextlib.contextmanager
-    def watching(self, ledger: Ledger) -> Iterator[Callable[[], None]]:
+    def watching(self, state: SweepState) -> Iterator[Callable[[], None]]:
         yield lambda: None
 
 
 class Ending(NamedTuple):
-    ledger: Ledger
+    state: SweepState
     status: str
     signal: int | None = None
 
@@ -75,10 +75,10 @@ def rehearse(plan: Plan, first: Config) -> None:
             raise no_validation()
 
 
-def start_sweep(plan: Plan, first: Config, command: str, audience: Audience, detach: bool = False) -> Ending:
+def start_sweep(plan: Plan, first: Config, command: str, observer: SweepObserver, detach: bool = False) -> Ending:
     folder = Path(first.runs_dir, first.run_id or new_id("s"))
     if has_record(folder):
-        return _continue(folder, lambda saved: _same_sweep(saved, plan, folder), audience, detach)
+        return _continue(folder, lambda saved: _same_sweep(saved, plan, folder), observer, detach)
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"run_id: {folder} already exists and is no sweep. Choose another run_id.")
     _require_launchable(plan, folder, detach)
@@ -97,33 +97,33 @@ def start_sweep(plan: Plan, first: Config, command: str, audience: Audience, det
     files = {"plan.json": plan.encode(), **snapshot(plan.code, plan.launcher, folder.parent)}
     writer = RunWriter.create(folder, first.run_id is not None, facts, files)
     try:
-        return _drive(writer, Ledger(writer.folder, plan), audience, detach)
+        return _drive(writer, SweepState(writer.folder, plan), observer, detach)
     except Rejected as rejection:
         if not rejection.queued:
             shutil.rmtree(writer.folder)
         raise
 
 
-def resume_sweep(folder: Path, overrides: Sequence[str], audience: Audience, detach: bool = False) -> Ending:
-    return _continue(folder, lambda saved: _changed(saved, overrides), audience, detach)
+def resume_sweep(folder: Path, overrides: Sequence[str], observer: SweepObserver, detach: bool = False) -> Ending:
+    return _continue(folder, lambda saved: _changed(saved, overrides), observer, detach)
 
 
 @notes.collecting()
-def _continue(folder: Path, change: Callable[[Plan], Plan], audience: Audience, detach: bool) -> Ending:
+def _continue(folder: Path, change: Callable[[Plan], Plan], observer: SweepObserver, detach: bool) -> Ending:
     with contextlib.closing(RunWriter.reopen(folder, sweep=True)) as writer:
         saved = read_plan(folder)
         followed = following_project(saved, folder, runs_dir_of(saved))
         plan = change(followed)
         _require_launchable(plan, folder, detach)
-        if saved.on_slurm and not plan.on_slurm and Ledger(folder, saved).refresh(queue=Queue()).with_jobs():
+        if saved.on_slurm and not plan.on_slurm and SweepState(folder, saved).refresh(queue=Queue()).with_jobs():
             raise InputError(f"{folder.name} still has jobs. Stop them first with `mlrun cancel {folder}`.")
-        ledger = Ledger(folder, plan).refresh()
-        if ledger.unfinished() or plan.compositions != followed.compositions:
+        state = SweepState(folder, plan).refresh()
+        if state.unfinished() or plan.compositions != followed.compositions:
             with quietly():
-                roots = Trials(ledger).roots
-            SameData(ledger).check_on_resume(roots)
+                roots = Trials(state).roots
+            SameData(state).check_on_resume(roots)
         if plan.format < FORMAT and plan.points > 1 and (corners := corner_configs(plan)):
-            notice_unshared(corners, ledger.monitor)
+            notice_unshared(corners, state.monitor)
         if plan != saved:
             write_atomically(folder / "plan.json", plan.encode())
         if plan.on_slurm and not saved.on_slurm:
@@ -131,7 +131,7 @@ def _continue(folder: Path, change: Callable[[Plan], Plan], audience: Audience, 
                 if not (folder / name).exists():
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     write_atomically(folder / name, content)
-        return _drive(writer, ledger, audience, detach)
+        return _drive(writer, state, observer, detach)
 
 
 def _same_sweep(saved: Plan, plan: Plan, folder: Path) -> Plan:
@@ -182,30 +182,30 @@ def _require_launchable(plan: Plan, folder: Path, detach: bool) -> None:
         raise InputError("--detach is for launcher=slurm. On this machine, use nohup or tmux.")
 
 
-def _drive(writer: RunWriter, ledger: Ledger, audience: Audience, detach: bool) -> Ending:
+def _drive(writer: RunWriter, state: SweepState, observer: SweepObserver, detach: bool) -> Ending:
     try:
         with contextlib.closing(writer), catching_signals() as stop, contextlib.ExitStack() as exits:
             writer.claim()
             exits.enter_context(notes.keeping(writer))
-            if not ledger.plan.on_slurm:
-                numbers, plan = ledger.refresh().unfinished(), ledger.plan
+            if not state.plan.on_slurm:
+                numbers, plan = state.refresh().unfinished(), state.plan
                 shares = divide(plan, len(numbers), count_cores(), find_gpus() if plan.layout["gpu"] else [])
-                audience.announce(ledger, _described(len(shares), shares[0].threads, len(shares[0].gpus)))
+                observer.announce(state, _described(len(shares), shares[0].threads, len(shares[0].gpus)))
                 for number in numbers:
-                    Backlog(ledger.folder).take(number)
-                    ticket_path(ledger.trial_folder(number)).unlink(missing_ok=True)
-                with audience.watching(ledger) as show:
-                    Pool(ledger, numbers, shares, stop).run(show)
-                writer.finish(status=ledger.refresh().outcome(), signal=stop.number, **publish(ledger))
-                return Ending(ledger, ledger.outcome(), stop.number)
+                    Backlog(state.folder).take(number)
+                    ticket_path(state.trial_folder(number)).unlink(missing_ok=True)
+                with observer.watching(state) as show:
+                    Pool(state, numbers, shares, stop).run(show)
+                writer.finish(status=state.refresh().outcome(), signal=stop.number, **publish(state))
+                return Ending(state, state.outcome(), stop.number)
             try:
-                audience.announce(ledger, submit_rest(ledger))
+                observer.announce(state, submit_rest(state))
             finally:
                 writer.finish(status="queued")
-        return _await_jobs(ledger, audience, detach, stop.number)
+        return _await_jobs(state, observer, detach, stop.number)
     except OSError as error:
         raise RunError(
-            f"Cannot go on with {error.filename or ledger.folder}: {error.strerror}. Mend that and resume."
+            f"Cannot go on with {error.filename or state.folder}: {error.strerror}. Mend that and resume."
         ) from error
 
 
@@ -214,18 +214,18 @@ def _described(workers: int, threads: int, gpus: int) -> str:
     return f"{workers} workers, each with {each}" if workers > 1 else f"1 worker with {each}"
 
 
-def _await_jobs(ledger: Ledger, audience: Audience, detach: bool, number: int | None) -> Ending:
+def _await_jobs(state: SweepState, observer: SweepObserver, detach: bool, number: int | None) -> Ending:
     """A signal ends only the waiting: the jobs go on."""
-    if not number and not (detach and ledger.unfinished()):
-        with catching_signals() as stop, contextlib.suppress(KeyboardInterrupt), audience.watching(ledger) as show:
+    if not number and not (detach and state.unfinished()):
+        with catching_signals() as stop, contextlib.suppress(KeyboardInterrupt), observer.watching(state) as show:
 
             def look() -> None:
                 if stop.number:
                     raise KeyboardInterrupt
                 show()
 
-            await_trials(ledger, look)
+            await_trials(state, look)
         number = stop.number
-    if not ledger.with_jobs():
-        mark(ledger.folder, ledger.outcome(), **publish(ledger))
-    return Ending(ledger, ledger.status(read_run(ledger.folder)), number)
+    if not state.with_jobs():
+        set_status(state.folder, state.outcome(), **publish(state))
+    return Ending(state, state.status(read_run(state.folder)), number)

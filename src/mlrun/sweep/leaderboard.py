@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from mlrun.errors import InputError
 from mlrun.files import read_regular, write_atomically
-from mlrun.runs.marks import mark
-from mlrun.runs.run import read_run, summary
+from mlrun.runs.run import read_run, set_status, summary
 from mlrun.runs.tickets import Queue
-from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.plan import as_text, trial_name
+from mlrun.sweep.state import SweepState
 
 _WORST_FIRST = ("failed", "lost", "pruned", "running", "interrupted", "queued", "completed")
 
@@ -28,20 +27,20 @@ class Row(NamedTuple):
     changed: bool = False  # whether `overrides` holds settings that a trial was given on a resume of its own
 
 
-def ranked(ledger: Ledger) -> list[Row]:
+def ranked(state: SweepState) -> list[Row]:
     """Best first. A setting that lacks a repeat comes after all that have every one, however lucky its others were."""
-    rows, repeats = [], ledger.plan.repeats
-    for index in range(ledger.plan.points):
-        if (point := ledger.point(index)) is None:
+    rows, repeats = [], state.plan.repeats
+    for index in range(state.plan.points):
+        if (point := state.point(index)) is None:
             continue
-        trials = ledger.repeats_of(index)
+        trials = state.repeats_of(index)
         values = [each.value for each in trials if each.value is not None and each.status in ("completed", "pruned")]
         status = min((each.status for each in trials), key=_WORST_FIRST.index)
         mean, std = statistics.fmean(values) if values else None, statistics.stdev(values) if values[1:] else None
         numbers = range(index * repeats, (index + 1) * repeats)
         changes = {key: value for each in trials for key, value in each.changed}
-        rows.append(Row(numbers, ledger.plan.settings(point) | changes, status, mean, std, len(values), bool(changes)))
-    sign = 1 if ledger.mode == "min" else -1
+        rows.append(Row(numbers, state.plan.settings(point) | changes, status, mean, std, len(values), bool(changes)))
+    sign = 1 if state.mode == "min" else -1
     return sorted(rows, key=lambda row: (not _is_whole(row), row.mean is None, sign * (row.mean or 0)))
 
 
@@ -53,67 +52,67 @@ def _is_whole(row: Row) -> bool:
     return row.status == "completed" and row.runs == len(row.trials)
 
 
-def publish(ledger: Ledger) -> dict[str, Any]:
+def publish(state: SweepState) -> dict[str, Any]:
     """Writes leaderboard.csv and best.yaml, and returns what the sweep's run.json says of the results."""
-    rows = ranked(ledger)
-    write_atomically(ledger.folder / "leaderboard.csv", _csv(ledger, rows))
+    rows = ranked(state)
+    write_atomically(state.folder / "leaderboard.csv", _csv(state, rows))
     best = winner(rows)
     if best:
-        config = ledger.trial_folder(best.trials[0]) / "config.yaml"
+        config = state.trial_folder(best.trials[0]) / "config.yaml"
         # In someone else's sweep, a link could have one of this user's files copied in.
         if not config.is_symlink() and not config.parent.is_symlink():
-            write_atomically(ledger.folder / "best.yaml", _config_file(ledger, best.trials[0]))
-    return {"winner": best and trial_name(best.trials[0]), "step": sum(trial.step for trial in ledger.trials)}
+            write_atomically(state.folder / "best.yaml", _config_file(state, best.trials[0]))
+    return {"winner": best and trial_name(best.trials[0]), "step": sum(trial.step for trial in state.trials)}
 
 
 def republish(trial: Path) -> None:
     """After a trial was resumed by its own folder, so that the sweep names the winner that its listing shows."""
     if (trial.parent / "plan.json").is_file():
         with contextlib.suppress(OSError, InputError):  # `mlrun resume` writes the same
-            ledger = Ledger(trial.parent).refresh(queue=Queue())
-            if not ledger.with_jobs() and read_run(ledger.folder).status != "running":
-                mark(ledger.folder, ledger.outcome(), **publish(ledger))
+            state = SweepState(trial.parent).refresh(queue=Queue())
+            if not state.with_jobs() and read_run(state.folder).status != "running":
+                set_status(state.folder, state.outcome(), **publish(state))
 
 
-def _config_file(ledger: Ledger, number: int) -> bytes:
-    path, point = ledger.trial_folder(number) / "config.yaml", ledger.point(number // ledger.plan.repeats)
-    if not ledger.plan.moved or point is None:
+def _config_file(state: SweepState, number: int) -> bytes:
+    path, point = state.trial_folder(number) / "config.yaml", state.point(number // state.plan.repeats)
+    if not state.plan.moved or point is None:
         return read_regular(path)
     from mlrun.sweep.configs import trial_config  # which loads NumPy, and listings do not
     from mlrun.sweep.relocation import config_file_now
 
-    return config_file_now(path, trial_config(ledger.plan, point, number, ledger.folder, threads=1))
+    return config_file_now(path, trial_config(state.plan, point, number, state.folder, threads=1))
 
 
-def document(ledger: Ledger, status: str, queue: Queue | None = None, brief: bool = False) -> dict[str, Any]:
+def document(state: SweepState, status: str, queue: Queue | None = None, brief: bool = False) -> dict[str, Any]:
     """What `--json` prints of a sweep. Its two long lists are iterators."""
 
     def trial(number: int) -> dict[str, Any]:
-        return {**summary(ledger.run(number, queue)), "overrides": ledger.overrides(number)}
+        return {**summary(state.run(number, queue)), "overrides": state.overrides(number)}
 
     def entry(row: Row) -> dict[str, Any]:
         scores = {"mean": row.mean, "std": row.std, "count": row.runs} | ({"changed": True} if row.changed else {})
         return {"overrides": row.overrides, "status": row.status, **scores, "trials": [*map(trial_name, row.trials)]}
 
-    rows, file = ranked(ledger), ledger.folder / "best.yaml"
+    rows, file = ranked(state), state.folder / "best.yaml"
     best = winner(rows)
     shown = {
-        "id": ledger.folder.name,
-        "dir": str(ledger.folder),
+        "id": state.folder.name,
+        "dir": str(state.folder),
         "kind": "sweep",
         "status": status,
-        "simulated": ledger.plan.layout["simulated"],
-        "monitor": ledger.monitor or None,
-        "mode": ledger.mode if ledger.monitor else None,
-        "counts": dict(ledger.counts()),
+        "simulated": state.plan.layout["simulated"],
+        "monitor": state.monitor or None,
+        "mode": state.mode if state.monitor else None,
+        "counts": dict(state.counts()),
         "best": best and {**trial(best.trials[0]), **entry(best), "config": str(file) if file.exists() else None},
     }
     if brief:
         return shown
-    return shown | {"leaderboard": map(entry, rows), "trials": map(trial, range(ledger.plan.trials))}
+    return shown | {"leaderboard": map(entry, rows), "trials": map(trial, range(state.plan.trials))}
 
 
-def _csv(ledger: Ledger, rows: list[Row]) -> bytes:
+def _csv(state: SweepState, rows: list[Row]) -> bytes:
     keys = list(dict.fromkeys(key for row in rows for key in row.overrides))
     text = io.StringIO()
     table = csv.writer(text)
@@ -123,7 +122,7 @@ def _csv(ledger: Ledger, rows: list[Row]) -> bytes:
         scores = ["" if score is None else score for score in (row.mean, row.std, row.runs)]
         names = " ".join(map(trial_name, row.trials))
         status = f"{row.status}, changed" if row.changed else row.status
-        table.writerow(map(_cell, [rank, *settings, ledger.monitor, *scores, status, names]))
+        table.writerow(map(_cell, [rank, *settings, state.monitor, *scores, status, names]))
     return text.getvalue().encode(errors="replace")
 
 

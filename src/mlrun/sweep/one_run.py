@@ -10,8 +10,8 @@ from mlrun.errors import InputError
 from mlrun.experiment.execute import Observer
 from mlrun.experiment.resume import resume_run
 from mlrun.experiment.start import start_run
-from mlrun.runs.details import details
-from mlrun.runs.run import Run, has_record, read_run
+from mlrun.runs.record import has_record
+from mlrun.runs.run import Run, read_run
 from mlrun.runs.tickets import Queue, read_ticket, ticket_path
 from mlrun.sweep.leaderboard import republish
 
@@ -59,7 +59,7 @@ def resume(
     _refuse_queued(run.dir)
     if (run.dir / "run.json").exists():
         resumed = resume_run(run.dir, overrides, observer, current_code)
-        if not details(resumed).followed:
+        if not resumed.record.followed:
             republish(run.dir)
         return resumed
     config = dataclasses.replace(config, runs_dir=str(run.dir.parent), run_id=run.id)

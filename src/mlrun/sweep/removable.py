@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from mlrun.errors import InputError
-from mlrun.runs.details import details
-from mlrun.runs.run import find_run_or_sweep, has_record, list_runs, read_run
+from mlrun.runs.record import has_record
+from mlrun.runs.run import find_run_or_sweep, list_runs, read_run
 from mlrun.runs.tickets import Queue, read_ticket
 
 
@@ -21,7 +21,7 @@ def removable(reference: str, runs_dir: Path) -> tuple[Path, str]:
         raise InputError(f"{run.id} is a trial, which its sweep would only train again. Remove the sweep, {sweep}.")
     if Path.cwd().is_relative_to(run.dir.resolve()):
         raise InputError(f"The working directory is inside {run.id}. Leave it first.")
-    queue, is_sweep = Queue(), details(run).is_sweep
+    queue, is_sweep = Queue(), run.record.is_sweep
     trials = list_runs(run.dir)[0] if is_sweep else []
     for each in (run, *trials):
         status = queue.observed(each).status

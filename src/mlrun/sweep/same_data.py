@@ -19,13 +19,12 @@ from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import importing_from
 from mlrun.errors import InputError
 from mlrun.files import create_json, read_regular, write_json
-from mlrun.runs.details import details
 from mlrun.settings import Index, conforms
 from mlrun.sweep.configs import config_at, engine_keys
-from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.plan import trial_name
 from mlrun.sweep.preflight import quietly
 from mlrun.sweep.relocation import data_paths
+from mlrun.sweep.state import SweepState
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.kinds import trains_on_rollouts
 from mlrun.tasks.loading import load_data
@@ -44,8 +43,8 @@ class _Seen(TypedDict):
 
 
 class SameData:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._folder = ledger, ledger.folder / ".data"
+    def __init__(self, state: SweepState) -> None:
+        self._state, self._folder = state, state.folder / ".data"
 
     def assemble(self, number: int, config: Config, shared: Shared | None = None) -> Task:
         """A trial that has not begun, unless its data has changed. The user's code must be importable."""
@@ -53,7 +52,7 @@ class SameData:
         if (seen := _read(by_files)) and seen["stamp"] != stamp:
             self._require_unchanged(seen)
             write_json(by_files, seen | {"stamp": stamp})
-        task = assemble(config, self._ledger.trial_folder(number), True, shared)
+        task = assemble(config, self._state.trial_folder(number), True, shared)
         ours = _Seen(trial=number, fingerprint=task.fingerprint, tier=task.tier, stamp=stamp)
         if (first := self._remember(config, ours))["fingerprint"] != ours["fingerprint"]:
             raise _changed(first, config)
@@ -61,28 +60,28 @@ class SameData:
 
     def check_on_resume(self, roots: list[Path]) -> None:
         """Refuses before any trial is touched. Own data is left to the jobs of a Slurm sweep, whose nodes have it."""
-        ledger = self._ledger
-        begun = [number for number, trial in enumerate(ledger.trials) if trial.total_steps]
+        state = self._state
+        begun = [number for number, trial in enumerate(state.trials) if trial.total_steps]
         if not begun:
             shutil.rmtree(self._folder, ignore_errors=True)
         found, checked = [], set()
         for number in begun:
-            config, facts = self._config(number), details(ledger.run(number))
+            config, facts = self._config(number), state.run(number).record
             if not facts.fingerprint:
                 continue
             seen = _Seen(trial=number, fingerprint=facts.fingerprint, tier=facts.tier, stamp="")
             found.append((config, seen))
             is_own = isinstance(config.data, Target) or seen["tier"] == "lightning"
             source = _source(config), *data_paths(config).values()
-            if source not in checked and not (is_own and ledger.plan.on_slurm) and _has_rows(config):
+            if source not in checked and not (is_own and state.plan.on_slurm) and _has_rows(config):
                 checked.add(source)
-                with contextlib.chdir(ledger.plan.directory), importing_from(roots if is_own else []):
+                with contextlib.chdir(state.plan.directory), importing_from(roots if is_own else []):
                     self._require_unchanged(seen)
         for config, seen in found:  # for data that has moved, and for a sweep that has no records
             self._remember(config, seen)
 
     def _require_unchanged(self, seen: _Seen) -> None:
-        config, folder = self._config(seen["trial"]), self._ledger.trial_folder(seen["trial"])
+        config, folder = self._config(seen["trial"]), self._state.trial_folder(seen["trial"])
         try:
             with quietly(), tempfile.TemporaryDirectory() as scratch:
                 if seen["tier"] == "lightning":  # whose loaders only a Trainer can measure
@@ -110,10 +109,10 @@ class SameData:
         return _read(self._path(settings)) or seen
 
     def _config(self, number: int) -> Config:
-        point = self._ledger.point(number // self._ledger.plan.repeats)
+        point = self._state.point(number // self._state.plan.repeats)
         if point is None:
-            raise InputError(f"{self._ledger.folder / '.points'} has lost a file. Restore it from a copy.")
-        return config_at(self._ledger.plan, point, number)
+            raise InputError(f"{self._state.folder / '.points'} has lost a file. Restore it from a copy.")
+        return config_at(self._state.plan, point, number)
 
     def _path(self, key: Any) -> Path:
         return self._folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"

@@ -15,37 +15,38 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import TrialState, create_trial
 
 from mlrun.runs.metric_log import read_records
+from mlrun.runs.record import FINISHED
 from mlrun.sweep.axis import Axis
-from mlrun.sweep.ledger import FINISHED, Ledger
 from mlrun.sweep.plan import Point
+from mlrun.sweep.state import SweepState
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 _ATTEMPTS = 8  # of TPE at a point that has not been tried, before chance takes over
 
 
-def losses(ledger: Ledger, number: int) -> list[float]:
+def losses(state: SweepState, number: int) -> list[float]:
     """A trial's monitored value at each validation, signed so that lower is better."""
-    name = ledger.monitor.partition("/")[2]
-    records = read_records(ledger.trial_folder(number))
-    return [_loss(ledger, record.get(name)) for record in records if record.get("split") == "val"]
+    name = state.monitor.partition("/")[2]
+    records = read_records(state.trial_folder(number))
+    return [_loss(state, record.get(name)) for record in records if record.get("split") == "val"]
 
 
-def _loss(ledger: Ledger, value: float | None) -> float:
-    return math.inf if value is None else value if ledger.mode == "min" else -value
+def _loss(state: SweepState, value: float | None) -> float:
+    return math.inf if value is None else value if state.mode == "min" else -value
 
 
 class Sampler:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._study = ledger, optuna.create_study()
-        self._space = {axis.key: _distribution(axis) for axis in ledger.plan.axes}
+    def __init__(self, state: SweepState) -> None:
+        self._state, self._study = state, optuna.create_study()
+        self._space = {axis.key: _distribution(axis) for axis in state.plan.axes}
         self._told: set[int] = set()
         self._running: dict[int, int] = {}  # the study's number for each point that has no result yet
 
     def propose(self, index: int) -> Point:
         """The same results and index always give the same point."""
-        ledger, plan = self._ledger, self._ledger.plan
-        tried = {point: other for other in range(plan.points) if (point := ledger.point(other)) is not None}
+        state, plan = self._state, self._state.plan
+        tried = {point: other for other in range(plan.points) if (point := state.point(other)) is not None}
         for point, other in tried.items():
             if other not in self._told:
                 self._tell(other, point)
@@ -59,7 +60,7 @@ class Sampler:
                 fresh = self._ask() if attempt < _ATTEMPTS else tuple(axis.draw(source) for axis in plan.axes)
                 if fresh not in tried:
                     break
-        return ledger.propose(index, fresh)
+        return state.propose(index, fresh)
 
     def _tell(self, index: int, point: Point) -> None:
         """A point without a result is told as running, which TPE counts among the bad ones and so keeps away from."""
@@ -81,14 +82,14 @@ class Sampler:
         return tuple(trial.params[key] for key in self._space)
 
     def _result(self, index: int) -> dict[str, Any] | None:
-        ledger, trials = self._ledger, self._ledger.repeats_of(index)
+        state, trials = self._state, self._state.repeats_of(index)
         if trials[0].status == "pruned":
-            curve = losses(ledger, index * ledger.plan.repeats)
+            curve = losses(state, index * state.plan.repeats)
             return {"state": TrialState.PRUNED, "intermediate_values": {len(curve): min(curve, default=math.inf)}}
         if any(trial.status == "failed" for trial in trials):  # as the worst, or TPE would keep going back there
             return {"state": TrialState.PRUNED, "intermediate_values": {0: math.inf}}
         if all(trial.status in FINISHED for trial in trials):
-            return {"value": statistics.fmean(_loss(ledger, trial.value) for trial in trials)}
+            return {"value": statistics.fmean(_loss(state, trial.value) for trial in trials)}
         return None
 
 
@@ -103,9 +104,9 @@ def _distribution(axis: Axis) -> BaseDistribution:
 class Pruner:
     """Judges the first repeat of each point against those of the others, so that like is compared with like."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        search = ledger.plan.search
-        self._ledger, self._halving = ledger, search["pruner"] == "halving"
+    def __init__(self, state: SweepState) -> None:
+        search = state.plan.search
+        self._state, self._halving = state, search["pruner"] == "halving"
         pruner = (
             optuna.pruners.SuccessiveHalvingPruner(search["warmup_validations"], search["reduction_factor"])
             if self._halving
@@ -122,23 +123,23 @@ class Pruner:
         return self._report(number, judge=True)
 
     def _catch_up(self, number: int) -> None:
-        ledger = self._ledger
-        others = [n for n in range(0, ledger.plan.trials, ledger.plan.repeats) if n not in self._closed and n != number]
-        begun = {path.name for path in ledger.folder.iterdir()}
-        others = [other for other in others if ledger.trial_folder(other).name in begun]
-        ledger.refresh([*others, number])
+        state = self._state
+        others = [n for n in range(0, state.plan.trials, state.plan.repeats) if n not in self._closed and n != number]
+        begun = {path.name for path in state.folder.iterdir()}
+        others = [other for other in others if state.trial_folder(other).name in begun]
+        state.refresh([*others, number])
         for other in others:
             self._report(other)
-            trial = ledger.trials[other]
+            trial = state.trials[other]
             if trial.status in FINISHED:
                 whole = trial.status == "completed"
-                state, value = (TrialState.COMPLETE, _loss(ledger, trial.value)) if whole else (TrialState.PRUNED, None)
-                self._study.tell(self._open.pop(other)[0], value, state)
+                value = _loss(state, trial.value) if whole else None
+                self._study.tell(self._open.pop(other)[0], value, TrialState.COMPLETE if whole else TrialState.PRUNED)
                 self._closed.add(other)
 
     def _report(self, number: int, judge: bool = False) -> bool:
         trial, reported = self._open.get(number) or (self._study.ask(), 0)
-        curve, verdict = losses(self._ledger, number), False
+        curve, verdict = losses(self._state, number), False
         for count in range(reported + 1, len(curve) + 1):
             trial.report(curve[count - 1], count)
             if self._halving or (judge and count == len(curve)):  # asking is what enters a trial in a rung

@@ -15,17 +15,17 @@ from mlrun.experiment.ranks import on_every_rank
 from mlrun.experiment.resume import continue_run
 from mlrun.experiment.signals import StopRequest
 from mlrun.experiment.start import begin_run
-from mlrun.runs.marks import mark
 from mlrun.runs.metric_log import Record, read_records
-from mlrun.runs.run import Run
+from mlrun.runs.record import FINISHED
+from mlrun.runs.run import Run, set_status
 from mlrun.settings import SettingError
-from mlrun.sweep.attempt import Attendant, attempt
+from mlrun.sweep.attempt import JobObserver, attempt
 from mlrun.sweep.configs import trial_config
-from mlrun.sweep.ledger import FINISHED, Ledger
 from mlrun.sweep.plan import Point
 from mlrun.sweep.ranking import no_validation
 from mlrun.sweep.relocation import config_on_resume
 from mlrun.sweep.same_data import SameData
+from mlrun.sweep.state import SweepState
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.task import Task
 from mlrun.training.loop import Loop
@@ -35,39 +35,39 @@ if TYPE_CHECKING:
 
 
 class Trials:
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger, self._plan = ledger, ledger.plan
+    def __init__(self, state: SweepState) -> None:
+        self.state, self._plan = state, state.plan
         self._judged: tuple[int, int] | None = None  # the last trial, and its step
         self._condemned: set[int] = set()  # pruned here, though their records may not say so yet
 
     def point(self, number: int) -> Point:
-        """The trial's point. A search that has not reached it chooses it now, from what the ledger holds."""
+        """The trial's point. A search that has not reached it chooses it now, from what the state holds."""
         index = number // self._plan.repeats
-        point = self.ledger.point(index)
+        point = self.state.point(index)
         return self._sampler.propose(index) if point is None else point
 
     def config(self, number: int, threads: int) -> Config:
-        return trial_config(self._plan, self.point(number), number, self.ledger.folder, threads)
+        return trial_config(self._plan, self.point(number), number, self.state.folder, threads)
 
     def settled(self, number: int) -> Run | None:
         """The trial's run, if there is nothing left to train."""
-        if (run := self.ledger.run(number)).status in FINISHED:
+        if (run := self.state.run(number)).status in FINISHED:
             return run
-        return mark(run.dir, "pruned") if self._follows_pruned(number) else None
+        return set_status(run.dir, "pruned") if self._follows_pruned(number) else None
 
     def run(self, number: int, threads: int, stop: StopRequest) -> Run:
-        folder = self.ledger.trial_folder(number)
+        folder = self.state.trial_folder(number)
 
         def train() -> Run:
             if run := self.settled(number):
                 return run
-            judge = Judge(self, number, stop)
+            judge = TrialObserver(self, number, stop)
             if (folder / "run.json").exists():  # under its own config, which keeps the thread count that it had
                 return judge.verdict(continue_run(folder, self.moved_config(number), judge))
             config = self.config(number, threads)
             return judge.verdict(on_every_rank(lambda: config, lambda: begin(config, judge)))
 
-        def begin(config: Config, judge: Judge) -> Run:
+        def begin(config: Config, judge: TrialObserver) -> Run:
             if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
                 raise InputError(f"{folder} has lost its run.json. Restore it, or remove the folder to train it again.")
             roots = self.roots
@@ -78,7 +78,7 @@ class Trials:
 
     def assemble(self, number: int, config: Config, shared: Shared | None = None) -> Task:
         """A trial that has not begun, unless it could not be ranked with the others."""
-        task = SameData(self.ledger).assemble(number, config, shared)
+        task = SameData(self.state).assemble(number, config, shared)
         if self._plan.needs_validation and not task.loop_settings.monitor:
             raise no_validation()
         return task
@@ -87,14 +87,14 @@ class Trials:
         """The config of a trial that has begun, if its data has moved since."""
         if not self._plan.moved:
             return None
-        return config_on_resume(self.ledger.trial_folder(number), self.config(number, 1))
+        return config_on_resume(self.state.trial_folder(number), self.config(number, 1))
 
     def should_prune(self, number: int, step: int) -> bool:
         if number % self._plan.repeats:
             return self._follows_pruned(number)
         # A stack's trials are judged one after another at one step, and one look at the other workers serves all.
         follows = self._judged is not None and self._judged[0] < number and self._judged[1] == step
-        in_stack = follows and number in self.ledger.trials[number].stack
+        in_stack = follows and number in self.state.trials[number].stack
         self._judged = number, step
         if verdict := self._pruner.should_prune(number, look_around=not in_stack):
             self._condemned.add(number)
@@ -102,37 +102,37 @@ class Trials:
 
     @property
     def roots(self) -> list[Path]:
-        copy = self.ledger.folder / "code"
+        copy = self.state.folder / "code"
         if self._plan.on_slurm and copy.is_dir():
             return [copy]
-        return roots_on_resume(self.ledger.folder, self._plan.code, current=False)
+        return roots_on_resume(self.state.folder, self._plan.code, current=False)
 
     def _follows_pruned(self, number: int) -> bool:
         first = number - number % self._plan.repeats
         if first == number or not self._plan.search["pruner"]:
             return False
-        return first in self._condemned or self.ledger.run(first).status == "pruned"
+        return first in self._condemned or self.state.run(first).status == "pruned"
 
     @functools.cached_property
     def _sampler(self) -> "Sampler":
         from mlrun.sweep.search import Sampler
 
-        return Sampler(self.ledger)
+        return Sampler(self.state)
 
     @functools.cached_property
     def _pruner(self) -> "Pruner":
         from mlrun.sweep.search import Pruner
 
-        return Pruner(self.ledger)
+        return Pruner(self.state)
 
 
-class Judge(Attendant):
+class TrialObserver(JobObserver):
     def __init__(self, trials: Trials, number: int, stop: StopRequest) -> None:
-        plan = trials.ledger.plan
+        plan = trials.state.plan
         super().__init__(stop, aloud=plan.on_slurm)
         self._trials, self._number = trials, number
         self._prunes = bool(plan.search["pruner"])
-        self._pruned, self._folder = False, trials.ledger.trial_folder(number)
+        self._pruned, self._folder = False, trials.state.trial_folder(number)
         # A resume may repeat validations. Their verdicts stand, whatever has become known of other trials since.
         earlier = read_records(self._folder) if self._prunes else ()
         self._judged_until = max((record["step"] for record in earlier if record.get("split") == "val"), default=0)
@@ -140,7 +140,7 @@ class Judge(Attendant):
     def verdict(self, run: Run) -> Run:
         if not self._pruned or run.status != "interrupted":
             return run
-        run = mark(run.dir, "pruned")
+        run = set_status(run.dir, "pruned")
         self._sentence(run.step).unlink(missing_ok=True)
         return run
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mlrun.graph import Arrays
-from mlrun.runs.run import engine_label
+from mlrun.runs.record import engine_label
 from mlrun.training.engine import Engine
 from mlrun.verify.differences import Finding
 from mlrun.verify.report import Check

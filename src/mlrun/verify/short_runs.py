@@ -20,7 +20,6 @@ from mlrun.errors import RunError
 from mlrun.experiment.execute import Listener, Observer
 from mlrun.experiment.start import start_run
 from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
-from mlrun.runs.details import details
 from mlrun.runs.metric_log import Record, read_records
 from mlrun.training.engine import ENGINE_STATE
 from mlrun.training.loop import Loop, state_of
@@ -70,7 +69,7 @@ class ShortRuns:
             run = start_run(self._placed(name, config), self.roots, _Until(until))
         if run.status == "failed":
             raise RunError(str(run.error))
-        if received := details(run).signal:
+        if received := run.record.signal:
             signal.raise_signal(received)
         return run.dir
 

@@ -19,7 +19,6 @@ from mlrun.inference.network import Network
 from mlrun.inference.saved import Saved
 from mlrun.outputs.writing import format_of, writing
 from mlrun.redaction import for_sharing
-from mlrun.runs.details import details
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +88,7 @@ def _in_float32(saved: Saved) -> Saved:
 
 def _onnx(saved: Saved) -> tuple[bytes, float]:
     saved.require_inputs("feed an ONNX model")
-    needed = ("onnx", "onnxruntime", *["onnxscript"] * (details(saved.run).tier != "portable"))
+    needed = ("onnx", "onnxruntime", *["onnxscript"] * (saved.run.record.tier != "portable"))
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         raise InputError(f"ONNX export needs {', '.join(missing)}. In mlrun's clone, run: pip install '.[onnx]'")
     if saved.config.dtype == "float64":

@@ -7,7 +7,6 @@ from mlrun.graph import Arrays
 from mlrun.inference.network import Network
 from mlrun.inference.saved import Saved
 from mlrun.optim.update import scored_weights
-from mlrun.runs.details import details
 from mlrun.runs.tensor_file import arrays_to_bytes
 from mlrun.tasks.tied_weights import tied_names
 
@@ -16,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def weights_file(saved: Saved) -> bytes:
     weights = {name.removeprefix("model/"): array for name, array in scored_weights(saved.checkpoint.arrays).items()}
-    if details(saved.run).tier not in ("torch", "lightning"):
+    if saved.run.record.tier not in ("torch", "lightning"):
         return arrays_to_bytes(weights)
     try:
         with saved.own_code():

@@ -101,14 +101,14 @@ def _run(row: Group, name: str, keys: Sequence[str], runs: int) -> dict[str, Any
         "settings": {key: [row.shown[key], row.setting(key)] for key in keys if key in row.config},
         "changed": changes_text(entry),
         "scores": entry.scores,
-        "baseline": entry.details.baseline,
+        "baseline": entry.record.baseline,
         "last": entry.run.metrics,
         "curves": drawn,
     }
 
 
 def _facts(entry: Entry) -> dict[str, str]:
-    known, git = entry.details, entry.details.git
+    known, git = entry.record, entry.record.git
     facts = {
         "model": known.model and f"{known.model} on {known.data}",
         "engine": known.engine_label,

@@ -12,7 +12,6 @@ from mlrun.config.recorded import read_config
 from mlrun.config.search import GROUPS
 from mlrun.errors import InputError
 from mlrun.reporting.outcomes import kept_outcomes
-from mlrun.runs.details import details
 from mlrun.runs.run import Run
 
 
@@ -21,7 +20,7 @@ def outcomes_for(run: Run) -> tuple[dict[str, Any], str | None]:
     if (kept := kept_outcomes(run)) or not run.best:
         return kept, None
     config = read_config(run.dir)
-    if config.get("data.name") in ("text", "rollouts") or details(run).tier == "lightning" or not config:
+    if config.get("data.name") in ("text", "rollouts") or run.record.tier == "lightning" or not config:
         return {}, None
     logger = logging.getLogger("mlrun")
     level = logger.level

@@ -5,8 +5,8 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.plan import as_text
+from mlrun.sweep.state import SweepState
 from mlrun.training.stackable import MAX_TRIALS, MIN_TRIALS, OWN_SETTINGS
 
 _NEVER_SHAPES = ("seed", *(f"trainer.{name}" for name in OWN_SETTINGS))
@@ -20,12 +20,12 @@ class Order(NamedTuple):
 class Agenda:
     """Goes by the swept values alone. The worker has the last word, since only it builds the models."""
 
-    def __init__(self, ledger: Ledger, numbers: Sequence[int], workers: int) -> None:
-        self._ledger, self._orders = ledger, list[Order]()
+    def __init__(self, state: SweepState, numbers: Sequence[int], workers: int) -> None:
+        self._state, self._orders = state, list[Order]()
         self._unstackable: set[Hashable] = set()
         # Whole rounds of equal stacks, so that no worker idles at the end.
         rounds = math.ceil(len(numbers) / (workers * MAX_TRIALS))
-        self._size = math.ceil(len(numbers) / (workers * rounds)) if ledger.plan.stack and numbers else 1
+        self._size = math.ceil(len(numbers) / (workers * rounds)) if state.plan.stack and numbers else 1
         self.add(numbers)
 
     def __bool__(self) -> bool:
@@ -40,7 +40,7 @@ class Agenda:
         return order
 
     def add(self, numbers: Iterable[int]) -> None:
-        trials = self._ledger.trials
+        trials = self._state.trials
         # A kill may have come before all of a stack's members had a folder to record it in.
         stacks = {member: stack for stack in {trial.stack for trial in trials} for member in stack}
         groups: dict[tuple[tuple[int, ...], Hashable], list[int]] = {}
@@ -67,12 +67,12 @@ class Agenda:
 
     def _likeness(self, number: int) -> Hashable:
         """Equal for trials that seem to differ only in numbers, and that need not wait for one another's results."""
-        plan, index = self._ledger.plan, number // self._ledger.plan.repeats
+        plan, index = self._state.plan, number // self._state.plan.repeats
         if plan.sampler == "tpe":
             return "point", index
         # The median pruner compares only with trials that have completed.
         wave = index // max(1, plan.search["startup_trials"]) if plan.search["pruner"] == "median" else 0
-        settings = self._ledger.overrides(number).items()
+        settings = self._state.overrides(number).items()
         return wave, tuple((key, as_text(value)) for key, value in settings if _may_shape_the_model(key, value))
 
 

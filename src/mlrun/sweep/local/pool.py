@@ -15,12 +15,13 @@ from typing import Any
 
 from mlrun.errors import MlrunError
 from mlrun.experiment.signals import StopRequest
-from mlrun.runs.marks import mark
 from mlrun.runs.notes import RELAYED
-from mlrun.sweep.ledger import FINISHED, Ledger
+from mlrun.runs.record import FINISHED
+from mlrun.runs.run import set_status
 from mlrun.sweep.local.agenda import Agenda, Order
 from mlrun.sweep.local.machine import Share
 from mlrun.sweep.plan import trial_name
+from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
 
 log = logging.getLogger(__name__)
@@ -29,21 +30,21 @@ _LOOK_SECONDS = 0.5
 
 
 class _Worker:
-    def __init__(self, ledger: Ledger, share: Share) -> None:
+    def __init__(self, state: SweepState, share: Share) -> None:
         self.share = share
         self.holds: list[int] = []  # the trials of its order that have not ended
         self.at, self.alone = -1, True  # the trial that it is working on, unless as the first of a stack
         self.read_at = 0.0  # when those trials' records were last read
         self.unfit = False  # a failure may have left it so, as a CUDA error does
         self.pipe, theirs = Pipe()
-        arguments = map(str, (ledger.folder, theirs.fileno(), share.threads))
+        arguments = map(str, (state.folder, theirs.fileno(), share.threads))
         # -P, so that a file such as random.py in the working directory is not taken for the library.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", "mlrun.sweep.local.worker", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
-            cwd=ledger.plan.directory,
+            cwd=state.plan.directory,
             env=share.environment(),
         )
         theirs.close()
@@ -58,14 +59,14 @@ class _Worker:
 
 
 class Pool:
-    def __init__(self, ledger: Ledger, numbers: Sequence[int], shares: Sequence[Share], stop: StopRequest) -> None:
-        self._ledger, self._trials, self._stop = ledger, Trials(ledger), stop
+    def __init__(self, state: SweepState, numbers: Sequence[int], shares: Sequence[Share], stop: StopRequest) -> None:
+        self._state, self._trials, self._stop = state, Trials(state), stop
         self._vacant = list(reversed(shares))
         self._idle: list[_Worker] = []
         self._busy: list[_Worker] = []
         self._said: set[str] = set()
         self._deaths: Counter[int] = Counter()  # of workers, while each trial was in a stack
-        self._agenda = Agenda(ledger, numbers, len(shares))
+        self._agenda = Agenda(state, numbers, len(shares))
         self._show_as("queued", numbers)
 
     def run(self, show: Callable[[], None]) -> None:
@@ -93,10 +94,10 @@ class Pool:
 
     def _hand_out(self, order: Order) -> None:
         self._trials.point(order.trials[0])
-        worker = self._idle.pop() if self._idle else _Worker(self._ledger, self._vacant.pop())
+        worker = self._idle.pop() if self._idle else _Worker(self._state, self._vacant.pop())
         if worker.process.poll() is not None and worker.at >= 0:  # it died between orders
             worker.end()
-            worker = _Worker(self._ledger, worker.share)
+            worker = _Worker(self._state, worker.share)
         worker.holds, worker.at, worker.alone = list(order.trials), order.trials[0], True
         self._busy.append(worker)
         with contextlib.suppress(OSError):  # `_hear` finds it dead
@@ -112,7 +113,7 @@ class Pool:
         if not done and not dead:
             if time.monotonic() > worker.read_at + _LOOK_SECONDS:
                 worker.read_at = time.monotonic()
-                self._ledger.refresh(worker.holds)
+                self._state.refresh(worker.holds)
             self._show_as("running", worker.holds)
             return
         self._busy.remove(worker)
@@ -132,8 +133,8 @@ class Pool:
         elif "ended" in news:
             worker.holds.remove(number := news["ended"])
             if news["error"]:
-                worker.unfit, self._ledger.failures[number] = True, news["error"]
-            self._ledger.refresh([number])
+                worker.unfit, self._state.failures[number] = True, news["error"]
+            self._state.refresh([number])
         elif "back" in news:
             if news["singly"]:
                 self._agenda.never_stack_like(worker.at)
@@ -146,14 +147,14 @@ class Pool:
 
     def _lay_blame(self, worker: _Worker, code: int) -> None:
         """A stack gets a second try. Then its trials go one at a time, which takes less memory and finds the cause."""
-        number, ledger = worker.at, self._ledger.refresh(worker.holds)
+        number, state = worker.at, self._state.refresh(worker.holds)
         if worker.alone and number in worker.holds:
             worker.holds.remove(number)
-            if ledger.trials[number].status not in FINISHED:
-                ledger.failures[number] = _cause(code, number)
+            if state.trials[number].status not in FINISHED:
+                state.failures[number] = _cause(code, number)
                 with contextlib.suppress(OSError, MlrunError):
-                    mark(ledger.trial_folder(number), "failed", ledger.failures[number])
-            ledger.refresh([number])
+                    set_status(state.trial_folder(number), "failed", state.failures[number])
+            state.refresh([number])
         elif worker.holds and not worker.alone:
             self._deaths.update(worker.holds)
             again = self._deaths[worker.holds[0]] > 1
@@ -162,15 +163,15 @@ class Pool:
             self._take_back(worker, worker.holds, singly=again)
 
     def _take_back(self, worker: _Worker, numbers: Sequence[int], singly: bool) -> None:
-        worker.holds, ledger = [number for number in worker.holds if number not in numbers], self._ledger
-        left = [number for number in numbers if ledger.refresh([number]).trials[number].status not in FINISHED]
+        worker.holds, state = [number for number in worker.holds if number not in numbers], self._state
+        left = [number for number in numbers if state.refresh([number]).trials[number].status not in FINISHED]
         if left and not self._stop.number:
             (self._agenda.add_singly if singly else self._agenda.add)(left)
             self._show_as("queued", left)
 
     def _show_as(self, status: str, numbers: Sequence[int]) -> None:
         for number in numbers:
-            self._ledger.trials[number] = self._ledger.trials[number]._replace(status=status, error=None)
+            self._state.trials[number] = self._state.trials[number]._replace(status=status, error=None)
 
 
 def _death(code: int) -> str:

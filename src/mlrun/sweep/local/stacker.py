@@ -24,14 +24,13 @@ from mlrun.experiment.stacked import Member, StackError, train_together
 from mlrun.experiment.start import begin_run, create_run
 from mlrun.runs import notes
 from mlrun.runs.checkpoint import Checkpoint
-from mlrun.runs.details import details
+from mlrun.runs.record import FINISHED
 from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter
 from mlrun.sweep.attempt import attempt, or_failed
-from mlrun.sweep.ledger import FINISHED
 from mlrun.sweep.local.agenda import Order
 from mlrun.sweep.plan import trial_name
-from mlrun.sweep.trial import Judge, Trials
+from mlrun.sweep.trial import TrialObserver, Trials
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.task import Task
@@ -71,7 +70,7 @@ class _Entrant:
 class Stacker:
     def __init__(self, trials: Trials, order: Order, threads: int, stop: StopRequest, driver: Driver) -> None:
         self._trials, self._order, self._threads, self._stop, self._driver = trials, order, threads, stop, driver
-        self._ledger, self._shared, self._exits = trials.ledger, Shared(), contextlib.ExitStack()
+        self._state, self._shared, self._exits = trials.state, Shared(), contextlib.ExitStack()
         self._roots: Sequence[Path] = ()
         self._ended: set[int] = set()
 
@@ -97,7 +96,7 @@ class Stacker:
         while waiting and not self._stop.number:
             number = waiting.pop(0)
             with self._driver.working_on(number), notes.collecting() as given:
-                entrant = attempt(self._ledger.trial_folder(number), functools.partial(self._enter, number), self._stop)
+                entrant = attempt(self._state.trial_folder(number), functools.partial(self._enter, number), self._stop)
             if isinstance(entrant, Run):
                 self._end(number, entrant)
                 continue
@@ -112,7 +111,7 @@ class Stacker:
         return entrants
 
     def _enter(self, number: int) -> _Entrant | Run:
-        folder = self._ledger.trial_folder(number)
+        folder = self._state.trial_folder(number)
         if settled := self._trials.settled(number):
             return settled
         if not self._has_begun(number):
@@ -142,7 +141,7 @@ class Stacker:
             entrant.writer.close()
             self._driver.hand_back([number], singly=True)
             return
-        folder, judge = self._ledger.trial_folder(number), Judge(self._trials, number, self._stop)
+        folder, judge = self._state.trial_folder(number), TrialObserver(self._trials, number, self._stop)
         with self._driver.working_on(number), notes.collecting(entrant.notes):
             begin = functools.partial(begin_run, entrant.task, folder, self._trials.roots, judge)
             self._end(number, attempt(folder, lambda: judge.verdict(begin()), self._stop))
@@ -157,7 +156,7 @@ class Stacker:
                 self._driver.hand_back([number for number in group if number not in self._ended], singly=True)
 
     def _seat(self, number: int, entrant: _Entrant, seats: Sequence[int]) -> Member | float:
-        folder, judge = self._ledger.trial_folder(number), Judge(self._trials, number, self._stop)
+        folder, judge = self._state.trial_folder(number), TrialObserver(self._trials, number, self._stop)
 
         def on_end(run: Run) -> Run:
             run = or_failed(folder, lambda: judge.verdict(run))
@@ -170,7 +169,7 @@ class Stacker:
             with contextlib.ExitStack() as undo, notes.collecting(entrant.notes):
                 if writer:
                     undo.callback(writer.close)
-                    writer.record.update(stack=facts["stack"])
+                    writer.record = writer.record.updated(stack=facts["stack"])
                     checkpoint = take_over(task, writer, checkpoint, entrant.changes, [])
                 else:
                     writer = undo.enter_context(contextlib.closing(create_run(task, folder, self._roots, facts)))
@@ -191,12 +190,12 @@ class Stacker:
         self._driver.ended(number, run)
 
     def _last_step(self, number: int) -> float:
-        run = self._ledger.run(number)
+        run = self._state.run(number)
         return run.step if run.status in FINISHED else math.inf
 
     def _has_begun(self, number: int) -> bool:
-        return (self._ledger.trial_folder(number) / "run.json").exists()
+        return (self._state.trial_folder(number) / "run.json").exists()
 
     @functools.cached_property
     def _git(self) -> object:
-        return details(read_run(self._ledger.folder)).git
+        return read_run(self._state.folder).record.git

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from mlrun.experiment.signals import catching_signals
 from mlrun.runs.run import Run
-from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.plan import trial_name
+from mlrun.sweep.state import SweepState
 
 
 class _Driver(logging.Handler):
@@ -66,7 +66,7 @@ def serve(folder: Path, pipe: Connection, threads: int) -> None:
         from mlrun.sweep.local.stacker import Stacker
         from mlrun.sweep.trial import Trials
 
-        trials = Trials(Ledger(folder))
+        trials = Trials(SweepState(folder))
         gc.freeze()  # so that the collection after each trial looks only at what trials made
         threading.Thread(target=listen, daemon=True).start()
         while (sent := orders.get()) is not None and not orphaned.is_set():

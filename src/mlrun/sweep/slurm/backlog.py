@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TypedDict
 
 from mlrun.files import read_regular, write_json
-from mlrun.runs.marks import mark
-from mlrun.runs.run import has_record
+from mlrun.runs.record import has_record
+from mlrun.runs.run import set_status
 from mlrun.runs.tickets import Ticket, ticket_path, write_ticket
 from mlrun.settings import Index, conforms
 from mlrun.sweep.plan import trial_name, trial_number
@@ -36,7 +36,7 @@ class Backlog:
         trial = self._sweep / trial_name(number)
         ticket_path(trial).unlink(missing_ok=True)
         if has_record(trial):
-            mark(trial, "queued")
+            set_status(trial, "queued")
         self._folder.mkdir(parents=True, exist_ok=True)
         (self._folder / trial.name).touch()
 

@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING
 from mlrun.errors import MlrunError
 from mlrun.experiment.signals import StopRequest, catching_signals
 from mlrun.runs import slurm
-from mlrun.runs.details import details
-from mlrun.runs.marks import mark, read_or_unstarted
-from mlrun.runs.run import Run
+from mlrun.runs.run import Run, read_or_unstarted, set_status
 from mlrun.runs.tickets import read_ticket, write_ticket
 from mlrun.sweep.plan import read_plan, trial_name
 from mlrun.sweep.slurm.backlog import Backlog
@@ -48,7 +46,7 @@ class Job:
             if os.environ.get("SLURM_PROCID", "0") != "0":
                 return
             if run.status == "interrupted":
-                self._make_way(details(run).signal or stop.number)
+                self._make_way(run.record.signal or stop.number)
             with contextlib.suppress(OSError, MlrunError):  # `mlrun resume` writes the same
                 self.conclude(run)
         if run.error:
@@ -88,12 +86,14 @@ class Job:
         if self._is_cancelled() or number == signal.SIGINT or not slurm.is_running(job):
             return
         if self.requeues() >= self.max_requeues:
-            mark(self.folder, "interrupted", f"The job has used its launcher.max_requeues of {self.max_requeues}.")
+            set_status(
+                self.folder, "interrupted", f"The job has used its launcher.max_requeues of {self.max_requeues}."
+            )
             return
-        mark(self.folder, "queued")
+        set_status(self.folder, "queued")
         print(f"Requeueing job {job}.", flush=True)
         if not slurm.requeue(job):
-            mark(self.folder, "interrupted", f"Slurm refused to requeue job {job}.")
+            set_status(self.folder, "interrupted", f"Slurm refused to requeue job {job}.")
 
 
 @dataclass(frozen=True)
@@ -118,26 +118,27 @@ class TrialJob(Job):
         return config_at(plan, tuple(axis.extremes()[0] for axis in plan.axes), 0)
 
     def train(self, stop: StopRequest) -> Run:
-        from mlrun.sweep.ledger import Ledger
+        from mlrun.sweep.state import SweepState
         from mlrun.sweep.trial import Trials
 
-        ledger = Ledger(self.folder.parent)
-        if ledger.point(self.number // ledger.plan.repeats) is None:
-            ledger.refresh()
-        return Trials(ledger).run(self.number, self.threads, stop)
+        state = SweepState(self.folder.parent)
+        if state.point(self.number // state.plan.repeats) is None:
+            state.refresh()
+        return Trials(state).run(self.number, self.threads, stop)
 
     def conclude(self, run: Run) -> None:
         """The last job to end writes the leaderboard, since no driver need be left."""
+        from mlrun.runs.record import LIVE
         from mlrun.sweep.leaderboard import publish
-        from mlrun.sweep.ledger import LIVE, Ledger
+        from mlrun.sweep.state import SweepState
 
         if run.status in ("completed", "pruned", "failed"):
             self._take_another()
-        ledger = Ledger(self.folder.parent)
+        state = SweepState(self.folder.parent)
         # From the end, where a trial that has yet to run is soonest found.
-        if not any(ledger.run(number).status in LIVE for number in reversed(range(ledger.plan.trials))):
-            ledger.refresh()
-            mark(ledger.folder, ledger.outcome(), **publish(ledger))
+        if not any(state.run(number).status in LIVE for number in reversed(range(state.plan.trials))):
+            state.refresh()
+            set_status(state.folder, state.outcome(), **publish(state))
 
     def _take_another(self) -> None:
         backlog, ticket = Backlog(self.folder.parent), read_ticket(self.folder)
@@ -166,22 +167,22 @@ class RunJob(Job):
     def train(self, stop: StopRequest) -> Run:
         from mlrun.experiment.resume import resume_run
         from mlrun.experiment.start import start_run
-        from mlrun.sweep.attempt import Attendant, attempt
+        from mlrun.sweep.attempt import JobObserver, attempt
         from mlrun.sweep.configs import with_threads
 
         def train() -> Run:
-            observer = Attendant(stop, aloud=True)
+            observer = JobObserver(stop, aloud=True)
             if self.config is None:
                 return resume_run(self.folder, self.overrides, observer)
             config = dataclasses.replace(self.any_config(), runs_dir=str(self.folder.parent), run_id=self.folder.name)
             begun = (self.folder / "run.json").exists()
             return start_run(config if begun else with_threads(config, self.threads), self.roots, observer)
 
-        owner = details(read_or_unstarted(self.folder)).owner
+        owner = read_or_unstarted(self.folder).record.owner
         run = attempt(self.folder, train, stop)
         first = "SLURM_RESTART_COUNT" not in os.environ
-        if self.was_completed and first and details(run).owner == owner:
-            return mark(self.folder, "completed", run.error)  # a refused change leaves the run as it was
+        if self.was_completed and first and run.record.owner == owner:
+            return set_status(self.folder, "completed", run.error)  # a refused change leaves the run as it was
         return run
 
     def conclude(self, run: Run) -> None:

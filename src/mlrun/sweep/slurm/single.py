@@ -13,13 +13,11 @@ from mlrun.experiment.changes import allowed_changes
 from mlrun.files import write_atomically
 from mlrun.redaction import conceal
 from mlrun.runs import notes
-from mlrun.runs.details import details
-from mlrun.runs.marks import mark, read_or_unstarted
-from mlrun.runs.run import Run, has_record, pending_path, read_run
+from mlrun.runs.record import LIVE, has_record, pending_path
+from mlrun.runs.run import Run, read_or_unstarted, read_run, set_status
 from mlrun.runs.tickets import Queue, home_of, read_ticket
 from mlrun.runs.writer import new_id
 from mlrun.sweep.configs import engine_keys, layout_of
-from mlrun.sweep.ledger import LIVE
 from mlrun.sweep.preflight import preflight
 from mlrun.sweep.slurm.job import RunJob
 from mlrun.sweep.slurm.submit import require_cluster, submit
@@ -57,7 +55,7 @@ def submit_new(config: Config, roots: Sequence[Path]) -> Run:
     names = {
         key: str(tree.get("_target_") or tree["name"]) for key in ("model", "data") if (tree := config.tree()[key])
     }
-    mark(folder, "queued", engine=engine_keys(config)["name"], notes=notes.merged([], notes.collected()), **names)
+    set_status(folder, "queued", engine=engine_keys(config)["name"], notes=notes.merged([], notes.collected()), **names)
     try:
         return _submit(folder, config, home / "config.yaml", [home / "code"] if files else list(roots), [])
     except InputError:
@@ -94,7 +92,7 @@ def require_idle(folder: Path) -> None:
     if not has_record(folder):
         return
     run = Queue().observed(read_run(folder))
-    if details(run).is_sweep:
+    if run.record.is_sweep:
         raise InputError(f"{folder} is a sweep already. Choose another run_id.")
     if run.status in LIVE:
         raise InputError(f"{run.id} is still {run.status}. Stop it first with `mlrun cancel {folder}`.")

@@ -16,8 +16,8 @@ from typing import Any
 from mlrun.config.launching import Slurm
 from mlrun.errors import InputError
 from mlrun.runs import slurm
-from mlrun.runs.marks import mark
-from mlrun.runs.run import has_record, read_run
+from mlrun.runs.record import has_record
+from mlrun.runs.run import read_run, set_status
 from mlrun.runs.tickets import Ticket, ticket_path, write_ticket
 from mlrun.settings import SettingError
 from mlrun.sweep.local.machine import THREAD_VARIABLES
@@ -112,7 +112,7 @@ def _submit_array(
     except (FailedJobError, FailedSubmissionError):
         for job, (status, cause) in zip(jobs, before, strict=True):
             if status:
-                mark(job.folder, status, cause)
+                set_status(job.folder, status, cause)
         for path in (*logs.glob("?" * 32 + ".pkl"), *logs.glob(".submission_file_*")):
             if not path.is_symlink():
                 path.unlink()
@@ -146,7 +146,7 @@ def _requeued(folder: Path) -> tuple[str | None, str | None]:
     if not has_record(folder):
         return None, None
     run = read_run(folder)
-    mark(folder, "queued")
+    set_status(folder, "queued")
     return run.status, run.error
 
 

@@ -5,15 +5,15 @@ import time
 from collections.abc import Callable, Sequence
 
 from mlrun.config.launching import Slurm
-from mlrun.runs.marks import mark
-from mlrun.runs.run import has_record
+from mlrun.runs.record import has_record
+from mlrun.runs.run import set_status
 from mlrun.runs.tickets import Queue
 from mlrun.sweep.configs import launcher_of
-from mlrun.sweep.ledger import Ledger
 from mlrun.sweep.slurm.backlog import Backlog
 from mlrun.sweep.slurm.job import TrialJob
 from mlrun.sweep.slurm.submit import QueueFull, Rejected, submit
 from mlrun.sweep.slurm.waiting import record_loss, wait_for
+from mlrun.sweep.state import SweepState
 
 log = logging.getLogger(__name__)
 
@@ -21,53 +21,53 @@ SEARCH_PARALLEL = 4  # TPE learns only from trials that have ended, so by defaul
 _SECONDS_BETWEEN_SUBMISSIONS = 30  # while the user's other jobs fill the queue
 
 
-def submit_rest(ledger: Ledger) -> str:
+def submit_rest(state: SweepState) -> str:
     """Submits every unfinished trial that has no job, and that no job will come to. Returns a word on the launch."""
-    backlog, placed = Backlog(ledger.folder), set(ledger.refresh(queue=Queue()).with_jobs())
+    backlog, placed = Backlog(state.folder), set(state.refresh(queue=Queue()).with_jobs())
     has_jobs = bool(placed)
     placed.update(number for number in backlog.numbers() if has_jobs or not backlog.take(number))
-    return _submit(ledger, [number for number in ledger.unfinished() if number not in placed], may_wait=has_jobs)
+    return _submit(state, [number for number in state.unfinished() if number not in placed], may_wait=has_jobs)
 
 
-def await_trials(ledger: Ledger, show: Callable[[], None]) -> None:
+def await_trials(state: SweepState, show: Callable[[], None]) -> None:
     """Returns once no trial has a job. Where jobs ended well but could not requeue, it submits the backlog itself."""
 
     def look(queue: Queue) -> list[str]:
-        ledger.refresh(queue=queue)
+        state.refresh(queue=queue)
         show()
-        return ["queued"] if ledger.with_jobs() else [ledger.outcome(), *(ledger.counts().keys() & {"lost"})]
+        return ["queued"] if state.with_jobs() else [state.outcome(), *(state.counts().keys() & {"lost"})]
 
-    backlog = Backlog(ledger.folder)
+    backlog = Backlog(state.folder)
     while True:
         queue = wait_for(look)
-        for number in ledger.unfinished():
-            record_loss(ledger.run(number, queue))
+        for number in state.unfinished():
+            record_loss(state.run(number, queue))
         # After a scancel or a crash, more jobs are the user's decision.
-        if ledger.counts().keys() & {"lost", "interrupted"} or not backlog.numbers():
+        if state.counts().keys() & {"lost", "interrupted"} or not backlog.numbers():
             return
-        log.info(_submit(ledger, list(filter(backlog.take, backlog.numbers())), may_wait=True))
-        for _ in range(0 if ledger.with_jobs() else _SECONDS_BETWEEN_SUBMISSIONS):
+        log.info(_submit(state, list(filter(backlog.take, backlog.numbers())), may_wait=True))
+        for _ in range(0 if state.with_jobs() else _SECONDS_BETWEEN_SUBMISSIONS):
             show()
             time.sleep(1)
 
 
-def _submit(ledger: Ledger, numbers: Sequence[int], may_wait: bool) -> str:
+def _submit(state: SweepState, numbers: Sequence[int], may_wait: bool) -> str:
     """If the queue has no room at all, that is a refusal unless the trials `may_wait`."""
-    plan, launcher, waiting = ledger.plan, launcher_of(ledger.plan), list[int]()
+    plan, launcher, waiting = state.plan, launcher_of(state.plan), list[int]()
     assert isinstance(launcher, Slurm)
-    jobs = [TrialJob(ledger.trial_folder(n), plan.directory, launcher.cpus, launcher.max_requeues, n) for n in numbers]
+    jobs = [TrialJob(state.trial_folder(n), plan.directory, launcher.cpus, launcher.max_requeues, n) for n in numbers]
     learns = plan.sampler == "tpe" or plan.search["pruner"]
     parallel = launcher.max_parallel or (SEARCH_PARALLEL if learns else None)
     try:
-        arrays = submit(jobs, launcher, plan.layout, ledger.folder / "logs", ledger.folder.name, parallel)
+        arrays = submit(jobs, launcher, plan.layout, state.folder / "logs", state.folder.name, parallel)
     except Rejected as rejection:
         if not isinstance(rejection, QueueFull) or not (rejection.queued or may_wait):
-            _record_refusal(ledger, jobs[rejection.queued :], rejection)
+            _record_refusal(state, jobs[rejection.queued :], rejection)
             raise
         arrays, waiting = rejection.arrays, list(numbers[rejection.queued :])
     for number in waiting:
-        Backlog(ledger.folder).add(number)
-    ledger.refresh(numbers)
+        Backlog(state.folder).add(number)
+    state.refresh(numbers)
     if not arrays:
         words = "Slurm, with no new job"
     else:
@@ -76,10 +76,10 @@ def _submit(ledger: Ledger, numbers: Sequence[int], may_wait: bool) -> str:
     return f"{words}; {len(waiting):,} more will follow, under your limit on submitted jobs" if waiting else words
 
 
-def _record_refusal(ledger: Ledger, refused: Sequence[TrialJob], rejection: Rejected) -> None:
+def _record_refusal(state: SweepState, refused: Sequence[TrialJob], rejection: Rejected) -> None:
     for job in refused:
         if not has_record(job.folder):
-            mark(job.folder, "interrupted", str(rejection))
+            set_status(job.folder, "interrupted", str(rejection))
     if rejection.queued:
-        rest = f"{rejection.queued:,} trials are queued; `mlrun resume {ledger.folder}` submits the rest."
+        rest = f"{rejection.queued:,} trials are queued; `mlrun resume {state.folder}` submits the rest."
         rejection.args = (f"{rejection}\n{rest}",)

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from mlrun.errors import MlrunError
-from mlrun.runs.marks import mark
-from mlrun.runs.run import Run
+from mlrun.runs.run import Run, set_status
 from mlrun.runs.tickets import Queue, Ticket, own_log
 
 log = logging.getLogger(__name__)
@@ -57,7 +56,7 @@ def record_loss(run: Run) -> None:
     """For the machines that see the folder but not the queue."""
     if run.status == "lost":
         with contextlib.suppress(OSError, MlrunError):
-            mark(run.dir, "lost", run.error)
+            set_status(run.dir, "lost", run.error)
 
 
 class Tail:

@@ -9,14 +9,11 @@ from typing import Any, NamedTuple
 
 from mlrun.errors import InputError
 from mlrun.files import create_json, is_file, read_regular
-from mlrun.runs.details import amended, details
-from mlrun.runs.marks import read_or_unstarted, unstarted
-from mlrun.runs.run import Run
+from mlrun.runs.record import FINISHED, LIVE
+from mlrun.runs.run import Run, amended, read_or_unstarted, unstarted
 from mlrun.runs.tickets import Queue, ticket_path
 from mlrun.sweep.plan import Plan, Point, read_plan, trial_name, trial_number
 
-FINISHED = ("completed", "pruned")
-LIVE = ("queued", "running")
 _PLACEMENT = re.compile(r"tags|trackers|(launcher|engine)(\..*)?|data\..*(path|root|dir|file|folder)")
 
 
@@ -30,7 +27,7 @@ class Trial(NamedTuple):
     changed: tuple[tuple[str, Any], ...] = ()  # what a resume of this trial alone had set by its best step
 
 
-class Ledger:
+class SweepState:
     def __init__(self, folder: Path, plan: Plan | None = None) -> None:
         self.folder, self.plan = folder, plan or read_plan(folder)
         self.trials = [Trial()] * self.plan.trials
@@ -38,11 +35,11 @@ class Ledger:
         self.failures: dict[int, str] = {}  # seen by this process, and on a full disk recorded nowhere else
         self._proposed: dict[int, Point] = {}
 
-    def refresh(self, numbers: Iterable[int] | None = None, queue: Queue | None = None) -> "Ledger":
+    def refresh(self, numbers: Iterable[int] | None = None, queue: Queue | None = None) -> "SweepState":
         """Reads these trials again, or all that are not finished. `queue` adds what Slurm knows."""
         for number in self.unfinished() if numbers is None else numbers:
             run = self.run(number, queue)
-            facts = details(run)
+            facts = run.record
             monitor = facts.monitor or "train/loss"  # without validation, the last training loss
             if facts.mode:
                 self.monitor, self.mode = monitor, facts.mode
@@ -125,5 +122,5 @@ class Ledger:
 
 def _changed_before_best(run: Run) -> tuple[tuple[str, Any], ...]:
     best = run.best["step"] if run.best else 0
-    changes = (each for each in details(run).changes if each["step"] < best and not _PLACEMENT.fullmatch(each["key"]))
+    changes = (each for each in run.record.changes if each["step"] < best and not _PLACEMENT.fullmatch(each["key"]))
     return tuple((each["key"], each["new"]) for each in changes)
