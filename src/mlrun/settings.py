@@ -1,5 +1,10 @@
-"""Checks plain values against annotated dataclasses, so that each component declares its own settings."""
+"""Validates settings against annotated dataclasses, so that each component declares its own.
 
+Pydantic decides whether a value has its type. Sections and lists are given to it one value at a time, since the way
+to read a value depends on where it was written, and pydantic does not tell a validator which key it is at.
+"""
+
+import contextlib
 import dataclasses
 import functools
 import math
@@ -8,31 +13,27 @@ import os
 import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from mlrun.errors import InputError, suggest
 from mlrun.redaction import conceal
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class Range:
+    """Bounds on a number, as in `Annotated[int, Range(at_least=1)]`."""
+
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
     below: float | None = None
 
-    def __contains__(self, value: float) -> bool:
-        return (
-            (self.at_least is None or value >= self.at_least)
-            and (self.above is None or value > self.above)
-            and (self.at_most is None or value <= self.at_most)
-            and (self.below is None or value < self.below)
-        )
+    def __get_pydantic_core_schema__(self, kind: type, schema_of: Any) -> Any:
+        bounds = {"ge": self.at_least, "gt": self.above, "le": self.at_most, "lt": self.below}
+        return schema_of(kind) | {name: bound for name, bound in bounds.items() if bound is not None}
 
     def __str__(self) -> str:
         bounds = [(name.replace("_", " "), bound) for name, bound in vars(self).items() if bound is not None]
@@ -60,6 +61,8 @@ class Origin:
 
 Origins = Mapping[str, Origin]
 ONE_VALUE = "A run takes one value. Write a list as [a,b] and text with a comma in 'quotes', or use `mlrun sweep`."
+_DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_BOOLEANS = {"true": True, "false": False, "yes": True, "on": True, "no": False, "off": False}
 
 
 class SettingError(InputError, ValueError):
@@ -93,18 +96,18 @@ def field_types(cls: Any) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in dataclasses.fields(cls) if not field.name.startswith("_")}
 
 
-def build(cls: type[T], values: Mapping[str, Any], section: str = "", origins: Origins | None = None) -> T:
+def build(cls: Any, values: Mapping[str, Any], section: str = "", origins: Origins | None = None) -> Any:
     """Makes `cls` from `values`, refusing unknown keys, wrong types and values out of range.
 
     The class may have a `name`, and `hints`: what to say of a key that it does not have, or needs and was not given.
     """
     origins, option, hints = origins or {}, getattr(cls, "name", None), getattr(cls, "hints", {})
-    kinds = field_types(typing.cast(Any, cls))
+    kinds = field_types(cls)
     for name in values:
         if name not in kinds:
             owner, hint = f" of {option}" if option else "", hints.get(name) or suggest(name, kinds, "settings")
             raise SettingError(join_key(section, name), f"is not a setting{owner}. {hint}", origins)
-    for field in dataclasses.fields(typing.cast(Any, cls)):
+    for field in dataclasses.fields(cls):
         required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
         if required and field.name not in values:
             hint = hints.get(field.name) or f"Set it to {describe(kinds[field.name])}."
@@ -117,40 +120,82 @@ def build(cls: type[T], values: Mapping[str, Any], section: str = "", origins: O
 
 
 def check(kind: Any, value: Any, key: str, origins: Origins) -> Any:
-    """The value as the type `kind`."""
-    members = _members(kind)
-    for member in sorted(members, key=lambda member: member is not type(None)):
-        converted = _convert(member, value, key, origins)
-        if converted is not _MISMATCH:
-            return converted
-    shown = "null" if value is None else conceal(repr(value))[:80]
+    """The value as the type `kind`, or a SettingError that says what it must be."""
+    members, origin = _members(kind), origin_of(key, origins)
+    for member in members:
+        if isinstance(member, type) and dataclasses.is_dataclass(member) and isinstance(value, member | dict):
+            return build(member, value, key, origins) if isinstance(value, dict) else value
+        if typing.get_origin(member) is dict and isinstance(value, dict):  # free-form, so a key may be a number
+            return value
+        if typing.get_origin(member) is tuple and isinstance(value, list | tuple):
+            item_kind = member.__args__[0]
+            value = tuple(check(item_kind, item, f"{key}.{index}", origins) for index, item in enumerate(value))
+    for reading in _readings(value, origin):
+        with contextlib.suppress(ValueError):
+            checked = validated(kind, reading)
+            if isinstance(checked, bool) != isinstance(reading, bool):  # a Literal takes 0 for false, and true for 1
+                continue
+            if FilePath not in members or checked is None:
+                return checked
+            if checked and "\0" not in checked:
+                return absolute_path(checked, origin.folder)
+    shown = "null" if value is None else conceal(repr(list(value) if isinstance(value, tuple) else value))[:80]
+    problem = f"must be {describe(kind)}, not {shown}."
     words = [str(word) for member in members if typing.get_origin(member) is Literal for word in member.__args__]
-    hint = suggest(value, words) if words and isinstance(value, str) else ""
-    hint = f" {ONE_VALUE}" if origin_of(key, origins).several else f" {hint}" if hint.startswith("Did") else ""
-    raise SettingError(key, f"must be {describe(kind)}, not {shown}.{hint}", origins)
+    if origin.several:
+        problem += f" {ONE_VALUE}"
+    elif isinstance(value, str) and (hint := suggest(value, words)).startswith("Did you mean"):
+        problem += f" {hint}"
+    raise SettingError(key, problem, origins)
+
+
+def _readings(value: Any, origin: Origin) -> Iterator[Any]:
+    """The value, and then what else its writer may have meant: `'3'` as a number, or `1.10` as text."""
+    yield value
+    if isinstance(value, str):
+        if _DECIMAL.fullmatch(value):  # in quotes, or from ${oc.env:...}
+            yield from _as_number(float(value))
+        elif value.lower() in _BOOLEANS:
+            yield _BOOLEANS[value.lower()]
+    elif value is not None:
+        if isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's scalars included
+            yield from _as_number(value)
+        if origin.text is not None:
+            yield origin.text
+        if isinstance(value, int | float):
+            yield str(value)
+
+
+def _as_number(value: Any) -> Iterator[int | float]:
+    if abs(value) < math.inf:
+        yield int(value) if value == math.floor(value) else float(value)
+
+
+def validated(kind: Any, value: Any, strict: bool = True) -> Any:
+    """Raises pydantic's ValidationError, which is a ValueError. Unless `strict`, dicts become dataclasses."""
+    return _adapter(kind).validate_python((value,), strict=strict)[0]
 
 
 def conforms(value: Any, kind: Any) -> bool:
-    """Whether a stored JSON value already is of the type `kind`, which may be a TypedDict. Nothing is converted."""
-    shape, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if shape in (typing.Union, types.UnionType, typing.NotRequired):
-        return any(conforms(value, member) for member in arguments)
-    if shape is Annotated:
-        return conforms(value, arguments[0]) and value in arguments[1]
-    if shape is Literal:
-        return value in arguments
-    if shape in (list, dict):
-        items = value.values() if isinstance(value, dict) else value
-        return isinstance(value, shape) and all(conforms(item, arguments[-1]) for item in items)
-    if typing.is_typeddict(kind):
-        whole = isinstance(value, dict) and kind.__required_keys__ <= value.keys()
-        return whole and all(conforms(value[key], each) for key, each in kind.__annotations__.items() if key in value)
-    if kind is float:
-        return type(value) in (int, float) and abs(value) < 1e308
-    return kind is Any or type(value) is kind
+    """Whether a stored JSON value already is of the type `kind`, which may be a TypedDict of typing_extensions."""
+    try:
+        validated(kind, value)
+    except ValueError:
+        return False
+    return True
+
+
+@functools.cache
+def _adapter(kind: Any) -> Any:
+    import pydantic
+
+    # In a tuple, since pydantic takes no config for a bare dataclass or TypedDict.
+    config = pydantic.ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
+    return pydantic.TypeAdapter(tuple[kind], config=config)
 
 
 def describe(kind: Any) -> str:
+    """A type in words, for a message."""
     members = _members(kind)
     if len(members) > 1:
         return ", or ".join(describe(member) for member in members)
@@ -173,53 +218,5 @@ def absolute_path(text: str, folder: Path) -> str:
     return os.path.abspath(folder / text)
 
 
-_MISMATCH = object()
-_NUMBERS: Any = numbers.Real  # NumPy's scalars included
-_DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_BOOLEANS = {"true": True, "false": False, "yes": True, "on": True, "no": False, "off": False}
-
-
 def _members(kind: Any) -> tuple[Any, ...]:
     return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
-
-
-def _convert(kind: Any, value: Any, key: str, origins: Origins) -> Any:
-    shape, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if shape is Annotated:
-        value = _convert(arguments[0], value, key, origins)
-        if value is _MISMATCH:
-            return value
-        if arguments[1] == "path":
-            return absolute_path(value, origin_of(key, origins).folder) if value and "\0" not in value else _MISMATCH
-        return value if value in arguments[1] else _MISMATCH
-    if shape is Literal:
-        value = "inf" if isinstance(value, float) and value == math.inf else value
-        return value if any(type(value) is type(word) and value == word for word in arguments) else _MISMATCH
-    if shape is tuple:
-        if not isinstance(value, list | tuple):
-            return _MISMATCH
-        kinds = [arguments[0]] * len(value) if arguments[-1] is Ellipsis else arguments
-        if len(kinds) != len(value):
-            return _MISMATCH
-        return tuple(check(kinds[index], item, f"{key}.{index}", origins) for index, item in enumerate(value))
-    if shape is dict:
-        return value if isinstance(value, dict) else _MISMATCH
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        if isinstance(value, kind):
-            return value
-        return build(kind, value, key, origins) if isinstance(value, dict) else _MISMATCH
-    return value if kind is Any else _convert_scalar(kind, value, origin_of(key, origins).text)
-
-
-def _convert_scalar(kind: type, value: Any, typed: str | None) -> Any:
-    if kind in (int, float):
-        if isinstance(value, str) and _DECIMAL.fullmatch(value):  # in quotes, or from ${oc.env:...}
-            value = float(value)
-        if isinstance(value, bool) or not isinstance(value, _NUMBERS) or not abs(value) < 1e308:
-            return _MISMATCH
-        return kind(value) if kind is float or value == math.floor(value) else _MISMATCH
-    if kind is bool and isinstance(value, str):
-        return _BOOLEANS.get(value.lower(), _MISMATCH)
-    if kind is str and value is not None and not isinstance(value, str):
-        return typed if typed is not None else str(value) if isinstance(value, int | float) else _MISMATCH
-    return value if isinstance(value, kind) else _MISMATCH

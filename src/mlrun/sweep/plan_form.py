@@ -1,7 +1,9 @@
 """What readers of plan.json take for granted, so that one damaged sweep cannot break a listing."""
 
 import math
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
 
 from mlrun.config.launching import MAX_TRIALS
 from mlrun.settings import Count, Index, conforms

@@ -8,7 +8,8 @@ import contextlib
 import json
 import time
 from pathlib import Path
-from typing import TypedDict
+
+from typing_extensions import TypedDict
 
 from mlrun.files import read_regular, write_json
 from mlrun.runs.record import has_record
