@@ -99,7 +99,7 @@ def test_an_aim_server_is_refused_and_not_made_a_folder(project):
 
 
 def test_a_failing_tracker_warns_once_and_the_run_completes(project, monkeypatch, caplog):
-    monkeypatch.setattr(tensorboard, "_event", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(tensorboard, "measurements", lambda *arguments: 1 / 0)
     assert mlrun.train("digits_mlp", [*SHORT, "trackers=[tensorboard]"]).status == "completed"
     assert caplog.text.count("tensorboard tracker failed (ZeroDivisionError") == 1
 
