@@ -23,9 +23,8 @@ def imported(*arguments):
 
 
 def test_a_command_loads_only_what_it_needs(project):
-    heavy = {"torch", "optuna", "pyarrow", "submitit", "pydantic"}
+    heavy = {"torch", "optuna", "pyarrow", "submitit", "tensorboard"}
     assert imported("train", "conf=digits_mlp", "trainer.epochs=1") & {"numpy", *heavy} == {"numpy"}
-    heavy.remove("pydantic")  # Typer's parser uses it
     for arguments in (["--help"], ["ls"], ["show", "latest"]):
         assert not imported(*arguments) & {"numpy", "hydra", "omegaconf", *heavy}
 

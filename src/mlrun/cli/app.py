@@ -2,9 +2,8 @@
 
 import difflib
 import importlib
-import sys
 from collections.abc import Callable
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
@@ -88,20 +87,5 @@ def _root(
 
 @streams.guarded()
 def main() -> None:
-    name, *words = sys.argv[1:] or [""]
-    settings = [word for word in words if word != "--json"]
-    if name in ("train", "sweep") and not any(word.startswith("-") for word in settings):
-        _run_unparsed(name, settings, as_json="--json" in words)
     completion.part_words()
     app(prog_name="mlrun")
-
-
-def _run_unparsed(name: str, settings: list[str], as_json: bool) -> NoReturn:
-    """Ends as Typer would. Its parser imports pydantic, which would add a tenth to a small run."""
-    try:
-        _function(name)(settings, as_json=as_json)
-    except typer.Exit as ending:
-        sys.exit(ending.exit_code)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    sys.exit(0)

@@ -1,4 +1,4 @@
-"""`key=value` arguments, in Hydra's grammar where that can read them and otherwise taken literally."""
+"""`key=value` arguments, read by Hydra's parser. What it refuses may be a path or a name, and is taken literally."""
 
 import itertools
 import math
@@ -12,17 +12,6 @@ from mlrun.redaction import conceal_secrets
 from mlrun.settings import Origin
 
 MAX_LENGTH = 20_000
-
-# The part of Hydra's grammar that has no quotes, escapes, functions or nesting.
-_PLAIN = r"[A-Za-z0-9_/.:+*@%?|-]{1,300}"
-_ONE_PLAIN = re.compile(_PLAIN)
-_PLAIN_LIST = re.compile(rf"\[({_PLAIN}(, ?{_PLAIN})*)?\]")
-_PLAIN_SWEEP = re.compile(rf"({_PLAIN}|{_PLAIN_LIST.pattern})(,({_PLAIN}|{_PLAIN_LIST.pattern}))+")
-_WHOLE, _DIGITS = r"(0|[1-9](_?[0-9])*)", r"[0-9](_?[0-9])*"
-_POINTED = rf"({_WHOLE}\.|{_WHOLE}?\.{_DIGITS})"
-_INTEGER = re.compile(rf"[+-]?{_WHOLE}")
-_FLOAT = re.compile(rf"[+-]?({_POINTED}|({_WHOLE}|{_POINTED})e[+-]?{_DIGITS}|inf|nan)", re.IGNORECASE)
-_WORDS = {"true": True, "false": False, "null": None}
 
 
 @dataclass(frozen=True)
@@ -65,30 +54,6 @@ def _depth(text: str) -> int:
 
 def _read(text: str) -> tuple[Any, bool]:
     """The value, and whether it was written as a sweep."""
-    # Loading Hydra's parser takes longer than a small run trains, and most values are plain.
-    if _ONE_PLAIN.fullmatch(text):
-        return _plain(text), False
-    if _PLAIN_LIST.fullmatch(text):
-        return [_plain(item) for item in re.findall(_PLAIN, text)], False
-    if _PLAIN_SWEEP.fullmatch(text):
-        return text, True
-    return _read_with_hydra(text)
-
-
-def _plain(text: str) -> Any:
-    if _INTEGER.fullmatch(text):
-        return int(text)
-    if _FLOAT.fullmatch(text):
-        return _unless_overflowed(float(text), text)
-    return _WORDS.get(text.lower(), text)
-
-
-def _unless_overflowed(value: Any, text: str) -> Any:
-    """A name such as 12e345 is no number that a float can hold."""
-    return text if value in (math.inf, -math.inf) and "inf" not in text.lower() else value
-
-
-def _read_with_hydra(text: str) -> tuple[Any, bool]:
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
@@ -96,11 +61,16 @@ def _read_with_hydra(text: str) -> tuple[Any, bool]:
         parsed = OverridesParser.create().parse_override(f"key={text}")
     except (HydraException, RecursionError, ValueError):
         return _read_literally(text), False
-    return (text, True) if parsed.is_sweep_override() else (_unless_overflowed(parsed.value(), text), False)
+    if parsed.is_sweep_override():
+        return text, True
+    value = parsed.value()
+    if value in (math.inf, -math.inf) and "inf" not in text.lower():  # a name such as 12e345
+        return text, False
+    return value, False
 
 
 def _read_literally(text: str) -> Any:
-    """What Hydra refuses may be a path or a name, with characters that its grammar lacks."""
+    """Hydra's grammar has no accents, and little punctuation outside quotes."""
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         return text[1:-1]
     if re.fullmatch(r"\[[^\[\]{}'\"]*\]", text):  # such as [größe,*.bias]
