@@ -15,8 +15,8 @@ import mlrun
 from data.tables import as_csv, load, write
 from mlrun.data.arrays import ArraysFile
 from mlrun.data.dataset import DataRequest
+from mlrun.data.equal_rows import copies_in_arrays
 from mlrun.data.images.settings import ImageFolder
-from mlrun.data.leaks.equal_rows import copies_in_arrays
 from mlrun.errors import InputError
 
 ROWS = 400

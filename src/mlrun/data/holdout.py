@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Final, Literal
 import numpy as np
 
 from mlrun.data.dataset import ArraySplit, DataRequest, Dataset, rarer_class
+from mlrun.data.equal_rows import copies_in_arrays
 from mlrun.data.keys import stream
-from mlrun.data.leaks.equal_rows import copies_in_arrays
 from mlrun.data.listing import shown, some
 from mlrun.settings import FilePath, Fraction, Index, Range, Seed, SettingError
 

@@ -18,7 +18,8 @@ from mlrun.data.table.chunk import Chunk, Reading
 from mlrun.data.table.kinds import infer_kind, read_values
 from mlrun.data.table.labels import identity, numbered, read_labels
 from mlrun.data.table.preprocessor import Preprocessor
-from mlrun.data.table.settings import Table, listed
+from mlrun.data.table.schema import listed
+from mlrun.data.table.settings import Table
 from mlrun.data.table.target import as_quantity, read_weights, warn_of_rows_without
 from mlrun.errors import InputError
 from mlrun.inference.inputs import Part

@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 import numpy as np
 
 from mlrun.data.dataset import ArraySplit, DataRequest, Dataset
+from mlrun.data.equal_rows import copies_in_arrays, warn_of_shared_rows
 from mlrun.data.holdout import RowSettings
 from mlrun.data.images.folders import find_images
 from mlrun.data.images.pixels import Pixels, fit_scaling
-from mlrun.data.leaks.equal_rows import copies_in_arrays, warn_of_shared_rows
 from mlrun.data.listing import natural, some
 from mlrun.settings import Positive, Range, SettingError
 

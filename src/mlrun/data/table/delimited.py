@@ -18,7 +18,7 @@ from mlrun.data.table.chunk import MAX_COLUMNS, MAX_ROW_BYTES, Cells, Chunk, Rea
 from mlrun.data.table.header import BLANKS, SAMPLE_CELLS, SAMPLE_ROWS, Row, find_header, is_blank
 from mlrun.data.table.numbers import find_decimal
 from mlrun.data.table.rows import is_note, warn_left_out
-from mlrun.data.table.settings import SEPARATORS
+from mlrun.data.table.schema import SEPARATORS
 from mlrun.errors import InputError
 
 # A possessive group needs the `|(?!)` before Python 3.11.5, or it keeps part of a repeat that failed.

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlrun.data.leaks.sample import ENOUGH_ROWS
 from mlrun.data.listing import shown
 from mlrun.data.table.chunk import Chunk
 from mlrun.data.table.header import unnamed
-from mlrun.data.table.kinds import infer_input, read_values, spread, warn_of_bounds
+from mlrun.data.table.kinds import ENOUGH_ROWS, infer_input, read_values, sample_rows, warn_of_bounds
 from mlrun.data.table.labels import identity, in_order, lookalikes
 from mlrun.data.table.numbers import holds_numbers
 from mlrun.data.table.preprocessor import CYCLES, caseless, read_categories
@@ -140,5 +139,5 @@ def _are_distinct_whole(values: np.ndarray) -> bool:
 
 def _first_code(chunk: Chunk, name: str) -> str | None:
     """A cell such as the postal code 02139."""
-    sample = [] if holds_numbers(chunk.cells(name)) else chunk.text(name).take(spread(chunk.rows)).to_pylist()
+    sample = [] if holds_numbers(chunk.cells(name)) else chunk.text(name).take(sample_rows(chunk.rows)).to_pylist()
     return next((cell for cell in sample if re.fullmatch(r"0[0-9]{2,}", cell)), None)

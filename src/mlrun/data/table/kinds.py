@@ -36,6 +36,7 @@ from mlrun.data.table.times import holds_times, is_time, read_times, time_style
 
 log = logging.getLogger(__name__)
 
+ENOUGH_ROWS = 20  # to say anything about a column
 _SAMPLE = 2_000
 _FEW = 20  # different cells, which lose little by being categories
 _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|fecha|when|timestamp)($|[\W_]))|[a-z]Date$")
@@ -45,7 +46,7 @@ _SEASON = re.compile(r"[0-9]{2}([0-9]{2})[-/]([0-9]{2})")
 Sample = Counter[str]
 
 
-def spread(count: int) -> np.ndarray:
+def sample_rows(count: int) -> np.ndarray:
     """A sample of row numbers, at an irrational stride so that no pattern in the rows lines up with it."""
     if count <= _SAMPLE:
         return np.arange(count)
@@ -108,7 +109,7 @@ def read_values(chunk: Chunk, column: Mapping[str, Any], fix: str = "") -> np.nd
 
 
 def _sample(present: Cells, version: int) -> Sample:
-    sample = Counter(present.take(spread(len(present))).to_pylist())
+    sample = Counter(present.take(sample_rows(len(present))).to_pylist())
     if version > 1 and len(sample) <= _FEW:  # then one rare cell, such as 3+, decides
         counts = present.value_counts()[:_SAMPLE]
         return Counter(dict(zip(counts.field(0).to_pylist(), counts.field(1).to_pylist(), strict=True)))

@@ -10,15 +10,15 @@ import pyarrow as pa
 
 from mlrun.data.arrays import require_known_labels, require_weight
 from mlrun.data.dataset import ArraySplit, DataRequest, Dataset
-from mlrun.data.leaks.choosing import choose_split
-from mlrun.data.leaks.equal_rows import find_copies, warn_of_shared_rows
-from mlrun.data.leaks.survey import Survey, survey_table
+from mlrun.data.equal_rows import find_copies, warn_of_shared_rows
 from mlrun.data.listing import natural, shown, some
 from mlrun.data.table.chunk import Chunk, Reading
 from mlrun.data.table.fitting import CODES, IDS, fit_column
+from mlrun.data.table.leaks.scan import Findings, scan_table
+from mlrun.data.table.leaks.splitting import choose_split
 from mlrun.data.table.preprocessor import Preprocessor
 from mlrun.data.table.reader import read_table
-from mlrun.data.table.settings import Table, listed
+from mlrun.data.table.schema import TableSchema, listed
 from mlrun.data.table.target import Target, check_classes, read_target, read_weights, warn_of_rows_without
 from mlrun.errors import InputError
 from mlrun.graph import Arrays
@@ -37,13 +37,13 @@ _ALSO = {
 }
 
 
-def load_table(settings: Table, wanted: DataRequest) -> Dataset:
+def load_table(settings: TableSchema, wanted: DataRequest) -> Dataset:
     data = _load(settings, wanted)
     pa.default_memory_pool().release_unused()  # the cells are gone, but pyarrow would keep their memory
     return data
 
 
-def _load(settings: Table, wanted: DataRequest) -> Dataset:
+def _load(settings: TableSchema, wanted: DataRequest) -> Dataset:
     table = read_table(settings.paths["train"], _reading(settings))
     roles = _roles(settings, table)
     alike = dataclasses.replace(table.reading, usual_decimal=table.decimal, shared=True)
@@ -51,7 +51,7 @@ def _load(settings: Table, wanted: DataRequest) -> Dataset:
     tables = list(files.values())
     target = _target(settings, tables, roles, wanted)
     rows = _rows_with_targets(settings, files, target)
-    found = survey_table(table, roles, target, rows["train"]) if settings.rules > 1 else None
+    found = scan_table(table, roles, target, rows["train"]) if settings.rules > 1 else None
     how: dict[str, Any] = {}
     if settings.holds_out("val" in rows):
         usable = rows.pop("train")
@@ -91,7 +91,7 @@ def _load(settings: Table, wanted: DataRequest) -> Dataset:
     return Dataset(splits, target.task, target.classes, preprocessing, decode, positive, how if found else {})
 
 
-def _reading(settings: Table) -> Reading:
+def _reading(settings: TableSchema) -> Reading:
     targets = listed(settings.target)
     labels = (*listed(settings.categorical), *filter(None, [settings.group_column]))
     return Reading(
@@ -108,7 +108,7 @@ def _reading(settings: Table) -> Reading:
     )
 
 
-def _roles(settings: Table, table: Chunk) -> dict[str, str]:
+def _roles(settings: TableSchema, table: Chunk) -> dict[str, str]:
     """The key that names each column that one does. Where two may, it is the one that says whether it is an input."""
     roles: dict[str, str] = {}
     named = vars(settings) | {"group_by": settings.group_column, "time_by": settings.time_column}
@@ -124,7 +124,7 @@ def _roles(settings: Table, table: Chunk) -> dict[str, str]:
     return roles
 
 
-def _target(settings: Table, tables: list[Chunk], roles: dict[str, str], wanted: DataRequest) -> Target:
+def _target(settings: TableSchema, tables: list[Chunk], roles: dict[str, str], wanted: DataRequest) -> Target:
     task = settings.task or wanted.task
     names = [name for name, key in roles.items() if key == "data.target"]
     for other in tables[1:]:
@@ -143,7 +143,7 @@ def _target(settings: Table, tables: list[Chunk], roles: dict[str, str], wanted:
     return target
 
 
-def _rows_with_targets(settings: Table, files: dict[str, Chunk], target: Target) -> dict[str, np.ndarray]:
+def _rows_with_targets(settings: TableSchema, files: dict[str, Chunk], target: Target) -> dict[str, np.ndarray]:
     """Each file's, numbered through all the files."""
     rows, start = {}, 0
     for split, table in files.items():
@@ -167,7 +167,9 @@ def _check_overlap(files: dict[str, Chunk], arrays: Arrays, rows: dict[str, np.n
     warn_of_shared_rows(copies, ends[0], places)
 
 
-def _fit(table: Chunk, roles: dict[str, str], rows: np.ndarray, target: Target, found: Survey | None) -> dict[str, Any]:
+def _fit(
+    table: Chunk, roles: dict[str, str], rows: np.ndarray, target: Target, found: Findings | None
+) -> dict[str, Any]:
     columns, kinds = [], dict[str, list[str]]()
     inputs = (None, "data.categorical", "data.keep", *(["data.time_by"] if found else []))
     codes = found.codes if found else []

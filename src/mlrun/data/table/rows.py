@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from mlrun.data.listing import shown
 from mlrun.data.table.chunk import Cells, Chunk, folded
 from mlrun.data.table.header import is_value, unnamed
-from mlrun.data.table.kinds import spread
+from mlrun.data.table.kinds import sample_rows
 from mlrun.data.table.numbers import holds_numbers, is_number, present_text
 from mlrun.data.table.totals import last_total, summary_below, sums
 
@@ -125,7 +125,7 @@ def _notes_within(chunk: Chunk) -> list[int]:
     for name in chunk.text_columns if len(others) > len(sparse) else ():
         cells = present_text(chunk, name)
         if words := [cell for cell in cells.take(sparse).drop_null().unique().to_pylist() if not is_value(cell)]:
-            sample = cells.take(others[spread(len(others))]).drop_null().to_pylist()
+            sample = cells.take(others[sample_rows(len(others))]).drop_null().to_pylist()
             if sum(map(is_value, sample)) <= 0.95 * len(sample):
                 words = list(filter(_NOTE.fullmatch, words))
             notes.update(sparse[np.asarray(pc.is_in(cells.take(sparse), pa.array(words, pa.string())))].tolist())

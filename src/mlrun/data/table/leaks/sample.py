@@ -11,11 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlrun.data.table.chunk import Cells, Chunk
-from mlrun.data.table.kinds import infer_input, read_values, spread
+from mlrun.data.table.kinds import ENOUGH_ROWS, infer_input, read_values, sample_rows
 from mlrun.data.table.numbers import holds_numbers, present_text, to_floats
 from mlrun.errors import InputError
 
-ENOUGH_ROWS = 20  # to say anything about a column
 HEAD = 1_000  # rows that are taken one after another, to show runs and ties
 
 
@@ -51,7 +50,7 @@ class Sample:
     y: np.ndarray  # the first target of each of `rows`
     classes: bool  # whether `y` is class numbers
 
-    def likeness(self, one: np.ndarray, other: np.ndarray) -> float:
+    def similarity(self, one: np.ndarray, other: np.ndarray) -> float:
         """How alike the targets are in pairs of rows, by their places: 1 if equal, and 0 if no more than by chance."""
         y = self.y[np.concatenate([one, other])]
         if len(one) < ENOUGH_ROWS // 2 or not np.ptp(y):
@@ -61,13 +60,13 @@ class Sample:
         else:
             y = ranks(y)
             apart, usual = np.square(y[: len(one)] - y[len(one) :]).mean(), 2 * y.var()
-        likeness = float(1 - apart / usual)
-        return likeness if likeness > 3 / np.sqrt(len(one)) else 0.0
+        similarity = float(1 - apart / usual)
+        return similarity if similarity > 3 / np.sqrt(len(one)) else 0.0
 
 
 def take_sample(table: Chunk, names: list[str], rows: np.ndarray, y: np.ndarray, classes: bool) -> Sample:
     """`y` is the target of each of `rows`. Rare classes get rows of their own, or a leak of them would not show."""
-    parts = [np.arange(min(HEAD, len(rows))), spread(len(rows))]
+    parts = [np.arange(min(HEAD, len(rows))), sample_rows(len(rows))]
     if classes and y.max() < 20:
         for label in np.flatnonzero(np.bincount(y) < len(y) / 20):
             members = np.flatnonzero(y == label)

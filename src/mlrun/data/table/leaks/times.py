@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlrun.data.leaks.sample import ENOUGH_ROWS, HEAD, Column, Sample, correlation, ranks
-from mlrun.data.table.kinds import infer_input, read_values
+from mlrun.data.table.kinds import ENOUGH_ROWS, infer_input, read_values
+from mlrun.data.table.leaks.sample import HEAD, Column, Sample, correlation, ranks
 
 # These match a name's words, joined by spaces.
 _CALENDAR = re.compile(r"(.* )?(year|yr|season|date|time|timestamp|datetime|ts|month|yearmonth|quarter|period)( .*)?")
@@ -19,7 +19,7 @@ _FEW = 5  # different times, below which the latest would be too large a part to
 
 class Time(NamedTuple):
     names: list[str]  # the column, and any that count within its years; none if only the rows' order tells
-    likeness: float  # of the targets in rows that are close in time
+    similarity: float  # of the targets in rows that are close in time
 
 
 def is_named_for_time(column: Column) -> bool:
@@ -63,11 +63,11 @@ def find_time(sample: Sample) -> Time | None:
         # Ties are shuffled, or whatever else the file is sorted by would pass for drift.
         shuffled = np.random.default_rng(0).permutation(np.flatnonzero(known))
         places = sample.places[shuffled[np.argsort(times[shuffled], kind="stable")]]
-        likeness = sample.likeness(places[:-1], places[1:])
+        similarity = sample.similarity(places[:-1], places[1:])
         # Years in no order are an attribute, such as a car's age, unless each has one row.
         series = dated or column.known.min() > 2100 or forward >= 0.8 or distinct >= 0.9 * len(times)
-        if (forward >= 0.98 and distinct >= ENOUGH_ROWS) or (series and likeness >= 0.1):
-            found.append((forward >= 0.98, dated, likeness, Time([column.name, *parts], likeness)))
+        if (forward >= 0.98 and distinct >= ENOUGH_ROWS) or (series and similarity >= 0.1):
+            found.append((forward >= 0.98, dated, similarity, Time([column.name, *parts], similarity)))
     return max(found)[-1] if found else _unmarked(sample)
 
 

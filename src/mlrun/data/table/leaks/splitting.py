@@ -5,14 +5,14 @@ import logging
 import numpy as np
 
 from mlrun.data.holdout import AUTO, Division
-from mlrun.data.leaks.ids import Id
-from mlrun.data.leaks.survey import Survey
-from mlrun.data.leaks.times import Time, read_times
 from mlrun.data.listing import shown
 from mlrun.data.table.chunk import Chunk
 from mlrun.data.table.kinds import infer_kind, read_values
 from mlrun.data.table.labels import identity, numbered, read_labels
-from mlrun.data.table.settings import Table
+from mlrun.data.table.leaks.ids import Id
+from mlrun.data.table.leaks.scan import Findings
+from mlrun.data.table.leaks.times import Time, read_times
+from mlrun.data.table.schema import TableSchema
 from mlrun.settings import SettingError
 
 log = logging.getLogger(__name__)
@@ -21,11 +21,11 @@ Choice = tuple[Division, dict[str, object]]  # and how it was made, for data.jso
 
 
 def choose_split(
-    settings: Table,
+    settings: TableSchema,
     table: Chunk,
     rows: np.ndarray,
     classes: np.ndarray | None,
-    found: Survey | None,
+    found: Findings | None,
     roles: dict[str, str],
 ) -> Choice:
     """`roles` has the key that names each column that one does."""
@@ -55,7 +55,7 @@ def _require_filled(table: Chunk, name: str, rows: np.ndarray, missing: np.ndarr
 
 
 def _by_what_was_found(
-    settings: Table, found: Survey, rows: np.ndarray, classes: np.ndarray | None, asked: set[str]
+    settings: TableSchema, found: Findings, rows: np.ndarray, classes: np.ndarray | None, asked: set[str]
 ) -> Choice | None:
     """Of a repeated id and time order, the one that says more about the target would leak more, so it decides."""
     path, time = found.sample.table.path, found.time
@@ -65,8 +65,8 @@ def _by_what_was_found(
             message = "%s: %s repeats, and is an input, so the score holds only for values that training has seen."
             log.warning(message, path, shown(each.name))
     repeated = [each for each in repeated if each.name not in asked]
-    group = max(repeated, key=lambda each: (each.likeness, each.name), default=None)
-    by_group = bool(group and (not time or group.likeness >= time.likeness))
+    group = max(repeated, key=lambda each: (each.similarity, each.name), default=None)
+    by_group = bool(group and (not time or group.similarity >= time.similarity))
     choice = None
     if group and by_group and settings.group_by == AUTO:
         choice = _by_group(settings, found, group, rows, classes)
@@ -94,7 +94,9 @@ def _can_split(found: Id, rows: np.ndarray, classes: np.ndarray | None) -> bool:
     return len(np.unique(groups * (classes.max() + 1) + classes)) > 1.5 * int(np.count_nonzero(sizes))
 
 
-def _by_group(settings: Table, found: Survey, group: Id, rows: np.ndarray, classes: np.ndarray | None) -> Choice:
+def _by_group(
+    settings: TableSchema, found: Findings, group: Id, rows: np.ndarray, classes: np.ndarray | None
+) -> Choice:
     assert group.groups is not None
     groups = group.groups[rows]
     log.warning(
@@ -109,7 +111,9 @@ def _by_group(settings: Table, found: Survey, group: Id, rows: np.ndarray, class
     return settings.divide_by_group(groups, classes), {"by": "group", "columns": [group.name]}
 
 
-def _by_time(settings: Table, found: Survey, time: Time, rows: np.ndarray, classes: np.ndarray | None) -> Choice | None:
+def _by_time(
+    settings: TableSchema, found: Findings, time: Time, rows: np.ndarray, classes: np.ndarray | None
+) -> Choice | None:
     path, names = found.sample.table.path, " and ".join(map(shown, time.names)) or "the order of the rows"
     times = np.nan_to_num(read_times(found.sample, time)[rows], nan=-1e300)  # a row without a time trains
     try:

@@ -5,21 +5,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlrun.data.leaks.sample import ENOUGH_ROWS, Column, correlation, ranks
 from mlrun.data.listing import shown
+from mlrun.data.table.kinds import ENOUGH_ROWS
+from mlrun.data.table.leaks.sample import Column, correlation, ranks
 
 # In a table with fewer rows or columns, an exact rule is as likely to be the very thing that is to be learnt.
 _MANY_ROWS, _MANY_COLUMNS = 300, 5
 _MOST_TERMS = 200  # columns that are searched for a sum
 
 
-class Giveaway(NamedTuple):
+class TargetCopy(NamedTuple):
     names: list[str]
     finding: str  # what follows the names in a sentence
     certain: bool
 
 
-def find_giveaways(columns: list[Column], target: Column, labels: Sequence[object], timed: bool) -> list[Giveaway]:
+def find_target_copies(
+    columns: list[Column], target: Column, labels: Sequence[object], timed: bool
+) -> list[TargetCopy]:
     """`labels` are the target's classes, if it has any. Each finding is far beyond what chance would give."""
     y, found = target.values, []
     if len(y) < ENOUGH_ROWS or target.distinct < 2:
@@ -34,9 +37,9 @@ def find_giveaways(columns: list[Column], target: Column, labels: Sequence[objec
         findings = list(tests or _of_quantity(column, target, related, large, timed))
         if findings:
             finding, certain = max(findings, key=lambda each: each[1])
-            found.append(Giveaway([column.name], finding, certain and len(columns) > 1))
+            found.append(TargetCopy([column.name], finding, certain and len(columns) > 1))
     if not labels and not found and (terms := _terms_of(columns, y)):
-        found.append(Giveaway(terms, "give the target exactly, by a sum or a product", large))
+        found.append(TargetCopy(terms, "give the target exactly, by a sum or a product", large))
     return found
 
 

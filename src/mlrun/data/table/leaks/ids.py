@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlrun.data.leaks.sample import ENOUGH_ROWS, HEAD, Column, Sample, correlation, numbered_cells, take
-from mlrun.data.leaks.times import is_named_for_time
+from mlrun.data.table.kinds import ENOUGH_ROWS
+from mlrun.data.table.leaks.sample import HEAD, Column, Sample, correlation, numbered_cells, take
+from mlrun.data.table.leaks.times import is_named_for_time
 
 _WHO = (
     "customer|cust|client|user|patient|subject|subj|participant|respondent|person|individual|member|student|pupil|"
@@ -38,7 +39,7 @@ _SMALL = 20_000  # rows; in a larger table, reading every column of whole number
 class Id(NamedTuple):
     name: str
     groups: np.ndarray | None = None  # where it repeats: a number for each row of the table, or -1 for none
-    likeness: float = 0.0  # of the targets within a group
+    similarity: float = 0.0  # of the targets within a group
     is_input: bool = False  # it tells the groups apart, but may also measure them, as the size of a school does
 
 
@@ -75,8 +76,10 @@ def find_id(sample: Sample, column: Column, timed: bool) -> Id | None:
         return Id(column.name) if named or individual or serial or text else None
     one, other = _pairs(sample, groups[sample.rows])
     is_input = not (named or individual or text) and np.ptp(column.known) >= 1.5 * len(sizes)
-    found = Id(column.name, groups, sample.likeness(one, other), bool(is_input))
-    return found if named or _are_individuals(sample, column, sizes, (one, other), individual, found.likeness) else None
+    found = Id(column.name, groups, sample.similarity(one, other), bool(is_input))
+    return (
+        found if named or _are_individuals(sample, column, sizes, (one, other), individual, found.similarity) else None
+    )
 
 
 def _is_unique(column: Column) -> bool:
@@ -116,7 +119,7 @@ def _pairs(sample: Sample, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _are_individuals(
-    sample: Sample, column: Column, sizes: np.ndarray, pairs: tuple[np.ndarray, ...], named: bool, likeness: float
+    sample: Sample, column: Column, sizes: np.ndarray, pairs: tuple[np.ndarray, ...], named: bool, similarity: float
 ) -> bool:
     """Tells people or firms with several rows each from kinds of thing, such as towns, and from quantities."""
     balanced = np.bincount(sizes).max() >= 0.8 * len(sizes) and np.median(sizes) > 1
@@ -126,14 +129,14 @@ def _are_individuals(
         return bool(
             balanced or len(sizes) >= 100 or (even if column.kind == "category" else _in_runs(column) and dense)
         )
-    if not likeness or sizes.mean() > 50:
+    if not similarity or sizes.mean() > 50:
         return False
     if column.kind == "category":
         many = len(sizes) >= 100 and even and sizes.mean() <= 20
         return bool(many or balanced or (even and len(sizes) >= 50 and _fixed_columns(sample, column, *pairs) >= 2))
     if balanced or (_in_runs(column) and even and dense):
-        panel = balanced and dense and _in_runs(column) and likeness >= 0.3
-        return bool(panel or likeness > 0.99 or _fixed_columns(sample, column, *pairs) >= 1)
+        panel = balanced and dense and _in_runs(column) and similarity >= 0.3
+        return bool(panel or similarity > 0.99 or _fixed_columns(sample, column, *pairs) >= 1)
     return bool(even and len(sizes) >= 100 and sizes.mean() >= 2 and _fixed_columns(sample, column, *pairs) >= 2)
 
 

@@ -8,13 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from mlrun.data.leaks.equal_rows import find_copies
-from mlrun.data.leaks.giveaways import find_giveaways
-from mlrun.data.leaks.ids import Id, find_id, is_code
-from mlrun.data.leaks.sample import Column, Sample, comparable, correlation, take_sample
-from mlrun.data.leaks.times import Time, find_time
+from mlrun.data.equal_rows import find_copies
 from mlrun.data.listing import shown, some
 from mlrun.data.table.chunk import Chunk
+from mlrun.data.table.leaks.ids import Id, find_id, is_code
+from mlrun.data.table.leaks.sample import Column, Sample, comparable, correlation, take_sample
+from mlrun.data.table.leaks.target_copies import find_target_copies
+from mlrun.data.table.leaks.times import Time, find_time
 from mlrun.data.table.target import Target
 from mlrun.errors import InputError
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Survey:
+class Findings:
     sample: Sample
     time: Time | None
     ids: dict[str, Id]
@@ -34,7 +34,7 @@ class Survey:
         return name in self.ids and not self.ids[name].is_input
 
 
-def survey_table(table: Chunk, roles: Mapping[str, str], target: Target, rows: np.ndarray) -> Survey:
+def scan_table(table: Chunk, roles: Mapping[str, str], target: Target, rows: np.ndarray) -> Findings:
     """`roles` has the key that names each column that one does. Refuses a column that gives the target away."""
     found = _look(table, roles, target, rows)
     inputs = _inputs(found, roles)
@@ -53,7 +53,7 @@ def survey_table(table: Chunk, roles: Mapping[str, str], target: Target, rows: n
     return dataclasses.replace(found, copies=copies, codes=codes, trending=_trending(found, roles))
 
 
-def _look(table: Chunk, roles: Mapping[str, str], target: Target, rows: np.ndarray) -> Survey:
+def _look(table: Chunk, roles: Mapping[str, str], target: Target, rows: np.ndarray) -> Findings:
     names = [name for name in table.columns if roles.get(name) not in ("data.target", "data.weight")]
     y = target.y.reshape(len(target.y), -1)[rows, 0]
     sample = take_sample(table, names, rows, y, bool(target.classes))
@@ -63,7 +63,7 @@ def _look(table: Chunk, roles: Mapping[str, str], target: Target, rows: np.ndarr
     ids = {each.name: found for each in columns if (found := find_id(sample, each, timed))}
     if len(names) == 1:  # a lone column is meant as the input, even if it counts the rows
         ids = {}
-    return Survey(sample, time, ids)
+    return Findings(sample, time, ids)
 
 
 def _spans_more(found: Id, rows: np.ndarray, copies: np.ndarray) -> bool:
@@ -74,7 +74,7 @@ def _spans_more(found: Id, rows: np.ndarray, copies: np.ndarray) -> bool:
     return len(np.unique(groups)) < int(np.count_nonzero(copies == np.arange(len(rows))))
 
 
-def _inputs(found: Survey, roles: Mapping[str, str]) -> list[Column]:
+def _inputs(found: Findings, roles: Mapping[str, str]) -> list[Column]:
     asked = ("data.keep", "data.categorical", "data.time_by")
     columns = found.sample.columns.values()
     return [
@@ -82,7 +82,7 @@ def _inputs(found: Survey, roles: Mapping[str, str]) -> list[Column]:
     ]
 
 
-def _trending(found: Survey, roles: Mapping[str, str]) -> list[str]:
+def _trending(found: Findings, roles: Mapping[str, str]) -> list[str]:
     columns = found.sample.columns
     clock = next((name for name in columns if roles.get(name) == "data.time_by"), None)
     if not clock and not found.time:
@@ -96,13 +96,13 @@ def _trending(found: Survey, roles: Mapping[str, str]) -> list[str]:
     return trending
 
 
-def _check_target(found: Survey, roles: Mapping[str, str], target: Target) -> None:
+def _check_target(found: Findings, roles: Mapping[str, str], target: Target) -> None:
     sample, inputs, certain = found.sample, _inputs(found, roles), []
     targets = target.y.reshape(len(target.y), -1)[sample.rows[sample.places]].astype(float)
     timed = bool(found.time) or "data.time_by" in roles.values()
     labels = target.classes or ((0, 1) if target.task == "classification" else ())
     for name, y in zip(target.names[:20], targets.T, strict=False):
-        for each in find_giveaways(inputs, Column(name, "number", y), labels, timed):
+        for each in find_target_copies(inputs, Column(name, "number", y), labels, timed):
             if all(roles.get(column) in ("data.keep", "data.time_by") for column in each.names):
                 continue
             if each.certain and not any(roles.get(column) == "data.keep" for column in each.names):
