@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 import mlrun
 from mlrun.autograd.primitives import PRIMITIVES
-from mlrun.inference.export.onnx_graph import LOWERINGS, TRAINING_ONLY
+from mlrun.tasks.portable.onnx_graph import LOWERINGS, TRAINING_ONLY
 from support import saved
 
 

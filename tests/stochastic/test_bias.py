@@ -8,7 +8,7 @@ from mlrun.config.schema import load_config
 from mlrun.config.user_code import importing_from
 from mlrun.stochastic.estimators import BASELINES
 from mlrun.tasks.assemble import assemble
-from mlrun.verify.bias import check_bias
+from mlrun.tasks.rollouts.bias import check_bias
 
 
 def checks(conf, *overrides):

@@ -169,7 +169,7 @@ def export(
 
     A JSON file beside it describes the preprocessing.
     """
-    from mlrun.inference.export.export import description_path, export
+    from mlrun.inference.export import description_path, export
     from mlrun.inference.saved import read_saved
 
     with reporting(as_json), stdout_to_stderr():

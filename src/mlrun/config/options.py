@@ -32,7 +32,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "table": "mlrun.data.table.settings:Table",
         "images": "mlrun.data.images.settings:ImageFolder",
         "text": "mlrun.data.text:Text",
-        "rollouts": "mlrun.tasks.rollouts:RolloutSettings",
+        "rollouts": "mlrun.tasks.rollouts.settings:RolloutSettings",
     },
     "optimizer": RULES,
     "scheduler": SCHEDULES,

@@ -15,11 +15,10 @@ from mlrun.config.schema import Target
 from mlrun.data.dataset import ArraySplit, Dataset, Split
 from mlrun.data.keys import Key
 from mlrun.data.listing import shown
-from mlrun.data.source import Batches
 from mlrun.data.text import Windows
 from mlrun.data.user_datasets import SampleSplit
 from mlrun.nn.metrics import per_target
-from mlrun.tasks.task import SteppedTask, Task
+from mlrun.tasks.task import Task
 from mlrun.training.terms import Weighted
 
 # Of targets that are read or of logits that are made at once. Past it there is no baseline, which must stay cheap.
@@ -51,9 +50,9 @@ def describe_answer(answer: np.ndarray, data: Dataset) -> str:
 def score_answer(answer: np.ndarray | None, task: Task, split: str) -> dict[str, float]:
     """The built-in loss and metrics of the run, over the rows of `split` that the model is scored on."""
     data = task.data
-    if answer is None or not isinstance(data, Dataset) or not isinstance(task, SteppedTask):
+    if answer is None or not isinstance(data, Dataset) or task.metrics is None:
         return {}
-    targets = _targets(data, data.splits[split], _scored_rows(task, split))
+    targets = _targets(data, data.splits[split], task.scored_rows(split))
     if targets is None:
         return {}
     with np.errstate(all="ignore"):
@@ -61,7 +60,7 @@ def score_answer(answer: np.ndarray | None, task: Task, split: str) -> dict[str,
 
 
 def _scores(
-    answer: np.ndarray, task: SteppedTask, data: Dataset, y: np.ndarray, w: np.ndarray | None
+    answer: np.ndarray, task: Task, data: Dataset, y: np.ndarray, w: np.ndarray | None
 ) -> Iterator[tuple[str, float]]:
     if data.classes:  # one row for each class stands for all of its targets
         totals = _class_totals(data, y, w)
@@ -76,7 +75,7 @@ def _scores(
         yield "loss", loss
     if data.decode:
         output, y = data.decode(output), data.decode(y)
-    for metric in task.feed.metrics:
+    for metric in task.metrics or ():
         if metric.each:
             values = metric.each(output, y)
             mean = np.average(values, None, None if w is None else per_target(w, values))
@@ -131,13 +130,6 @@ def _targets(data: Dataset, split: Split, rows: np.ndarray | None) -> tuple[np.n
             return None
         y, w = y[rows], None if w is None else w[rows]
     return (y, w) if w is None or w.any() else None
-
-
-def _scored_rows(task: SteppedTask, split: str) -> np.ndarray | None:
-    source, limit = task.feed.source, task.config.trainer.max_val_batches
-    if split != "val" or not limit or not isinstance(source, Batches):
-        return None
-    return np.concatenate([pick.rows[: pick.real] for pick in source.scoring_picks(split, limit)])
 
 
 def _class_totals(data: Dataset, y: np.ndarray, w: np.ndarray | None) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What a run records of its training data, so that new data can be judged once the old is gone."""
+"""What a run records of its training data, so that new data can be checked once the old is gone."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from mlrun.data.listing import shown
 from mlrun.data.user_datasets import SampleSplit
 from mlrun.experiment.baseline import describe_answer, fit_answer, score_answer
 from mlrun.graph import Arrays
-from mlrun.tasks.task import SteppedTask, Task
+from mlrun.tasks.task import Task
 
 # These keep run.json small, and the look at the inputs brief.
 _MOST_ANSWERS, _MOST_COLUMNS = 4096, 512
@@ -28,12 +28,11 @@ def data_facts(task: Task) -> dict[str, Any]:
     if not isinstance(data, Dataset):
         return {}
     answer, statistics, facts = fit_answer(data), dict[str, Any](), dict[str, Any]()
-    metrics = task.feed.metrics if isinstance(task, SteppedTask) else ()
     splits = task.loop_settings.scored_splits
     scores = {f"{split}/{k}": v for split in splits for k, v in score_answer(answer, task, split).items()}
     if answer is not None and scores:
         facts["baseline"] = {"answer": describe_answer(answer, data), "metrics": scores}
-    if data.positive is not None and any(metric.name == "f1" and metric.task for metric in metrics):
+    if data.positive is not None and any(metric.name == "f1" and metric.task for metric in task.metrics or ()):
         facts["positive"] = shown(data.classes[data.positive])
     loss: Any = task.config.loss
     if getattr(loss, "class_weights", None) == "balanced":

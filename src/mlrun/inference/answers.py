@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlrun.errors import InputError
-from mlrun.inference.saved import Saved
+from mlrun.tasks.saved import Saved
 
 MAX_COLUMNS = 50_000
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,20 +14,18 @@ from mlrun.config.schema import Config, Target
 from mlrun.data.dataset import DataRequest, Dataset, Split
 from mlrun.data.holdout import DataSettings
 from mlrun.data.keys import Key
-from mlrun.data.source import Microbatch
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.errors import InputError, suggest, users_code
 from mlrun.experiment.baseline import describe_answer, fit_answer, score_answer
 from mlrun.graph import Arrays, State
 from mlrun.inference.labelled import read_labelled
-from mlrun.inference.network import require_fit
 from mlrun.inference.outcomes import Outcomes
-from mlrun.inference.saved import Saved
 from mlrun.settings import SettingError
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.loading import load_data
-from mlrun.tasks.task import SteppedTask, Task
-from mlrun.training.engine import Session
+from mlrun.tasks.predictor import require_fit
+from mlrun.tasks.saved import Saved
+from mlrun.tasks.task import Task
 from mlrun.training.loop import state_of
 
 log = logging.getLogger(__name__)
@@ -50,7 +48,7 @@ def check_overrides(overrides: Sequence[str]) -> None:
 def evaluate_splits(saved: Saved, splits: Sequence[str] = ()) -> Evaluation:
     """By default, whichever of val and test the run has."""
     saved.require_inputs("score")
-    with saved.own_code(prefer_originals=isinstance(saved.config.data, Target)):
+    with saved.importing_code(prefer_originals=isinstance(saved.config.data, Target)):
         task = _assemble(saved, saved.config)
         if task.fingerprint != saved.run.record.fingerprint:
             raise InputError(
@@ -67,7 +65,7 @@ def evaluate_splits(saved: Saved, splits: Sequence[str] = ()) -> Evaluation:
         if "train" in splits:
             data = task.data
             if not isinstance(data, Dataset):
-                raise InputError("A LightningModule's training loader cannot be scored. Use --split val or test.")
+                raise InputError("The model's own training loader cannot be scored. Use --split val or test.")
             again = _score_rows(saved, saved.config, data, data.splits["train"], "train")
             metrics, outcomes = again.metrics | found.metrics, again.outcomes | found.outcomes
             found = Evaluation(found.engine, metrics, outcomes, again.baseline | found.baseline, again.answer)
@@ -78,9 +76,9 @@ def evaluate_file(saved: Saved, path: Path, settings: Sequence[str] = ()) -> Eva
     """Its scores are named as those of a test split."""
     saved.require_inputs("score")
     if not saved.described["arrays"]:
-        raise InputError("This LightningModule reads its own data, so mlrun cannot give it a file. Score a --split.")
+        raise InputError("This model reads its own data, so mlrun cannot give it a file. Score a --split.")
     split, config = read_labelled(saved, path, settings), saved.config
-    with saved.own_code():
+    with saved.importing_code():
         data = saved.dataset(_Repeated(split, config.trainer.batch_size or 2))
         if getattr(config.loss, "class_weights", None) == "balanced":
             config = _with_training_weights(saved)
@@ -112,9 +110,9 @@ class _Given(DataSettings):
     name = "given"
     data: Dataset
 
-    def load(self, wanted: DataRequest) -> Dataset:
+    def load(self, request: DataRequest) -> Dataset:
         has_labels = self.data.task != "regression" and "kind" not in self.data.preprocessing
-        return dataclasses.replace(self.data, ignore_index=wanted.ignore_index) if has_labels else self.data
+        return dataclasses.replace(self.data, ignore_index=request.ignore_index) if has_labels else self.data
 
 
 def _with_training_weights(saved: Saved) -> Config:
@@ -166,12 +164,11 @@ def _score(saved: Saved, task: Task, names: dict[str, str]) -> Evaluation:
         return found
     with users_code("Scoring failed"), task.open(_state(saved, task)) as session:
         for split, name in names.items():
-            if not isinstance(task, SteppedTask):
-                scores = task.evaluate(session, split)
-            else:
-                outcomes = Outcomes(saved)
-                scores = task.feed.score(outcomes.watch(_forwards(session, task, split)))
-                found.outcomes.update({name: drawn} if (drawn := outcomes.document()) else {})
+            outcomes = Outcomes(saved)
+            _warn_if_partial(task, split)
+            scores = task.evaluate(session, split, watch=outcomes.watch)
+            if drawn := outcomes.document():
+                found.outcomes[name] = drawn
             found.metrics.update({f"{name}/{key}": value for key, value in scores.items()})
             baseline = score_answer(answer, task, split)
             found.baseline.update({f"{name}/{key}": value for key, value in baseline.items()})
@@ -190,10 +187,7 @@ def _state(saved: Saved, task: Task) -> State:
     return stored
 
 
-def _forwards(session: Session, task: SteppedTask, split: str) -> Iterator[tuple[Microbatch, Arrays]]:
-    trainer, data = task.config.trainer, task.data
-    assert isinstance(data, Dataset)
-    limit = trainer.max_val_batches if split == "val" else None
-    if limit and limit * (trainer.batch_size or 0) < len(data.splits[split]):
+def _warn_if_partial(task: Task, split: str) -> None:
+    rows, limit = task.scored_rows(split), task.config.trainer.max_val_batches
+    if rows is not None and isinstance(task.data, Dataset) and len(rows) < len(task.data.splits[split]):
         log.warning("As in training, val is %d batches. trainer.max_val_batches=null scores all of it.", limit)
-    return session.forward_all(task.scoring(split))

@@ -8,16 +8,16 @@ import numpy as np
 from mlrun.data.listing import shown, some
 from mlrun.data.text import tokens
 from mlrun.errors import InputError
-from mlrun.inference.network import Network
+from mlrun.tasks.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
 MAX_LENGTH = 100_000
 
 
-def continue_text(network: Network, prompt: str, length: int = 200, temperature: float = 0.8, seed: int = 0) -> str:
+def continue_text(predictor: Predictor, prompt: str, length: int = 200, temperature: float = 0.8, seed: int = 0) -> str:
     """What follows the prompt. A temperature of 0 always takes the likeliest token."""
-    preprocessing = network.saved.preprocessing
+    preprocessing = predictor.saved.preprocessing
     if not 1 <= length <= MAX_LENGTH or not 0 <= temperature < math.inf or seed < 0:
         raise InputError(f"The length must be from 1 to {MAX_LENGTH:,}, and the temperature and seed at least 0.")
     if not prompt:
@@ -32,8 +32,8 @@ def continue_text(network: Network, prompt: str, length: int = 200, temperature:
     for _ in range(length):
         window = numbers[-context:]
         # The model has only met full windows. It cannot see ahead, so what fills the end does not matter.
-        logits = network({"x": np.array([window + [0] * (context - len(window))])})[0, len(window) - 1]
-        scores = logits[: len(network.saved.classes)].astype(np.float64)
+        logits = predictor({"x": np.array([window + [0] * (context - len(window))])})[0, len(window) - 1]
+        scores = logits[: len(predictor.saved.classes)].astype(np.float64)
         if vocabulary:
             scores[0] = -np.inf  # the unknown character
         numbers.append(int((scores + temperature * generator.gumbel(size=len(scores))).argmax()))

@@ -8,8 +8,8 @@ import numpy as np
 
 from mlrun.config.schema import Target
 from mlrun.graph import Arrays
-from mlrun.inference.saved import Saved
 from mlrun.outputs.writing import score_text
+from mlrun.tasks.saved import Saved
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from mlrun.data.listing import entries, files_below, some
 from mlrun.errors import InputError
 from mlrun.graph import Arrays
 from mlrun.inference.input_check import InputCheck
-from mlrun.inference.saved import Saved
+from mlrun.tasks.saved import Saved
 from mlrun.training.losses import FromModel
 
 log = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ def pick(stored: Arrays, name: str) -> str | None:
 def array_inputs(saved: Saved, stored: Arrays, source: object) -> Arrays:
     """The model's inputs among `stored`, in their shapes but not yet read or converted."""
     wanted = saved.zeros("x", 0)
-    if not wanted:  # a LightningModule's own loaders, which mlrun never saw
+    if not wanted:  # the model has loaders of its own, which mlrun never saw
         name = pick(stored, "x") or (next(iter(stored)) if len(stored) == 1 else None)
         found = {"x": stored[name]} if name else {f"x/{key.removeprefix('x/')}": stored[key] for key in stored}
     else:
@@ -133,8 +133,8 @@ def _shaped(saved: Saved, array: np.ndarray, like: np.ndarray, source: str) -> n
     flat = saved.kind == "standardise" and given == (np.prod(shape),)
     if array.ndim and (flat or [size for size in given if size != 1] == [size for size in shape if size != 1]):
         return array.reshape(len(array), *shape)
-    # A torch model of the user's own data may take any length, as after a collate function.
-    if saved.run.record.tier != "portable" and len(given) == len(shape) and like.dtype.kind != "f":
+    # As after a collate function that pads each batch to its own length.
+    if saved.task_kind.takes_any_length and len(given) == len(shape) and like.dtype.kind != "f":
         return array
     needed = ", ".join(["rows", *map(str, shape)])
     hint = "Give one row as x[None]." if array.size == np.prod(shape) else "Save it as the training data was."

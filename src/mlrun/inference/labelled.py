@@ -19,7 +19,7 @@ from mlrun.errors import InputError
 from mlrun.graph import Arrays
 from mlrun.inference.input_check import InputCheck
 from mlrun.inference.inputs import array_inputs, image_files, pick, prepared, refuse_table_options, stored_arrays
-from mlrun.inference.saved import Saved
+from mlrun.tasks.saved import Saved
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from mlrun.errors import InputError
 from mlrun.inference.answers import Answers, interpret, labelled
 from mlrun.inference.generate import continue_text
 from mlrun.inference.inputs import read_inputs
-from mlrun.inference.network import Network
 from mlrun.inference.saved import Saved, find_trained, read_saved
 from mlrun.runs.run import Run
+from mlrun.tasks.predictor import predictor_for
 
 if TYPE_CHECKING:
     from mlrun.stochastic import Program
@@ -37,17 +37,13 @@ class TrainedModel:
     def __init__(self, saved: Saved) -> None:
         self._saved = saved
         with self._running():
-            self._built = None if saved.is_program else Network(saved)
+            self._predictor = predictor_for(saved)
 
     @functools.cached_property
     def program(self) -> "Program":
         """Of a stochastic run: the Program, whose ops hold the trained weights."""
-        from mlrun.inference.programs import trained_program
-
-        if not self._saved.is_program:
-            raise InputError(f"{self._saved.run.id} is not a stochastic program. Use predict.")
         with self._running():
-            return trained_program(self._saved)
+            return self._predictor.program()
 
     @property
     def classes(self) -> tuple[Any, ...]:
@@ -68,10 +64,11 @@ class TrainedModel:
 
     def outputs(self, inputs: Any) -> np.ndarray:
         """What the model itself returns, such as logits. A text model takes an array of token numbers."""
+        self._saved.require_inputs("predict from")
         outputs, rows = [], 0
         with self._running():
-            for part in read_inputs(self._saved, inputs, self._network.rows_at_once):
-                outputs.append(self._network(part.x, rows))
+            for part in read_inputs(self._saved, inputs, self._predictor.rows_at_once):
+                outputs.append(self._predictor(part.x, rows))
                 rows += len(outputs[-1])
         if not outputs:
             raise InputError("The input has no rows. Give at least one.")
@@ -82,16 +79,10 @@ class TrainedModel:
         if self._saved.kind != "text" or not isinstance(prompt, str):
             raise InputError("Continuing a prompt needs a model that was trained on data=text, and a string.")
         with self._running():
-            return continue_text(self._network, prompt, length, temperature, seed)
+            return continue_text(self._predictor, prompt, length, temperature, seed)
 
     def __repr__(self) -> str:
         return f"<TrainedModel of {self._saved.run.id} at step {self._saved.checkpoint.step}>"
-
-    @property
-    def _network(self) -> Network:
-        self._saved.require_inputs("predict from")
-        assert self._built
-        return self._built
 
     def _answers(self, inputs: Any) -> Answers:
         return interpret(self._saved, self.outputs(inputs))
@@ -101,7 +92,7 @@ class TrainedModel:
         """Running a model seeds the global generators, but the caller's draws must go on as they would have."""
         python, numpy, torch = random.getstate(), np.random.get_state(), sys.modules.get("torch")
         try:
-            with self._saved.own_code(), torch.random.fork_rng([]) if torch else contextlib.nullcontext():
+            with self._saved.importing_code(), torch.random.fork_rng([]) if torch else contextlib.nullcontext():
                 yield
         finally:
             random.setstate(python)

@@ -10,7 +10,7 @@ from mlrun.data.dataset import nest
 from mlrun.data.source import Microbatch
 from mlrun.graph import Arrays
 from mlrun.inference.answers import interpret
-from mlrun.inference.saved import Saved
+from mlrun.tasks.saved import Saved
 from mlrun.training.scores import main_output
 
 MAX_CLASSES, MAX_PAIRS = 30, 2000

@@ -11,9 +11,9 @@ from mlrun.errors import InputError
 from mlrun.files import to_json
 from mlrun.inference.answers import columns, interpret
 from mlrun.inference.inputs import read_inputs
-from mlrun.inference.network import Network
-from mlrun.inference.saved import Saved
 from mlrun.outputs.writing import FORMULA, NUMBER
+from mlrun.tasks.predictor import predictor_for
+from mlrun.tasks.saved import Saved
 
 FORMATS = (".csv", ".parquet", ".json")
 _WRITTEN_AT_ONCE = 2**22  # bytes
@@ -24,7 +24,7 @@ def write_predictions(
 ) -> int:
     """Returns the number of rows."""
     rows, writer = 0, None
-    with saved.own_code():
+    with saved.importing_code():
         tables = _tables(saved, source, keep, settings)
         for table in _gathered(tables) if form == ".parquet" else tables:
             table = _as_text_in_spreadsheets(table) if form == ".csv" else table
@@ -37,9 +37,9 @@ def write_predictions(
 
 
 def _tables(saved: Saved, source: Path, keep: Sequence[str], settings: Sequence[str]) -> Iterator[pa.Table]:
-    network, rows = Network(saved), 0
-    for part in read_inputs(saved, source, network.rows_at_once, keep, settings):
-        output = network(part.x, rows)
+    predictor, rows = predictor_for(saved), 0
+    for part in read_inputs(saved, source, predictor.rows_at_once, keep, settings):
+        output = predictor(part.x, rows)
         predicted = columns(saved, interpret(saved, output))
         for name in part.kept.keys() & predicted.keys():
             raise InputError(f"--keep: the output has its own column '{name}'. Rename it in {source}, or leave it out.")

@@ -23,7 +23,7 @@ from mlrun.data.table.settings import Table
 from mlrun.data.table.target import as_quantity, read_weights, warn_of_rows_without
 from mlrun.errors import InputError
 from mlrun.inference.inputs import Part
-from mlrun.inference.saved import Saved
+from mlrun.tasks.saved import Saved
 
 log = logging.getLogger(__name__)
 

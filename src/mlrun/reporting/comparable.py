@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from mlrun.experiment.comparable import differences
 from mlrun.files import read_regular
 from mlrun.reporting.entries import Entry
+from mlrun.tasks.kinds import Kind, recorded_kind
 
 DATA, CODE, VERSION = "data_fingerprint", "code_fingerprint", "mlrun_version"
 _DIGITS = 8
@@ -53,14 +54,18 @@ def rankings(entries: Sequence[Entry], hidden: Hidden) -> list[Ranking]:
 
     found = []
     begun = [entry for entry in entries if entry.record.mode]
-    for alike in _parted(begun, question):
-        by_measure = _parted(alike, lambda entry: _measure(entry, hidden[entry.run.dir].get(CODE)))
+    for alike in _grouped(begun, question):
+        by_measure = _grouped(alike, lambda entry: _measure(entry, hidden[entry.run.dir].get(CODE)))
         if by_measure[1:] and (shared := _shared_metric(alike)):
             found.append(Ranking(alike, shared))
         else:
             found += [Ranking(each, (each[0].monitor, str(each[0].record.mode))) for each in by_measure]
     waiting = [entry for entry in entries if not entry.record.mode]
     return [*found, Ranking(waiting, None)] if waiting else found
+
+
+def _kind(entry: Entry) -> Kind:
+    return recorded_kind(entry.record.tier, entry.record.data)
 
 
 def _set_keys(entry: Entry) -> dict[str, Any]:
@@ -71,10 +76,10 @@ def _set_keys(entry: Entry) -> dict[str, Any]:
     return config
 
 
-def _parted(entries: Sequence[Entry], kind: Callable[[Entry], Hashable]) -> list[list[Entry]]:
+def _grouped(entries: Sequence[Entry], key: Callable[[Entry], Hashable]) -> list[list[Entry]]:
     parts: dict[Hashable, list[Entry]] = {}
     for entry in entries:
-        parts.setdefault(kind(entry), []).append(entry)
+        parts.setdefault(key(entry), []).append(entry)
     return list(parts.values())
 
 
@@ -86,8 +91,7 @@ def _measure(entry: Entry, code: str | None) -> Hashable:
     definition: dict[str, Any] = {}
     if name not in METRICS:
         definition = {key: value for key, value in config.items() if key.startswith("loss.")}
-        in_model = config.get("loss.name") == "model" or config.get("data.name") == "rollouts"
-        if in_model or entry.record.tier == "lightning":
+        if config.get("loss.name") == "model" or _kind(entry).computes_loss:
             definition["model"] = entry.record.model
             definition |= {key: config.get(key) for key in differences([config, {}], model_has_loss=True).own_loss}
         if "model" in definition or "loss._target_" in definition:
@@ -112,15 +116,15 @@ def _data_versions(entries: Sequence[Entry]) -> list[str]:
     """Empty for a run whose data settings gave the same data each time."""
 
     def settings(entry: Entry) -> str:
-        # All that is known of a LightningModule's loaders is their length, which its other settings also decide.
-        deciding = ("data.", "dtype", "model.", "engine.") if entry.record.tier == "lightning" else ("data.", "dtype")
+        # All that is known of a model's own loaders is their length, which its other settings also decide.
+        deciding = ("data.", "dtype", "model.", "engine.") if _kind(entry).has_loaders else ("data.", "dtype")
         keys = [key for key in entry.config if key.startswith(deciding)]
         return json.dumps({key: entry.config[key] for key in keys if key != "data.fold"}, sort_keys=True)
 
     found: dict[Path, str] = {}
-    for cohort in _parted(entries, settings):
+    for cohort in _grouped(entries, settings):
         versions = _versions_in(cohort)
-        if len(set(versions)) > 1 and cohort[0].record.data != "rollouts":  # which a program makes for itself
+        if len(set(versions)) > 1 and _kind(cohort[0]).has_rows:
             found |= {entry.run.dir: version for entry, version in zip(cohort, versions, strict=True)}
     return [found.get(entry.run.dir, "") for entry in entries]
 

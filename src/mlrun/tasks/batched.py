@@ -1,7 +1,6 @@
 """What a portable and a torch model share: mlrun cuts a data set into batches for them, and scores their outputs."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,14 +17,14 @@ from mlrun.optim.update import Update
 from mlrun.settings import SettingError
 from mlrun.tasks.building import choose_engine, run_schedule_for, with_callbacks
 from mlrun.tasks.init_from import compare_data
+from mlrun.tasks.kinds import Kind
+from mlrun.tasks.loading import TaskParts
 from mlrun.tasks.metrics import choose_metrics, choose_monitor, term_names
 from mlrun.tasks.task import loop_settings_for
 from mlrun.tasks.user_data import UserData
 from mlrun.training.engine import Engine
 from mlrun.training.feed import Feed
 from mlrun.training.losses import PerExample
-
-log = logging.getLogger(__name__)
 
 
 class Compiled(NamedTuple):
@@ -43,7 +42,7 @@ class Batched(NamedTuple):
     model: Any
     loss: PerExample | None
     source: Batches
-    known: Mapping[str, Any]  # the values of `${data:...}` and `${run:...}`
+    runtime: Mapping[str, Any]  # the values of `${data:...}` and `${run:...}`
     fresh: bool
 
     def task_fields(self, config: Config, compiled: Compiled, plateau_mode: Any = None) -> dict[str, Any]:
@@ -52,12 +51,12 @@ class Batched(NamedTuple):
         if self.fresh and config.trainer.init_from:
             compare_data(Path(config.trainer.init_from), data.document())
         run_schedule = run_schedule_for(config, compiled.update.rule.lr, source.steps_per_epoch)
-        metrics = choose_metrics(config, data, compiled.sample, self.known)
+        metrics = choose_metrics(config, data, compiled.sample, self.runtime)
         monitored = dataclasses.replace(config, scheduler=Plateau(mode=plateau_mode)) if plateau_mode else config
         monitor, mode = choose_monitor(monitored, term_names(compiled.sample), metrics, "val" in source.scored_splits)
         feed = Feed(compiled.program, source, compiled.update, run_schedule, metrics, data.decode, data.ignore_index)
         settings = loop_settings_for(config, feed, monitor, mode)
-        engine = with_callbacks(self.engine, self.known)
+        engine = with_callbacks(self.engine, self.runtime)
         return {
             "config": config,
             "engine": engine,
@@ -68,21 +67,14 @@ class Batched(NamedTuple):
         }
 
 
-def with_batches(
-    config: Config,
-    model: Any,
-    data: Dataset,
-    own: UserData | None,
-    known: Mapping[str, Any],
-    fresh: bool,
-    automatic: str,
-) -> Batched:
-    """`automatic` is the engine that `auto` stands for."""
-    engine = choose_engine(config, automatic)
-    config = _sized(_with_loader_settings(config, own, fresh), engine, len(data.splits["train"]))
+def with_batches(parts: TaskParts, kind: Kind) -> Batched:
+    config, data, loader = parts.config_with_loss, parts.data, parts.unwrapped or UserData(None, "")
+    engine = choose_engine(config, kind.default_engine)
+    config = _sized(_with_loader_settings(config, loader, parts.fresh), engine, len(data.splits["train"]))
     source = _batches(config, data)
-    source.workers = own.workers if own else 0
-    return Batched(config, engine, model, build_loss(config, data, known), source, known, fresh)
+    source.workers = loader.workers
+    loss = _build_loss(config, data, parts.runtime)
+    return Batched(config, engine, parts.model, loss, source, parts.runtime, parts.fresh)
 
 
 def sample_of(batch: Microbatch, outputs: Arrays, predicted: np.ndarray | None) -> Arrays:
@@ -93,18 +85,18 @@ def sample_of(batch: Microbatch, outputs: Arrays, predicted: np.ndarray | None) 
     return sample
 
 
-def build_loss(config: Config, data: Dataset, known: Mapping[str, Any]) -> PerExample | None:
+def _build_loss(config: Config, data: Dataset, runtime: Mapping[str, Any]) -> PerExample | None:
     if not isinstance(config.loss, Target):
         return config.loss.per_example(data)
-    loss = instantiate(config.loss, "loss", known, takes=2)
+    loss = instantiate(config.loss, "loss", runtime, takes=2)
     if not callable(loss):
         raise SettingError("loss._target_", f"must give a function of (output, y), not {type(loss).__name__}.")
     return loss
 
 
-def _with_loader_settings(config: Config, own: UserData | None, fresh: bool) -> Config:
+def _with_loader_settings(config: Config, loader: UserData, fresh: bool) -> Config:
     """What the trainer leaves unset follows a DataModule's training loader."""
-    trainer, loader = config.trainer, own or UserData(None, "")
+    trainer = config.trainer
     return config.with_trainer(
         batch_size=trainer.batch_size or loader.batch_size,
         shuffle=loader.shuffle if trainer.shuffle is None else trainer.shuffle,

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -26,18 +26,20 @@ from mlrun.training.losses import FromModel
 
 log = logging.getLogger(__name__)
 
+AnyEngine = TypeVar("AnyEngine", bound=Engine)
 
-def build_model(config: Config, known: Mapping[str, Any]) -> Any:
+
+def build_model(config: Config, runtime: Mapping[str, Any]) -> Any:
     def make() -> Any:
         nn.manual_seed(config.seed)
         if isinstance(config.model, Target):
-            return instantiate(config.model, "model", known)
-        if not isinstance(known["data:input_shape"], list):
+            return instantiate(config.model, "model", runtime)
+        if not isinstance(runtime["data:input_shape"], list):
             raise SettingError("model", f"is {config.model.name}, which takes one array as x. Give a model._target_.")
         if isinstance(config.loss, FromModel):
             raise SettingError("loss", f"is model, but {config.model.name} computes no loss. Use loss=auto.")
         with users_code("model"):
-            return config.model.build(known["data:input_shape"], known["data:num_outputs"])
+            return config.model.build(runtime["data:input_shape"], runtime["data:num_outputs"])
 
     with setting(FLOAT, np.dtype(config.dtype)):
         return seeded(make, config.seed, "model", (config.model, "model") if isinstance(config.model, Target) else None)
@@ -52,25 +54,25 @@ def starting_weights(config: Config, weights: State, fresh: bool, model: Any = N
     return config.with_trainer(init_from=str(path.absolute())), weights
 
 
-def with_callbacks(engine: Engine, known: Mapping[str, Any]) -> Engine:
+def with_callbacks(engine: AnyEngine, runtime: Mapping[str, Any]) -> AnyEngine:
     """The engine with its callbacks' arguments checked and filled in. The config keeps them as they were written."""
     if not isinstance(engine, TorchEngine):
         return engine
     callbacks = {
-        name: ready_to_call(Target(keys), f"engine.callbacks.{name}", known)
+        name: ready_to_call(Target(keys), f"engine.callbacks.{name}", runtime)
         for name, keys in engine.callback_sections.items()
     }
-    arguments = map_text(fill_in(engine.trainer_args, known, "engine.trainer_args"), escape)
-    return dataclasses.replace(engine, callbacks=callbacks, trainer_args=arguments).in_folder(Path(known["run:dir"]))
+    arguments = map_text(fill_in(engine.trainer_args, runtime, "engine.trainer_args"), escape)
+    return dataclasses.replace(engine, callbacks=callbacks, trainer_args=arguments).in_folder(Path(runtime["run:dir"]))
 
 
-def choose_engine(config: Config, automatic: str) -> Engine:
+def choose_engine(config: Config, default: str) -> Engine:
     engine = config.engine
     if isinstance(engine, AutoEngine):
         for key in engine.keys:
-            if automatic == "numpy" and key in field_types(TorchEngine) and key not in field_types(Engine):
+            if default == "numpy" and key in field_types(TorchEngine) and key not in field_types(Engine):
                 raise SettingError(f"engine.{key}", "is for torch, and this model runs on NumPy. Add engine=torch.")
-        engine = build(option_class("engine", automatic), engine.keys, "engine")
+        engine = build(option_class("engine", default), engine.keys, "engine")
     if isinstance(engine, TorchEngine) and config.dtype == "float64":
         engine = engine.with_float64()
     return engine.resolved()

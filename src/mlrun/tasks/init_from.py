@@ -37,30 +37,30 @@ def weights_file(reference: str, runs_dir: Path) -> Path:
 
 def transplant(weights: State, path: Path, skip: Sequence[str], module: Any = None) -> State:
     """The weights of `module` with those of the file in their place. All that is not skipped must fit."""
-    stored, own = _read(path), {name.removeprefix("model/"): array for name, array in weights.items()}
+    stored, initial = _read(path), {name.removeprefix("model/"): array for name, array in weights.items()}
     ties = [] if module is None else tied_names(module)
-    names = list(dict.fromkeys([*own, *stored, *itertools.chain(*ties)]))
+    names = list(dict.fromkeys([*initial, *stored, *itertools.chain(*ties)]))
     for pattern in skip:
         if not any(fnmatchcase(name, pattern) for name in names):
             raise SettingError("trainer.init_skip", f"has '{pattern}', which matches none of: {', '.join(names[:12])}.")
     skipped = {name for name in names if any(fnmatchcase(name, pattern) for pattern in skip)}
-    stored = _as_tied({name: array for name, array in stored.items() if name not in skipped}, own, ties)
-    if extra := [name for name in stored if name.endswith("_extra_state") and name not in own]:
+    stored = _as_tied({name: array for name, array in stored.items() if name not in skipped}, initial, ties)
+    if extra := [name for name in stored if name.endswith("_extra_state") and name not in initial]:
         log.warning("trainer.init_from takes parameters and buffers, so %s starts afresh.", some(extra, 4))
-    taken = [name for name in dict.fromkeys([*own, *stored]) if name not in skipped and name not in extra]
-    misfits = [f"{name} is {how}" for name in taken if (how := _misfit(own.get(name), stored.get(name)))]
+    taken = [name for name in dict.fromkeys([*initial, *stored]) if name not in skipped and name not in extra]
+    misfits = [f"{name} is {how}" for name in taken if (how := _misfit(initial.get(name), stored.get(name)))]
     if misfits:
         raise SettingError(
             "trainer.init_from",
             f"does not fit this model: {'; '.join(misfits[:4])}. To start those afresh, list them in "
             "trainer.init_skip (globs work).",
         )
-    log.info("Starting from %s: %d of %d tensors.", path, len(taken), len(own))
-    return weights | {f"model/{name}": stored[name].astype(own[name].dtype) for name in taken}
+    log.info("Starting from %s: %d of %d tensors.", path, len(taken), len(initial))
+    return weights | {f"model/{name}": stored[name].astype(initial[name].dtype) for name in taken}
 
 
-def _as_tied(stored: Arrays, own: Arrays, ties: Sequence[Sequence[str]]) -> Arrays:
-    """A file may hold a tied tensor under any or all of its names. The result has it under those that `own` uses."""
+def _as_tied(stored: Arrays, initial: Arrays, ties: Sequence[Sequence[str]]) -> Arrays:
+    """A file may hold a tied tensor under any or all of its names. The result uses the names in `initial`."""
     stored = dict(stored)
     for names in ties:
         found = {name: stored.pop(name) for name in names if name in stored}
@@ -74,14 +74,14 @@ def _as_tied(stored: Arrays, own: Arrays, ties: Sequence[Sequence[str]]) -> Arra
                     f"has different values for {first} and {name}, which this model ties. List the one to leave out "
                     "in trainer.init_skip.",
                 )
-        stored |= {name: array for name in names if name in own}
+        stored |= {name: array for name in names if name in initial}
     return stored
 
 
 def _misfit(ours: np.ndarray | None, theirs: np.ndarray | None) -> str | None:
     if ours is None or theirs is None or ours.shape != theirs.shape:
         return f"{getattr(ours, 'shape', 'absent')} here and {getattr(theirs, 'shape', 'absent')} there"
-    # A float may be rounded to the model's own precision, but nothing else may be lost.
+    # A float may be rounded to the model's initial precision, but nothing else may be lost.
     if theirs.dtype.kind in "USOMm" or (theirs.dtype.kind == "c" and ours.dtype.kind != "c"):
         fits = False
     else:
@@ -100,8 +100,8 @@ def compare_data(path: Path, document: Mapping[str, Any]) -> None:
         return
     ours = json.loads(to_json(document))
     parts = {"classes": "classes", "preprocessing": "inputs, or their scaling,"}
-    for key, what in parts.items() if isinstance(theirs, dict) else ():
-        if theirs.get(key) != ours[key]:
+    for key, what in parts.items():
+        if isinstance(theirs, dict) and theirs.get(key) != ours[key]:
             log.warning("The %s differ from those that trainer.init_from was trained on.", what)
 
 

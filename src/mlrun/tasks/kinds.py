@@ -9,19 +9,52 @@ from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import locate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Kind:
     tier: str  # as it is printed, and recorded in run.json
+    # Both are "module:name" and imported on first use, since they may need torch.
+    build: str  # a function from TaskParts to the Task
+    predictor: str  # the Predictor class of a stored run
     default_engine: str  # what `engine: auto` stands for
     computes_loss: bool = False  # and its metrics, so the `loss` and `metrics` sections do not apply
-    has_loaders: bool = False  # of its own, so its data is known only by their lengths, and only by building the Task
+    has_loaders: bool = False  # so its data is known only by their lengths, and only by building the Task
     has_rows: bool = True  # False if it makes fresh data at every step, and so has no splits
+    takes_any_length: bool = False  # of token sequences, and not only that of its training data
+    cannot_predict: str = ""  # why, and what to do instead
 
 
-PORTABLE = Kind("portable", "numpy")
-TORCH = Kind("torch", "torch")
-LIGHTNING = Kind("lightning", "torch", computes_loss=True, has_loaders=True)
-ROLLOUTS = Kind("portable", "numpy", computes_loss=True, has_rows=False)
+PORTABLE = Kind(
+    tier="portable",
+    build="mlrun.tasks.portable.task:portable_task",
+    predictor="mlrun.tasks.portable.predictor:PortablePredictor",
+    default_engine="numpy",
+)
+TORCH = Kind(
+    tier="torch",
+    build="mlrun.tasks.torch.task:torch_task",
+    predictor="mlrun.tasks.torch.predictor:TorchPredictor",
+    default_engine="torch",
+    takes_any_length=True,
+)
+LIGHTNING = Kind(
+    tier="lightning",
+    build="mlrun.tasks.lightning.task:lightning_task",
+    predictor="mlrun.tasks.lightning.predictor:LightningPredictor",
+    default_engine="torch",
+    computes_loss=True,
+    has_loaders=True,
+    takes_any_length=True,
+)
+ROLLOUTS = Kind(
+    tier="portable",
+    build="mlrun.tasks.rollouts.task:rollout_task",
+    predictor="mlrun.tasks.rollouts.predictor:RolloutPredictor",
+    default_engine="numpy",
+    computes_loss=True,
+    has_rows=False,
+    cannot_predict="trained a stochastic program, which has no inputs to {doing}. `mlrun show` has what it learnt, "
+    "`mlrun export --out weights.safetensors` its weights, and mlrun.load(RUN).program runs it.",
+)
 
 
 def recorded_kind(tier: str, data: str) -> Kind:
@@ -31,6 +64,11 @@ def recorded_kind(tier: str, data: str) -> Kind:
     return next((kind for kind in (TORCH, LIGHTNING) if kind.tier == tier), PORTABLE)
 
 
+def kind_without_model(config: Config) -> Kind | None:
+    """The kind that the settings select whatever the model's class is, if there is one."""
+    return ROLLOUTS if trains_on_rollouts(config) else None
+
+
 def trains_on_rollouts(config: Config) -> bool:
     """Whether the data has no rows. Unlike `kind_of`, this imports none of the user's code."""
     return not isinstance(config.data, Target) and config.data.name == "rollouts"
@@ -38,8 +76,8 @@ def trains_on_rollouts(config: Config) -> bool:
 
 def kind_of(config: Config) -> Kind | None:
     """None if only building the model would tell. The user's code must be importable, but none of it is called."""
-    if trains_on_rollouts(config):
-        return ROLLOUTS
+    if kind := kind_without_model(config):
+        return kind
     if not isinstance(config.model, Target):
         return PORTABLE
     named = locate(str(config.model), "model._target_")

@@ -1,15 +1,20 @@
-"""The data that a config names, read as its loss needs it."""
+"""The data and the model that a config names, from which each kind builds its Task."""
 
+import functools
 import json
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mlrun.config.interpolation import is_waiting, leaves
 from mlrun.config.schema import Config, Target
 from mlrun.data.dataset import DataRequest, Dataset
+from mlrun.models.builtin import CNN, MLP, ResNet
 from mlrun.nn.losses import IGNORE_INDEX
+from mlrun.settings import SettingError
+from mlrun.tasks.building import build_model
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.user_data import UserData, call_data
 from mlrun.training.losses import FromModel
@@ -17,37 +22,62 @@ from mlrun.training.losses import FromModel
 log = logging.getLogger(__name__)
 
 
-def load_data(config: Config, known: Mapping[str, Any]) -> Dataset:
-    own = call_data(config.data, known).unwrapped() if isinstance(config.data, Target) else None
-    return _understand(config, own, _wanted(config, Path(known["run:dir"])))
+def load_data(config: Config, runtime: Mapping[str, Any]) -> Dataset:
+    user_data = call_data(config.data, runtime).unwrapped() if isinstance(config.data, Target) else None
+    return read_data(config, user_data, _request(config, Path(runtime["run:dir"])))
 
 
-class DataLoading:
-    """Calls the user's data function at once, since what it returns may decide the kind of task."""
+class TaskParts:
+    """A run that is not `fresh` has a checkpoint. The data and the model are built when they are first asked for."""
 
-    def __init__(self, config: Config, folder: Path, fresh: bool, shared: Shared, known: Mapping[str, Any]) -> None:
-        section = config.data
-        self._config, self._begun, self._shared = config, None if fresh else folder, shared
-        # Data that is told the run's folder is that run's own.
+    def __init__(self, config: Config, folder: Path, fresh: bool, shared: Shared) -> None:
+        self.config, self.fresh = config, fresh
+        self.runtime: dict[str, Any] = {"run:dir": str(folder)}  # the values of `${run:...}` and `${data:...}`
+        section, self._begun, self._shared = config.data, None if fresh else folder, shared
+        # Data that is told the run's folder is not shared with another run.
         self._origin = section, folder if isinstance(section, Target) and waits_for("run:", section) else None
-        self.own: UserData | None = None
+        self.user_data: UserData | None = None  # called at once, since what it returns may decide the kind of task
         if isinstance(section, Target):
-            self.own = shared.once(("call", self._origin), lambda: call_data(section, known))
+            self.user_data = shared.once(("call", self._origin), lambda: call_data(section, self.runtime))
 
-    def dataset(self) -> tuple[Dataset, UserData | None]:
-        """The data, and the user's own with any DataModule unwrapped."""
-        config, wanted = self._config, _wanted(self._config, self._begun)
-        own = self._shared.once(("unwrap", self._origin), self.own.unwrapped) if self.own else None
+    @functools.cached_property
+    def unwrapped(self) -> UserData | None:
+        """The user's data, with a DataModule as the Datasets behind its loaders."""
+        return self._shared.once(("unwrap", self._origin), self.user_data.unwrapped) if self.user_data else None
+
+    @functools.cached_property
+    def data(self) -> Dataset:
+        config, request, given = self.config, _request(self.config, self._begun), self.unwrapped
         # A run that records no drop_last has read every split with the training loader's collate_fn.
-        as_train = bool(own and self._begun) and config.trainer.drop_last is None
-        own = own.collated_as_train() if own and as_train else own
-        data = self._shared.once(("load", self._origin, wanted, as_train), lambda: _understand(config, own, wanted))
-        if data.ignore_index is None and wanted.ignore_index not in (None, IGNORE_INDEX):
-            log.warning("loss.ignore_index is %d, which no target is.", wanted.ignore_index)
-        return data, own
+        as_train = bool(given and self._begun) and config.trainer.drop_last is None
+        given = given.collated_as_train() if given and as_train else given
+        data = self._shared.once(("load", self._origin, request, as_train), lambda: read_data(config, given, request))
+        if data.ignore_index is None and request.ignore_index not in (None, IGNORE_INDEX):
+            log.warning("loss.ignore_index is %d, which no target is.", request.ignore_index)
+        return data
+
+    @functools.cached_property
+    def config_with_loss(self) -> Config:
+        """With the loss that `auto` stands for on this data."""
+        loss = self.config.loss
+        return self.config if isinstance(loss, Target) else replace(self.config, loss=loss.resolved(self.data))
+
+    @functools.cached_property
+    def model(self) -> Any:
+        data, config = self.data, self.config_with_loss
+        if data.preprocessing.get("kind") == "text" and isinstance(config.model, MLP | CNN | ResNet):
+            raise SettingError("model", f"is {config.model.name}, which cannot predict text. Use model=gpt.")
+        self.runtime |= data_values(config, data)
+        return build_model(config, self.runtime)
 
 
-def _wanted(config: Config, begun: Path | None) -> DataRequest:
+def data_values(config: Config, data: Dataset) -> dict[str, Any]:
+    """The values of `${data:...}`."""
+    outputs = data.num_outputs if isinstance(config.loss, Target) else config.loss.num_outputs(data)
+    return {"data:input_shape": data.input_shape, "data:num_outputs": outputs}
+
+
+def _request(config: Config, begun: Path | None) -> DataRequest:
     """`begun` is the folder of a run that may have recorded its classes already."""
     loss = config.loss
     if isinstance(loss, Target):
@@ -72,8 +102,8 @@ def waits_for(resolver: str, section: Target) -> bool:
     return any(is_waiting(value) and resolver in value for _, value in leaves(section.keys))
 
 
-def _understand(config: Config, own: UserData | None, wanted: DataRequest) -> Dataset:
-    if own:
-        return own.dataset(wanted)
+def read_data(config: Config, user_data: UserData | None, request: DataRequest) -> Dataset:
+    if user_data:
+        return user_data.dataset(request)
     assert not isinstance(config.data, Target)
-    return config.data.load(wanted)
+    return config.data.load(request)

@@ -24,22 +24,22 @@ log = logging.getLogger(__name__)
 _AUTO = {"classification": ("accuracy",), "regression": ("mae", "rmse", "r2"), None: ()}
 
 
-def choose_metrics(config: Config, data: Dataset, sample: Arrays, known: Mapping[str, Any]) -> list[Metric]:
+def choose_metrics(config: Config, data: Dataset, sample: Arrays, runtime: Mapping[str, Any]) -> list[Metric]:
     """`sample` holds one microbatch with the model's outputs for it."""
-    own = isinstance(config.loss, Target) or any(isinstance(each, Target) for each in config.metrics)
-    if own and is_column_against_vector(nest("prediction", sample), sample.get("y")):
+    has_user_code = isinstance(config.loss, Target) or any(isinstance(each, Target) for each in config.metrics)
+    if has_user_code and is_column_against_vector(nest("prediction", sample), sample.get("y")):
         log.warning(
             "The model's output has shape (rows, 1) and y has (rows,). In your own loss or metric, take output[:, 0] "
             "before combining them, or they broadcast to every pair of rows."
         )
     if config.metrics == "auto":
-        names = ("perplexity",) * (data.preprocessing.get("kind") == "text") + _AUTO[data.task]
+        names = ("perplexity", *_AUTO[data.task]) if data.preprocessing.get("kind") == "text" else _AUTO[data.task]
         metrics = [each for name in names if _fits(each := _built_in(name, data, sample), data, sample)]
         return [metric for metric in metrics if f"term/{metric.name}" not in sample]
     metrics = []
     for index, item in enumerate(config.metrics):
         key = f"metrics.{index}"
-        metric = _own_metric(item, key, known) if isinstance(item, Target) else _built_in(item, data, sample)
+        metric = _user_metric(item, key, runtime) if isinstance(item, Target) else _built_in(item, data, sample)
         if "w" in sample and not metric.weighted:
             log.warning("The metric %s is not weighted, since it has no argument sample_weight.", metric.name)
         if not _fits(metric, data, sample):
@@ -72,13 +72,13 @@ def term_names(outputs: Arrays) -> list[str]:
     return [name.removeprefix("term/") for name in outputs if name.startswith("term/")]
 
 
-def _own_metric(target: Target, key: str, known: Mapping[str, Any]) -> Metric:
-    score = instantiate(Target({name: v for name, v in target.keys.items() if name != "name"}), key, known, takes=2)
+def _user_metric(target: Target, key: str, runtime: Mapping[str, Any]) -> Metric:
+    score = instantiate(Target({name: v for name, v in target.keys.items() if name != "name"}), key, runtime, takes=2)
     if not callable(score):
         raise SettingError(key, f"must give a function of (predictions, y), not {type(score).__name__}.")
-    own_name = None if isinstance(score, functools.partial) else getattr(score, "name", None)
+    its_name = None if isinstance(score, functools.partial) else getattr(score, "name", None)
     snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", str(target).rpartition(".")[2]).lower()
-    return Metric(str(target.keys.get("name") or own_name or snake_case), score, weighted=_takes_weights(score))
+    return Metric(str(target.keys.get("name") or its_name or snake_case), score, weighted=_takes_weights(score))
 
 
 def _takes_weights(score: Any) -> bool:
@@ -112,7 +112,7 @@ def choose_monitor(
         "loss": "min",
         **{each.name: each.mode for each in metrics},
     }
-    known = [f"{split}/{name}" for split in ["train", *["val"] * has_validation] for name in modes]
+    logged = [f"{split}/{name}" for split in (("train", "val") if has_validation else ("train",)) for name in modes]
     monitor = trainer.monitor or ("val/loss" if has_validation else None)
     if trainer.max_val_batches and not has_validation:
         raise SettingError("trainer.max_val_batches", "does nothing, since there is no validation split. Remove it.")
@@ -124,9 +124,11 @@ def choose_monitor(
                 "Set data.val_fraction, or trainer.monitor=train/loss.",
             )
         return None, "min"
-    monitor = f"val/{monitor}" if f"val/{monitor}" in known else monitor
-    if monitor not in known:
-        raise SettingError("trainer.monitor", f"is '{monitor}', which this run does not log. {suggest(monitor, known)}")
+    monitor = f"val/{monitor}" if f"val/{monitor}" in logged else monitor
+    if monitor not in logged:
+        raise SettingError(
+            "trainer.monitor", f"is '{monitor}', which this run does not log. {suggest(monitor, logged)}"
+        )
     plateau_mode = schedule.mode if isinstance(schedule, Plateau) else None
     mode = trainer.mode or modes[monitor.partition("/")[2]] or plateau_mode
     if mode is None:

@@ -14,8 +14,8 @@ class Shared:
 
     def once(self, key: Any, make: Callable[[], Made]) -> Made:
         """Each trial that takes what was made also gets the notes that making it gave."""
-        for known, made, given in self._made:
-            if known == key:
+        for earlier, made, given in self._made:
+            if earlier == key:
                 notes.repeat(given)
                 return made
         with notes.collecting() as given:

@@ -3,23 +3,39 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
+
+from mlrun.checks.diagnosis import ModelSubject
+from mlrun.checks.report import Report
 from mlrun.config.files import to_yaml
 from mlrun.config.interpolation import as_written
 from mlrun.config.schema import Config, Target
 from mlrun.data.source import Batches, Microbatch
-from mlrun.graph import State
+from mlrun.errors import InputError
+from mlrun.graph import Arrays, State
+from mlrun.nn.metrics import Metric
 from mlrun.optim.schedules import Mode, Plateau
 from mlrun.runs.checkpoint import Checkpoint
+from mlrun.tasks.kinds import Kind
 from mlrun.tasks.metrics import describe_f1
 from mlrun.training.engine import Engine, Session
 from mlrun.training.feed import Feed
 from mlrun.training.loop import Logger, Loop, LoopSettings
 from mlrun.training.step_loop import StepLoop
+
+Scored = Iterable[tuple[Microbatch, Arrays]]  # each microbatch with the model's outputs for it
+Examine = Callable[[ModelSubject], Report]
+CANNOT_CHECK = "The gradient check could not run"
+BATCH_STATISTICS = "The model has batch statistics, or other buffers, which follow each microbatch."
+
+
+class Unsupported(InputError):
+    """This task cannot do what was asked of it. The message says why."""
 
 
 class Data(Protocol):
@@ -32,7 +48,7 @@ class Data(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    tier: ClassVar[str]  # as it is printed and recorded
+    kind: ClassVar[Kind]
     # False where the model makes layers only as it trains, so that a checkpoint holds more than `state`.
     state_is_complete: ClassVar[bool] = True
 
@@ -52,9 +68,38 @@ class Task:
     def start_loop(self, logger: Logger, checkpoint: Checkpoint | None = None) -> Loop:
         return Loop(self.loop_settings, logger, checkpoint)
 
-    def evaluate(self, session: Session, split: str, loop: Loop | None = None) -> dict[str, float]:
-        """The loss and metrics over `val` or `test`. It raises ScoringInterrupted once `loop` is interrupted."""
-        raise NotImplementedError
+    def evaluate(
+        self, session: Session, split: str, loop: Loop | None = None, watch: Callable[[Scored], Scored] = iter
+    ) -> dict[str, float]:
+        """The loss and metrics over `val` or `test`. It raises ScoringInterrupted once `loop` is interrupted.
+
+        Where mlrun computes them from the model's outputs, those pass through `watch`.
+        """
+        raise Unsupported(f"A run of the {self.tier} tier cannot be scored.")
+
+    def check_gradients(self, examine: Examine) -> Report:
+        """Sets the model up on its first batch, and gives its loss to `examine`, which takes finite differences."""
+        raise Unsupported(f"mlrun does not see the gradients of the {self.tier} tier.")
+
+    def require_other_engines(self) -> None:
+        """Raises Unsupported unless every engine can open it."""
+        raise Unsupported(f"Only {self.engine.name} runs a model of the {self.tier} tier.")
+
+    def comparing_microbatches(self) -> AbstractContextManager[Any]:
+        """Surrounds float64 runs that cut their batches differently. Raises Unsupported if those need not agree."""
+        raise Unsupported(f"A model of the {self.tier} tier makes its own batches.")
+
+    @property
+    def tier(self) -> str:
+        return self.kind.tier
+
+    @property
+    def metrics(self) -> Sequence[Metric] | None:
+        """Those that mlrun computes, beside the config's loss. None if the model scores itself."""
+        return None
+
+    def scored_rows(self, split: str) -> np.ndarray | None:
+        """The rows that `evaluate` takes, if it is known to take only some."""
 
     def stack_key(self) -> Hashable | None:
         """Equal for tasks that, on the same data, can train as one stack. None for one that can be in no stack."""
@@ -116,10 +161,21 @@ class SteppedTask(Task):
     def start_loop(self, logger: Logger, checkpoint: Checkpoint | None = None) -> StepLoop:
         return StepLoop(self.loop_settings, self.feed, logger, checkpoint)
 
-    def evaluate(self, session: Session, split: str, loop: Loop | None = None) -> dict[str, float]:
-        return self.feed.score(
-            session.forward_all(loop.scoring(split) if isinstance(loop, StepLoop) else self.scoring(split))
-        )
+    def evaluate(
+        self, session: Session, split: str, loop: Loop | None = None, watch: Callable[[Scored], Scored] = iter
+    ) -> dict[str, float]:
+        batches = loop.scoring(split) if isinstance(loop, StepLoop) else self.scoring(split)
+        return self.feed.score(watch(session.forward_all(batches)))
+
+    @property
+    def metrics(self) -> Sequence[Metric]:
+        return self.feed.metrics
+
+    def scored_rows(self, split: str) -> np.ndarray | None:
+        source, limit = self.feed.source, self.config.trainer.max_val_batches
+        if split != "val" or not limit or not isinstance(source, Batches):
+            return None
+        return np.concatenate([pick.rows[: pick.real] for pick in source.scoring_picks(split, limit)])
 
     def scoring(self, split: str) -> Iterator[Microbatch]:
         return self.feed.scoring(split, self.config.trainer.max_val_batches if split == "val" else None)

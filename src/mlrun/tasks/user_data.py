@@ -35,7 +35,7 @@ class UserData(NamedTuple):
         """A DataModule as the Datasets behind its loaders, which mlrun samples itself so that a resume is exact."""
         if not is_datamodule(self.returned):
             return self
-        from mlrun.tasks.lightning.loaders import is_shuffled, loaders_of
+        from mlrun.tasks.datamodules import is_shuffled, loaders_of
 
         with users_code(f"{self.source} cannot be set up"):
             loaders = seeded(lambda: loaders_of(self.returned), 0, "setup")
@@ -53,9 +53,9 @@ class UserData(NamedTuple):
     def collated_as_train(self) -> "UserData":
         return self._replace(collates=dict.fromkeys(SPLITS, self.collates["train"])) if self.collates else self
 
-    def dataset(self, wanted: DataRequest) -> Dataset:
+    def dataset(self, request: DataRequest) -> Dataset:
         with users_code(f"{self.source} cannot be read"):
-            data = from_users_code(self.returned, wanted, self.source, self.collates)
+            data = from_users_code(self.returned, request, self.source, self.collates)
         if self.workers and not isinstance(data.splits["train"], SampleSplit):
             log.warning("data.num_workers only slows arrays that are in memory already.")
         if self.positive is None:
@@ -68,23 +68,23 @@ def arguments_of(target: Target) -> dict[str, Any]:
     return {name: value for name, value in target.keys.items() if name not in _LOADING or _takes(target, name)}
 
 
-def call_data(target: Target, known: Mapping[str, Any]) -> UserData:
+def call_data(target: Target, runtime: Mapping[str, Any]) -> UserData:
     keys = arguments_of(target)
-    own = {name: value for name, value in target.keys.items() if name not in keys}
+    options = {name: value for name, value in target.keys.items() if name not in keys}
     # Not by the run's seed, which must not move the data.
-    returned = seeded(lambda: instantiate(Target(keys), "data", known), 0, "data", imports=(target, "data"))
-    positive = None if own.get("positive") is None else str(own["positive"])
-    own.pop("positive", None)
+    returned = seeded(lambda: instantiate(Target(keys), "data", runtime), 0, "data", imports=(target, "data"))
+    positive = None if options.get("positive") is None else str(options["positive"])
+    options.pop("positive", None)
     if is_datamodule(returned):
-        if own:
+        if options:
             raise SettingError(
-                f"data.{next(iter(own))}", f"is not an argument of {target}, which makes its own loaders."
+                f"data.{next(iter(options))}", f"is not an argument of {target}, which makes its own loaders."
             )
         return UserData(returned, f"data: {target}", positive=positive)
     workers = check(
         Annotated[int, Range(at_least=0, at_most=256)], target.keys.get("num_workers") or 0, "data.num_workers", {}
     )
-    collate = _collate(own["collate_fn"], known) if own.get("collate_fn") else None
+    collate = _collate(options["collate_fn"], runtime) if options.get("collate_fn") else None
     if isinstance(returned, Mapping) and "collate_fn" in returned:
         if collate:
             raise InputError(f"data.collate_fn is set, and {target} returns one too. Keep one of them.")
@@ -104,7 +104,7 @@ def _takes(target: Target, name: str) -> bool:
     return name in parameters or (passes_on and name != "positive")
 
 
-def _collate(given: Any, known: Mapping[str, Any]) -> Any:
+def _collate(given: Any, runtime: Mapping[str, Any]) -> Any:
     if isinstance(given, dict) and "_target_" in given:
-        return instantiate(Target(given), "data.collate_fn", known, takes=1)
+        return instantiate(Target(given), "data.collate_fn", runtime, takes=1)
     return locate(given, "data.collate_fn") if isinstance(given, str) else given

@@ -10,28 +10,28 @@ import numpy as np
 from mlrun import nn
 from mlrun.autograd import Tensor, concat
 from mlrun.autograd.context import FLOAT, setting
+from mlrun.checks.diagnosis import first_fault
+from mlrun.checks.differences import Finding, compare
+from mlrun.checks.progress import with_progress
+from mlrun.checks.report import Check, Report
 from mlrun.data.keys import Key, stream
 from mlrun.data.source import Microbatch
 from mlrun.engines.numpy.plan import Plan
 from mlrun.graph import Program, State
 from mlrun.optim.rules import SGD
 from mlrun.tasks.portable.forward import Forward
+from mlrun.tasks.portable.gradcheck import GraphSubject
 from mlrun.tasks.portable.tracing import traced_program
 from mlrun.training.engine import Engine
 from mlrun.training.noise import with_noise
 from mlrun.training.settings import TrainerSettings
 from mlrun.verify.cases import LAYER_CASES, PRIMITIVE_CASES, Case
-from mlrun.verify.diagnosis import first_fault
-from mlrun.verify.differences import Finding, compare
-from mlrun.verify.graphs import GraphSubject
-from mlrun.verify.judging import PARITY, compared_note, distance, judge
-from mlrun.verify.progress import paced
-from mlrun.verify.report import Check, Report
+from mlrun.verify.verdicts import PARITY, compared_note, distance, verdict
 
 CASES = PRIMITIVE_CASES | LAYER_CASES
 
 
-class _Trial(nn.Module):
+class _CaseModel(nn.Module):
     """A case as a model: its inputs are parameters, and it gives its output summed with random weights."""
 
     def __init__(self, case: Case, rng: np.random.Generator) -> None:
@@ -53,8 +53,8 @@ class _Trial(nn.Module):
         return (out * stream(self._seed).normal(size=out.shape)).sum().reshape(1)
 
 
-class _Trials(nn.Module):
-    def __init__(self, trials: Iterable[_Trial]) -> None:
+class _CaseModels(nn.Module):
+    def __init__(self, trials: Iterable[_CaseModel]) -> None:
         self.trials = list(trials)
 
     def forward(self, x: Any) -> Tensor:
@@ -63,7 +63,7 @@ class _Trials(nn.Module):
 
 def _program(cases: Sequence[tuple[str, int]], seed: int, dtype: str) -> tuple[Program, State, Microbatch]:
     with setting(FLOAT, np.dtype(dtype)):
-        model = _Trials(_Trial(CASES[name][number], stream(seed, name, number)) for name, number in cases)
+        model = _CaseModels(_CaseModel(CASES[name][number], stream(seed, name, number)) for name, number in cases)
     batch = Microbatch({"x": np.zeros(1, dtype), "weight": np.ones(1, dtype)}, 1, Key(seed, "train", 0, 0))
     forward = Forward(model, lambda output, y: output.sum(1), dtype)
     program, _, state = traced_program(
@@ -74,7 +74,9 @@ def _program(cases: Sequence[tuple[str, int]], seed: int, dtype: str) -> tuple[P
 
 def check_builtin(engine: Engine, seed: int, full: bool = False, names: Collection[str] = CASES) -> Report:
     differenced = engine if engine.has_float64 and engine.name != "numpy" else None
-    checks = [_check_by_differences(name, differenced, seed, full) for name in paced(names, "Primitives and layers")]
+    checks = [
+        _check_by_differences(name, differenced, seed, full) for name in with_progress(names, "Primitives and layers")
+    ]
     if engine.name == "numpy":
         return Report(checks)
     # Differences say nothing of an engine's forward pass, nor of which way it breaks a tie.
@@ -97,11 +99,11 @@ def _check_by_differences(name: str, engine: Engine | None, seed: int, full: boo
             subject = GraphSubject(program.train[1], state, batch, program.trainable, session)
             findings += compare(subject, seed, full).values()
         # Its own calls are checked alone too, since a fault in the sum around them could cancel theirs.
-        failed = judge(name, findings).status == "failed"
+        failed = verdict(name, findings).status == "failed"
         suspects = [op for op in subject.ops() if op.name == name or failed]
         if fault := first_fault(sorted(suspects, key=lambda op: op.name != name), seed, full):
             return Check(name, "failed", str(dataclasses.replace(fault, place="")), {"op": fault.op})
-    return judge(name, findings)
+    return verdict(name, findings)
 
 
 def _distances_from_numpy(names: Sequence[str], engine: Engine, seed: int) -> Mapping[str, float]:
@@ -114,7 +116,7 @@ def _distances_from_numpy(names: Sequence[str], engine: Engine, seed: int) -> Ma
     outputs, ours = Plan(program.train[1], program.trainable).run(state | batch.arrays)
     apart = dict.fromkeys(names, 0.0)
     for index, (name, _) in enumerate(cases):
-        own = {key: grad for key, grad in ours.items() if key.startswith(f"model/trials.{index}.")}
+        grads = {key: grad for key, grad in ours.items() if key.startswith(f"model/trials.{index}.")}
         value, their_value = ({"value": each["prediction"][0, index]} for each in (outputs, their_outputs))
-        apart[name] = float(np.maximum(apart[name], distance(own | value, theirs | their_value)))
+        apart[name] = float(np.maximum(apart[name], distance(grads | value, theirs | their_value)))
     return apart

@@ -29,7 +29,7 @@ def _layer(kind: Any, shape: Shape, *arguments: Any, values: str = "normal", **o
 
 def _unary(function: Callable[..., Any], values: str = "normal", kinked: bool = False) -> list[Case]:
     smooth = [_call(function, shape, values=values) for shape in ((), (4, 4), (2, 3, 2))]
-    return smooth + [_call(function, (4, 4), values="tied")] * kinked
+    return [*smooth, _call(function, (4, 4), values="tied")] if kinked else smooth
 
 
 def _binary(function: Callable[..., Any], values: str = "normal") -> list[Case]:

@@ -4,32 +4,31 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mlrun.autograd.tracing import UnrepeatableError
+from mlrun.checks.diagnosis import ModelSubject, first_fault
+from mlrun.checks.differences import compare
+from mlrun.checks.report import Check, Report
 from mlrun.config.schema import AutoEngine, Config, load_config
 from mlrun.config.user_code import importing_from, roots_for
 from mlrun.engines.numpy.engine import NumpyEngine
 from mlrun.engines.torch.engine import TorchEngine
-from mlrun.errors import InputError, users_code
+from mlrun.errors import InputError
+from mlrun.graph import Graph
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.building import choose_engine
-from mlrun.tasks.rollouts import RolloutSettings
-from mlrun.tasks.task import Task
+from mlrun.tasks.kinds import trains_on_rollouts
+from mlrun.tasks.task import SteppedTask, Task, Unsupported
 from mlrun.training.engine import Engine
 from mlrun.training.noise import with_noise
-from mlrun.verify.bias import check_bias
 from mlrun.verify.builtin import check_builtin
 from mlrun.verify.cases import PRIMITIVE_CASES
-from mlrun.verify.diagnosis import first_fault
-from mlrun.verify.differences import compare
-from mlrun.verify.graphs import GraphSubject, UntracedSubject
-from mlrun.verify.judging import PARITY, compared_note, distance, judge, named
-from mlrun.verify.report import Check, Report
+from mlrun.verify.verdicts import PARITY, compared_note, distance, engine_name, verdict
 
 ROWS = 8  # more rows only bring more kinks
 MAX_FULL = 200_000
@@ -41,7 +40,7 @@ def gradcheck(conf: str | os.PathLike[str] | None = None, overrides: Sequence[st
     config, folder = load_config(None if conf is None else os.fspath(conf), overrides)
     keys = {each.partition("=")[0] for each in overrides}
     if conf is None and all(key.partition(".")[0] in ("engine", "seed") for key in keys):
-        return check_builtin(single(choose_engine(config, "numpy")), config.seed, full)
+        return check_builtin(at_full_precision(choose_engine(config, "numpy")), config.seed, full)
     rows = None if "trainer.batch_size" in keys else ROWS
     return check_model(config, roots_for(folder), full, rows)
 
@@ -56,13 +55,13 @@ def check_model(config: Config, roots: Sequence[Path], full: bool = False, rows:
             return Report([Check(REPEATABLE, "failed", str(error.__cause__))])
 
 
-def single(engine: Any) -> Any:
-    """The engine at full precision. For torch, also in one process and on a device that has float64."""
+def at_full_precision(engine: Any) -> Any:
+    """For torch, also in one process and on a device that has float64."""
     plain: dict[str, Any] = {"devices": 1, "num_nodes": 1, "precision": None, "compile": False}
     if isinstance(engine, AutoEngine):
         keys = {key: value for key, value in engine.keys.items() if key not in plain}
         if keys.get("accelerator") in ("mps", "gpu"):
-            keys["accelerator"] = single(TorchEngine(accelerator=keys["accelerator"])).accelerator
+            keys["accelerator"] = at_full_precision(TorchEngine(accelerator=keys["accelerator"])).accelerator
         return AutoEngine(keys)
     if isinstance(engine, TorchEngine):
         engine = dataclasses.replace(engine, **plain)
@@ -71,21 +70,17 @@ def single(engine: Any) -> Any:
 
 
 def _check(config: Config, scratch: Path, full: bool, rows: int | None) -> Report:
-    engine = single(config.engine)
+    engine = at_full_precision(config.engine)
     narrow = isinstance(engine, Engine) and not engine.has_float64
     wide = dataclasses.replace(config, dtype="float64", engine=NumpyEngine() if narrow else engine, trackers=())
-    task = _assemble_small(wide, scratch, None if isinstance(config.data, RolloutSettings) else rows)
-    if isinstance(config.data, RolloutSettings):
-        return Report(check_bias(task))
-    size = sum(np.size(task.state.get(name, ())) for name in task.loop_settings.trainable)
-    if full and size > MAX_FULL:
-        raise InputError(f"--full takes up to {MAX_FULL:,} values, and the model has {size:,}. Check a narrower one.")
-    with users_code("The gradient check could not run"):
-        report = _with_subject(task, lambda subject: _examine(subject, task, full))
+    task = _assemble_small(wide, scratch, None if trains_on_rollouts(config) else rows)
+    try:
+        report = task.check_gradients(lambda subject: _examine(subject, task, full))
+    except Unsupported as reason:
+        return Report([Check("gradients", "skipped", str(reason))])
     if narrow and report:
-        report.checks.append(
-            compare_with_numpy(assemble(dataclasses.replace(config, engine=engine, trackers=()), scratch))
-        )
+        as_written = assemble(dataclasses.replace(config, engine=engine, trackers=()), scratch)
+        report.checks.append(compare_with_numpy(as_written))
         report.notes.append(compared_note(engine))
     return report
 
@@ -99,28 +94,9 @@ def _assemble_small(config: Config, scratch: Path, rows: int | None) -> Task:
     return assemble(config, scratch)
 
 
-def _with_subject(task: Task, examine: Callable[[Any], Report]) -> Report:
-    state = task.state
-    if task.tier == "lightning":
-        from mlrun.verify.lightning_modules import examine_lightning
-
-        return examine_lightning(task.project, task.engine, examine)
-    program, batch = task.feed.program, task.feed.source.draw(0).microbatches[0]
-    own = task.module if task.tier == "torch" else None if task.program else task.forward
-    with task.open(state) as session:
-        if task.tier == "torch":
-            from mlrun.tasks.torch.module import BuiltInLoss
-            from mlrun.verify.torch_modules import ModuleSubject
-
-            parameters = {name: own.parameters[name] for name in program.trainable}
-            roots = {"model": own.module, **({} if isinstance(own.loss, BuiltInLoss) else {"loss": own.loss})}
-            return examine(ModuleSubject(roots, parameters, lambda: own.run("train", batch, {})["objective"]))
-        if own:
-            return examine(UntracedSubject(own, state, batch, program.trainable))
-        return examine(GraphSubject(program.train[batch.rows], state, batch, program.trainable, session))
-
-
-def _examine(subject: Any, task: Task, full: bool) -> Report:
+def _examine(subject: ModelSubject, task: Task, full: bool) -> Report:
+    if full and (size := sum(array.size for array in subject.start.values())) > MAX_FULL:
+        raise InputError(f"--full takes up to {MAX_FULL:,} values, and the model has {size:,}. Check a narrower one.")
     subject.gradient(subject.start)
     first, *again = (subject.value(subject.start) for _ in range(3))
     if not np.isfinite(first):
@@ -129,9 +105,9 @@ def _examine(subject: Any, task: Task, full: bool) -> Report:
         cause = f"It gave {first!r}, then {again[0]!r}: it reads a random source, or a state, that mlrun does not seed."
         return Report([Check(REPEATABLE, "failed", cause)])
     checks, seed = [Check(REPEATABLE, "passed")], task.config.seed
-    unreached = {*getattr(getattr(task, "program", None), "unused", ()), *subject.unreached}
+    unreached = subject.unreached
     for name, finding in compare(subject, seed, full).items():
-        check = judge(name.removeprefix("model/"), [finding])
+        check = verdict(name.removeprefix("model/"), [finding])
         if name not in unreached or check.status == "failed":
             checks.append(check)
     listed = {check.name for check in checks}
@@ -142,16 +118,16 @@ def _examine(subject: Any, task: Task, full: bool) -> Report:
     return Report(checks, subject.notes())
 
 
-def _diagnose(subject: Any, engine: Engine, seed: int) -> Check:
+def _diagnose(subject: ModelSubject, engine: Engine, seed: int) -> Check:
     if fault := first_fault(subject.ops(), seed):
         return Check(fault.op, "failed", str(fault), dataclasses.asdict(fault))
-    if engine.name != "numpy" and isinstance(subject, GraphSubject):
+    if engine.name != "numpy" and subject.graph:
         return _blame_engine(subject.graph, engine, seed)
     cause = "Each op's own backward is right. Look for a value taken from .data, or a hook that changes a gradient."
     return Check("diagnosis", "inconclusive", cause)
 
 
-def _blame_engine(graph: Any, engine: Engine, seed: int) -> Check:
+def _blame_engine(graph: Graph, engine: Engine, seed: int) -> Check:
     lines = {node.op: node.line for node in reversed(graph.nodes) if node.op in PRIMITIVE_CASES}
     for check in check_builtin(engine, seed, names=lines).checks:
         if check.status == "failed":
@@ -160,17 +136,19 @@ def _blame_engine(graph: Any, engine: Engine, seed: int) -> Check:
 
 
 def compare_with_numpy(task: Task) -> Check:
+    """For a task that every engine can open: the loss and gradient of its first microbatch, on its engine and NumPy."""
+    assert isinstance(task, SteppedTask)
     program, state, engine = task.feed.program, task.state, task.engine
-    batch, results = with_noise(task.feed.source.draw(0, state).microbatches[0], program.train), []
+    batch, results = with_noise(task.feed.source.draw(0, state).microbatches[0], program.graphs("train")), []
     for each in (NumpyEngine().resolved(), engine):
-        with each.open(program, state) as session:
+        with dataclasses.replace(task, engine=each).open(state) as session:
             results.append(session.gradients(batch))
     (outputs, ours), (their_outputs, theirs) = results
     apart = float(np.maximum(distance(ours, theirs), distance({"objective": outputs["objective"]}, their_outputs)))
-    name, limit = f"{named(engine)} agrees with numpy", PARITY[program.dtype]
+    name, limit = f"{engine_name(engine)} agrees with numpy", PARITY[program.dtype]
     if apart <= limit:
         return Check(name, "passed", "", {"error": apart})
     worst = max(ours, key=lambda key: float(np.linalg.norm(ours[key] - theirs[key])))
-    culprit = _blame_engine(program.train[batch.rows], engine, task.config.seed)
+    culprit = _blame_engine(program.graphs("train")[batch.rows], engine, task.config.seed)
     cause = f"The gradient is {apart:.2g} from NumPy's, most of all in {worst}. {culprit.name}: {culprit.detail}"
     return Check(name, "failed", cause, {"error": apart})

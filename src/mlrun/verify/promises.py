@@ -1,6 +1,5 @@
 """`mlrun verify`: mlrun's promises, tried on the first steps of the user's own config."""
 
-import contextlib
 import dataclasses
 import importlib.util
 import logging
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mlrun.autograd.tracing import UnrepeatableError
+from mlrun.checks.report import Check, Report
 from mlrun.config.options import option_class
 from mlrun.config.schema import Config, load_config
 from mlrun.config.user_code import importing_from, roots_for
@@ -19,12 +19,11 @@ from mlrun.engines.numpy.engine import NumpyEngine
 from mlrun.errors import InputError, MlrunError
 from mlrun.runs.metric_log import read_records
 from mlrun.tasks.assemble import assemble
-from mlrun.tasks.task import Task
+from mlrun.tasks.task import Task, Unsupported
 from mlrun.training.engine import Engine
-from mlrun.verify.gradients import check_model, compare_with_numpy, single
-from mlrun.verify.judging import PARITY, named
-from mlrun.verify.report import Check, Report
+from mlrun.verify.gradients import at_full_precision, check_model, compare_with_numpy
 from mlrun.verify.short_runs import ShortRuns, first_difference, first_unequal_file, quietly
+from mlrun.verify.verdicts import PARITY, engine_name
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +33,6 @@ GRADIENTS, SAME_SEED, RESUME = "gradients", "the same seed gives the same bytes"
 ENGINES, CROSSING, MICROBATCHES = "engines agree", "a checkpoint crosses engines", "microbatches change nothing"
 _NUMPY = NumpyEngine()
 _UNSEEDED = "Something reads a random source or a clock that mlrun does not seed, such as np.random.default_rng()."
-
-
-class _Inapplicable(Exception):
-    pass
 
 
 def verify(conf: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) -> Report:
@@ -54,10 +49,10 @@ def verify(conf: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) -
             others = (GRADIENTS, RESUME, ENGINES, CROSSING, MICROBATCHES)
             skipped = [Check(name, "skipped", "The model does not repeat itself.") for name in others]
             return Report([Check(SAME_SEED, "failed", str(error.__cause__)), *skipped])
-        return Report(list(_Trial(task, config, ShortRuns(Path(scratch), roots)).checks()))
+        return Report(list(_Verification(task, config, ShortRuns(Path(scratch), roots)).checks()))
 
 
-class _Trial:
+class _Verification:
     def __init__(self, task: Task, written: Config, runs: ShortRuns) -> None:
         self._task, self._written, self._runs = task, written, runs
         assert isinstance(task.config.engine, Engine)
@@ -89,7 +84,7 @@ class _Trial:
         with quietly():
             report = check_model(self._written, self._runs.roots)
         if all(check.status == "skipped" for check in report.checks):
-            raise _Inapplicable(report.checks[0].detail)
+            raise Unsupported(report.checks[0].detail)
         if report.passed:
             warned = [check.name for check in report.checks if check.status == "warning"]
             detail = f"{len(report.checks) - len(warned)} of {len(report.checks)} checks passed."
@@ -118,7 +113,7 @@ class _Trial:
                 f"The weights and the log agree, but other saved state differs after step {step}, as a clock's would."
             )
             return Check(name, "warning", f"{passed} {rest}", {"step": step})
-        return _verdict(name, found, passed, cause)
+        return _conclude(name, found, passed, cause)
 
     def _engines(self, name: str) -> Check:
         said = []
@@ -127,12 +122,11 @@ class _Trial:
                 found = first_difference(self._wide(_NUMPY), self._wide(engine), TOLERANCE)
                 said.append(f"numpy and {engine.name} within {TOLERANCE:g} over {self._steps} steps in float64.")
                 if found:
-                    return _verdict(name, found, "", f"That is between numpy and {engine.name}, in float64.")
+                    return _conclude(name, found, "", f"That is between numpy and {engine.name}, in float64.")
             else:
                 with quietly(), importing_from(self._runs.roots if self._config.uses_own_code else []):
-                    check = compare_with_numpy(
-                        assemble(self._on(engine, self._config.dtype), self._runs.scratch / "trial")
-                    )
+                    task = assemble(self._on(engine, self._config.dtype), self._runs.scratch / "trial")
+                    check = compare_with_numpy(task)
                 if check.status != "passed":
                     return dataclasses.replace(check, name=name)
                 said.append(f"{check.name} on the loss and gradient, to {PARITY['float32']:g}.")
@@ -141,7 +135,7 @@ class _Trial:
     def _crossing(self, name: str) -> Check:
         said, half = [], self._steps // 2
         if not half:
-            raise _Inapplicable("The run has only one step.")
+            raise Unsupported("The run has only one step.")
         for engine in self._others():
             wide = engine.has_float64
             config = self._on(engine, "float64" if wide else self._config.dtype)
@@ -154,43 +148,30 @@ class _Trial:
                 ours, theirs = (_loss_at(folder, half + 1) for folder in (unbroken, crossed))
                 close = math.isclose(ours, theirs, rel_tol=PARITY["float32"])
                 found = None if close else (half + 1, "the loss", abs(ours - theirs))
-            said.append(f"From {named(engine)} to numpy after step {half}.")
+            said.append(f"From {engine_name(engine)} to numpy after step {half}.")
             if found:
-                return _verdict(name, found, "", said[-1])
+                return _conclude(name, found, "", said[-1])
         return Check(name, "passed", " ".join(said))
 
     def _microbatches(self, name: str) -> Check:
-        task, size = self._task, self._config.trainer.microbatch_size or 1
-        if task.tier == "lightning":
-            raise _Inapplicable("A LightningModule makes its own batches.")
+        comparing, size = self._task.comparing_microbatches(), self._config.trainer.microbatch_size or 1
         if size == 1:
-            raise _Inapplicable("A microbatch is already one row.")
-        if reason := _depends_on_microbatches(task):
-            raise _Inapplicable(reason)
-        engine = single(self._engine) if task.tier != "portable" or not task.program else _NUMPY
+            raise Unsupported("A microbatch is already one row.")
+        engine = at_full_precision(self._engine) if self._engine.has_float64 else _NUMPY
         smaller = self._on(engine, "float64").with_trainer(microbatch_size=math.ceil(size / 3))
-        with _in_float64(task):
+        with comparing:
             found = first_difference(self._wide(engine), self._runs.run("parts", smaller, self._steps), TOLERANCE)
         detail = f"Parts of {size} and of {smaller.trainer.microbatch_size} within {TOLERANCE:g} in float64."
-        return _verdict(name, found, detail, "One row's loss or gradient depends on the other rows of its microbatch.")
+        return _conclude(name, found, detail, "One row's loss or gradient depends on the other rows of its microbatch.")
 
     def _others(self) -> list[Engine]:
         """The engines to set beside NumPy. popxl is among them only where the config asks for it."""
-        if self._task.tier != "portable":
-            raise _Inapplicable(f"Only torch runs a model of the {self._task.tier} tier.")
-        if not self._task.program or any(
-            node.custom for graph in self._task.program.train.values() for node in graph.nodes
-        ):
-            raise _Inapplicable("Only NumPy runs a model that is not traced, or that has a custom Function.")
-        engines = {} if self._engine.name == "numpy" else {self._engine.name: single(self._engine)}
-        if (
-            "torch" not in engines
-            and importlib.util.find_spec("torch")
-            and importlib.util.find_spec("pytorch_lightning")
-        ):
+        self._task.require_other_engines()
+        engines = {} if self._engine.name == "numpy" else {self._engine.name: at_full_precision(self._engine)}
+        if "torch" not in engines and all(map(importlib.util.find_spec, ("torch", "pytorch_lightning"))):
             engines["torch"] = option_class("engine", "torch")(accelerator="cpu")
         if not engines:
-            raise _Inapplicable("Only the NumPy engine is installed.")
+            raise Unsupported("Only the NumPy engine is installed.")
         return list(engines.values())
 
     def _on(self, engine: Engine, dtype: Any) -> Config:
@@ -212,52 +193,21 @@ def _attempt(name: str, check: Callable[[str], Check]) -> Check:
     log.info("Checking: %s", name)
     try:
         return check(name)
-    except _Inapplicable as reason:
+    except Unsupported as reason:
         return Check(name, "skipped", str(reason))
     except MlrunError as error:
         return Check(name, "failed", str(error))
 
 
-def _verdict(name: str, found: tuple[int, str, float] | None, passed: str, cause: str) -> Check:
+def _conclude(name: str, found: tuple[int, str, float] | None, passed: str, cause: str) -> Check:
     if found is None:
         return Check(name, "passed", passed)
     step, tensor, apart = found
     when = f"after step {step}" if step else "before the first step"
-    by = f", by {apart:.2g}" * math.isfinite(apart)
+    by = f", by {apart:.2g}" if math.isfinite(apart) else ""
     return Check(
         name, "failed", f"The runs first differ {when}, in {tensor}{by}. {cause}", {"step": step, "tensor": tensor}
     )
-
-
-def _in_float64(task: Task) -> contextlib.AbstractContextManager[Any]:
-    if task.tier != "torch":
-        return contextlib.nullcontext()
-    from mlrun.verify.widening import Widening
-
-    widening = Widening()
-    widening.noting = False
-    return widening
-
-
-def _depends_on_microbatches(task: Task) -> str | None:
-    program, source = task.feed.program, task.feed.source
-    statistics = "The model has batch statistics, or other buffers, which follow each microbatch."
-    if task.tier != "torch":
-        written = any(name.startswith("written/") for name in program.update.inputs)
-        normed = any(node.op == "batch_norm" for graph in program.graphs("train").values() for node in graph.nodes)
-        return statistics if written or normed else None
-    own, batch = task.module, source.draw(0).microbatches[0]
-    if any(own.parameters[name].element_size() == 2 for name in program.trainable):
-        return "The model trains weights in half precision, which round each microbatch's gradient."
-    own.attributes.restore(None, own.device)
-    outputs, before = own.run("train", batch, {}), own.tensors()
-    if any(name in before and not each.equal(before[name]) for name, each in outputs.items()):
-        return statistics
-    if changed := own.attributes.changed():
-        return f"The model keeps state in {changed[0]}, which passes from each microbatch to the next."
-    if own.run("train", batch._replace(key=batch.key._replace(step=1)), {})["objective"] != outputs["objective"]:
-        return "The model draws noise from torch, which is seeded for each microbatch."
-    return None
 
 
 def _loss_at(folder: Path, step: int) -> float:

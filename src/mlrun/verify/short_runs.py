@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mlrun.checks import progress
 from mlrun.config.schema import Config, load_config
 from mlrun.errors import RunError
 from mlrun.experiment.execute import Listener, Observer
@@ -23,7 +24,6 @@ from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
 from mlrun.runs.metric_log import Record, read_records
 from mlrun.training.engine import ENGINE_STATE
 from mlrun.training.loop import Loop, state_of
-from mlrun.verify import progress as pace
 
 
 @dataclass
@@ -46,16 +46,16 @@ class _Until(Observer):
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """For the second run of a config on, whose notices have been given once. Its pace is still told."""
+    """For the second run of a config on, whose notices have been given once. Progress is still logged."""
     logger = logging.getLogger("mlrun")
     level = logger.level
-    pace.log.setLevel(logger.getEffectiveLevel())
+    progress.log.setLevel(logger.getEffectiveLevel())
     logger.setLevel(logging.ERROR)
     try:
         yield
     finally:
         logger.setLevel(level)
-        pace.log.setLevel(logging.NOTSET)
+        progress.log.setLevel(logging.NOTSET)
 
 
 @dataclass(frozen=True)

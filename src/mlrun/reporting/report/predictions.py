@@ -13,6 +13,7 @@ from mlrun.config.search import GROUPS
 from mlrun.errors import InputError
 from mlrun.reporting.outcomes import kept_outcomes
 from mlrun.runs.run import Run
+from mlrun.tasks.kinds import recorded_kind
 
 
 def outcomes_for(run: Run) -> tuple[dict[str, Any], str | None]:
@@ -20,7 +21,8 @@ def outcomes_for(run: Run) -> tuple[dict[str, Any], str | None]:
     if (kept := kept_outcomes(run)) or not run.best:
         return kept, None
     config = read_config(run.dir)
-    if config.get("data.name") in ("text", "rollouts") or run.record.tier == "lightning" or not config:
+    kind = recorded_kind(run.record.tier, run.record.data)
+    if not config or config.get("data.name") == "text" or kind.computes_loss:  # then mlrun scores no predictions
         return {}, None
     logger = logging.getLogger("mlrun")
     level = logger.level

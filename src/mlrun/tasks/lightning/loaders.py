@@ -1,68 +1,26 @@
-"""Between mlrun's data and Lightning's loaders, in both directions."""
+"""mlrun's data as a LightningDataModule."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader
 
-from mlrun.data.dataset import SPLITS, Dataset, Split, nest
+from mlrun.config.schema import Config
+from mlrun.data.dataset import Dataset, Split, nest
 from mlrun.data.keys import Key
-from mlrun.engines.torch.trainer import package_of
-
-
-def defines(instance: Any, hook: str) -> bool:
-    """Whether the user's class has a hook of its own, rather than Lightning's placeholder."""
-    home = getattr(getattr(instance, hook, None), "__module__", None) or ""
-    return (hasattr(instance, hook) and not home.startswith(f"{package_of(instance)}.core.")) or hook in vars(instance)
-
-
-def loaders_of(datamodule: Any) -> dict[str, DataLoader[Any]]:
-    """By split. Each must be a plain DataLoader, since only its Dataset and collate_fn will be used."""
-    datamodule.prepare_data()
-    datamodule.setup("fit")
-    if defines(datamodule, "test_dataloader"):
-        datamodule.setup("test")
-    hooks = {split: f"{split}_dataloader" for split in SPLITS}
-    loaders = {
-        split: getattr(datamodule, hook)()
-        for split, hook in hooks.items()
-        if split == "train" or defines(datamodule, hook)
-    }
-    for split, loader in loaders.items():
-        plain = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-        if not plain or not loader.batch_size or not _takes_each_row_once(loader):
-            raise TypeError(
-                f"{hooks[split]} must give one DataLoader over a map-style Dataset, without a sampler of its own. "
-                "Other loaders need a LightningModule."
-            )
-    return loaders
-
-
-def is_shuffled(loader: DataLoader[Any]) -> bool:
-    return isinstance(loader.sampler, RandomSampler)
-
-
-def _takes_each_row_once(loader: DataLoader[Any]) -> bool:
-    sampler: Any = loader.sampler
-    plain = type(sampler) in (RandomSampler, SequentialSampler) and not getattr(sampler, "replacement", False)
-    return plain and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]
 
 
 class Loaders:
-    """mlrun's data as a DataModule."""
+    """Mixed into the LightningDataModule of whichever Lightning package the module uses."""
 
-    def __init__(self, data: Dataset, seed: int, batch_size: int, shuffle: bool, drop_last: bool, workers: int) -> None:
+    def __init__(self, data: Dataset, config: Config, batch_size: int, workers: int) -> None:
         super().__init__()
         for name, split in data.splits.items():
-            rows = _Rows(split, Key(seed, name, 0, 0))
+            rows, trains = _Rows(split, Key(config.seed, name, 0, 0)), name == "train"
+            shuffle, drop_last = trains and config.trainer.shuffle is not False, trains and config.trainer.drop_last
             loader = DataLoader(
-                rows,
-                batch_size,
-                shuffle and name == "train",
-                drop_last=drop_last and name == "train",
-                num_workers=workers,
-                collate_fn=_as_read,
+                rows, batch_size, shuffle, drop_last=bool(drop_last), num_workers=workers, collate_fn=_as_read
             )
             setattr(self, f"{name}_dataloader", _constant(loader))
 

@@ -4,12 +4,13 @@ import inspect
 import math
 from collections.abc import Sized
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from mlrun.engines.torch.attributes import Attributes
 from mlrun.engines.torch.devices import occupying, reseed
+from mlrun.engines.torch.engine import TorchEngine
 from mlrun.engines.torch.trainer import lightning_for, make_callbacks, mixed, running
 from mlrun.errors import InputError
 from mlrun.tasks.lightning.parameters import train_pretrained_parts
@@ -17,9 +18,6 @@ from mlrun.tasks.lightning.project import Project, keep_dtypes
 from mlrun.tasks.lightning.records import Records, filed_as
 from mlrun.tasks.lightning.watching import watch_loaders, watch_objects
 from mlrun.training.settings import TrainerSettings
-
-if TYPE_CHECKING:
-    from mlrun.engines.torch.engine import TorchEngine
 
 
 @dataclass
@@ -35,7 +33,7 @@ class Findings:
     woken: list[str] = field(default_factory=list)  # parts that arrived in eval mode, and are trained
 
 
-def probe(project: Project, engine: "TorchEngine", settings: TrainerSettings) -> Findings:
+def probe(project: Project, engine: TorchEngine, settings: TrainerSettings) -> Findings:
     pl, callbacks = project.lightning, make_callbacks(engine)
     lightning_for([project.module, *callbacks])
     observer, records = mixed(_Observer, pl.Callback)(), mixed(Records, pl.loggers.Logger)(pl, project.folder)
@@ -61,7 +59,7 @@ def probe(project: Project, engine: "TorchEngine", settings: TrainerSettings) ->
     return found
 
 
-def _steps_per_epoch(trainer: Any, engine: "TorchEngine") -> int | None:
+def _steps_per_epoch(trainer: Any, engine: TorchEngine) -> int | None:
     batches = trainer.num_training_batches
     if math.isinf(batches):
         return None

@@ -2,18 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from mlrun.engines.torch.arrays import convert_module, to_numpy
+from mlrun.engines.torch.engine import TorchEngine
 from mlrun.engines.torch.trainer import lightning_for
 from mlrun.graph import State
-from mlrun.tasks.lightning.loaders import defines
+from mlrun.tasks.datamodules import defines
 from mlrun.training.settings import TrainerSettings
-
-if TYPE_CHECKING:
-    from mlrun.engines.torch.engine import TorchEngine
 
 
 @dataclass
@@ -39,7 +37,7 @@ class Project:
     def weights(self) -> State:
         return weights_of(self.module.state_dict())
 
-    def trainer_arguments(self, engine: "TorchEngine", trainer: TrainerSettings) -> dict[str, Any]:
+    def trainer_arguments(self, engine: TorchEngine, trainer: TrainerSettings) -> dict[str, Any]:
         arguments = {
             "accelerator": engine.accelerator,
             "precision": engine.precision or ("64-true" if self.dtype == "float64" else "32-true"),

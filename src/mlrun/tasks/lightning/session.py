@@ -3,14 +3,14 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from mlrun.data.dataset import flatten, nest
 from mlrun.data.source import Microbatch
 from mlrun.engines.torch.attributes import Attributes
-from mlrun.engines.torch.devices import reseed, snapshot, to_tensor
+from mlrun.engines.torch.devices import reseed
+from mlrun.engines.torch.engine import TorchEngine
 from mlrun.engines.torch.trainer import make_callbacks, mixed, running
 from mlrun.errors import InputError
 from mlrun.graph import Arrays, State
@@ -21,16 +21,14 @@ from mlrun.tasks.lightning.project import Project, keep_dtypes
 from mlrun.tasks.lightning.records import Records
 from mlrun.tasks.lightning.strategy import strategy_for
 from mlrun.tasks.lightning.watching import watch_objects
+from mlrun.tasks.task import Unsupported
 from mlrun.training.engine import Session, Stepping
 from mlrun.training.loop import Loop, ScoringInterrupted
 from mlrun.training.settings import TrainerSettings
 
-if TYPE_CHECKING:
-    from mlrun.engines.torch.engine import TorchEngine
-
 
 class LightningSession(Session):
-    def __init__(self, engine: "TorchEngine", project: Project, state: State, device: torch.device) -> None:
+    def __init__(self, engine: TorchEngine, project: Project, state: State, device: torch.device) -> None:
         self._engine, self._device = engine, device
         self._project = project
         self._store = Store(self._project, state)
@@ -57,7 +55,7 @@ class LightningSession(Session):
                 bridge.save_final()
         self._trained, self._ending = bridge.replay.watched["objects"], self._store.ending()
 
-    def score(self, split: str) -> dict[str, float]:
+    def evaluate(self, split: str) -> dict[str, float]:
         """What the module logs over its `val` or `test` loader."""
         project, records, part = self._project, self._records(), self._store.own_part()
         trained = part and part["now"]["objects"]
@@ -82,20 +80,10 @@ class LightningSession(Session):
         return records.pending.get(split, {})
 
     def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
-        """The module's `forward`, whatever the mode: its losses exist only within its steps."""
-        module = self._project.module.to(self._device)
-        x = nest("x", {name: to_tensor(array, self._device) for name, array in batch.arrays.items()})
-        modes = {each: each.training for each in module.modules()}
-        try:
-            with torch.no_grad():
-                output = module.eval()(**x) if isinstance(x, dict) else module.eval()(x)
-        finally:
-            for each, training in modes.items():
-                each.training = training
-        return {name: snapshot(each) for name, each in flatten("prediction", output).items() if torch.is_tensor(each)}
+        raise Unsupported("A LightningModule computes its losses itself, in its steps.")
 
     def gradients(self, batch: Microbatch) -> tuple[Arrays, Arrays]:
-        raise InputError("A LightningModule computes its gradients itself, in training_step.")
+        raise Unsupported("A LightningModule computes its gradients itself, in training_step.")
 
     def state(self) -> State:
         """As last saved or loaded."""

@@ -1,18 +1,16 @@
 """Lightning's own strategies, over the ranks and the process group that mlrun has set up."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from mlrun.engines.torch.engine import TorchEngine
 from mlrun.engines.torch.ranks import RANKS
 from mlrun.engines.torch.trainer import mixed, plain_environment
 from mlrun.tasks.lightning.workers import KeepingWorkers
 
-if TYPE_CHECKING:
-    from mlrun.engines.torch.engine import TorchEngine
 
-
-def strategy_for(pl: Any, engine: "TorchEngine", device: torch.device, seed: int) -> dict[str, Any]:
+def strategy_for(pl: Any, engine: TorchEngine, device: torch.device, seed: int) -> dict[str, Any]:
     """Trainer arguments."""
     if RANKS.get().size == 1:
         return {"strategy": mixed(KeepingWorkers, pl.strategies.SingleDeviceStrategy)(device)}

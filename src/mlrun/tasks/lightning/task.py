@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from mlrun.checks.report import Report
 from mlrun.config.schema import Config, Target, load_config
 from mlrun.data.dataset import DataRequest, Dataset
 from mlrun.data.keys import Key
@@ -25,12 +26,14 @@ from mlrun.nn.metrics import METRICS
 from mlrun.optim.schedules import Mode
 from mlrun.settings import SettingError
 from mlrun.tasks.building import build_model, choose_engine, starting_weights, with_callbacks
-from mlrun.tasks.kinds import is_datamodule
-from mlrun.tasks.lightning.loaders import Loaders, defines
+from mlrun.tasks.datamodules import defines
+from mlrun.tasks.kinds import LIGHTNING, is_datamodule
+from mlrun.tasks.lightning.loaders import Loaders
 from mlrun.tasks.lightning.probe import Findings, probe
 from mlrun.tasks.lightning.project import Project
 from mlrun.tasks.lightning.session import LightningSession
-from mlrun.tasks.task import Task
+from mlrun.tasks.loading import TaskParts, read_data
+from mlrun.tasks.task import CANNOT_CHECK, Examine, Task
 from mlrun.tasks.user_data import UserData, call_data
 from mlrun.training.engine import Session
 from mlrun.training.loop import Loop, LoopSettings
@@ -69,7 +72,7 @@ class _LoaderSizes:
 
 @dataclass(frozen=True, kw_only=True)
 class LightningTask(Task):
-    tier = "lightning"
+    kind = LIGHTNING
     state_is_complete = False  # `setup` may make layers
     engine: TorchEngine
     project: Project
@@ -80,9 +83,15 @@ class LightningTask(Task):
         with occupying(self.engine) as device:
             yield LightningSession(self.engine, self.project, state, device)
 
-    def evaluate(self, session: Session, split: str, loop: Loop | None = None) -> dict[str, float]:
+    def evaluate(self, session: Session, split: str, loop: Loop | None = None, watch: Any = None) -> dict[str, float]:
         assert isinstance(session, LightningSession)  # which knows the Loop that it has fitted
-        return session.score(split)
+        return session.evaluate(split)
+
+    @users_code(CANNOT_CHECK)
+    def check_gradients(self, examine: Examine) -> Report:
+        from mlrun.tasks.lightning.gradcheck import examine_lightning
+
+        return examine_lightning(self.project, self.engine, examine)
 
     def settings(self) -> dict[str, Any]:
         return {key: value for key, value in super().settings().items() if key not in _DECIDED_IN}
@@ -91,7 +100,7 @@ class LightningTask(Task):
         config, settings, found = self.config, self.loop_settings, self.found
         steps = settings.total_steps
         count = steps / found.steps_per_epoch if found.steps_per_epoch else None
-        epochs = f"{count:.4g} epoch{'s' * (count != 1)}, " if count else ""
+        epochs = f"{count:.4g} {'epoch' if count == 1 else 'epochs'}, " if count else ""
         named = config.data if isinstance(config.data, Target) else config.data.name
         data = "the module's own" if self.project.datamodule is None else named
         return {
@@ -106,19 +115,22 @@ class LightningTask(Task):
         }
 
 
-def lightning_task(config: Config, known: dict[str, Any], fresh: bool, own: UserData | None) -> LightningTask:
-    """`own` is what the `data` section gave, if it names the user's code."""
-    engine = choose_engine(config, "torch")
+def lightning_task(parts: TaskParts) -> LightningTask:
+    config, runtime, user_data = parts.config, parts.runtime, parts.user_data
+    engine = choose_engine(config, LIGHTNING.default_engine)
     if not isinstance(engine, TorchEngine):
         raise SettingError("engine", f"is {engine.name}, which cannot run a LightningModule. Use engine=torch.")
     defaults = load_config(None)[0]
     _refuse_overridden(config, defaults)
-    data = None if own and is_datamodule(own.returned) else _load(config, own, known)
+    data = None
+    if not (user_data and is_datamodule(user_data.returned)):
+        data = read_data(config, user_data, DataRequest(config.dtype, None, own_loss=True))
+        runtime |= {"data:input_shape": data.input_shape, "data:num_outputs": data.num_outputs}
     trainer = config.trainer
     sized = dataclasses.replace(trainer, epochs=trainer.epochs or (None if trainer.max_steps else _EPOCHS))
 
     with tempfile.TemporaryDirectory() as scratch:
-        rehearsal = known | {"run:dir": scratch}
+        rehearsal = runtime | {"run:dir": scratch}
         module = build_model(config, rehearsal)
         if data and config.data == defaults.data and defines(module, "train_dataloader"):
             data = None
@@ -126,20 +138,19 @@ def lightning_task(config: Config, known: dict[str, Any], fresh: bool, own: User
             sized = trainer.sized_for(len(data.splits["train"]))
         _refuse_unusable(config, module, data)
         config = dataclasses.replace(config, engine=engine, trainer=sized)
-        equipped = with_callbacks(engine, rehearsal)
-        assert isinstance(equipped, TorchEngine)
-        equipped.check_dtype(config.dtype)
-        check_extras(equipped)
+        probing = with_callbacks(engine, rehearsal)
+        probing.check_dtype(config.dtype)
+        check_extras(probing)
         with users_code("The LightningModule cannot take a first step"):
-            found = probe(_project(config, module, data, own, rehearsal), equipped, sized)
+            found = probe(_project(config, module, data, user_data, rehearsal), probing, sized)
     if found.steps_per_epoch is None and not sized.max_steps:
         raise SettingError("trainer.max_steps", "is needed, since the training loader has no length. Set it.")
 
-    own = call_data(config.data, known) if data is None and isinstance(config.data, Target) else own
-    project = _project(config, build_model(config, known), data, own, known)
+    user_data = call_data(config.data, runtime) if data is None and isinstance(config.data, Target) else user_data
+    project = _project(config, build_model(config, runtime), data, user_data, runtime)
     splits = tuple(split for split in ("val", "test") if project.has_split(split))
-    for key in ("max_val_batches", "validate_every_steps", "validate_every_epochs") if "val" not in splits else ():
-        if getattr(sized, key):
+    for key in ("max_val_batches", "validate_every_steps", "validate_every_epochs"):
+        if getattr(sized, key) and "val" not in splits:
             raise SettingError(f"trainer.{key}", "does nothing, since the module has no validation. Remove it.")
     monitor, mode = _monitor(config, found.logged)
     project.train_batch, project.monitored = found.batch, found.logged.get(monitor or "")
@@ -151,50 +162,31 @@ def lightning_task(config: Config, known: dict[str, Any], fresh: bool, own: User
             "To train it without, call its eval() in on_train_start.",
             " and ".join(found.woken),
         )
-    config, state = starting_weights(config, project.weights(), fresh, project.module)
+    config, state = starting_weights(config, project.weights(), parts.fresh, project.module)
     trainable = tuple(f"model/{path}" for path, each in project.module.named_parameters() if each.requires_grad)
-    equipped = with_callbacks(engine, known)
-    assert isinstance(equipped, TorchEngine)
+    engine = with_callbacks(engine, runtime)
     per_epoch = found.steps_per_epoch or sized.max_steps
     assert per_epoch
     settings = LoopSettings(config.trainer, per_epoch, sized.total_steps(per_epoch), splits, monitor, mode, trainable)
     seen = data or _LoaderSizes(rows=found.rows, steps_per_epoch=found.steps_per_epoch)
     return LightningTask(
-        config=config, engine=equipped, data=seen, loop_settings=settings, state=state, project=project, found=found
+        config=config, engine=engine, data=seen, loop_settings=settings, state=state, project=project, found=found
     )
 
 
-def _load(config: Config, own: UserData | None, known: dict[str, Any]) -> Dataset:
-    wanted = DataRequest(config.dtype, None, own_loss=True)
-    if own:
-        data = own.dataset(wanted)
-    else:
-        assert not isinstance(config.data, Target)
-        data = config.data.load(wanted)
-    known |= {"data:input_shape": data.input_shape, "data:num_outputs": data.num_outputs}
-    return data
-
-
 def _project(
-    config: Config, module: Any, data: Dataset | None, own: UserData | None, known: Mapping[str, Any]
+    config: Config, module: Any, data: Dataset | None, user_data: UserData | None, runtime: Mapping[str, Any]
 ) -> Project:
-    datamodule = own.returned if own and data is None else None
+    datamodule = user_data.returned if user_data and data is None else None
     if data:
         assert isinstance(config.engine, TorchEngine)
         trainer, processes = config.trainer, config.engine.processes
         assert trainer.batch_size
         if trainer.batch_size % processes:
             raise SettingError("trainer.batch_size", f"must divide evenly among {processes} devices. Change it.")
-        kind = mixed(Loaders, lightning_for([module]).LightningDataModule)
-        datamodule = kind(
-            data,
-            config.seed,
-            trainer.batch_size // processes,
-            trainer.shuffle is not False,
-            bool(trainer.drop_last),
-            own.workers if own else 0,
-        )
-    return Project(module, datamodule, config.seed, config.dtype, Path(known["run:dir"], "lightning").absolute())
+        loaders = mixed(Loaders, lightning_for([module]).LightningDataModule)
+        datamodule = loaders(data, config, trainer.batch_size // processes, user_data.workers if user_data else 0)
+    return Project(module, datamodule, config.seed, config.dtype, Path(runtime["run:dir"], "lightning").absolute())
 
 
 def _refuse_overridden(config: Config, defaults: Config) -> None:
@@ -218,7 +210,7 @@ def _refuse_unusable(config: Config, module: Any, data: Dataset | None) -> None:
     if data and "w" in data.splits["train"].take(np.zeros(1, int), Key(config.seed, "train", 0, 0)):
         raise SettingError(
             "data",
-            "has sample weights, but a LightningModule gets (x, y) batches and computes its own loss. "
+            "has sample weights, but a LightningModule gets (x, y) batches and computes its user_data loss. "
             "Remove them, or yield them from a loader of your own.",
         )
     if data is None and (trainer.batch_size or trainer.drop_last or trainer.shuffle is False):

@@ -10,7 +10,7 @@ import numpy as np
 from mlrun.autograd import Tensor, no_grad, where
 from mlrun.autograd.context import FLOAT, MODULE_PATH, setting
 from mlrun.autograd.tracing import Tracer, trace
-from mlrun.data.dataset import flatten, nest
+from mlrun.data.dataset import nest
 from mlrun.data.keys import reseed_globals, uniform_rows
 from mlrun.data.source import Microbatch
 from mlrun.graph import Arrays, Graph, State
@@ -19,8 +19,9 @@ from mlrun.nn.losses import CROSS_ENTROPIES
 from mlrun.nn.module import PATHS
 from mlrun.nn.normalization import LEFTOVER_ROW
 from mlrun.nn.random import NOISE
+from mlrun.tasks.calling import Loss, call_model, predictions
 from mlrun.training.modes import kept_in_eval, set_mode
-from mlrun.training.terms import Reducer, apply_loss, is_plain_mean, objective, split_own_loss
+from mlrun.training.terms import Reducer, is_plain_mean, objective
 
 Declare = Callable[[str, Tensor], Tensor]
 
@@ -28,9 +29,7 @@ Declare = Callable[[str, Tensor], Tensor]
 class Forward:
     """Without a `loss`, the model computes its own."""
 
-    def __init__(
-        self, model: Module, loss: Callable[[Any, Any], Any] | None, dtype: str, ignore_index: int | None = None
-    ) -> None:
+    def __init__(self, model: Module, loss: Loss | None, dtype: str, ignore_index: int | None = None) -> None:
         self.model, self.loss, self.dtype = model.to(dtype), loss, np.dtype(dtype)
         self.parameters = {f"model/{path}": tensor for path, tensor in model.named_parameters()}
         self._buffers = {f"model/{path}": (owner, name) for path, owner, name in model._buffer_places()}
@@ -76,23 +75,13 @@ class Forward:
         set_mode(self.model, mode == "train", self._kept_in_eval)
         means: list[tuple[Tensor, Tensor]] = []
         with self._surroundings(batch, declare) as written, setting(CROSS_ENTROPIES, means):
-            if self.loss is None:
-                given = () if y is None else (y,)
-                terms, output = split_own_loss(
-                    self.model(*given, **x) if isinstance(x, dict) else self.model(x, *given)
-                )
-            else:
-                output = self.model(**x) if isinstance(x, dict) else self.model(x)
-                terms = {} if mode == "predict" else apply_loss(self.loss, output, y)
+            terms, output = call_model(self.model, self.loss, x, y, mode, contextlib.nullcontext())
             outputs = {} if mode == "predict" else self._terms(terms, inputs, means)
         if written and mode != "train":
             raise ValueError(f"{next(iter(written))} is written while evaluating. Write it only `if self.training`.")
         if mode == "train":
             outputs |= objective(outputs, inputs["weight"])
-        for name, value in flatten("prediction", tuple(output) if isinstance(output, list) else output).items():
-            if isinstance(value, Tensor) and value.shape[:1] == (batch.rows,):
-                outputs[name] = value
-        return outputs | written
+        return outputs | predictions(output, Tensor, batch.rows) | written
 
     @contextlib.contextmanager
     def _surroundings(self, batch: Microbatch, declare: Declare) -> Iterator[dict[str, Tensor]]:

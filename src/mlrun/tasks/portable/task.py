@@ -1,34 +1,37 @@
 """The Task of a portable model: traced into a Program, or with `engine.trace=false` run as Python on NumPy."""
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from mlrun import nn
 from mlrun.autograd import Tensor
+from mlrun.checks.report import Report
 from mlrun.config.schema import Config, Target
 from mlrun.data.dataset import SPLITS
 from mlrun.data.source import Batches, Microbatch
 from mlrun.engines.numpy.engine import NumpyEngine
 from mlrun.errors import users_code
-from mlrun.graph import Program, State, UpdateProgram
+from mlrun.graph import Program, State
 from mlrun.optim.rules import Rule
-from mlrun.optim.update import Update
 from mlrun.settings import SettingError
-from mlrun.tasks.batched import Batched, Compiled, sample_of
+from mlrun.tasks.batched import Compiled, sample_of, with_batches
 from mlrun.tasks.building import starting_weights, with_cycled_momentum
+from mlrun.tasks.kinds import PORTABLE
+from mlrun.tasks.loading import TaskParts
 from mlrun.tasks.loss_checks import LossProbe, require_rows_apart
 from mlrun.tasks.portable.eager import EagerSession
 from mlrun.tasks.portable.forward import Forward
 from mlrun.tasks.portable.tracing import traced_program, untraced_program
-from mlrun.tasks.task import SteppedTask
+from mlrun.tasks.task import BATCH_STATISTICS, CANNOT_CHECK, Examine, SteppedTask, Unsupported
 from mlrun.training.engine import Session
 from mlrun.training.stackable import stack_key, stack_limit
 
 
 @dataclass(frozen=True, kw_only=True)
 class PortableTask(SteppedTask):
-    tier = "portable"
+    kind = PORTABLE
     forward: Forward
 
     def __post_init__(self) -> None:
@@ -56,39 +59,61 @@ class PortableTask(SteppedTask):
             with self.engine.running(()):
                 yield EagerSession(self.feed.program, self.forward, state)
 
+    @users_code(CANNOT_CHECK)
+    def check_gradients(self, examine: Examine) -> Report:
+        from mlrun.tasks.portable.gradcheck import GraphSubject, UntracedSubject
 
-def portable_task(parts: Batched) -> PortableTask:
+        batch, trainable = self.feed.source.draw(0).microbatches[0], self.feed.program.trainable
+        with self.open(self.state) as session:
+            if not self.program:
+                return examine(UntracedSubject(self.forward, self.state, batch, trainable))
+            subject = GraphSubject(self.program.train[batch.rows], self.state, batch, trainable, session)
+            subject.unreached = self.program.unused
+            return examine(subject)
+
+    def require_other_engines(self) -> None:
+        if not self.program or any(node.custom for graph in self.program.train.values() for node in graph.nodes):
+            raise Unsupported("Only NumPy runs a model that is not traced, or that has a custom Function.")
+
+    def comparing_microbatches(self) -> contextlib.AbstractContextManager[None]:
+        program = self.feed.program
+        normalizes = any(node.op == "batch_norm" for graph in program.graphs("train").values() for node in graph.nodes)
+        if normalizes or any(name.startswith("written/") for name in program.update.inputs):
+            raise Unsupported(BATCH_STATISTICS)
+        return contextlib.nullcontext()
+
+
+def portable_task(given: TaskParts) -> PortableTask:
+    parts = with_batches(given, PORTABLE)
     forward = Forward(parts.model, parts.loss, parts.config.dtype, parts.source.data.ignore_index)
     config, weights = starting_weights(parts.config, forward.weights(), parts.fresh, parts.model)
-    compiled = _compile(forward, weights, parts.source, with_cycled_momentum(config), parts.engine.traces)
+    compiled = _compile(forward, weights, parts.source, config, parts.engine.traces)
     return PortableTask(**parts.task_fields(config, compiled), forward=forward)
 
 
-def _compile(forward: Forward, weights: State, source: Batches, config: Config, trace: bool) -> Compiled:
+def optimizer_rule(config: Config) -> Rule:
     for section in ("optimizer", "scheduler"):
         if isinstance(getattr(config, section), Target):
             raise SettingError(f"{section}._target_", f"is only for a torch.nn.Module. Name one of mlrun's {section}s.")
-    assert isinstance(config.optimizer, Rule)
+    rule = with_cycled_momentum(config).optimizer
+    assert isinstance(rule, Rule)
+    return rule
+
+
+def _compile(forward: Forward, weights: State, source: Batches, config: Config, trace: bool) -> Compiled:
+    rule, trainer = optimizer_rule(config), config.trainer
     source.filled, forward.row_is_leftover = _fillable(forward, config), source.microbatch_size > 1
     with users_code("The model cannot run on a batch of this data"):
         batch = source.draw(0).microbatches[0]
         # This also gives the model its starting weights.
-        sample = sample_of(
-            batch,
-            forward.run("train", weights, batch)[0],
-            None if forward.predicted is None else forward.predicted.data,
-        )
+        outputs = forward.run("train", weights, batch)[0]
+        sample = sample_of(batch, outputs, None if forward.predicted is None else forward.predicted.data)
         if forward.count_is_inferred:
             if loss := forward.loss:
                 require_rows_apart(lambda output, y: loss(Tensor(output), Tensor(y)), sample)
             LossProbe(lambda part: forward.run("eval", weights, part)[0], source).check()
-        built: tuple[UpdateProgram, Update, State]
-        if trace:
-            built = traced_program(
-                forward, lambda mode: _samples(source, mode, config), config.optimizer, config.trainer
-            )
-        else:
-            built = untraced_program(forward, config.optimizer, config.trainer)
+        samples = functools.partial(_samples, source, config)
+        built = traced_program(forward, samples, rule, trainer) if trace else untraced_program(forward, rule, trainer)
     return Compiled(*built, sample)
 
 
@@ -100,7 +125,7 @@ def _fillable(forward: Forward, config: Config) -> tuple[str, ...]:
     return ("val", "test") if normalizes else SPLITS
 
 
-def _samples(source: Batches, mode: str, config: Config) -> Iterator[tuple[Microbatch, Microbatch]]:
+def _samples(source: Batches, config: Config, mode: str) -> Iterator[tuple[Microbatch, Microbatch]]:
     """For each size of microbatch that `mode` meets, two of that size with different rows."""
     picks = source.picks(0)
     if mode == "train":

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from mlrun import autograd
 from mlrun.autograd.tracing import Tracer, trace
-from mlrun.data.dataset import flatten, nest
+from mlrun.data.dataset import nest
 from mlrun.data.source import Microbatch
 from mlrun.engines.torch.arrays import convert_module, input_dtype, to_numpy
 from mlrun.engines.torch.attributes import Attributes
@@ -20,18 +21,17 @@ from mlrun.engines.torch.devices import reseed, to_tensor
 from mlrun.engines.torch.lowering import Lowered, Tensors
 from mlrun.engines.torch.torch_optimizer import TorchOptimizerSpec
 from mlrun.graph import State
+from mlrun.tasks.calling import Loss, call_model, predictions
 from mlrun.tasks.torch.counting import Counting
 from mlrun.training.modes import kept_in_eval, set_mode
 from mlrun.training.scores import main_output
-from mlrun.training.terms import Reducer, Weighted, apply_loss, is_plain_mean, named_terms, objective, split_own_loss
+from mlrun.training.terms import Reducer, Weighted, is_plain_mean, named_terms, objective
 
 
 class UserModule:
     """Without a `loss`, the module computes its own."""
 
-    def __init__(
-        self, module: torch.nn.Module, loss: Callable[[Any, Any], Any] | None, dtype: str, ignore_index: int | None
-    ) -> None:
+    def __init__(self, module: torch.nn.Module, loss: Loss | None, dtype: str, ignore_index: int | None) -> None:
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.module, self.loss, self.own = convert_module(module, self.dtype), loss, TorchOptimizerSpec()
         if isinstance(loss, torch.nn.Module):
@@ -77,30 +77,24 @@ class UserModule:
             set_mode(self.module, mode == "train", self._kept_in_eval)
         # Copies, since the user's code may write to its inputs.
         inputs = {name: to_tensor(np.array(array), self.device) for name, array in batch.arrays.items()}
-        x, y = self._as_model_takes(inputs, "x"), nest("y", inputs)
         reseed(self.device, *batch.key, "forward")
         counting = Counting(self.follows_means)
         watching = counting if self.count_is_inferred and mode != "predict" else contextlib.nullcontext()
         with self._surroundings(instead) as written, self._leftover_norms(mode, batch):
-            if self.loss is None:
-                given = () if y is None else (self._as_model_takes(inputs, "y"),)
-                with watching:
-                    returned = self._call(*given, **x) if isinstance(x, dict) else self._call(x, *given)
-                terms, output = split_own_loss(returned)
-            else:
-                output = self._call(**x) if isinstance(x, dict) else self._call(x)
-                with watching:
-                    terms = {} if mode == "predict" else apply_loss(self.loss, output, y)
-        outputs = {} if mode == "predict" else self._terms(terms, inputs, counting)
-        for name, value in flatten("prediction", tuple(output) if isinstance(output, list) else output).items():
-            if isinstance(value, Tensor) and value.shape[:1] == (batch.rows,):
-                outputs[name] = value
+            terms, predicted = self.call(mode, inputs, watching)
+        outputs = predicted if mode == "predict" else self._terms(terms, inputs, counting) | predicted
         if mode == "train":
             outputs |= objective(outputs, inputs["weight"]) | written
             # A mean over nothing is NaN, and so may its gradient be.
             if "divisor" in outputs and not isinstance(terms, Weighted) and not outputs["divisor"]:
                 outputs["objective"] = outputs["objective"].detach()
         return outputs
+
+    def call(self, mode: str, inputs: Tensors, around_loss: AbstractContextManager[Any]) -> tuple[Any, Tensors]:
+        """The loss terms and the predictions. It does nothing but call the module, so torch can export it."""
+        y = self._as_model_takes(inputs, "y") if self.loss is None else nest("y", inputs)
+        terms, output = call_model(self._call, self.loss, self._as_model_takes(inputs, "x"), y, mode, around_loss)
+        return terms, predictions(output, Tensor, inputs["weight"].shape[0])
 
     def _terms(self, returned: Any, inputs: Tensors, counting: Counting) -> Tensors:
         observed = None if isinstance(returned, Weighted) else counting.count_of(named_terms(returned)["loss"])
@@ -123,8 +117,8 @@ class UserModule:
         self._input_dtype = input_dtype(self.module, self.dtype)
 
     def _watch_attributes(self) -> None:
-        roots = {"model": self.module} | ({} if isinstance(self.loss, BuiltInLoss | None) else {"loss": self.loss})
-        self.attributes = Attributes(roots, skip=lambda owner, name, value: name == "training")
+        self.roots = {"model": self.module} | ({} if isinstance(self.loss, BuiltInLoss | None) else {"loss": self.loss})
+        self.attributes = Attributes(self.roots, skip=lambda owner, name, value: name == "training")
 
     def _buffers(self) -> Tensors:
         return {name: getattr(*place) for name, place in self._buffer_places.items()}
@@ -168,14 +162,14 @@ class UserModule:
                 written[name] = getattr(*self._buffer_places[name]).detach()
                 setattr(*self._buffer_places[name], tensor)
         for name, tensor in written.items():
-            if tensor.shape != buffers[name].shape:
+            if self._mode != "predict" and tensor.shape != buffers[name].shape:
                 raise ValueError(f"the buffer {name} changes shape. If it is a cache, register it as not persistent.")
 
 
 class BuiltInLoss:
     """One of mlrun's losses on torch tensors. It is traced for each shape, so that it is written only once."""
 
-    def __init__(self, per_example: Callable[[Any, Any], Any], dtype: str) -> None:
+    def __init__(self, per_example: Loss, dtype: str) -> None:
         self._per_example, self._dtype = per_example, dtype
         self._lowered = functools.lru_cache(256)(self._lower)
 

@@ -24,13 +24,13 @@ _UNKNOWN = (
 _HORIZONS = ("T_max", "T_0", "total_iters", "step_size", "milestones")
 
 
-def own_scheduler(
-    target: Target, optimizer: torch.optim.Optimizer, known: Mapping[str, Any], epochs: int | None
+def torch_scheduler(
+    target: Target, optimizer: torch.optim.Optimizer, runtime: Mapping[str, Any], epochs: int | None
 ) -> TorchOptimizerSpec:
     """`epochs` is the length of a new run. One that has begun is not asked for its interval."""
     keys = {**target.keys, "_partial_": True}
     asked = check(Literal["step", "epoch"] | None, keys.pop("interval", None), "scheduler.interval", {})
-    make = instantiate(Target(keys), "scheduler", known)
+    make = instantiate(Target(keys), "scheduler", runtime)
     with users_code(f"scheduler: {target} failed"):
         scheduler = make(optimizer)
     if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):

@@ -5,13 +5,14 @@ import dataclasses
 import inspect
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from mlrun.checks.report import Report
 from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import instantiate
 from mlrun.data.source import Batches, Microbatch
@@ -26,12 +27,15 @@ from mlrun.graph import Arrays, State
 from mlrun.optim.rules import SGD, Rule
 from mlrun.optim.schedules import OneCycle
 from mlrun.settings import SettingError
-from mlrun.tasks.batched import Batched, Compiled, sample_of
+from mlrun.tasks.batched import Compiled, sample_of, with_batches
 from mlrun.tasks.building import starting_weights, with_cycled_momentum
+from mlrun.tasks.calling import Loss
+from mlrun.tasks.kinds import TORCH
+from mlrun.tasks.loading import TaskParts
 from mlrun.tasks.loss_checks import LossProbe, require_rows_apart
-from mlrun.tasks.task import SteppedTask
+from mlrun.tasks.task import BATCH_STATISTICS, CANNOT_CHECK, Examine, SteppedTask, Unsupported
 from mlrun.tasks.torch.module import BuiltInLoss, UserModule
-from mlrun.tasks.torch.schedulers import own_scheduler
+from mlrun.tasks.torch.schedulers import torch_scheduler
 from mlrun.tasks.torch.session import ModuleSession
 from mlrun.training.engine import Session
 from mlrun.training.modes import carried_buffers
@@ -45,7 +49,7 @@ _CANNOT_RUN = "The model cannot run on a batch of this data"
 
 @dataclass(frozen=True, kw_only=True)
 class TorchTask(SteppedTask):
-    tier = "torch"
+    kind = TORCH
     engine: TorchEngine
     module: UserModule
 
@@ -57,21 +61,46 @@ class TorchTask(SteppedTask):
         with occupying(self.engine) as device:
             yield ModuleSession(self.engine, self.feed.program, self.module, state, device)
 
+    @users_code(CANNOT_CHECK)
+    def check_gradients(self, examine: Examine) -> Report:
+        from mlrun.tasks.torch.gradcheck.subject import ModuleSubject
+
+        module, batch = self.module, self.feed.source.draw(0).microbatches[0]
+        with self.open(self.state):
+            parameters = {name: module.parameters[name] for name in self.feed.program.trainable}
+            return examine(ModuleSubject(module.roots, parameters, lambda: module.run("train", batch, {})["objective"]))
+
+    def comparing_microbatches(self) -> contextlib.AbstractContextManager[Any]:
+        from mlrun.tasks.torch.gradcheck.widening import Widening
+
+        module, batch = self.module, self.feed.source.draw(0).microbatches[0]
+        if any(module.parameters[name].dtype in HALVES for name in self.feed.program.trainable):
+            raise Unsupported("The model trains weights in half precision, which round each microbatch's gradient.")
+        module.attributes.restore(None, module.device)
+        outputs, before = module.run("train", batch, {}), module.tensors()
+        if any(name in before and not each.equal(before[name]) for name, each in outputs.items()):
+            raise Unsupported(BATCH_STATISTICS)
+        if changed := module.attributes.changed():
+            raise Unsupported(f"The model keeps state in {changed[0]}, which passes from each microbatch to the next.")
+        reseeded = batch._replace(key=batch.key._replace(step=1))
+        if module.run("train", reseeded, {})["objective"] != outputs["objective"]:
+            raise Unsupported("The model draws noise from torch, which is seeded for each microbatch.")
+        return Widening(noting=False)
+
     def _schedule_name(self) -> str:
-        own = self.module.own
-        return f"{self.config.scheduler} by {own.interval}" if own.scheduler else super()._schedule_name()
+        spec = self.module.own
+        return f"{self.config.scheduler} by {spec.interval}" if spec.scheduler else super()._schedule_name()
 
 
-def torch_task(parts: Batched) -> TorchTask:
-    module = _wrap(parts.model, parts.loss, parts.source, parts.config, parts.source.data.ignore_index)
+def torch_task(given: TaskParts) -> TorchTask:
+    parts = with_batches(given, TORCH)
+    module = _wrap(parts.model, parts.loss, parts.source, parts.config)
     config, weights = starting_weights(parts.config, module.weights(), parts.fresh, parts.model)
-    compiled = _compile(module, weights, parts.source, with_cycled_momentum(config), parts.known, parts.fresh)
+    compiled = _compile(module, weights, parts.source, with_cycled_momentum(config), parts.runtime, parts.fresh)
     return TorchTask(**parts.task_fields(config, compiled, module.own.plateau_mode), module=module)
 
 
-def _wrap(
-    model: Any, loss: Callable[[Any, Any], Any] | None, source: Batches, config: Config, ignore_index: int | None
-) -> UserModule:
+def _wrap(model: Any, loss: Loss | None, source: Batches, config: Config) -> UserModule:
     if not isinstance(config.engine, TorchEngine):
         raise SettingError("engine", "must be torch for a torch.nn.Module. Use engine=torch.")
     if isinstance(loss, torch.nn.Module) and any(each.requires_grad for each in loss.parameters()):
@@ -79,14 +108,14 @@ def _wrap(
     if loss is not None and not isinstance(config.loss, Target):
         loss = BuiltInLoss(loss, config.dtype)
     with users_code(_CANNOT_RUN):
-        module = UserModule(model, loss, config.dtype, ignore_index)
+        module = UserModule(model, loss, config.dtype, source.data.ignore_index)
         module.row_is_leftover = source.microbatch_size > 1
         module.materialize(source.draw(0).microbatches[0])
     return module
 
 
 def _compile(
-    module: UserModule, weights: State, source: Batches, config: Config, known: Mapping[str, Any], fresh: bool
+    module: UserModule, weights: State, source: Batches, config: Config, runtime: Mapping[str, Any], fresh: bool
 ) -> Compiled:
     assert isinstance(config.engine, TorchEngine)
     with users_code(_CANNOT_RUN), occupying(config.engine) as device, autocast(config.engine, device):
@@ -95,7 +124,7 @@ def _compile(
         sample = _rehearse(module, source, weights, config.engine)
         module.attributes.restore(None, device)
     trained = {name: tensor.requires_grad for name, tensor in module.parameters.items()}
-    optimizer, sample_optimizer = _own_optimizer(config, module, known)
+    optimizer, sample_optimizer = _torch_optimizer(config, module, runtime)
     rule = config.optimizer if isinstance(config.optimizer, Rule) else SGD(lr=float(sample_optimizer.defaults["lr"]))
     update = plan_update(rule, config.trainer, weights, trained, [name for name in weights if name not in trained])
     for path in {name.removeprefix("model/") for name in trained} - update.trained.keys():
@@ -108,7 +137,7 @@ def _compile(
     parts = TorchOptimizerSpec()
     if isinstance(config.scheduler, Target):
         epochs = math.ceil(config.trainer.total_steps(source.steps_per_epoch) / source.steps_per_epoch)
-        parts = own_scheduler(config.scheduler, sample_optimizer, known, epochs if fresh else None)
+        parts = torch_scheduler(config.scheduler, sample_optimizer, runtime, epochs if fresh else None)
     module.own = dataclasses.replace(parts, optimizer=optimizer, update=update)
     program, state = update_program(update, weights, config.dtype)
     return Compiled(program, update, state, sample)
@@ -166,14 +195,14 @@ def _probe_loss(module: UserModule, source: Batches, sample: Arrays, engine: Tor
     probe.check()
 
 
-def _own_optimizer(config: Config, module: UserModule, known: Mapping[str, Any]) -> tuple[Any, Any]:
+def _torch_optimizer(config: Config, module: UserModule, runtime: Mapping[str, Any]) -> tuple[Any, Any]:
     """The function that makes the user's optimizer, if there is one, and an optimizer to try their scheduler on."""
     if not isinstance(config.optimizer, Target):
         # Only where it is needed, since a first torch optimizer takes a second to import the compiler.
         return None, rate_holder(config.optimizer.lr) if isinstance(config.scheduler, Target) else None
     if isinstance(config.scheduler, OneCycle) and config.scheduler.cycle_momentum:
         raise SettingError("scheduler.cycle_momentum", "acts only on mlrun's optimizers. Set it to false.")
-    make = instantiate(Target({**config.optimizer.keys, "_partial_": True}), "optimizer", known)
+    make = instantiate(Target({**config.optimizer.keys, "_partial_": True}), "optimizer", runtime)
     with users_code(f"optimizer: {config.optimizer} failed"):
         optimizer = make([each for each in module.parameters.values() if each.requires_grad])
     if not isinstance(optimizer, torch.optim.Optimizer) or "lr" not in optimizer.defaults:

@@ -4,38 +4,39 @@ import dataclasses
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 
 from mlrun import nn
 from mlrun.autograd import Tensor
 from mlrun.autograd.context import FLOAT, setting
+from mlrun.checks.report import Report
 from mlrun.config.options import option_class
 from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import instantiate
-from mlrun.data.holdout import DataSettings
 from mlrun.data.keys import reseed_globals
 from mlrun.data.source import Microbatch
 from mlrun.errors import InputError, users_code
 from mlrun.graph import State, UpdateProgram
 from mlrun.models.programs import ProgramSettings
-from mlrun.optim.rules import Rule
 from mlrun.optim.schedules import Plateau
 from mlrun.optim.update import Update
-from mlrun.settings import Count, Positive, Range, SettingError
+from mlrun.settings import SettingError
 from mlrun.stochastic import Program
 from mlrun.stochastic.episodes import Episodes
-from mlrun.stochastic.estimators import Baseline
 from mlrun.stochastic.runner import RolloutError, Runner
 from mlrun.stochastic.source import Rollouts
 from mlrun.stochastic.surrogate import Site, Surrogate
-from mlrun.tasks.building import choose_engine, run_schedule_for, starting_weights, with_callbacks, with_cycled_momentum
+from mlrun.tasks.building import choose_engine, run_schedule_for, starting_weights, with_callbacks
+from mlrun.tasks.kinds import ROLLOUTS
+from mlrun.tasks.loading import TaskParts
 from mlrun.tasks.metrics import choose_monitor
 from mlrun.tasks.portable.forward import Declare, Forward
-from mlrun.tasks.portable.task import PortableTask
+from mlrun.tasks.portable.task import PortableTask, optimizer_rule
 from mlrun.tasks.portable.tracing import traced_program, untraced_program
-from mlrun.tasks.task import loop_settings_for
+from mlrun.tasks.rollouts.settings import RolloutSettings
+from mlrun.tasks.task import Examine, loop_settings_for
 from mlrun.training.feed import Feed
 from mlrun.training.terms import RESERVED
 
@@ -43,33 +44,26 @@ DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, MAX_BATCH_SIZE = 32, 12, 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutSettings(DataSettings):
-    name = "rollouts"
-    concurrency: Count = 64
-    timeout: Positive | None = 60.0  # seconds for one rollout
-    baseline: Baseline = "leave_one_out"
-    steps_per_epoch: Count = 25
-    gradcheck_batches: Annotated[int, Range(at_least=2048, at_most=10**8)] | None = None
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(DataSettings):
-            if getattr(self, field.name) != field.default:
-                raise SettingError(field.name, "does not apply to rollouts, which have no rows to split. Remove it.")
-
-
-@dataclass(frozen=True, kw_only=True)
 class RolloutTask(PortableTask):
     """Its Source plays the rollouts, and any engine trains on the calls that they record."""
+
+    kind = ROLLOUTS
+
+    def check_gradients(self, examine: Examine) -> Report:
+        """The gradient is an estimate, so it is tested for bias instead."""
+        from mlrun.tasks.rollouts.bias import check_bias
+
+        return Report(check_bias(self))
 
     def _loss_name(self) -> str:
         return "the rollouts' cost"
 
 
-def rollout_task(config: Config, known: Mapping[str, Any], fresh: bool) -> RolloutTask:
-    settings = config.data
+def rollout_task(parts: TaskParts) -> RolloutTask:
+    config, runtime, settings = parts.config, parts.runtime, parts.config.data
     assert isinstance(settings, RolloutSettings)
     _refuse_what_does_not_apply(config)
-    engine = choose_engine(config, "numpy")
+    rule, engine = optimizer_rule(config), choose_engine(config, ROLLOUTS.default_engine)
     trainer = config.trainer
     batch_size = trainer.batch_size or max(DEFAULT_BATCH_SIZE, trainer.microbatch_size or 1)
     if batch_size < 2 and settings.baseline == "leave_one_out":
@@ -81,10 +75,10 @@ def rollout_task(config: Config, known: Mapping[str, Any], fresh: bool) -> Rollo
 
     with setting(FLOAT, np.dtype(config.dtype)), users_code("model"):
         runner = Runner(settings.concurrency, settings.timeout)
-        episodes = Episodes(build_program(config, known), runner, settings.baseline, RESERVED)
+        episodes = Episodes(build_program(config, runtime), runner, settings.baseline, RESERVED)
         surrogate = Surrogate([], episodes.ops)
         forward = _SurrogateForward(surrogate, lambda output, y: output, config.dtype)
-        config, weights = starting_weights(config, forward.weights(), fresh)
+        config, weights = starting_weights(config, forward.weights(), parts.fresh)
         surrogate.load(weights)
         surrogate.sites = _probe(episodes, config.seed)
     source = Rollouts(
@@ -97,8 +91,6 @@ def rollout_task(config: Config, known: Mapping[str, Any], fresh: bool) -> Rollo
         steps_per_epoch=settings.steps_per_epoch,
     )
 
-    rule = with_cycled_momentum(config).optimizer
-    assert isinstance(rule, Rule)
     with users_code("The program's modules cannot run on a batch"):
         pair = _two_microbatches(source)
         built: tuple[UpdateProgram, Update, State]
@@ -112,7 +104,7 @@ def rollout_task(config: Config, known: Mapping[str, Any], fresh: bool) -> Rollo
     feed = Feed(program, source, update, run_schedule, [])
     return RolloutTask(
         config=config,
-        engine=with_callbacks(engine, known),
+        engine=with_callbacks(engine, runtime),
         data=source,
         loop_settings=loop_settings_for(config, feed, monitor, mode),
         state=state,
@@ -148,14 +140,11 @@ def _refuse_what_does_not_apply(config: Config) -> None:
         raise SettingError(
             key, "needs a value to watch, and a program has no validation. Set trainer.monitor=train/loss."
         )
-    for section in ("optimizer", "scheduler"):
-        if isinstance(getattr(config, section), Target):
-            raise SettingError(f"{section}._target_", f"is only for a torch.nn.Module. Name one of mlrun's {section}s.")
     if (trainer.batch_size or trainer.microbatch_size or 0) > MAX_BATCH_SIZE:
         raise SettingError("trainer.batch_size", f"is over the limit of {MAX_BATCH_SIZE:,} rollouts a step. Lower it.")
 
 
-def build_program(config: Config, known: Mapping[str, Any]) -> Program:
+def build_program(config: Config, runtime: Mapping[str, Any]) -> Program:
     reseed_globals(config.seed, "model")
     nn.manual_seed(config.seed)
     if isinstance(config.model, ProgramSettings):
@@ -164,7 +153,7 @@ def build_program(config: Config, known: Mapping[str, Any]) -> Program:
         raise SettingError(
             "model", f"is {config.model.name}, but rollouts need poisson, corridor, variational or a model._target_."
         )
-    program = instantiate(config.model, "model", known)
+    program = instantiate(config.model, "model", runtime)
     if not isinstance(program, Program):
         raise SettingError("model._target_", f"must give an mlrun.stochastic.Program, not {type(program).__name__}.")
     if not inspect.iscoroutinefunction(program.rollout):

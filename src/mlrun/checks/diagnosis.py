@@ -2,16 +2,16 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from mlrun.checks.differences import Subject, along, compare, measure_slope, nudged
 from mlrun.data.keys import stream
 from mlrun.errors import is_users_file
-from mlrun.graph import Arrays
-from mlrun.verify.differences import along, compare, measure_slope, nudged
+from mlrun.graph import Arrays, Graph
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,22 @@ class Op:
     inputs: Arrays  # those that need a gradient
     forward: Callable[[Arrays], np.ndarray]
     backward: Callable[[Arrays, np.ndarray], Arrays]
+
+
+class ModelSubject(Subject, Protocol):
+    """A model's loss on one batch, as a function of its trained weights."""
+
+    unreached: Collection[str]  # the weights that get no gradient
+
+    @property
+    def graph(self) -> Graph | None:
+        """None unless the loss is made of mlrun's primitives."""
+
+    def ops(self) -> Iterable[Op]:
+        """In the order in which to suspect them."""
+
+    def notes(self) -> list[str]:
+        """What the check had to allow for."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +49,7 @@ class Fault:
     hint: str
 
     def __str__(self) -> str:
-        where = f" ({self.place})" * bool(self.place)
+        where = f" ({self.place})" if self.place else ""
         if self.expected is None:
             return f"The backward of {self.op}{where} gives {self.argument} a gradient that is not finite."
         slopes = f"along a random direction, expected {self.expected:.6g} but got {self.got:.6g}"
@@ -48,6 +64,14 @@ def defined_at(function: Any) -> str:
 
 def custom_place(backward: Any, called_at: str) -> str:
     return "; called at ".join(filter(None, (defined_at(backward), called_at)))
+
+
+def in_layer(place: str, path: str | None) -> str:
+    return f"{place}, in the layer '{path}'" if path else place
+
+
+def stop_note(place: str) -> str:
+    return f"The gradient is stopped at {place}, so what passes there counts as a constant."
 
 
 class _Alone:

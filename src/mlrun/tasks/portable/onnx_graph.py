@@ -10,13 +10,13 @@ from onnx import helper, numpy_helper
 
 from mlrun.errors import InputError
 from mlrun.graph import Node, State
-from mlrun.inference.export.free_batch import Ramp, Size
+from mlrun.tasks.portable.free_batch import Ramp, Size
 
 OPSET = 18
 
 
 class Builder:
-    """Values are known by their names."""
+    """Collects the nodes and constants of an ONNX graph. Its methods take and return the names of values."""
 
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
@@ -138,10 +138,8 @@ def to_onnx(nodes: Sequence[Node], outputs: Sequence[tuple[str, int]], weights: 
     b.nodes += [helper.make_node("Identity", [values[index]], [name]) for name, index in outputs]
     inputs = [_declared(node.options["name"], node) for node in fed]
     results = [_declared(name, nodes[index]) for name, index in outputs]
-    graph, opsets = (
-        helper.make_graph(b.nodes, "mlrun", inputs, results, b.initializers),
-        [helper.make_opsetid("", OPSET)],
-    )
+    graph = helper.make_graph(b.nodes, "mlrun", inputs, results, b.initializers)
+    opsets = [helper.make_opsetid("", OPSET)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets))
 
 
@@ -159,7 +157,7 @@ def _lower(b: Builder, node: Node, inputs: list[str], weights: State) -> str:
         reasons = {"input": "needs targets or random numbers to predict", "custom": "calls a custom Function"}
         reasons |= dict.fromkeys(TRAINING_ONLY, "normalises by the statistics of its batch")
         reason = reasons.get(node.op, f"calls {node.op}")
-        place = f" (at {node.line})" * bool(node.line and node.op != "input")
+        place = f" (at {node.line})" if node.line and node.op != "input" else ""
         raise InputError(f"The model {reason}{place}, which ONNX cannot hold. Export its weights as .safetensors.")
     return LOWERINGS[node.op](b, *inputs, **options)
 

@@ -1,9 +1,9 @@
-"""A torch module's loss as something to check, and its Functions and submodules as ops to diagnose."""
+"""A torch module's loss as the subject of a gradient check, and its Functions and submodules as ops to diagnose."""
 
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,17 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
+from mlrun.checks.diagnosis import Op, custom_place, defined_at, in_layer, stop_note
 from mlrun.graph import Arrays
-from mlrun.verify.diagnosis import Op, custom_place, defined_at
-from mlrun.verify.graphs import stop_note
-from mlrun.verify.module_state import ModuleState
-from mlrun.verify.stops import Stops, calling_line
-from mlrun.verify.widening import Widening, widen_module
+from mlrun.tasks.torch.gradcheck.module_state import ModuleState
+from mlrun.tasks.torch.gradcheck.stops import Stops, calling_line
+from mlrun.tasks.torch.gradcheck.widening import Widening, widen_module
 
 
 class ModuleSubject:
     """`loss` computes the objective from the module's present parameters, with the same noise each time."""
+
+    graph = None
 
     def __init__(self, roots: Mapping[str, Any], parameters: Mapping[str, Tensor], loss: Callable[[], Tensor]) -> None:
         """`roots` are the module, as `model`, and any other object that may keep state between passes."""
@@ -30,7 +31,7 @@ class ModuleSubject:
         self._state, self._stops, self._widening = ModuleState(roots), Stops(), Widening()
         self.start = {name: _array(each) for name, each in parameters.items()}
         self._loaded: Arrays = dict(self.start)
-        self.unreached: set[str] = set()
+        self.unreached: Collection[str] = ()
 
     def gradient(self, point: Arrays) -> Arrays:
         self._load(point)
@@ -104,9 +105,8 @@ def _tensor(array: np.ndarray, like: Tensor) -> Tensor:
 
 def _float_outputs(value: Any) -> list[Tensor]:
     if isinstance(value, Mapping | tuple | list):
-        return [
-            each for item in (value.values() if isinstance(value, Mapping) else value) for each in _float_outputs(item)
-        ]
+        items = value.values() if isinstance(value, Mapping) else value
+        return [each for item in items for each in _float_outputs(item)]
     return [_real(value)] if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()) else []
 
 
@@ -136,9 +136,9 @@ def _as_op(
         torch.manual_seed(0)
         with holding:
             outputs = _float_outputs(call(arguments))
-        return leaves, outputs[0] if len(outputs) == 1 else torch.cat(
-            [each.flatten() for each in outputs] or [torch.zeros(1)]
-        )
+        if len(outputs) == 1:
+            return leaves, outputs[0]
+        return leaves, torch.cat([each.flatten() for each in outputs] or [torch.zeros(1)])
 
     def forward(point: Arrays) -> np.ndarray:
         with one_pass():
@@ -155,7 +155,7 @@ def _as_op(
 
 
 def _repeats(op: Op) -> bool:
-    """A layer that works only within its model cannot be judged alone."""
+    """A layer that works only within its model cannot be checked alone."""
     try:
         return np.array_equal(op.forward(op.inputs), op.forward(op.inputs), equal_nan=True)
     except Exception:
@@ -183,14 +183,8 @@ def _recording_functions(as_op: Callable[..., Op]) -> Iterator[list[Op]]:
         @functools.wraps(forward)
         def watched(*arguments: Any) -> Any:
             given = _numbered(arguments[takes_context:])
-            ops.append(
-                as_op(
-                    kind.__name__,
-                    custom_place(kind.backward, calling_line()),
-                    given,
-                    lambda now: kind.apply(*now.values()),
-                )
-            )
+            place = custom_place(kind.backward, calling_line())
+            ops.append(as_op(kind.__name__, place, given, lambda now: kind.apply(*now.values())))
             return forward(*arguments)
 
         return staticmethod(watched)
@@ -216,14 +210,13 @@ def _recording_modules(root: torch.nn.Module, as_op: Callable[..., Op]) -> Itera
         buffers = {name: each.clone() for name, each in module.named_buffers()}
 
         def call(now: dict[str, Any]) -> Any:
-            state = {name: each.clone() for name, each in buffers.items()} | {
-                key: now[f"self.{key}"] for key in weights
-            }
+            state = {name: each.clone() for name, each in buffers.items()}
+            state |= {key: now[f"self.{key}"] for key in weights}
             given = tuple(now[key] for key in numbered), {key: now[key] for key in keywords}
             return torch.func.functional_call(module, state, *given)
 
         arguments = {**numbered, **keywords, **{f"self.{key}": each for key, each in weights.items()}}
-        place = (defined_at(type(module).forward) or calling_line()) + f", in the layer '{path}'" * bool(path)
+        place = in_layer(defined_at(type(module).forward) or calling_line(), path)
         begun.append(as_op(type(module).__name__, place, arguments, call))
 
     with contextlib.ExitStack() as hooks:

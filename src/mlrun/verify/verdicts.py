@@ -2,25 +2,27 @@
 
 import numpy as np
 
+from mlrun.checks.differences import Finding
+from mlrun.checks.report import Check
 from mlrun.graph import Arrays
 from mlrun.runs.record import engine_label
 from mlrun.training.engine import Engine
-from mlrun.verify.differences import Finding
-from mlrun.verify.report import Check
 
 # Relative L2 distance between two engines' losses or gradients, from equal weights.
 PARITY = {"float32": 1e-5, "float64": 1e-10}
 
 
-def named(engine: Engine) -> str:
+def engine_name(engine: Engine) -> str:
     return engine_label(engine.name, engine.simulated)
 
 
 def compared_note(engine: Engine) -> str:
-    return f"{named(engine)} has no float64, so its gradients were compared with NumPy's, which were checked in it."
+    return (
+        f"{engine_name(engine)} has no float64, so its gradients were compared with NumPy's, which were checked in it."
+    )
 
 
-def judge(name: str, findings: list[Finding]) -> Check:
+def verdict(name: str, findings: list[Finding]) -> Check:
     kinks, error = sum(each.kinks for each in findings), max(each.error for each in findings)
     facts = {"error": error, "kinks": kinks}
     if not all(each.finite for each in findings):

@@ -11,8 +11,8 @@ T = TypeVar("T")
 FIRST_SECONDS, LONGEST_SECONDS = 2.0, 30.0  # of silence; each is twice the one before
 
 
-def paced(items: Collection[T], doing: str) -> Iterator[T]:
-    """The items, which should each take about as long."""
+def with_progress(items: Collection[T], doing: str) -> Iterator[T]:
+    """Yields the items, and logs the time that is left. Each should take about as long."""
     began = spoke = time.monotonic()
     silence = FIRST_SECONDS
     for done, item in enumerate(items):

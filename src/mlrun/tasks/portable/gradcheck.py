@@ -1,7 +1,7 @@
-"""A portable model's loss as something to check: its value comes from NumPy, and its gradient from any engine."""
+"""A portable model's loss, for a gradient check: its value comes from NumPy, and its gradient from any engine."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from mlrun.autograd import Tensor
 from mlrun.autograd.primitives import PRIMITIVES
 from mlrun.autograd.primitives.windows import channels_last, pad, windows
 from mlrun.autograd.tracing import Tracer
+from mlrun.checks.diagnosis import Op, custom_place, in_layer, stop_note
 from mlrun.data.keys import reseed_globals
 from mlrun.data.source import Microbatch
 from mlrun.engines.numpy.plan import Plan
@@ -17,7 +18,6 @@ from mlrun.graph import Arrays, Graph, Node, State
 from mlrun.tasks.portable.forward import Forward
 from mlrun.training.engine import Session
 from mlrun.training.noise import with_noise
-from mlrun.verify.diagnosis import Op, custom_place
 
 
 def _tied_windows(out: np.ndarray, x: np.ndarray, kernel: Any, stride: Any, padding: Any) -> np.ndarray:
@@ -38,7 +38,7 @@ _ON_KINK: dict[str, Callable[..., np.ndarray]] = {
 class GraphSubject:
     """What is detached is held at its value at the point, so that a stopped gradient is no false alarm."""
 
-    unreached: frozenset[str] = frozenset()  # a Program lists its own
+    unreached: Collection[str] = ()
 
     def __init__(
         self, graph: Graph, state: State, batch: Microbatch, names: Sequence[str], session: Session | None = None
@@ -84,8 +84,8 @@ class GraphSubject:
             for index, node in enumerate(nodes)
             if node.op in _ON_KINK
         )
-        stops = [stop_note(nodes[index].line) for index in self._stops.values()]
-        return [*[f"{ties:,} values lie exactly on a kink or a tie."] * bool(ties), *dict.fromkeys(stops)]
+        stops = list(dict.fromkeys(stop_note(nodes[index].line) for index in self._stops.values()))
+        return [f"{ties:,} values lie exactly on a kink or a tie.", *stops] if ties else stops
 
     def _every_value(self) -> list[np.ndarray]:
         outputs = tuple((str(index), index) for index in range(len(self.graph.nodes)))
@@ -125,10 +125,6 @@ class UntracedSubject(GraphSubject):
         return self._forward.trace("train", batch, _Permissive())
 
 
-def stop_note(place: str) -> str:
-    return f"The gradient is stopped at {place}, so what passes there counts as a constant."
-
-
 def _as_op(node: Node, arrays: list[np.ndarray], needs: list[bool]) -> Op:
     primitive = node.custom or PRIMITIVES[node.op]
     names = [f"argument {place + 1}" for place in range(len(arrays))]
@@ -144,7 +140,7 @@ def _as_op(node: Node, arrays: list[np.ndarray], needs: list[bool]) -> Op:
 
     return Op(
         node.options["name"] if node.custom else node.op,
-        custom_place(primitive.backward, node.line) + f", in the layer '{node.module}'" * bool(node.module),
+        in_layer(custom_place(primitive.backward, node.line), node.module),
         {name: array for name, array, need in zip(names, arrays, needs, strict=True) if need},
         lambda point: np.asarray(primitive.run(given(point), node.options)[0]),
         backward,

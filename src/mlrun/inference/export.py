@@ -10,15 +10,12 @@ import numpy as np
 
 import mlrun
 from mlrun.config.interpolation import map_leaves
-from mlrun.errors import InputError, users_code
+from mlrun.errors import InputError
 from mlrun.files import to_json
-from mlrun.graph import Arrays
-from mlrun.inference.export.free_batch import SIZES, generalise
-from mlrun.inference.export.weights import weights_file
-from mlrun.inference.network import Network
-from mlrun.inference.saved import Saved
 from mlrun.outputs.writing import format_of, writing
 from mlrun.redaction import for_sharing
+from mlrun.tasks.predictor import Predictor, predictor_class, predictor_for
+from mlrun.tasks.saved import Saved
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +41,8 @@ _RECIPES = {
 def export(saved: Saved, out: Path) -> dict[str, Any]:
     """Returns what `--json` prints."""
     form, beside = format_of(out, (".safetensors", ".onnx")), description_path(out)
-    content, error = _onnx(saved) if form == ".onnx" else (weights_file(saved), None)
+    with saved.importing_code():
+        content, error = _onnx(saved) if form == ".onnx" else (predictor_class(saved).weights_file(saved), None)
     with writing(out) as file, writing(beside) as description:
         file.write(content)
         description.write((to_json(_description(saved, form), indent=2) + "\n").encode())
@@ -88,57 +86,29 @@ def _in_float32(saved: Saved) -> Saved:
 
 def _onnx(saved: Saved) -> tuple[bytes, float]:
     saved.require_inputs("feed an ONNX model")
-    needed = ("onnx", "onnxruntime", *["onnxscript"] * (saved.run.record.tier != "portable"))
-    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+    if missing := [name for name in predictor_class(saved).onnx_needs if not importlib.util.find_spec(name)]:
         raise InputError(f"ONNX export needs {', '.join(missing)}. In mlrun's clone, run: pip install '.[onnx]'")
     if saved.config.dtype == "float64":
         log.warning("The ONNX model is in float32, since runtimes lack many float64 operators.")
         saved = _in_float32(saved)
-    with saved.own_code():
-        network = Network(saved)
-        if sum(array.nbytes for array in network.weights.values()) > _MAX_ONNX_BYTES:
-            raise InputError("An ONNX file holds under 2 GB, and these weights are more. Export them as .safetensors.")
-        if network.forward:
-            from mlrun.inference.export.onnx_graph import to_onnx
-
-            with users_code("The model cannot be traced"):
-                graphs = [network.forward.trace("predict", network.batch(_sample(network, rows))) for rows in SIZES]
-            model = to_onnx(generalise(graphs), graphs[0].outputs, network.weights)
-        else:
-            from mlrun.inference.export.onnx_torch import torch_to_onnx
-
-            x, targets = _sample(network, SIZES[0]), saved.zeros("y", 1) if network.takes_targets else {}
-            model = torch_to_onnx(network.torch, x, targets, list(network.outputs(x)))
-        model.producer_name, model.producer_version = "mlrun", mlrun.__version__
-        content = model.SerializeToString()
-        return content, _difference(network, content)
+    predictor = predictor_for(saved)
+    if sum(array.nbytes for array in predictor.weights.values()) > _MAX_ONNX_BYTES:
+        raise InputError("An ONNX file holds under 2 GB, and these weights are more. Export them as .safetensors.")
+    model = predictor.to_onnx()
+    model.producer_name, model.producer_version = "mlrun", mlrun.__version__
+    content = model.SerializeToString()
+    return content, _difference(predictor, content)
 
 
-def _sample(network: Network, rows: int) -> Arrays:
-    generator, like = np.random.default_rng(rows), network.saved.zeros("x", rows)
-    if not like:
-        example: Any = getattr(network.module, "example_input_array", None)
-        if not hasattr(example, "shape"):
-            raise InputError("ONNX needs the input's shape. Set self.example_input_array to a tensor in the module.")
-        like = {"x": np.repeat(example[:1].cpu().numpy(), rows, 0)}
-    tokens = len(network.saved.classes) if network.saved.kind == "text" else 2
-    return {
-        name: (
-            generator.normal(size=x.shape) if x.dtype.kind == "f" else generator.integers(tokens, size=x.shape)
-        ).astype(x.dtype)
-        for name, x in like.items()
-    }
-
-
-def _difference(network: Network, content: bytes) -> float:
+def _difference(predictor: Predictor, content: bytes) -> float:
     """Between onnxruntime's outputs and mlrun's, as a share of the largest, at sizes that were not traced."""
     import onnxruntime  # type: ignore[import-untyped]
 
     options, worst = onnxruntime.SessionOptions(), 0.0
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     for rows in (1, 4):
-        x = _sample(network, rows)
-        expected = network.outputs(x)
+        x = predictor.random_inputs(rows)
+        expected = predictor.outputs(x)
         try:
             session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
             found = session.run(list(expected), {each.name: x[each.name] for each in session.get_inputs()})

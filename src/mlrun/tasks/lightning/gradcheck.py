@@ -1,4 +1,4 @@
-"""A LightningModule's `training_step` as something to check."""
+"""A LightningModule's `training_step` as the subject of a gradient check."""
 
 import copy
 import inspect
@@ -7,20 +7,23 @@ from typing import Any
 
 import torch
 
+from mlrun.checks.report import Report
 from mlrun.engines.torch.devices import occupying, reseed
+from mlrun.engines.torch.engine import TorchEngine
 from mlrun.engines.torch.trainer import Interrupted, mixed, running
 from mlrun.tasks.lightning.parameters import train_pretrained_parts
 from mlrun.tasks.lightning.project import Project, keep_dtypes
+from mlrun.tasks.task import Examine, Unsupported
+from mlrun.tasks.torch.gradcheck.subject import ModuleSubject
 from mlrun.training.settings import TrainerSettings
-from mlrun.verify.report import Check, Report
-from mlrun.verify.torch_modules import ModuleSubject
 
 
-def examine_lightning(project: Project, engine: Any, examine: Callable[[ModuleSubject], Report]) -> Report:
+def examine_lightning(project: Project, engine: TorchEngine, examine: Examine) -> Report:
     """Within a real `fit`, so that the module has been set up and the batch has passed through its hooks."""
     if not project.module.automatic_optimization:
-        reason = "Under manual optimization, training_step changes the weights itself and returns no loss to check."
-        return Report([Check("gradients", "skipped", reason)])
+        raise Unsupported(
+            "Under manual optimization, training_step changes the weights itself and returns no loss to check."
+        )
     pl = project.lightning
     with occupying(engine) as device:
         first = mixed(_AtFirstBatch, pl.Callback)(examine, lambda: reseed(device, project.seed, "gradcheck"))
@@ -33,7 +36,7 @@ def examine_lightning(project: Project, engine: Any, examine: Callable[[ModuleSu
 
 
 class _AtFirstBatch:
-    def __init__(self, examine: Callable[[ModuleSubject], Report], fix_noise: Callable[[], None]) -> None:
+    def __init__(self, examine: Examine, fix_noise: Callable[[], None]) -> None:
         self._examine, self._fix_noise = examine, fix_noise
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
@@ -41,12 +44,12 @@ class _AtFirstBatch:
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         module.log = module.log_dict = lambda *arguments, **options: None
-        batch = trainer.precision_plugin.convert_input(batch)
+        batch, index = trainer.precision_plugin.convert_input(batch), [batch_idx] if _takes_index(module) else []
 
         def loss() -> torch.Tensor:
             self._fix_noise()
             with trainer.precision_plugin.train_step_context():
-                returned = module.training_step(copy.deepcopy(batch), *[batch_idx] * _takes_index(module))
+                returned = module.training_step(copy.deepcopy(batch), *index)
             return returned["loss"] if isinstance(returned, Mapping) else returned
 
         parameters = {f"model/{path}": each for path, each in module.named_parameters() if each.requires_grad}

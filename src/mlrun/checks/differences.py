@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from mlrun.checks.progress import with_progress
 from mlrun.data.keys import stream
 from mlrun.graph import Arrays
-from mlrun.verify.progress import paced
 
 DIRECTIONS = 2
 POINTS = 6  # the given one, then nearby ones for whatever a kink left undecided
@@ -62,7 +62,7 @@ def compare(subject: Subject, seed: int, full: bool = False) -> dict[str, Findin
             grads, centre = subject.gradient(point), subject.value(point)
             sizes = {name: float(np.linalg.norm(grads[name])) * scales[name] for name in start}
             magnitude = max((each for each in (abs(centre), *sizes.values()) if math.isfinite(each)), default=0)
-            for name, finding in undecided.items() if full else paced(undecided.items(), "Parameters"):
+            for name, finding in undecided.items() if full else with_progress(undecided.items(), "Parameters"):
                 if math.isfinite(sizes[name]):
                     site = _Site(subject, point, name, grads[name], scales[name], centre, magnitude)
                     site.probe(finding, seed, full)
@@ -95,7 +95,7 @@ class _Site:
 
     def probe(self, finding: Finding, seed: int, full: bool) -> None:
         size = float(np.abs(self.grad).max(initial=0) if full else np.linalg.norm(self.grad)) * self.scale
-        for probe in paced(list(finding.pending), self.name.removeprefix("model/")):
+        for probe in with_progress(list(finding.pending), self.name.removeprefix("model/")):
             direction = self._direction(probe, seed, full)
             slope = measure_slope(
                 along(self.subject, self.point, self.name, direction), self.centre, size, self.magnitude

@@ -1,50 +1,65 @@
 """A run's model, built again without its data, as a function from inputs to outputs."""
 
 import math
-from typing import Any
+import pkgutil
+from typing import Any, ClassVar
 
 import numpy as np
 
-from mlrun import nn
-from mlrun.config.schema import Target
 from mlrun.data.dataset import nest
 from mlrun.data.keys import Key
 from mlrun.data.source import Microbatch
 from mlrun.errors import InputError, users_code
 from mlrun.graph import Arrays, State
-from mlrun.inference.saved import Saved
 from mlrun.optim.update import scored_weights
+from mlrun.runs.tensor_file import arrays_to_bytes
 from mlrun.tasks.building import build_model
-from mlrun.tasks.portable.forward import Forward
+from mlrun.tasks.calling import Loss
+from mlrun.tasks.loading import data_values
+from mlrun.tasks.saved import Saved
+from mlrun.tasks.task import Unsupported
 from mlrun.training.losses import FromModel
 from mlrun.training.scores import main_output
 
 
-class Network:
-    """Make and call it within `saved.own_code()`."""
+class Predictor:
+    """Each kind of task has a subclass. Make and call it within `saved.importing_code()`."""
+
+    onnx_needs: ClassVar[tuple[str, ...]] = ("onnx", "onnxruntime")
 
     def __init__(self, saved: Saved) -> None:
-        saved.require_inputs("predict from")
-        config, self.saved = saved.config, saved
-        known: dict[str, Any] = {"run:dir": str(saved.run.dir)}
-        if saved.described["arrays"]:
-            data = saved.dataset()
-            outputs = data.num_outputs if isinstance(config.loss, Target) else config.loss.num_outputs(data)
-            known |= {"data:input_shape": data.input_shape, "data:num_outputs": outputs}
-        self.module = build_model(config, known)
-        self.weights = scored_weights(saved.checkpoint.arrays)
-        self.takes_targets = isinstance(config.loss, FromModel)
-        self.forward: Forward | None = None
-        if isinstance(self.module, nn.Module):
-            self.forward = Forward(self.module, None if self.takes_targets else _no_loss, config.dtype)
-            require_fit(self.forward.weights(), self.weights, saved)
-            self.weights = {name: self.weights[name].astype(own.dtype) for name, own in self.forward.weights().items()}
-        else:
-            from mlrun.inference.torch_network import TorchNetwork
+        self.saved, self.weights = saved, scored_weights(saved.checkpoint.arrays)
+        self.takes_targets = self._unchecked = isinstance(saved.config.loss, FromModel)
+        # Predicting never calls a loss. None says that the model computes its own, and so is given targets.
+        self._loss: Loss | None = None if self.takes_targets else lambda output, y: None
 
-            self.torch = TorchNetwork(self.module, self.weights, saved)
-            require_fit(self.torch.shapes(), self.weights, saved)
-        self._unchecked = self.takes_targets
+    @classmethod
+    def weights_file(cls, saved: Saved) -> bytes:
+        """As safetensors, for the model's own `load_state_dict`."""
+        return arrays_to_bytes(exported_weights(saved))
+
+    def forward(self, batch: Microbatch) -> Arrays:
+        """`prediction`, or `prediction/<key>` for each of several."""
+        raise Unsupported(f"The model of {self.saved.run.id} cannot predict.")
+
+    def to_onnx(self) -> Any:
+        """An `onnx.ModelProto` that takes any number of rows."""
+        raise Unsupported(f"The model of {self.saved.run.id} has no ONNX form. Export its weights as .safetensors.")
+
+    def program(self) -> Any:
+        raise Unsupported(f"{self.saved.run.id} is not a stochastic program. Use predict.")
+
+    def zeros(self, rows: int) -> Arrays:
+        """Inputs of the shapes that the model takes."""
+        return self.saved.zeros("x", rows)
+
+    def random_inputs(self, rows: int) -> Arrays:
+        generator, tokens = np.random.default_rng(rows), len(self.saved.classes) if self.saved.kind == "text" else 2
+
+        def like(x: np.ndarray) -> np.ndarray:
+            return generator.normal(size=x.shape) if x.dtype.kind == "f" else generator.integers(tokens, size=x.shape)
+
+        return {name: like(x).astype(x.dtype) for name, x in self.zeros(rows).items()}
 
     @property
     def rows_at_once(self) -> int:
@@ -63,7 +78,7 @@ class Network:
         return Microbatch({**x, **filled, "weight": weight}, rows, Key(self.saved.config.seed, "test", 0, 0))
 
     def outputs(self, x: Arrays, first_row: int = 0) -> Arrays:
-        """`prediction`, or `prediction/<key>` for each of several."""
+        """As `forward` names them. The first call checks that they do not depend on the made-up targets."""
         outputs = self._run(self.batch(x), first_row)
         if not outputs:
             raise InputError(f"The model of {self.saved.run.id} returns no array with a row for each input.")
@@ -85,19 +100,31 @@ class Network:
     def _run(self, batch: Microbatch, first_row: int) -> Arrays:
         batch = batch._replace(key=batch.key._replace(row=first_row))
         with users_code("The model cannot run on these inputs"), np.errstate(all="ignore"):
-            if self.forward is None:
-                return self.torch.run(batch)
-            return self.forward.run("predict", self.weights, batch)[0]
+            return self.forward(batch)
+
+    def _build_model(self) -> Any:
+        saved = self.saved
+        data = data_values(saved.config, saved.dataset()) if saved.described["arrays"] else {}
+        return build_model(saved.config, {"run:dir": str(saved.run.dir), **data})
 
 
-def require_fit(own: State, stored: State, saved: Saved) -> None:
-    for name, array in own.items():
+def predictor_class(saved: Saved) -> type[Predictor]:
+    with users_code(f"The model of {saved.run.id} cannot be loaded here"):
+        return pkgutil.resolve_name(saved.task_kind.predictor)
+
+
+def predictor_for(saved: Saved) -> Predictor:
+    return predictor_class(saved)(saved)
+
+
+def exported_weights(saved: Saved) -> Arrays:
+    return {name.removeprefix("model/"): array for name, array in scored_weights(saved.checkpoint.arrays).items()}
+
+
+def require_fit(built: State, stored: State, saved: Saved) -> None:
+    for name, array in built.items():
         if name not in stored or stored[name].shape != array.shape:
             raise InputError(
                 f"The weights of {saved.run.id} do not fit its model at {name.removeprefix('model/')}. "
                 "Restore its config.yaml and code/ as they were."
             )
-
-
-def _no_loss(output: Any, y: Any) -> None:
-    """Predicting never calls it."""

@@ -28,22 +28,18 @@ def widen_module(module: torch.nn.Module) -> list[str]:
 class Widening(TorchDispatchMode):
     """Below autograd, so that it also reaches backward passes, and the forward passes that they repeat."""
 
-    def __init__(self) -> None:
+    def __init__(self, noting: bool = True) -> None:
         super().__init__()
         self.needed = False
         self.places: dict[str, None] = {}  # at which the model casts down
-        self.noting = True
+        self.noting = noting
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.is_view:
             return func(*args, **kwargs)
-        if (
-            self.noting
-            and kwargs.get("dtype") in _WIDER
-            and args
-            and getattr(args[0], "dtype", None) in _WIDER.values()
-        ):
+        is_wide = args and getattr(args[0], "dtype", None) in _WIDER.values()
+        if self.noting and is_wide and kwargs.get("dtype") in _WIDER:
             self.places.setdefault(_casting_line())
         written = int(func._schema.is_mutable)  # an in-place op's first argument must stay itself
         options = {name: each if name == "out" else self._widened(each) for name, each in kwargs.items()}

@@ -13,6 +13,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from mlrun.autograd.context import FLOAT, setting
+from mlrun.checks.progress import with_progress
+from mlrun.checks.report import Check, Status
 from mlrun.data.keys import reseed_globals, stream
 from mlrun.errors import RunError, users_code
 from mlrun.stochastic.episodes import Episode
@@ -20,10 +22,8 @@ from mlrun.stochastic.replay import Held, NotEnumerable, all_paths, replay
 from mlrun.stochastic.runner import RolloutError
 from mlrun.stochastic.source import Rollouts
 from mlrun.stochastic.surrogate import Row
-from mlrun.tasks.rollouts import RolloutSettings
-from mlrun.tasks.task import Task
-from mlrun.verify.progress import paced
-from mlrun.verify.report import Check, Status
+from mlrun.tasks.rollouts.settings import RolloutSettings
+from mlrun.tasks.task import SteppedTask
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ _STAGES = {"pilot": "Choosing the sample size", "test": "Testing for bias"}
 _CHUNK = 64  # batches played at once
 
 
-def check_bias(task: Task) -> list[Check]:
+def check_bias(task: SteppedTask) -> list[Check]:
     """One check for each trained value or, where there are many, one along the gradient and one at random."""
     source, settings = task.feed.source, task.config.data
     assert isinstance(source, Rollouts) and isinstance(settings, RolloutSettings)
@@ -63,7 +63,7 @@ class _Direction(NamedTuple):
 class _Subject:
     """The program, with its trained weights as one vector."""
 
-    def __init__(self, task: Task, source: Rollouts) -> None:
+    def __init__(self, task: SteppedTask, source: Rollouts) -> None:
         self.episodes, self.seed, self._surrogate = source.episodes, source.seed, source.surrogate
         self._names = task.loop_settings.trainable
         self._state = {
@@ -138,7 +138,7 @@ def _enumerate(subject: _Subject) -> list[Check]:
     weights = [episodes.weights([each.values["loss"], *[middle] * (UNIT - 1)])[0] for each in played]
     estimate = subject.gradient(episodes.rows(played, (np.array(weights) * chances).tolist(), chances))
     checks = []
-    for direction in paced(subject.directions(lambda: estimate), "Going through the outcomes"):
+    for direction in with_progress(subject.directions(lambda: estimate), "Going through the outcomes"):
         ahead, behind = map(float, subject.around(direction, _EXACT_STEP, expected_loss))
         exact, mean = (ahead - behind) / (2 * _EXACT_STEP), float(estimate @ direction.vector)
         tolerance = 1e-5 * abs(exact) + 1e-8 * (1 + abs(middle))
@@ -184,7 +184,7 @@ def _measure(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each batch and direction, the estimate and the truth."""
     vectors, estimates, truths = np.array([each.vector for each in directions]), [], []
-    for start in paced(range(0, count, _CHUNK), _STAGES[stage]):
+    for start in with_progress(range(0, count, _CHUNK), _STAGES[stage]):
         names, size = ("bias", stage, start), UNIT * min(_CHUNK, count - start)
         noted = [Held() for _ in range(size if exact is None else 0)]
         played = subject.play(names, size, noted)

@@ -1,0 +1,1 @@
+"""A stochastic program, trained on the calls that its rollouts record."""

@@ -1,0 +1,1 @@
+"""A torch module as the subject of a gradient check."""
