@@ -26,13 +26,13 @@ TEST_TOOLS = ["pytest", "pytest-asyncio", "hypothesis", "openpyxl", "scikit-lear
 # Between them, these use each library of the base install and of the search extra.
 WITHOUT_TORCH = """
     cli config formats graph numpy_engine autograd/test_backward.py autograd/test_tracing.py data/test_arrays.py
-    data/test_table_columns.py data/test_table_files.py data/test_text.py results/test_predict.py
-    results/test_viewing.py runs/test_resume.py stochastic/test_bias.py sweep/test_plans.py sweep/test_local.py
+    data/test_table_columns.py data/test_table_files.py data/test_text.py inference/test_predict.py
+    reporting/test_viewing.py runs/test_resume.py stochastic/test_bias.py sweep/test_plans.py sweep/test_local.py
     training/test_loop.py
 """.split()  # noqa: SIM905
 WITH_EXTRAS = """
-    autograd/test_primitives.py data/test_images.py results/test_eval.py results/test_export.py results/test_starting.py
-    runs/test_trackers.py sweep/test_slurm.py::test_an_array_of_eight_gives_what_train_gives
+    autograd/test_primitives.py data/test_images.py inference/test_eval.py inference/test_export.py
+    project/test_starting.py runs/test_trackers.py sweep/test_slurm.py::test_an_array_of_eight_gives_what_train_gives
     torch_engine/test_lightning_stock.py torch_engine/test_lightning_tier.py
 """.split()  # noqa: SIM905
 
