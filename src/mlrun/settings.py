@@ -191,7 +191,14 @@ def _adapter(kind: Any) -> Any:
 
     # In a tuple, since pydantic takes no config for a bare dataclass or TypedDict.
     config = pydantic.ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
-    return pydantic.TypeAdapter(tuple[kind], config=config)
+    # Or pydantic would search every installed package for plugins of its own, and show them each setting.
+    ours = "PYDANTIC_DISABLE_PLUGINS" not in os.environ
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    try:
+        return pydantic.TypeAdapter(tuple[kind], config=config)
+    finally:
+        if ours:
+            os.environ.pop("PYDANTIC_DISABLE_PLUGINS", None)
 
 
 def describe(kind: Any) -> str:

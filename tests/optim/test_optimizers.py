@@ -6,8 +6,8 @@ import torch
 
 from mlrun import nn, optim
 from mlrun.autograd import Tensor
+from mlrun.config.options import OPTIONS
 from mlrun.optim.gradients import p_norms
-from mlrun.optim.rules import RULES
 
 SETTINGS = [
     *((name, {}) for name in ("SGD", "Adam", "AdamW", "RMSprop")),
@@ -38,7 +38,7 @@ def give(params, grads):
 
 
 def test_every_rule_is_tested():
-    assert {name.lower() for name, _ in SETTINGS} | {"lamb"} == RULES.keys()
+    assert {name.lower() for name, _ in SETTINGS} | {"lamb"} == OPTIONS["optimizer"].keys()
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-6), ("float64", 1e-13)])

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 
 from mlrun import nn, optim
+from mlrun.config.options import OPTIONS, option_class
 from mlrun.optim.run_schedule import RunSchedule
-from mlrun.optim.schedules import SCHEDULES, PlateauRecord
+from mlrun.optim.schedules import PlateauRecord
 from mlrun.settings import SettingError, build
 
 LR, STEPS = 0.1, 60
@@ -58,11 +59,11 @@ def torch_series(make, ticks):
 
 
 def run_schedule(name, steps=STEPS, **options):
-    return RunSchedule(build(SCHEDULES[name], options), LR, steps, steps_per_epoch=7)
+    return RunSchedule(build(option_class("scheduler", name), options), LR, steps, steps_per_epoch=7)
 
 
 def test_every_schedule_is_tested():
-    assert {name for name, _ in TIMED} | {"constant", "plateau"} == SCHEDULES.keys()
+    assert {name for name, _ in TIMED} | {"constant", "plateau"} == OPTIONS["scheduler"].keys()
 
 
 @pytest.mark.parametrize("rule", ["SGD", "Adam", "RMSprop"])

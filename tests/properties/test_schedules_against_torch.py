@@ -7,8 +7,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 
+from mlrun.config.options import option_class
 from mlrun.optim.run_schedule import RunSchedule
-from mlrun.optim.schedules import SCHEDULES
 from mlrun.settings import build
 
 GAMMA, SHARE, FACTOR = st.floats(0.05, 1.2), st.floats(0.01, 0.99), st.floats(0.5, 1e5)
@@ -41,7 +41,7 @@ def test_a_schedule(name, examples):
         if name == "onecycle":  # torch divides by zero where a phase has no length
             options["pct_start"] /= 2 if options["three_phase"] else 1
             assume(options["pct_start"] * options["total_steps"] != 1)
-        schedule = build(SCHEDULES[name], options | {"interval": "step" if per_tick == 1 else "epoch"})
+        schedule = build(option_class("scheduler", name), options | {"interval": "step" if per_tick == 1 else "epoch"})
         run_schedule = RunSchedule(schedule, lr, ticks * per_tick, per_tick)
         optimizer = torch.optim.SGD([torch.zeros(1)], lr)
         scheduler, (group,) = theirs(optimizer, **options), optimizer.param_groups

@@ -16,11 +16,10 @@ import typer
 
 from mlrun.cli.app import app
 from mlrun.config.files import SHIPPED, read_layer
-from mlrun.config.options import OPTIONS, option_class
+from mlrun.config.options import OPTIONS, TRACKERS, option_class
 from mlrun.config.schema import Config
 from mlrun.inference.model import TrainedModel
 from mlrun.runs.run import Run
-from mlrun.runs.trackers import TRACKERS
 from mlrun.settings import field_types
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
@@ -147,8 +146,8 @@ def config_lines():
         for option in sorted(options):
             shipped = read_layer(SHIPPED / group / f"{option}.yaml").tree
             yield from _keys(f"{group}={option}: ", option_class(group, option), shipped)
-    for name, kind in TRACKERS.items():
-        yield from (f"trackers=[{name}]", *_keys(f"trackers=[{name}]: ", kind, {}))
+    for name in TRACKERS:
+        yield from (f"trackers=[{name}]", *_keys(f"trackers=[{name}]: ", option_class("tracker", name), {}))
     yield from sorted(f"{path.parent.name}={path.stem}" for path in SHIPPED.glob("*/*.yaml"))
 
 

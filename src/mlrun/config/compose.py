@@ -65,8 +65,9 @@ class Composition:
             self.lay(each, within=group)
 
     def lay(self, layer: Layer, within: str = "") -> None:
-        if "experiment" in layer.tree and not within:
-            self.include(self._option_file("experiment", layer.tree["experiment"], layer.origins), "")
+        names_experiment = "experiment" in layer.tree and not within
+        if names_experiment and (path := self._option_file("experiment", layer.tree["experiment"], layer.origins)):
+            self.include(path)
         for name, value in layer.tree.items():
             if name == "experiment":
                 continue
@@ -130,7 +131,7 @@ class Composition:
         if "_target_" in keys:
             if keys["_target_"] != current.get("_target_"):
                 self._clear(group)
-        elif "name" in keys and ("_target_" not in current or self.search.find(f"{group}/{keys['name']}")):
+        elif "name" in keys and ("_target_" not in current or self.search.has_option(group, keys["name"])):
             option = keys.pop("name")
             if group not in self._picked or option not in (current.get("name"), self._picked[group]):
                 self._swap(group, option, origins)
@@ -143,7 +144,8 @@ class Composition:
             return
         path = self._option_file(group, option, origins)
         self._clear(group)
-        self.include(path, group)
+        if path:
+            self.include(path, group)
         if not isinstance(self.tree[group], dict):
             raise InputError(f"{path} is an option of {group}, so it must make {group} a section of keys.")
         self._picked[group] = option
@@ -158,9 +160,10 @@ class Composition:
     def _forget(self, key: str) -> None:
         self.origins = {name: origin for name, origin in self.origins.items() if not name.startswith(f"{key}.")}
 
-    def _option_file(self, group: str, option: Any, origins: Origins) -> Path:
-        if isinstance(option, str) and (path := self.search.find(f"{group}/{option}")):
-            return path
+    def _option_file(self, group: str, option: Any, origins: Origins) -> Path | None:
+        """The file of an option, which a plugin's need not have."""
+        if self.search.has_option(group, option):
+            return self.search.find(f"{group}/{option}")
         origin = origin_of(f"{group}.name", origins)
         hint = ONE_VALUE if origin.several else suggest(option, self.search.options(group), "options")
         raise SettingError(group, f"has no option '{option}'. {hint}", {group: origin})

@@ -19,7 +19,7 @@ from mlrun.config.environment import (
 from mlrun.config.files import SHIPPED, to_yaml
 from mlrun.config.interpolation import as_written, is_waiting, leaves
 from mlrun.config.launching import Local, Slurm, SweepSettings
-from mlrun.config.options import OPTIONS, option_class
+from mlrun.config.options import is_option, option_class, option_names
 from mlrun.config.resolving import resolve
 from mlrun.config.search import GROUPS
 from mlrun.data.holdout import DataSettings
@@ -28,7 +28,7 @@ from mlrun.models.builtin import ModelSettings
 from mlrun.nn.metrics import METRICS
 from mlrun.optim.rules import Rule
 from mlrun.optim.schedules import Schedule
-from mlrun.runs.trackers import TRACKERS, Tracker
+from mlrun.runs.trackers import Tracker
 from mlrun.settings import (
     ONE_VALUE,
     FilePath,
@@ -172,8 +172,8 @@ def _section(group: str, keys: dict[str, Any], origins: Origins) -> Any:
     name, rest = keys.get("name"), {key: value for key, value in keys.items() if key != "name"}
     if (group, name) == ("engine", "auto"):
         return _auto_engine(rest, origins)
-    if not isinstance(name, str) or name not in OPTIONS[group]:
-        raise SettingError(group, f"has no option '{name}'. {suggest(name, OPTIONS[group], 'options')}", origins)
+    if not is_option(group, name):
+        raise SettingError(group, f"has no option '{name}'. {suggest(name, option_names(group), 'options')}", origins)
     return build(option_class(group, name), rest, group, origins)
 
 
@@ -233,10 +233,10 @@ def _trackers(listed: Any, origins: Origins) -> list[Tracker]:
     for index, item in enumerate(listed if isinstance(listed, list) else [] if listed is None else [listed]):
         key, keys = f"trackers.{index}", dict(item) if isinstance(item, dict) else {"name": item}
         name = str(keys.pop("name", None))
-        if name not in TRACKERS or name in trackers:
-            hint = "Keep one." if name in trackers else suggest(name, TRACKERS, "trackers")
+        if not is_option("tracker", name) or name in trackers:
+            hint = "Keep one." if name in trackers else suggest(name, option_names("tracker"), "trackers")
             raise SettingError(key, f"is '{name}', which is no tracker or is listed twice. {hint}", origins)
-        trackers[name] = build(TRACKERS[name], keys, key, origins)
+        trackers[name] = build(option_class("tracker", name), keys, key, origins)
     return list(trackers.values())
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlrun.config.files import SHIPPED
+from mlrun.config.options import is_option, option_names
 from mlrun.errors import InputError, suggest
 
 GROUPS = ("engine", "model", "data", "optimizer", "scheduler", "loss", "launcher")
@@ -13,7 +14,9 @@ _SUFFIXES = (".yaml", ".yml")
 
 @dataclass(frozen=True)
 class Search:
-    own: Path | None = None
+    """The search path for config files."""
+
+    own: Path | None = None  # the folder of the user's config
 
     @property
     def _folders(self) -> list[Path]:
@@ -28,11 +31,18 @@ class Search:
         return None
 
     def is_group(self, name: str) -> bool:
-        return bool(self.options(name))
+        return bool(self._files(name))
+
+    def has_option(self, group: str, option: object) -> bool:
+        return isinstance(option, str) and (bool(self.find(f"{group}/{option}")) or is_option(group, option))
 
     def options(self, group: str) -> list[str]:
+        """Those that have a file, and those of plugins."""
+        return sorted({*self._files(group), *option_names(group)})
+
+    def _files(self, group: str) -> set[str]:
         folders = [folder / group for folder in self._folders if os.path.isdir(folder / group)]
-        return sorted({path.stem for folder in folders for path in folder.iterdir() if path.suffix in _SUFFIXES})
+        return {path.stem for folder in folders for path in folder.iterdir() if path.suffix in _SUFFIXES}
 
 
 def find_config(conf: str) -> Path:

@@ -191,6 +191,3 @@ class RMSprop(Rule):
         if self.momentum:
             direction = new["momentum_buffer"] = slots["momentum_buffer"] * hyper["momentum"] + direction
         return weight - direction * hyper["lr"], new
-
-
-RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (SGD, Adam, AdamW, RMSprop, LAMB)}

@@ -174,8 +174,3 @@ def _power(base: float, exponent: int) -> float:
         return base**exponent
     except OverflowError:
         return math.inf
-
-
-SCHEDULES: dict[str, type[Schedule]] = {
-    schedule.name: schedule for schedule in (Constant, Step, MultiStep, Exponential, Cosine, OneCycle, Plateau)
-}

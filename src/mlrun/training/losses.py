@@ -153,8 +153,3 @@ class Huber(LossSettings):
 
     def per_example(self, data: Dataset) -> PerExample:
         return lambda output, y: nn.huber_loss(main_output(output), y, self.delta, reduction="none")
-
-
-LOSSES: dict[str, type[LossSettings]] = {
-    loss.name: loss for loss in (Auto, CrossEntropy, BinaryCrossEntropy, SquaredError, AbsoluteError, Huber, FromModel)
-}

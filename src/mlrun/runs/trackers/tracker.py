@@ -44,29 +44,31 @@ def measurements(record: Record) -> dict[str, float]:
 
 @contextlib.contextmanager
 def tracking(trackers: Sequence[Tracker], folder: Path, config: Mapping[str, Any]) -> Iterator[Send]:
-    senders: dict[Tracker, Send] = {}
+    """Yields a function that sends a record to every tracker. One that fails is dropped, with a warning."""
+    senders: dict[str, Send] = {}
 
     @contextlib.contextmanager
-    def guard(tracker: Tracker) -> Iterator[None]:
+    def guard(name: str) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:
-            senders.pop(tracker, None)
+            senders.pop(name, None)
             cause = conceal(f"{type(error).__name__}: {error}")
-            log.warning("The %s tracker failed (%s). The run goes on.", tracker.name, cause)
+            log.warning("The %s tracker failed (%s). The run goes on.", name, cause)
 
     def send(record: Record) -> None:
-        for tracker, sender in list(senders.items()):
-            with guard(tracker):
+        for name, sender in list(senders.items()):
+            with guard(name):
                 sender(record)
 
-    stacks = {tracker: contextlib.ExitStack() for tracker in trackers}
+    stacks = {tracker.name: contextlib.ExitStack() for tracker in trackers}
     try:
-        for tracker, stack in stacks.items():
-            with guard(tracker):
-                senders[tracker] = stack.enter_context(tracker.open(folder, config, list(read_records(folder))))
+        for tracker in trackers:
+            with guard(tracker.name):
+                opened = tracker.open(folder, config, list(read_records(folder)))
+                senders[tracker.name] = stacks[tracker.name].enter_context(opened)
         yield send
     finally:
-        for tracker, stack in stacks.items():
-            with guard(tracker):
+        for name, stack in stacks.items():
+            with guard(name):
                 stack.close()
