@@ -1,4 +1,4 @@
-"""Lays the defaults, a config file and the overrides over one another."""
+"""Merges the defaults, a config file and the overrides, in that order."""
 
 import copy
 import re
@@ -9,7 +9,7 @@ from typing import Any
 
 from mlrun.config.environment import check_values
 from mlrun.config.files import MAX_DEPTH, MAX_INCLUSIONS, SHIPPED, Layer, read_layer
-from mlrun.config.interpolation import place_in
+from mlrun.config.interpolation import children, place_in
 from mlrun.config.overrides import Override, parse_override
 from mlrun.config.search import GROUPS, Search, find_config
 from mlrun.data.holdout import RULES, with_first_rules
@@ -28,7 +28,7 @@ class Composition:
     _included: int = 0
 
     def frozen(self) -> dict[str, Any]:
-        """As JSON can hold it, and independent of the working directory."""
+        """The composition as a sweep's plan stores it: JSON that does not depend on the working directory."""
         origins = {key: [o.place, str(o.folder.absolute()), o.text, o.several] for key, o in self.origins.items()}
         # A sweep's later trials read the environment again, and so can notice that it has changed.
         checks = check_values(re.findall(r"\$\{\s*oc\.env\s*:\s*(\w+)", str(self.tree)))
@@ -51,6 +51,7 @@ class Composition:
         )
 
     def include(self, path: Path, group: str = "", hydra_overrides: Sequence[str] = ()) -> None:
+        """Merges a file, and those in its defaults list. `group` is the one that it is an option of, if any."""
         self._included += 1
         if self._included > MAX_INCLUSIONS:
             raise InputError(f"{path} leads back to itself, or through over {MAX_INCLUSIONS} files. Simplify it.")
@@ -62,9 +63,9 @@ class Composition:
         else:
             layers = [layer.under("" if layer.package == "_global_" else group)]
         for each in layers:
-            self.lay(each, within=group)
+            self.merge(each, within=group)
 
-    def lay(self, layer: Layer, within: str = "") -> None:
+    def merge(self, layer: Layer, within: str = "") -> None:
         names_experiment = "experiment" in layer.tree and not within
         if names_experiment and (path := self._option_file("experiment", layer.tree["experiment"], layer.origins)):
             self.include(path)
@@ -93,10 +94,10 @@ class Composition:
             if each.remove or any(part.isdecimal() for part in parts):
                 self._edit(each, sections, name)
             else:
-                self.lay(Layer({name: each.value}, {name: each.origin}).under(".".join(sections)))
+                self.merge(Layer({name: each.value}, {name: each.origin}).under(".".join(sections)))
             # Or a list's items would keep the text and folder of the list that it replaces.
             if isinstance(each.value, list):
-                self._forget(each.key)
+                self._drop_origins_under(each.key)
 
     def _edit(self, override: Override, sections: list[str], name: str) -> None:
         """Removes a key, or sets one by way of a list's index."""
@@ -155,9 +156,9 @@ class Composition:
     def _clear(self, group: str) -> None:
         self.tree[group] = {}
         self._picked.pop(group, None)
-        self._forget(group)
+        self._drop_origins_under(group)
 
-    def _forget(self, key: str) -> None:
+    def _drop_origins_under(self, key: str) -> None:
         self.origins = {name: origin for name, origin in self.origins.items() if not name.startswith(f"{key}.")}
 
     def _option_file(self, group: str, option: Any, origins: Origins) -> Path | None:
@@ -173,13 +174,13 @@ def compose(conf: str | None, arguments: Sequence[str | Override] = ()) -> Compo
     path = None if conf is None else find_config(conf)
     composition = Composition(search_beside(path))
     overrides = [parse_override(each) if isinstance(each, str) else each for each in arguments]
-    hydras = [each for each in overrides if path and _is_own_group(each.key, composition.search)]
+    for_hydra = [each for each in overrides if path and _is_user_group(each.key, composition.search)]
     composition.include(SHIPPED / "config.yaml")
     if path:
-        composition.include(path, hydra_overrides=[each.typed or f"{each.key}={each.value}" for each in hydras])
+        composition.include(path, hydra_overrides=[each.typed or f"{each.key}={each.value}" for each in for_hydra])
         if path.name == "config.yaml" and path.with_name("run.json").exists():
             composition.tree = with_first_rules(composition.tree)
-    composition.override([each for each in overrides if each not in hydras])
+    composition.override([each for each in overrides if each not in for_hydra])
     return composition
 
 
@@ -189,10 +190,10 @@ def search_beside(path: Path | None) -> Search:
 
 def picks_a_file(key: str, search: Search) -> bool:
     """Whether setting this key may read a config file. No other override does."""
-    return _precedence(key) < 2 or _is_own_group(key, search)
+    return _precedence(key) < 2 or _is_user_group(key, search)
 
 
-def _is_own_group(key: str, search: Search) -> bool:
+def _is_user_group(key: str, search: Search) -> bool:
     """A group of the user's own, or one that is put elsewhere with @, is Hydra's to swap."""
     return key not in (*GROUPS, "experiment") and search.is_group(key.partition("@")[0])
 
@@ -214,14 +215,16 @@ def _merge(tree: dict[str, Any], keys: dict[str, Any]) -> None:
 
 def _numbered_keys(value: Any, key: str = "") -> Iterator[str]:
     """The keys that are whole numbers, which JSON turns into text."""
-    for name, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+    if not isinstance(value, dict | list):
+        return
+    for name, item in children(value):
         if isinstance(value, dict) and type(name) is int:
             yield join_key(key, name)
         yield from _numbered_keys(item, join_key(key, name))
 
 
 def _with_numbered_keys(value: Any, numbered: set[str], key: str = "") -> Any:
-    """A copy."""
+    """A copy in which the keys in `numbered` are whole numbers again."""
     if isinstance(value, list):
         return [_with_numbered_keys(item, numbered, join_key(key, index)) for index, item in enumerate(value)]
     if not isinstance(value, dict):

@@ -57,7 +57,7 @@ class _Source(ConfigSource):
         return True
 
     def is_group(self, config_path: str) -> bool:
-        return not _is_hydras(config_path) and self.search.is_group(config_path)
+        return not _is_hydras_config(config_path) and self.search.is_group(config_path)
 
     def is_config(self, config_path: str) -> bool:
         return self._find(config_path) is not None
@@ -74,7 +74,7 @@ class _Source(ConfigSource):
     def _find(self, config_path: str) -> Path | None:
         if config_path == self.primary[0]:
             return self.primary[1]
-        if _is_hydras(config_path):
+        if _is_hydras_config(config_path):
             return None
         # A user's digits_mlp.yaml may extend the shipped experiment of that name.
         return self.search.find(config_path, self.primary[1]) or self.search.find(
@@ -85,7 +85,7 @@ class _Source(ConfigSource):
         return self.search.options(config_path)
 
 
-def _is_hydras(config_path: str) -> bool:
+def _is_hydras_config(config_path: str) -> bool:
     return config_path.split("/")[0] == "hydra"
 
 

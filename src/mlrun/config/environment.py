@@ -1,4 +1,4 @@
-"""What a saved config says of a value that came from the environment.
+"""How values from environment variables are stored in a run's config.
 
 Text that mlrun only passes on may be a secret, so it is saved as the reference, with a check value by which a change
 is noticed. Numbers, and text that mlrun itself acts on or must write down, are saved as they were read.
@@ -28,7 +28,7 @@ _NAMES_CODE = re.compile(r"(?!vars\.).*\._target_|metrics(\.\d+)?\.name")
 _SHELL_LINE = re.compile(r"launcher\.setup(\.\d+)?")
 _SHELL_QUOTING = re.compile(r"""\\.|"(?:\\.|[^"\\])*"?|'[^']*'|(')[^']*""", re.DOTALL)
 
-_announced: set[tuple[str, int]] = set()
+_warned: set[tuple[str, int]] = set()
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class References:
         return written(tree) if is_waiting(tree) else tree
 
 
-def left_to_the_shell(resolved: Resolved) -> Resolved:
+def defer_to_shell(resolved: Resolved) -> Resolved:
     """A job's script is kept beside its run, so in `launcher.setup` it is the job's shell that reads a variable."""
     symbolic = {inner: each for key, value in resolved.symbolic.items() for inner, each in leaves(value, key)}
     lines = {key: text for key, text in symbolic.items() if _SHELL_LINE.fullmatch(key) and is_waiting(text)}
@@ -71,7 +71,7 @@ def _for_shell(line: str) -> str:
 
 
 def find_references(resolved: Resolved, checked: dict[str, Any], origins: Origins) -> References:
-    """`checked` is the config's tree after checking, in which text may have become a number or an absolute path."""
+    """The values to store as references. In `checked`, the validated tree, text may now be a number or a full path."""
     final = {_listed(key): value for key, value in leaves(checked)}
     owners = tuple(key.removesuffix("_target_") for key in final if key.endswith("._target_"))
     kept: dict[str, tuple[Any, Written]] = {}
@@ -95,7 +95,7 @@ def find_references(resolved: Resolved, checked: dict[str, Any], origins: Origin
 
 
 def _listed(key: str) -> str:
-    """One metric or tracker may be given without a list around it."""
+    """The key without a first index, since one metric or tracker may be given with no list around it."""
     return re.sub(r"^(metrics|trackers)\.0\.", r"\1.", key)
 
 
@@ -122,7 +122,7 @@ def _is_passed_on(key: str, owners: tuple[str, ...]) -> bool:
 
 
 def _anchored(symbolic: str, value: Any, key: str, origins: Origins) -> Written:
-    """A relative path started at the file that had it, and must not start at the saved config instead."""
+    """The reference, with a relative path made absolute, or it would start at the saved config's folder."""
     read = with_variables(symbolic)
     if isinstance(symbolic, Written) or value == read or read.startswith(("/", "~/")):
         return written(symbolic)
@@ -135,17 +135,17 @@ def check_values(names: Iterable[str]) -> dict[str, int]:
     return {name: zlib.crc32(os.fsencode(os.environ[name])) >> 16 for name in checked if not named_like_a_secret(name)}
 
 
-def notice_changes(saved: Mapping[str, Any], resolved: Resolved) -> None:
+def warn_of_changes(saved: Mapping[str, Any], resolved: Resolved) -> None:
     for name, now in check_values(set().union(*resolved.variables.values())).items():
         if saved.get(name, now) != now:
-            _say_changed(name, now)
+            _warn_once(name, now)
 
 
-def _say_changed(name: str, now: int) -> None:
-    """Once in a process, since a resume reads its config more than once. Every run that it concerns keeps the note."""
+def _warn_once(name: str, now: int) -> None:
+    """Warns once in a process, since a resume reads its config again. Every run that it concerns keeps the note."""
     note = f"The environment variable {name} has changed since this config was saved, so the results may too."
-    if (name, now) in _announced:
+    if (name, now) in _warned:
         notes.repeat([note])
     else:
-        _announced.add((name, now))
+        _warned.add((name, now))
         log.warning("%s", note)

@@ -40,17 +40,18 @@ _SURROGATES = {0x10FE00 + byte: 0xDC00 + byte for byte in range(256)}
 
 @dataclass
 class Layer:
-    """Settings from one place, to be laid over those before."""
+    """The settings of one file or override, to be merged over those before."""
 
     tree: dict[str, Any]
     origins: dict[str, Origin] = field(default_factory=dict)
     package: str | None = None  # from a `# @package` header
 
     def under(self, package: str) -> "Layer":
+        """The same settings, nested under a dotted key."""
         tree = self.tree
         if package.count(".") >= MAX_DEPTH:
             raise InputError(f"{package[:40]}... is nested more than {MAX_DEPTH} deep. Flatten it.")
-        for name in reversed(package.split(".")) if package else ():
+        for name in filter(None, reversed(package.split("."))):
             tree = {name: tree}
         return Layer(tree, {join_key(package, key): origin for key, origin in self.origins.items()})
 
@@ -62,7 +63,7 @@ def read_layer(path: Path) -> Layer:
 
 
 def read_tree(path: Path) -> dict[str, Any]:
-    """The values alone, of a file that is read once."""
+    """A file's values without their origins, and without caching."""
     return _parse(_decode(path), path, None).tree
 
 
@@ -94,7 +95,10 @@ def _require_small(events: Iterable[yaml.Event], path: Path) -> None:
     """Before any nodes are built, since libyaml builds them by recursion and would overflow the stack."""
     depth = 0
     for count, event in enumerate(events):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH + 1:
             raise InputError(f"{path} is nested more than {MAX_DEPTH} deep. Flatten it.")
         if count > 4 * MAX_VALUES:  # a value has a key, and may have a start and an end

@@ -5,7 +5,7 @@ so that it cannot be confused with a user's own text.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from mlrun.settings import SettingError, join_key
@@ -17,9 +17,15 @@ class Written(str):
     """Text as a config file holds it, references and all."""
 
 
+def children(holder: dict[Any, Any] | list[Any]) -> Iterable[tuple[Any, Any]]:
+    """A section's items by name, or a list's by index."""
+    return holder.items() if isinstance(holder, dict) else enumerate(holder)
+
+
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is neither a section nor a list, with its dotted key."""
     if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+        for name, item in children(value):
             yield from leaves(item, join_key(key, name))
     else:
         yield key, value
@@ -68,6 +74,8 @@ def as_written(tree: Any) -> Any:
 
 
 def fill_in(tree: Any, known: Mapping[str, Any], key: str) -> Any:
+    """The tree with each `${data:...}` and `${run:...}` replaced by its value in `known`."""
+
     def look_up(name: str) -> Any:
         if name not in known:
             raise SettingError(key, f"uses ${{{name}}}, which is not known until the data is loaded.")

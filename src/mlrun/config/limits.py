@@ -17,7 +17,8 @@ _TAKES_A_KEY = re.compile(r"oc\.(?:select|deprecated|dict\.values)\s*:\s*['\"]?(
 _UNKNOWN = "\0"  # stands for a part of a key that only resolving can tell
 
 
-def refuse_runaways(flat: dict[str, Any], origins: Origins) -> None:
+def check_expansion(flat: dict[str, Any], origins: Origins) -> None:
+    """Refuses interpolations that form a circle or expand past the limits."""
     walk = _Walk(flat, origins)
     for key in flat:
         walk.visit(key, ())
@@ -46,11 +47,12 @@ class _Walk:
             self._left[name] -= cost
             if self._left[name] < 0:
                 raise self._error(first, f"expands to too many {name}. Simplify it.")
-        trail = (*trail, key)
-        for name in self._references(key) if count else ():
+        if not count:
+            return
+        for name in self._references(key):
             exact = [name] if name in self._flat else self._below.get(name)
             for other in exact or self._candidates(name):
-                self.visit(other, trail, sure and bool(exact))
+                self.visit(other, (*trail, key), sure and bool(exact))
 
     def _references(self, key: str) -> Iterator[str]:
         """The keys that a text names, innermost first."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlrun.config.interpolation import WAITING, Written, leaves, map_text, waiting
+from mlrun.config.interpolation import WAITING, Written, children, leaves, map_text, waiting
 from mlrun.errors import suggest
 from mlrun.settings import Origins, SettingError, join_key
 
@@ -38,9 +38,9 @@ def resolve(tree: dict[str, Any], origins: Origins) -> Resolved:
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
-    from mlrun.config.limits import refuse_runaways
+    from mlrun.config.limits import check_expansion
 
-    refuse_runaways(flat, origins)
+    check_expansion(flat, origins)
     resolver = _Resolver()
     try:
         with resolver.registered():
@@ -72,7 +72,7 @@ class _Resolver:
         ours: dict[str, Callable[..., Any]] = {
             "data": lambda name: _late(f"data:{name}"),
             "run": lambda name: _late(f"run:{name}"),
-            "hydra": _hydras,
+            "hydra": _hydra_value,
             "now": functools.cache(lambda form: time.strftime(form)),
             "oc.env": self._variable,
         }
@@ -88,7 +88,7 @@ class _Resolver:
     def section(self, written: Any, node: Any, key: str) -> Any:
         """`node` is OmegaConf's copy of the section or list `written`."""
         section = written.copy()
-        for name, item in written.items() if isinstance(written, dict) else enumerate(written):
+        for name, item in children(written):
             if isinstance(item, dict | list):
                 section[name] = self.section(item, node[name], join_key(key, name))
             elif isinstance(item, str) and "${" in item:
@@ -112,7 +112,7 @@ class _Resolver:
         return value
 
     def _variable(self, name: Any, default: Any = _NO_DEFAULT) -> str | None:
-        """`oc.env`."""
+        """The resolver for `oc.env`, which notes each variable that is read."""
         if name in os.environ:
             self._read.add(name)
             return waiting(f"oc.env:{name}") if self._symbolic else os.environ[name]
@@ -143,7 +143,7 @@ def _late(name: str) -> str:
     return waiting(name)
 
 
-def _hydras(name: str) -> str:
+def _hydra_value(name: str) -> str:
     if name in ("runtime.output_dir", "run.dir"):
         return _late("run:dir")
     if name != "runtime.cwd":

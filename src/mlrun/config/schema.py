@@ -9,13 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from mlrun.config.compose import Composition, compose
-from mlrun.config.environment import (
-    References,
-    check_values,
-    find_references,
-    left_to_the_shell,
-    notice_changes,
-)
+from mlrun.config.environment import References, check_values, defer_to_shell, find_references, warn_of_changes
 from mlrun.config.files import SHIPPED, to_yaml
 from mlrun.config.interpolation import as_written, is_waiting, leaves
 from mlrun.config.launching import Local, Slurm, SweepSettings
@@ -32,7 +26,6 @@ from mlrun.runs.trackers import Tracker
 from mlrun.settings import (
     ONE_VALUE,
     FilePath,
-    Origin,
     Origins,
     Seed,
     SettingError,
@@ -122,7 +115,7 @@ class Config:
         return dataclasses.replace(self, trainer=dataclasses.replace(self.trainer, **changes))
 
     def tree(self) -> dict[str, Any]:
-        """As it may be recorded: text from the environment is there as its `${oc.env:NAME}`."""
+        """The config as plain values that are safe to store: text from the environment is its `${oc.env:NAME}`."""
         tree = self._references.restored(_plain(self))
         return {key: value for key, value in tree.items() if value or key != "environment"}
 
@@ -143,7 +136,7 @@ def check_config(composition: Composition) -> Config:
         key: dataclasses.replace(origin, text=None) if "${" in str(written.get(key)) else origin
         for key, origin in composition.origins.items()
     }
-    resolved = left_to_the_shell(resolve(composition.tree, origins))
+    resolved = defer_to_shell(resolve(composition.tree, origins))
     values = dict(resolved.tree)
     _refuse_waiting(values, origins)
     for group in GROUPS:
@@ -155,15 +148,12 @@ def check_config(composition: Composition) -> Config:
     if config.trainer.init_from:
         found = _existing_path(config.trainer.init_from, "trainer.init_from", origins)
         config = config.with_trainer(init_from=found)
-    given = frozenset(key.partition(".")[0] for key, origin in origins.items() if _is_users(origin))
-    notice_changes(config.environment, resolved)
+    set_by_user = [key for key, origin in origins.items() if not origin.place.startswith(f"{SHIPPED}/")]
+    given = frozenset(key.partition(".")[0] for key in set_by_user)
+    warn_of_changes(config.environment, resolved)
     references = find_references(resolved, _plain(config), origins) if resolved.variables else References()
     environment = check_values(references.variables)
     return dataclasses.replace(config, environment=environment, _references=references, _given=given)
-
-
-def _is_users(origin: Origin) -> bool:
-    return not origin.place.startswith(f"{SHIPPED}/")
 
 
 def _section(group: str, keys: dict[str, Any], origins: Origins) -> Any:
@@ -179,16 +169,10 @@ def _section(group: str, keys: dict[str, Any], origins: Origins) -> Any:
 
 def _auto_engine(keys: dict[str, Any], origins: Origins) -> AutoEngine:
     """Wrong keys are refused now, unless some engine that `auto` may choose takes them."""
-    errors = []
-    for name in ("numpy", "torch"):
-        try:
-            build(option_class("engine", name), keys, "engine", origins)
-        except SettingError as error:
-            errors.append(error)
-        else:
-            return AutoEngine(keys)
-    for_torch = field_types(option_class("engine", "torch")).keys() - field_types(Engine).keys()
-    raise errors[not for_torch.isdisjoint(keys)]
+    torch = option_class("engine", "torch")
+    only_torch = field_types(torch).keys() - field_types(Engine).keys()
+    build(torch if only_torch & keys.keys() else option_class("engine", "numpy"), keys, "engine", origins)
+    return AutoEngine(keys)
 
 
 def _target(section: str, keys: dict[str, Any], origins: Origins) -> Target:
@@ -214,9 +198,15 @@ def _existing_path(text: str, key: str, origins: Origins) -> str:
     return path if text and os.path.exists(path) else text
 
 
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    return [] if value is None else [value]
+
+
 def _metrics(listed: Any, origins: Origins) -> list[str | Target]:
     metrics: list[str | Target] = []
-    for index, item in enumerate(listed if isinstance(listed, list) else [] if listed is None else [listed]):
+    for index, item in enumerate(_as_list(listed)):
         key = f"metrics.{index}"
         if isinstance(item, dict) and "_target_" in item:
             metrics.append(_target(key, item, origins))
@@ -230,7 +220,7 @@ def _metrics(listed: Any, origins: Origins) -> list[str | Target]:
 
 def _trackers(listed: Any, origins: Origins) -> list[Tracker]:
     trackers: dict[str, Tracker] = {}
-    for index, item in enumerate(listed if isinstance(listed, list) else [] if listed is None else [listed]):
+    for index, item in enumerate(_as_list(listed)):
         key, keys = f"trackers.{index}", dict(item) if isinstance(item, dict) else {"name": item}
         name = str(keys.pop("name", None))
         if not is_option("tracker", name) or name in trackers:

@@ -52,7 +52,7 @@ def _changed_files(folder: Path, code: Mapping[str, Any]) -> list[str]:
 
 @contextlib.contextmanager
 def importing_from(roots: Sequence[Path]) -> Iterator[None]:
-    """Forgets the user's modules afterwards, so that the next run in this process can have others of the same name."""
+    """Puts `roots` on the import path, and unloads their modules afterwards: the next run's may have the same names."""
     loaded, no_bytecode = set(sys.modules), sys.dont_write_bytecode
     sys.path[:0] = map(str, roots)
     sys.dont_write_bytecode = no_bytecode or bool(roots)
@@ -62,7 +62,7 @@ def importing_from(roots: Sequence[Path]) -> Iterator[None]:
         yield
     finally:
         ROOTS.reset(token)
-        packages = {name.partition(".")[0] for name in _own_modules(roots)} - loaded
+        packages = {name.partition(".")[0] for name in _user_modules(roots)} - loaded
         for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
             del sys.modules[name]
         sys.dont_write_bytecode = no_bytecode
@@ -73,22 +73,21 @@ def importing_from(roots: Sequence[Path]) -> Iterator[None]:
 
 def imported_files(roots: Sequence[Path]) -> dict[str, Path]:
     """The user's modules that are loaded, by their path below the root."""
-    return dict(_own_modules(roots).values())
+    return dict(_user_modules(roots).values())
 
 
-def _own_modules(roots: Sequence[Path]) -> dict[str, tuple[str, Path]]:
+def _user_modules(roots: Sequence[Path]) -> dict[str, tuple[str, Path]]:
     found = {}
-    for name, module in list(sys.modules.items()) if roots else ():
-        file = getattr(module, "__dict__", {}).get("__file__")
-        stem = name.replace(".", "/")
-        for relative in (f"{stem}.py", f"{stem}/__init__.py") if name.partition(".")[0] != "mlrun" else ():
-            if any(file == f"{root}/{relative}" for root in roots):
-                found[name] = relative, Path(str(file))
+    for root in roots:
+        for name, module in list(sys.modules.items()):
+            file, stem = getattr(module, "__dict__", {}).get("__file__"), f"{root}/{name.replace('.', '/')}"
+            if file in (f"{stem}.py", f"{stem}/__init__.py") and name.partition(".")[0] != "mlrun":
+                found[name] = file.removeprefix(f"{root}/"), Path(file)
     return found
 
 
 def roots_on_resume(folder: Path, code: Mapping[str, Any], current: bool) -> list[Path]:
-    """The original files while they are unchanged, since they may read what lies beside them; else the run's copy."""
+    """A resume imports the original files, which may read their neighbours, or the run's copy if they changed."""
     roots = [Path(root) for root in code["roots"]]
     changed = _changed_files(folder, code)
     if current:
@@ -141,7 +140,7 @@ def seeded(make: Callable[[], Any], seed: int, name: str, imports: tuple[Target,
 
 
 def locate(name: str, key: str) -> Any:
-    """Unlike Hydra's own search, this tells a missing module from a fault inside it."""
+    """Imports a dotted name. Unlike Hydra's search, this tells a missing module from a fault inside it."""
     parts, found = name.split("."), None
     for depth, part in enumerate(parts, 1):
         path = ".".join(parts[:depth])
@@ -164,18 +163,18 @@ def check_call(keys: Mapping[str, Any], key: str, takes: int = 0) -> list[str]:
     """Refuses unknown and missing arguments, nested calls' too. Returns those that are left for mlrun to pass."""
     function = locate(keys["_target_"], f"{key}._target_")
     given = {name: value for name, value in keys.items() if name not in _HYDRA_KEYS}
-    for name, value in given.items() if keys.get("_recursive_", True) else ():
-        for index, item in enumerate(value) if isinstance(value, list) else [(None, value)]:
-            if isinstance(item, dict) and "_target_" in item:
-                check_call(item, f"{key}.{name}" + ("" if index is None else f".{index}"))
+    if keys.get("_recursive_", True):
+        for name, value in given.items():
+            _check_nested(value, f"{key}.{name}")
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return []
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     names = [each.name for each in named]
-    for name in given if all(each.kind != each.VAR_KEYWORD for each in parameters) else ():
-        if name not in names:
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters)
+    for name in given:
+        if name not in names and not takes_any:
             hint = suggest(name, names, "arguments")
             raise SettingError(f"{key}.{name}", f"is not an argument of {keys['_target_']}. {hint}")
     unfilled = named[len(keys.get("_args_", ())) :]
@@ -187,3 +186,11 @@ def check_call(keys: Mapping[str, Any], key: str, takes: int = 0) -> list[str]:
             f"is missing: {keys['_target_']} needs it. (Another _target_ drops the earlier one's keys.)",
         )
     return missing
+
+
+def _check_nested(argument: Any, key: str) -> None:
+    if isinstance(argument, list):
+        for index, item in enumerate(argument):
+            _check_nested(item, f"{key}.{index}")
+    elif isinstance(argument, dict) and "_target_" in argument:
+        check_call(argument, key)
