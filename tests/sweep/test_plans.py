@@ -1,5 +1,6 @@
 """Spaces, plans, and what is refused before any trial starts."""
 
+import dataclasses
 import math
 import statistics
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,8 @@ from hypothesis import strategies as st
 from mlrun.config.schema import load_config
 from mlrun.config.search import Search
 from mlrun.errors import InputError
+from mlrun.launchers import Resources
+from mlrun.launchers.snapshot import snapshot
 from mlrun.settings import Origin
 from mlrun.sweep import driver
 from mlrun.sweep.configs import config_at, trial_config
@@ -22,8 +25,6 @@ from mlrun.sweep.local.machine import divide, find_gpus
 from mlrun.sweep.plan import read_plan
 from mlrun.sweep.planning import make_plan
 from mlrun.sweep.search import Sampler
-from mlrun.sweep.slurm.submit import require_cluster
-from mlrun.sweep.snapshot import snapshot
 from mlrun.sweep.spaces import read_space
 from mlrun.sweep.state import SweepState, Trial
 
@@ -143,7 +144,7 @@ def test_cores_and_gpus_are_divided_among_workers(project, monkeypatch):
     assert len(divide(plan_of("seed=0,1", "engine.threads=4"), 100, 8, [])) == 2
     assert trial_config(plan, (), 0, project, 2).engine.keys == {"threads": 2}
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    plan.layout["devices"] = 2
+    plan = dataclasses.replace(plan, layout=Resources(devices=2))
     shares = [share.environment() for share in divide(plan, 100, 8, find_gpus())]
     assert [(each["CUDA_VISIBLE_DEVICES"], each["OMP_NUM_THREADS"]) for each in shares] == [("4,5", "2"), ("6,7", "2")]
 
@@ -156,7 +157,7 @@ def test_a_snapshot_takes_source_and_never_data_runs_or_environments(project):
     code = {"roots": [str(project)], "files": {"net.py": "net.py"}}
 
     def taken(*globs):
-        files = snapshot(code, {"name": "slurm", "snapshot": globs}, project / "out")
+        files = snapshot(code, globs, project / "out")
         return {name.removeprefix("code/") for name in files}
 
     assert taken() == set(kept)
@@ -224,7 +225,7 @@ def test_slurm_without_sbatch_is_refused(project, monkeypatch):
     monkeypatch.setenv("PATH", str(project))
     plan, config = make_plan("digits_mlp", ["seed=0,1", "launcher=slurm"])
     with pytest.raises(InputError, match="no sbatch here"):
-        require_cluster(config.launcher, plan.layout, project)
+        config.launcher.check(plan.layout, project)
 
 
 @pytest.mark.parametrize("key", ["seed", "startup_trials", "warmup_validations", "reduction_factor"])

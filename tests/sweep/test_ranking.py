@@ -191,4 +191,4 @@ def test_tpe_keeps_away_from_the_trials_that_are_running(project):
 def test_a_gpu_limits_the_workers_only_of_a_model_that_will_use_it(monkeypatch, arguments, workers):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     plan = plan_of(f"{arguments} seed=0,1")
-    assert len(divide(plan, 100, 8, find_gpus() if plan.layout["gpu"] else [])) == workers
+    assert len(divide(plan, 100, 8, find_gpus() if plan.layout.gpu else [])) == workers

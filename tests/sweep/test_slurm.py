@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import mlrun
+from mlrun.launchers.submissions import read_submission
 from mlrun.runs.run import read_run
-from mlrun.runs.tickets import read_ticket
 from support import assert_same_run, command, history, logged_step
 
 SCRIPT = runpy.run_path(str(Path(__file__).with_name("slurm_cluster.py")))
@@ -49,7 +49,7 @@ def drained():
 
 
 def job_of(folder):
-    return read_ticket(Path(folder)).job
+    return read_submission(Path(folder)).job
 
 
 def fields(job):
@@ -57,7 +57,7 @@ def fields(job):
 
 
 def log_of(folder):
-    return Path(read_ticket(Path(folder)).log).read_text()
+    return Path(read_submission(Path(folder)).log).read_text()
 
 
 def preempt():

@@ -12,11 +12,11 @@ from mlrun.cli.completion import run_names
 from mlrun.cli.terminal import Json, RunsDir, flag, number, reporting, say
 from mlrun.errors import InputError
 from mlrun.files import to_json
+from mlrun.launchers.queue import Queue, find_run_or_sweep
 from mlrun.reporting.entries import Entry, as_text
 from mlrun.reporting.history import changes_of
 from mlrun.reporting.query import Query, require_known
-from mlrun.runs.run import Run, find_run_or_sweep, list_runs, summary
-from mlrun.runs.tickets import Queue
+from mlrun.runs.run import Run, list_runs, summary
 from mlrun.sweep.leaderboard import document, ranked, winner
 from mlrun.sweep.state import SweepState
 

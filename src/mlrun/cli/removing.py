@@ -9,8 +9,8 @@ import typer
 from mlrun.cli.completion import run_names
 from mlrun.cli.terminal import Json, RunsDir, flag, print_json, reporting, say, short_path
 from mlrun.errors import InputError
+from mlrun.launchers.submissions import job_home, submission_path
 from mlrun.reporting.removal import remove, size_of
-from mlrun.runs.tickets import home_of, ticket_path
 from mlrun.sweep.removable import removable
 
 
@@ -34,8 +34,8 @@ def rm(
             removable(str(folder), folder.parent)  # it may have been resumed while the question waited
         for folder in folders:
             remove(folder)
-            remove(home_of(folder))
-            ticket_path(folder).unlink(missing_ok=True)
+            remove(job_home(folder))
+            submission_path(folder).unlink(missing_ok=True)
     say(f"Removed {len(folders):,}.", "green")
     if as_json:
         print_json({"removed": list(map(str, folders))})

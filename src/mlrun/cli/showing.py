@@ -26,11 +26,12 @@ from mlrun.cli.terminal import (
     short_path,
 )
 from mlrun.config.recorded import read_config
+from mlrun.launchers.queue import Queue, find_run_or_sweep
+from mlrun.launchers.submissions import read_submission
 from mlrun.reporting.entries import Entry, as_text
 from mlrun.reporting.history import at_best_step
 from mlrun.runs.record import LIVE
-from mlrun.runs.run import Run, find_run_or_sweep, read_run, summary
-from mlrun.runs.tickets import Queue, read_ticket
+from mlrun.runs.run import Run, read_run, summary
 
 _POLL_SECONDS, _QUEUE_SECONDS = 0.5, 30
 _MOST_PLOTS = 3
@@ -52,8 +53,8 @@ def show(
 
             show_sweep(found, as_json)
         elif as_json:
-            ticket = read_ticket(found.dir)
-            job = {"job": ticket.job, "log": ticket.log} if ticket else {}
+            submission = read_submission(found.dir)
+            job = {"job": submission.job, "log": submission.log} if submission else {}
             print_json(
                 found.record.document("owner", "settings", "statistics")
                 | summary(found)
@@ -66,8 +67,8 @@ def show(
 
 
 def _facts(run: Run) -> dict[str, Any]:
-    known, ticket = run.record, read_ticket(run.dir)
-    job = ticket and f"{ticket.job} on {ticket.cluster}, logging to {short_path(Path(ticket.log))}"
+    known, submission = run.record, read_submission(run.dir)
+    job = submission and f"{submission.job} on {submission.cluster}, logging to {short_path(Path(submission.log))}"
     if not known.has_begun:
         status, notes = f"{run.status}, before step 1", "\n".join(known.notes)
         return {"run": short_path(run.dir), "status": status, "error": run.error, "job": job, "notes": notes}

@@ -20,10 +20,10 @@ from mlrun.cli.terminal import (
     short_path,
     status_text,
 )
+from mlrun.launchers.queue import Queue
 from mlrun.reporting.notes import notes_of
 from mlrun.runs.record import LIVE
 from mlrun.runs.run import Run
-from mlrun.runs.tickets import Queue
 from mlrun.sweep.leaderboard import document, ranked, winner
 from mlrun.sweep.plan import Plan, as_arguments, as_text, trial_name
 from mlrun.sweep.state import SweepState
@@ -33,7 +33,7 @@ def describe(plan: Plan) -> str:
     how = {"grid": "on a grid", "random": "drawn at random", "tpe": "chosen by TPE"}[plan.sampler]
     over = f", each over {plan.repeats:,} of {' and '.join(axis.key for axis in plan.repeated)}" * bool(plan.repeated)
     pruning = f", with {plan.search['pruner']} pruning" * bool(plan.search["pruner"])
-    device = ", on a simulated device" * plan.layout["simulated"]
+    device = ", on a simulated device" * plan.layout.simulated
     return f"{plan.trials:,}: {plan.points:,} setting{'s' * (plan.points > 1)} {how}{over}{pruning}{device}"
 
 

@@ -26,9 +26,9 @@ from mlrun.cli.terminal import (
     stdout_to_stderr,
 )
 from mlrun.errors import InputError
+from mlrun.launchers.queue import Queue, find_run_or_sweep
 from mlrun.runs.record import LIVE
-from mlrun.runs.run import find_run_or_sweep, read_run, summary
-from mlrun.runs.tickets import Queue
+from mlrun.runs.run import read_run, summary
 from mlrun.sweep.leaderboard import document
 from mlrun.sweep.state import SweepState
 

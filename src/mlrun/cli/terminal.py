@@ -34,7 +34,7 @@ def flag(*names: str, help: str) -> Any:
 
 
 Json = Annotated[bool, flag("--json", help="Print one JSON document on stdout.")]
-Detach = Annotated[bool, flag("--detach", help="With launcher=slurm, return once the jobs are queued.")]
+Detach = Annotated[bool, flag("--detach", help="Return once the jobs are submitted.")]
 RunsDir = Annotated[Path, typer.Option("--runs-dir", help="The folder that holds the runs.")]
 RunName = Annotated[
     str,
@@ -80,7 +80,7 @@ def say_facts(facts: Mapping[str, str], console: Console = messages) -> None:
 
 
 def say_left_running(folder: str) -> None:
-    say("Slurm goes on with it.")
+    say("It goes on without this command.")
     commands = {"look": "show", "wait": "resume", "stop": "cancel"}
     say_facts({name: f"mlrun {command} {shlex.quote(folder)}" for name, command in commands.items()})
 

@@ -3,6 +3,7 @@
 import shlex
 import signal
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -30,8 +31,9 @@ from mlrun.cli.terminal import (
     stdout_to_stderr,
 )
 from mlrun.errors import InputError
-from mlrun.runs.run import Run, find_run_or_sweep, summary
-from mlrun.runs.tickets import read_ticket
+from mlrun.launchers.queue import find_run_or_sweep
+from mlrun.launchers.submissions import read_submission
+from mlrun.runs.run import Run, summary
 
 
 def train(
@@ -55,18 +57,18 @@ def train(
     from mlrun.config.search import Search
     from mlrun.config.user_code import roots_for
     from mlrun.experiment import start
-    from mlrun.sweep import one_run
+    from mlrun.launchers import single
 
     with reporting(as_json), stdout_to_stderr():
         if not settings:
             shipped = ", ".join(Search().options("experiment"))
             raise InputError(f"Say what to train: conf=FILE, {TABLE_SETTINGS}, or conf=NAME for one of {shipped}.")
         checked, folder = load_config(*split_conf(settings))
-        checked = one_run.for_one_run(checked, settings, detach)
+        checked = single.for_one_run(checked, settings)
         if dry_run:
             report = start.dry_run(checked, roots_for(folder), Display())
         else:
-            run = one_run.start(checked, roots_for(folder), Display(), partial(_follow, detach=detach))
+            run = single.start(checked, roots_for(folder), detach, Display(), partial(_follow, detach=detach))
     if not dry_run:
         _conclude(run, as_json)
         return
@@ -88,7 +90,7 @@ def resume(
     """Continue a run or a sweep in its folder, from its last checkpoints."""
     from mlrun.cli.progress import Display
     from mlrun.cli.sweeping import resume_sweep
-    from mlrun.sweep import one_run
+    from mlrun.launchers import single
 
     with reporting(as_json):
         overrides = [each for each in settings or () if not each.startswith("runs_dir=")]
@@ -99,17 +101,22 @@ def resume(
                 raise InputError("A sweep keeps its code, so that its trials stay comparable. Start another sweep.")
             resume_sweep(found.dir, overrides, detach, as_json)
             return
+        resume_one: Callable[..., Run] = single.resume
+        if (found.dir.parent / "plan.json").is_file():
+            from mlrun.sweep.driver import resume_trial
+
+            resume_one = resume_trial
         with stdout_to_stderr():
-            resumed = one_run.resume(found, overrides, current_code, detach, Display(), partial(_follow, detach=detach))
+            resumed = resume_one(found, overrides, current_code, detach, Display(), partial(_follow, detach=detach))
     _conclude(resumed, as_json)
 
 
 def _follow(run: Run, detach: bool) -> Run:
-    from mlrun.sweep.slurm.single import follow
+    from mlrun.launchers.waiting import follow
 
-    ticket, folder = read_ticket(run.dir), short_path(run.dir)
-    assert ticket
-    say_facts({"run": folder, "job": f"{ticket.job}, logging to {short_path(Path(ticket.log))}"})
+    submission, folder = read_submission(run.dir), short_path(run.dir)
+    assert submission
+    say_facts({"run": folder, "job": f"{submission.job}, logging to {short_path(Path(submission.log))}"})
     try:
         return run if detach else follow(run.dir, say)
     except KeyboardInterrupt:

@@ -45,7 +45,7 @@ OPTIONS = {
         **_in_module("training.losses", cross_entropy="CrossEntropy", bce="BinaryCrossEntropy", auto="Auto"),
         **_in_module("training.losses", mse="SquaredError", mae="AbsoluteError", huber="Huber", model="FromModel"),
     },
-    "launcher": {"local": "mlrun.config.launching:Local", "slurm": "mlrun.config.launching:Slurm"},
+    "launcher": {"local": "mlrun.launchers.local:Local", "slurm": "mlrun.launchers.slurm.launcher:Slurm"},
 }
 TRACKERS = {
     "tensorboard": "mlrun.runs.trackers.tensorboard:TensorBoard",

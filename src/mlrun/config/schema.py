@@ -12,7 +12,7 @@ from mlrun.config.compose import Composition, compose
 from mlrun.config.environment import References, check_values, defer_to_shell, find_references, warn_of_changes
 from mlrun.config.files import SHIPPED, to_yaml
 from mlrun.config.interpolation import as_written, is_waiting, leaves
-from mlrun.config.launching import Local, Slurm, SweepSettings
+from mlrun.config.launching import LauncherSettings, SweepSettings
 from mlrun.config.options import is_option, option_class, option_names
 from mlrun.config.resolving import resolve
 from mlrun.config.search import GROUPS
@@ -89,7 +89,7 @@ class Config:
     metrics: Literal["auto"] | tuple[Any, ...] = "auto"
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     trackers: tuple[Tracker, ...] = ()
-    launcher: Local | Slurm = field(default_factory=Local)
+    launcher: LauncherSettings
     sweep: SweepSettings = field(default_factory=SweepSettings)
     environment: dict[str, Any] = field(default_factory=dict)  # a check value for each variable that is referred to
     _references: References = field(default=References(), compare=False, repr=False)

@@ -22,7 +22,7 @@ def train(conf: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) ->
     """
     with notes.collecting():
         config, folder = load_config(None if conf is None else os.fspath(conf), _listed(overrides))
-        if config.launcher.name != "local":
+        if config.launcher.has_queue:
             raise InputError("mlrun.train runs in this process. Use the mlrun command, or add launcher=local.")
         return _finished(start_run(config, roots_for(folder), Observer()))
 

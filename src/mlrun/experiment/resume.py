@@ -24,7 +24,7 @@ from mlrun.runs.metric_log import read_records
 from mlrun.runs.provenance import versions
 from mlrun.runs.record import Code, RunRecord, damaged
 from mlrun.runs.run import Run, read_run
-from mlrun.runs.writer import RunWriter
+from mlrun.runs.writer import RunWriter, write_files
 from mlrun.settings import build
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.task import SteppedTask, Task
@@ -221,8 +221,7 @@ def _replace_code(writer: RunWriter, roots: Sequence[Path]) -> list[Change]:
     for name, path in files.items():
         copy, content = writer.folder / "code" / name, path.read_bytes()
         if not copy.exists() or copy.read_bytes() != content:
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(copy, content)
+            write_files(writer.folder / "code", {name: content})
             changes.append(Change(f"code/{name}", "the run's copy", str(path)))
     writer.record = writer.record.updated(code=code_record(roots, files))
     return changes

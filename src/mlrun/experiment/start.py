@@ -22,7 +22,7 @@ from mlrun.files import to_json
 from mlrun.runs import notes
 from mlrun.runs.provenance import git_state
 from mlrun.runs.run import Run, read_or_unstarted, read_run
-from mlrun.runs.writer import RunWriter, new_id
+from mlrun.runs.writer import RunWriter, new_id, require_vacant
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.task import Task
 from mlrun.training.loop import NullLogger
@@ -38,8 +38,7 @@ def _start_run(config: Config, roots: Sequence[Path], observer: Observer, folder
     folder = folder or Path(config.runs_dir, config.run_id or new_id())
     if os.path.exists(folder / "run.json"):
         return continue_run(folder, _under_stored_rules(config, folder), observer)
-    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"run_id: {folder} already exists and is no run. Choose another run_id.")
+    require_vacant(folder, "run")
     with importing_from(roots if config.uses_own_code else []):
         return begin_run(assemble(config, folder), folder, roots, observer)
 
@@ -84,7 +83,7 @@ def create_run(task: Task, folder: Path, roots: Sequence[Path], facts: Mapping[s
 
 
 def _notes_at_submission(folder: Path) -> list[str]:
-    """Those in the record that stood for a Slurm run while it was queued."""
+    """Those in the record that stood for the run while its job was queued."""
     with contextlib.suppress(InputError):
         return read_or_unstarted(folder).record.notes
     return []

@@ -10,10 +10,11 @@ import numpy as np
 
 from mlrun.config.schema import load_config
 from mlrun.errors import InputError
+from mlrun.launchers.queue import find_run_or_sweep
 from mlrun.runs.checkpoint import DamagedCheckpoint, read_checkpoint
 from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.description import read_description
-from mlrun.runs.run import Run, find_run, find_run_or_sweep
+from mlrun.runs.run import Run, require_begun
 from mlrun.tasks.saved import Saved
 
 log = logging.getLogger(__name__)
@@ -24,8 +25,8 @@ def find_trained(reference: str, runs_dir: Path) -> Run:
     found = find_run_or_sweep(reference, runs_dir)
     if winner := found.record.winner:
         log.info("%s is a sweep, so this is its best trial, %s.", found.id, winner)
-        return find_run(str(found.dir / winner), runs_dir)
-    return find_run(str(found.dir), runs_dir)
+        return require_begun(find_run_or_sweep(str(found.dir / winner), runs_dir))
+    return require_begun(found)
 
 
 def read_saved(run: Run, which: str = "best", overrides: Sequence[str] = ()) -> Saved:

@@ -12,10 +12,10 @@ from typing import Any
 
 from mlrun.config.recorded import read_config
 from mlrun.errors import InputError
+from mlrun.launchers.queue import Queue, find_run_or_sweep
 from mlrun.reporting.history import at_best_step
 from mlrun.runs.record import RunRecord
-from mlrun.runs.run import Run, find_run_or_sweep, list_runs
-from mlrun.runs.tickets import Queue
+from mlrun.runs.run import Run, list_runs
 
 log = logging.getLogger(__name__)
 

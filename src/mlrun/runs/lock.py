@@ -62,10 +62,10 @@ class Lock:
         self._file.close()
 
 
-def is_locked(folder: Path) -> bool | None:
+def is_locked(folder: Path, name: str = NAME) -> bool | None:
     """None where the file system cannot say."""
     try:
-        with open_regular(folder / NAME) as file:
+        with open_regular(folder / name) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True

@@ -111,8 +111,11 @@ def list_runs(runs_dir: Path) -> tuple[list[Run], list[InputError]]:
 
 
 def find_run(reference: str, runs_dir: Path) -> Run:
-    """A single run that has begun."""
-    run = find_run_or_sweep(reference, runs_dir)
+    return require_begun(read_run(find_folder(reference, runs_dir)))
+
+
+def require_begun(run: Run) -> Run:
+    """Refuses a sweep, and a run that has not begun."""
     if run.record.is_sweep:
         trial = run.record.winner or "t0000"
         raise InputError(f"{run.id} is a sweep. Name one of its trials, such as {run.dir / trial}.")
@@ -121,29 +124,23 @@ def find_run(reference: str, runs_dir: Path) -> Run:
     return run
 
 
-def find_run_or_sweep(reference: str, runs_dir: Path) -> Run:
+def find_folder(reference: str, runs_dir: Path) -> Path:
     """By folder, id, a unique prefix of an id, or `latest`. A trial is SWEEP/TRIAL."""
-    from mlrun.runs.tickets import Queue  # which reads runs itself
-
-    return Queue().observed(_find(reference, runs_dir))
-
-
-def _find(reference: str, runs_dir: Path) -> Run:
     names = _folder_names(runs_dir)
     if has_record(Path(reference)):
-        return read_run(Path(reference))
+        return Path(reference)
     if reference in names or (reference and has_record(runs_dir / reference)):
-        return read_run(runs_dir / reference)
+        return runs_dir / reference
     if reference == "latest" and (runs := list_runs(runs_dir)[0]):
         if runs[-1].record.created > time.time() + LOST_AFTER_SECONDS:
             log.warning("%s is the latest only by a clock that was ahead of this one. Check `mlrun ls`.", runs[-1].id)
-        return runs[-1]
+        return runs[-1].dir
     sweep, _, trial = reference.partition("/")
     if sweep and trial and (sweep == "latest" or any(name.startswith(sweep) for name in names)):
-        return _find(trial, _find(sweep, runs_dir).dir)
+        return find_folder(trial, find_folder(sweep, runs_dir))
     matches = [name for name in names if reference and name.startswith(reference)]
     if len(matches) == 1:
-        return read_run(runs_dir / matches[0])
+        return runs_dir / matches[0]
     if matches:
         raise InputError(f"'{reference}' starts {len(matches)} ids, such as {matches[-1]}. Give more of the id.")
     hint = suggest(reference, names[-8:], "runs") if names else "If runs are kept elsewhere, give the run's folder."

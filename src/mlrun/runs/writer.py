@@ -32,6 +32,21 @@ def new_id(letter: str = "r") -> str:
     return f"{letter}{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03d}{secrets.token_hex(2)}"
 
 
+def is_vacant(folder: Path) -> bool:
+    return not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir()))
+
+
+def require_vacant(folder: Path, kind: str) -> None:
+    if not is_vacant(folder):
+        raise InputError(f"run_id: {folder} already exists and is no {kind}. Choose another run_id.")
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / name, content)
+
+
 def ask_to_stop(run: Run) -> None:
     """Through the folder, which reaches a process on any host and can never reach the wrong one."""
     write_atomically(run.dir / _STOP, run.record.owner.encode())
@@ -54,9 +69,7 @@ class RunWriter:
         try:
             (staging if record.is_sweep else staging / "checkpoints").mkdir(parents=True)
             writer = cls(staging, Lock(staging), record)
-            for path, content in files.items():
-                (staging / path).parent.mkdir(parents=True, exist_ok=True)
-                write_atomically(staging / path, content)
+            write_files(staging, files)
             writer._stamp()
             writer.folder = _publish(staging, folder, named)
         except OSError as error:

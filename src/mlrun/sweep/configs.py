@@ -3,16 +3,16 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
 
 from mlrun.config.compose import Composition
-from mlrun.config.launching import Local, Slurm
 from mlrun.config.options import option_class
 from mlrun.config.overrides import Override
-from mlrun.config.schema import AutoEngine, Config, check_config
+from mlrun.config.schema import Config, check_config
+from mlrun.launchers import Launcher
+from mlrun.launchers.local import Local
+from mlrun.launchers.resources import with_threads
 from mlrun.settings import Origin, absolute_path, build, origin_of
 from mlrun.sweep.plan import Plan, Point, trial_name
-from mlrun.tasks.kinds import Kind
 
 
 def overrides_at(plan: Plan, point: Point, number: int) -> tuple[list[Override], list[Override]]:
@@ -47,7 +47,7 @@ def trial_config(plan: Plan, point: Point, number: int, folder: Path, threads: i
     return dataclasses.replace(config, runs_dir=str(folder.parent), run_id=trial_name(number), launcher=Local())
 
 
-def launcher_of(plan: Plan) -> Local | Slurm:
+def launcher_of(plan: Plan) -> Launcher:
     keys = {key: value for key, value in plan.launcher.items() if key != "name"}
     return build(option_class("launcher", plan.launcher["name"]), keys, "launcher")
 
@@ -59,33 +59,3 @@ def runs_dir_of(plan: Plan) -> Path | None:
     if not isinstance(written, str) or "${" in written:
         return None
     return Path(absolute_path(written, origin_of("runs_dir", composition.origins).folder))
-
-
-def engine_keys(config: Config) -> dict[str, Any]:
-    engine = config.engine
-    return {"name": "auto", **engine.keys} if isinstance(engine, AutoEngine) else {"name": engine.name, **vars(engine)}
-
-
-def with_threads(config: Config, threads: int) -> Config:
-    """A count that the user gave is kept."""
-    engine = config.engine
-    if engine_keys(config).get("threads"):
-        return config
-    if isinstance(engine, AutoEngine):
-        return dataclasses.replace(config, engine=AutoEngine({**engine.keys, "threads": threads}))
-    return dataclasses.replace(config, engine=dataclasses.replace(engine, threads=threads))
-
-
-def layout_of(config: Config, kind: Kind | None) -> dict[str, Any]:
-    """What one run needs of a machine. With an unknown `kind`, `engine: auto` may turn out to be torch."""
-    keys = engine_keys(config)
-    may_be_torch = keys["name"] == "torch" or (
-        keys["name"] == "auto" and (kind is None or kind.default_engine == "torch")
-    )
-    return {
-        "devices": int(keys.get("devices", 1)),
-        "nodes": int(keys.get("num_nodes", 1)),
-        "threads": int(keys.get("threads") or 0),
-        "gpu": may_be_torch and keys.get("accelerator") != "cpu",
-        "simulated": getattr(config.engine, "simulated", False),
-    }

@@ -1,46 +1,49 @@
-"""Starting and resuming a sweep, on either launcher."""
+"""Starting and resuming a sweep, with any launcher."""
 
 import contextlib
 import dataclasses
 import functools
 import logging
-import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlrun.config.compose import Composition
-from mlrun.config.launching import Slurm, SweepSettings
+from mlrun.config.launching import SweepSettings
 from mlrun.config.overrides import parse_override
 from mlrun.config.schema import Config
 from mlrun.errors import InputError, RunError
-from mlrun.experiment.signals import catching_signals
+from mlrun.experiment.execute import Observer
+from mlrun.experiment.signals import StopRequest, catching_signals
 from mlrun.files import write_atomically
+from mlrun.launchers import single
+from mlrun.launchers.backlog import Backlog
+from mlrun.launchers.preflight import quietly
+from mlrun.launchers.queue import Queue
+from mlrun.launchers.resources import engine_keys, record_names
+from mlrun.launchers.snapshot import snapshot
+from mlrun.launchers.submissions import submission_path
 from mlrun.redaction import conceal
 from mlrun.runs import notes
 from mlrun.runs.provenance import git_state, versions
 from mlrun.runs.record import has_record
-from mlrun.runs.run import read_run, set_status
-from mlrun.runs.tickets import Queue, ticket_path
-from mlrun.runs.writer import RunWriter, new_id
+from mlrun.runs.run import Run, read_run
+from mlrun.runs.writer import RunWriter, new_id, require_vacant, write_files
 from mlrun.settings import SettingError, build
-from mlrun.sweep.configs import engine_keys, launcher_of, runs_dir_of
-from mlrun.sweep.leaderboard import publish
-from mlrun.sweep.local.machine import divide, find_gpus
+from mlrun.sweep.configs import launcher_of, runs_dir_of
+from mlrun.sweep.jobs import await_trials, submit_rest
+from mlrun.sweep.leaderboard import conclude, publish, republish
+from mlrun.sweep.local.machine import describe_shares, divide, find_gpus
 from mlrun.sweep.local.pool import Pool
-from mlrun.sweep.plan import FORMAT, Plan, read_plan
+from mlrun.sweep.plan import FORMAT, Plan, read_plan, trial_name
 from mlrun.sweep.planning import corner_configs, require_size
-from mlrun.sweep.preflight import quietly
 from mlrun.sweep.ranking import no_validation, notice_unshared
 from mlrun.sweep.relocation import following_project, names_data, with_data_at
 from mlrun.sweep.same_data import SameData
-from mlrun.sweep.slurm.backlog import Backlog
-from mlrun.sweep.slurm.submit import Rejected, require_cluster
-from mlrun.sweep.slurm.trials import await_trials, submit_rest
-from mlrun.sweep.snapshot import snapshot
 from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
+from mlrun.sweep.trial_job import ResumedTrialJob
 from mlrun.tasks.assemble import assemble
 from mlrun.training.machine import count_cores
 
@@ -66,7 +69,7 @@ class Ending(NamedTuple):
 
 def rehearse(plan: Plan, first: Config) -> None:
     """Finds what only the data can tell, where that runs none of the user's code and takes no device."""
-    if not plan.on_slurm and not first.uses_own_code and engine_keys(first)["name"] in ("auto", "numpy"):
+    if not plan.has_queue and not first.uses_own_code and engine_keys(first)["name"] in ("auto", "numpy"):
         with quietly():
             monitor = assemble(first, Path(first.runs_dir)).loop_settings.monitor
         if plan.search["pruner"] and not monitor:
@@ -79,29 +82,44 @@ def start_sweep(plan: Plan, first: Config, command: str, observer: SweepObserver
     folder = Path(first.runs_dir, first.run_id or new_id("s"))
     if has_record(folder):
         return _continue(folder, lambda saved: _same_sweep(saved, plan, folder), observer, detach)
-    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"run_id: {folder} already exists and is no sweep. Choose another run_id.")
+    require_vacant(folder, "sweep")
     _require_launchable(plan, folder, detach)
     rehearse(plan, first)
-    tree = first.tree()
     facts = {
         "kind": "sweep",
-        "engine": engine_keys(first)["name"],
-        "simulated": plan.layout["simulated"],
-        **{key: tree[key].get("_target_") or tree[key]["name"] for key in ("model", "data")},
+        **record_names(first),
+        "simulated": plan.layout.simulated,
         "tags": list(first.tags),
         "command": conceal(command),
         "versions": versions(),
         "git": git_state(Path(plan.code["roots"][0])),
     }
-    files = {"plan.json": plan.encode(), **snapshot(plan.code, plan.launcher, folder.parent)}
+    files = {"plan.json": plan.encode(), **snapshot(plan.code, launcher_of(plan).code_globs, folder.parent)}
     writer = RunWriter.create(folder, first.run_id is not None, facts, files)
     try:
         return _drive(writer, SweepState(writer.folder, plan), observer, detach)
-    except Rejected as rejection:
-        if not rejection.queued:
+    except InputError:
+        first_trial = writer.folder / trial_name(0)
+        if plan.has_queue and not submission_path(first_trial).exists() and not first_trial.exists():  # none accepted
             shutil.rmtree(writer.folder)
         raise
+
+
+def resume_trial(
+    run: Run,
+    overrides: Sequence[str],
+    current_code: bool,
+    detach: bool,
+    observer: Observer,
+    submitted: single.Submitted,
+) -> Run:
+    """Resumes one trial as a run of its own, and brings the leaderboard up to date."""
+    if not (run.dir / "run.json").exists():
+        raise InputError(f"{run.id} never began. Resume its sweep: mlrun resume {run.dir.parent}")
+    resumed = single.resume(run, overrides, current_code, detach, observer, submitted, ResumedTrialJob)
+    if not resumed.record.followed:
+        republish(run.dir)
+    return resumed
 
 
 def resume_sweep(folder: Path, overrides: Sequence[str], observer: SweepObserver, detach: bool = False) -> Ending:
@@ -115,7 +133,8 @@ def _continue(folder: Path, change: Callable[[Plan], Plan], observer: SweepObser
         followed = following_project(saved, folder, runs_dir_of(saved))
         plan = change(followed)
         _require_launchable(plan, folder, detach)
-        if saved.on_slurm and not plan.on_slurm and SweepState(folder, saved).refresh(queue=Queue()).with_jobs():
+        has_moved = plan.launcher["name"] != saved.launcher["name"]
+        if has_moved and SweepState(folder, saved).refresh(queue=Queue()).with_jobs():
             raise InputError(f"{folder.name} still has jobs. Stop them first with `mlrun cancel {folder}`.")
         state = SweepState(folder, plan).refresh()
         if state.unfinished() or plan.compositions != followed.compositions:
@@ -126,11 +145,9 @@ def _continue(folder: Path, change: Callable[[Plan], Plan], observer: SweepObser
             notice_unshared(corners, state.monitor)
         if plan != saved:
             write_atomically(folder / "plan.json", plan.encode())
-        if plan.on_slurm and not saved.on_slurm:
-            for name, content in snapshot(plan.code, plan.launcher, folder.parent).items():
-                if not (folder / name).exists():
-                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    write_atomically(folder / name, content)
+        if plan.has_queue and has_moved:
+            files = snapshot(plan.code, launcher_of(plan).code_globs, folder.parent)
+            write_files(folder, {name: content for name, content in files.items() if not (folder / name).exists()})
         return _drive(writer, state, observer, detach)
 
 
@@ -172,14 +189,9 @@ def _changed(plan: Plan, arguments: Sequence[str]) -> Plan:
 
 
 def _require_launchable(plan: Plan, folder: Path, detach: bool) -> None:
-    if isinstance(launcher := launcher_of(plan), Slurm):
-        require_cluster(launcher, plan.layout, folder)
-    elif plan.layout["nodes"] > 1:
-        raise SettingError(
-            "engine.num_nodes", "is above 1, and the local launcher has one machine. Add launcher=slurm."
-        )
-    elif detach:
-        raise InputError("--detach is for launcher=slurm. On this machine, use nohup or tmux.")
+    launcher_of(plan).check(plan.layout, folder)
+    if detach and not plan.has_queue:
+        raise InputError("A sweep can be detached only with a queue, as on launcher=slurm. Here, use nohup or tmux.")
 
 
 def _drive(writer: RunWriter, state: SweepState, observer: SweepObserver, detach: bool) -> Ending:
@@ -187,15 +199,8 @@ def _drive(writer: RunWriter, state: SweepState, observer: SweepObserver, detach
         with contextlib.closing(writer), catching_signals() as stop, contextlib.ExitStack() as exits:
             writer.claim()
             exits.enter_context(notes.keeping(writer))
-            if not state.plan.on_slurm:
-                numbers, plan = state.refresh().unfinished(), state.plan
-                shares = divide(plan, len(numbers), count_cores(), find_gpus() if plan.layout["gpu"] else [])
-                observer.announce(state, _described(len(shares), shares[0].threads, len(shares[0].gpus)))
-                for number in numbers:
-                    Backlog(state.folder).take(number)
-                    ticket_path(state.trial_folder(number)).unlink(missing_ok=True)
-                with observer.watching(state) as show:
-                    Pool(state, numbers, shares, stop).run(show)
+            if not state.plan.has_queue:
+                _run_pool(state, observer, stop)
                 writer.finish(status=state.refresh().outcome(), signal=stop.number, **publish(state))
                 return Ending(state, state.outcome(), stop.number)
             try:
@@ -209,9 +214,15 @@ def _drive(writer: RunWriter, state: SweepState, observer: SweepObserver, detach
         ) from error
 
 
-def _described(workers: int, threads: int, gpus: int) -> str:
-    each = f"{threads} thread{'s' * (threads > 1)}" + f" and {gpus} GPU{'s' * (gpus > 1)}" * bool(gpus)
-    return f"{workers} workers, each with {each}" if workers > 1 else f"1 worker with {each}"
+def _run_pool(state: SweepState, observer: SweepObserver, stop: StopRequest) -> None:
+    numbers, plan = state.refresh().unfinished(), state.plan
+    shares = divide(plan, len(numbers), count_cores(), find_gpus() if plan.layout.gpu else [])
+    observer.announce(state, describe_shares(shares))
+    for folder in map(state.trial_folder, numbers):
+        Backlog(state.folder).take(folder.name)
+        submission_path(folder).unlink(missing_ok=True)
+    with observer.watching(state) as show:
+        Pool(state, numbers, shares, stop).run(show)
 
 
 def _await_jobs(state: SweepState, observer: SweepObserver, detach: bool, number: int | None) -> Ending:
@@ -227,5 +238,5 @@ def _await_jobs(state: SweepState, observer: SweepObserver, detach: bool, number
             await_trials(state, look)
         number = stop.number
     if not state.with_jobs():
-        set_status(state.folder, state.outcome(), **publish(state))
+        conclude(state)
     return Ending(state, state.status(read_run(state.folder)), number)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from mlrun.errors import InputError
 from mlrun.files import read_regular, write_atomically
+from mlrun.launchers.queue import Queue
 from mlrun.runs.run import read_run, set_status, summary
-from mlrun.runs.tickets import Queue
 from mlrun.sweep.plan import as_text, trial_name
 from mlrun.sweep.state import SweepState
 
@@ -65,13 +65,17 @@ def publish(state: SweepState) -> dict[str, Any]:
     return {"winner": best and trial_name(best.trials[0]), "step": sum(trial.step for trial in state.trials)}
 
 
+def conclude(state: SweepState) -> None:
+    """Publishes the results of a sweep that no driver holds, and records its status."""
+    set_status(state.folder, state.outcome(), **publish(state))
+
+
 def republish(trial: Path) -> None:
     """After a trial was resumed by its own folder, so that the sweep names the winner that its listing shows."""
-    if (trial.parent / "plan.json").is_file():
-        with contextlib.suppress(OSError, InputError):  # `mlrun resume` writes the same
-            state = SweepState(trial.parent).refresh(queue=Queue())
-            if not state.with_jobs() and read_run(state.folder).status != "running":
-                set_status(state.folder, state.outcome(), **publish(state))
+    with contextlib.suppress(OSError, InputError):  # `mlrun resume` writes the same
+        state = SweepState(trial.parent).refresh(queue=Queue())
+        if not state.with_jobs() and read_run(state.folder).status != "running":
+            conclude(state)
 
 
 def _config_file(state: SweepState, number: int) -> bytes:
@@ -101,7 +105,7 @@ def document(state: SweepState, status: str, queue: Queue | None = None, brief: 
         "dir": str(state.folder),
         "kind": "sweep",
         "status": status,
-        "simulated": state.plan.layout["simulated"],
+        "simulated": state.plan.layout.simulated,
         "monitor": state.monitor or None,
         "mode": state.mode if state.monitor else None,
         "counts": dict(state.counts()),

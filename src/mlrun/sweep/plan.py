@@ -14,8 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mlrun.config.options import option_class
 from mlrun.errors import InputError
 from mlrun.files import read_regular
+from mlrun.launchers import Resources
 from mlrun.sweep.axis import Axis, Position
 from mlrun.sweep.plan_form import is_sound
 
@@ -35,7 +37,7 @@ class Plan:
     compositions: dict[str, Any]  # the config for each combination of those, so that no file is read again
     directory: str  # the working directory
     weights: dict[str, str] = dataclasses.field(default_factory=dict)  # the file that each `init_from` meant
-    layout: dict[str, Any] = dataclasses.field(default_factory=dict)  # what a trial needs of the machine
+    layout: Resources = dataclasses.field(default_factory=Resources)  # what a trial needs of the machine
     code: dict[str, Any] = dataclasses.field(default_factory=dict)  # roots and files, as in a run's run.json
     stack: bool = False  # whether the local launcher may train several trials as one model
     monitor: str | None = None  # given to every trial, where their losses are not comparable
@@ -52,8 +54,8 @@ class Plan:
         return self.points * self.repeats
 
     @property
-    def on_slurm(self) -> bool:
-        return self.launcher["name"] == "slurm"
+    def has_queue(self) -> bool:
+        return option_class("launcher", self.launcher["name"]).has_queue
 
     def planned_point(self, index: int) -> Point | None:
         """None where the point depends on the results before it."""
@@ -92,6 +94,7 @@ def read_plan(folder: Path) -> Plan:
         saved = json.loads(read_regular(path))
         if not is_sound(saved):
             raise ValueError
+        saved["layout"] = Resources(**saved["layout"])
         return Plan(**saved | {key: [Axis(**axis) for axis in saved[key]] for key in ("axes", "repeated")})
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error

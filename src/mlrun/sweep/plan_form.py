@@ -28,7 +28,7 @@ class _Search(TypedDict):
 
 
 class _Launcher(TypedDict):
-    name: Literal["local", "slurm"]
+    name: str
 
 
 class _Composition(TypedDict):

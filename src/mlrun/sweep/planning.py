@@ -11,18 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from mlrun.config.compose import Composition, compose, picks_a_file, search_beside
-from mlrun.config.launching import MAX_TRIALS, Slurm, SweepSettings
+from mlrun.config.launching import MAX_TRIALS, SweepSettings
 from mlrun.config.overrides import Override, parse_override
 from mlrun.config.schema import Config
 from mlrun.config.search import Search, find_config
 from mlrun.config.user_code import roots_for
 from mlrun.data.holdout import DataSettings
 from mlrun.errors import InputError
+from mlrun.launchers import Resources
+from mlrun.launchers.preflight import Preflight, preflight
+from mlrun.launchers.resources import resources_of
 from mlrun.settings import Origin, SettingError, build, check, origin_of
 from mlrun.sweep.axis import CASES, Axis
-from mlrun.sweep.configs import config_at, layout_of, name_of, overrides_at
+from mlrun.sweep.configs import config_at, name_of, overrides_at
 from mlrun.sweep.plan import FORMAT, Plan, Point, as_arguments, size_of, trial_name
-from mlrun.sweep.preflight import Preflight, preflight
 from mlrun.sweep.ranking import no_validation, shared_monitor
 from mlrun.sweep.spaces import flatten, read_space
 from mlrun.tasks.kinds import kind_of, trains_on_rollouts
@@ -162,7 +164,7 @@ def require_size(points: int, searched: list[Axis], repeated: list[Axis]) -> Non
 
 
 def _validated(plan: Plan, conf: str | None, fixed: list[Override], checks: Preflight) -> tuple[Plan, Config]:
-    first, layouts = None, []
+    first, needs = None, set[Resources]()
     unlike: dict[str, Config] = {}  # one config for each way of scoring
     if plan.sampler == "random":  # more trials may be asked for later, when the files have changed
         for point in _corners(plan, only_picks=True):
@@ -176,14 +178,14 @@ def _validated(plan: Plan, conf: str | None, fixed: list[Override], checks: Pref
             name = "A trial" if plan.sampler == "tpe" else f"Trial {trial_name(number)}"
             raise InputError(f"{name} ({as_arguments(plan.settings(point, number))}): {error}") from error
         first = first or config
-        layouts += [layout] if (layout := layout_of(config, kind_of(config))) not in layouts else []
+        needs.add(resources_of(config, kind_of(config)))
         if number % plan.repeats == 0:
             unlike.setdefault(_scoring(config), config)
     assert first
     if plan.sampler == "random":
         unlike |= {_scoring(config): config for config in corner_configs(plan)}
-    if isinstance(first.launcher, Slurm) and len({(each["devices"], each["nodes"]) for each in layouts}) > 1:
-        raise InputError("On Slurm all trials need the same engine.devices and num_nodes. Start a sweep for each.")
+    if first.launcher.has_queue and len({(each.devices, each.nodes) for each in needs}) > 1:
+        raise InputError("Queued trials all need the same engine.devices and num_nodes. Start a sweep for each.")
     # A program has no rows to memorise: its loss is the cost of fresh rollouts.
     needs_validation = size_of(plan.axes) > 1 and not trains_on_rollouts(first)
     unvalidated = any(isinstance(each.data, DataSettings) and each.data.val_fraction == 0 for each in unlike.values())
@@ -193,7 +195,7 @@ def _validated(plan: Plan, conf: str | None, fixed: list[Override], checks: Pref
         first = first.with_trainer(monitor=monitor)
     if plan.search["pruner"] and (first.trainer.monitor or "").startswith("train/"):
         raise SettingError("sweep.pruner", "compares validation values, but trainer.monitor is a training one.")
-    layout = {key: max(each[key] for each in layouts) for key in layouts[0]}
+    layout = Resources(*map(max, zip(*map(dataclasses.astuple, needs), strict=True)))
     found = {"launcher": first.tree()["launcher"], "layout": layout, "weights": checks.weights, "code": checks.code()}
     return dataclasses.replace(plan, **found, monitor=monitor, needs_validation=needs_validation), first
 

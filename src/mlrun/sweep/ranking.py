@@ -13,9 +13,9 @@ from mlrun.data.dataset import Dataset
 from mlrun.data.table.settings import Table
 from mlrun.errors import InputError
 from mlrun.experiment.comparable import differences
+from mlrun.launchers.preflight import quietly
 from mlrun.nn.metrics import METRICS
 from mlrun.settings import SettingError
-from mlrun.sweep.preflight import quietly
 from mlrun.tasks.kinds import kind_of, trains_on_rollouts
 from mlrun.tasks.loading import load_data
 from mlrun.training.losses import FromModel

@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 from mlrun.errors import InputError
+from mlrun.launchers.queue import Queue, find_run_or_sweep
+from mlrun.launchers.submissions import read_submission
 from mlrun.runs.record import has_record
-from mlrun.runs.run import find_run_or_sweep, list_runs, read_run
-from mlrun.runs.tickets import Queue, read_ticket
+from mlrun.runs.run import list_runs, read_run
 
 
 def removable(reference: str, runs_dir: Path) -> tuple[Path, str]:
@@ -26,6 +27,6 @@ def removable(reference: str, runs_dir: Path) -> tuple[Path, str]:
     for each in (run, *trials):
         status = queue.observed(each).status
         # A stopped sweep's unstarted trials also read as queued, but no job waits for them.
-        if status == "running" or (status == "queued" and read_ticket(each.dir)):
+        if status == "running" or (status == "queued" and read_submission(each.dir)):
             raise InputError(f"{run.id} is {status}. Stop it first, with `mlrun cancel {os.path.relpath(run.dir)}`.")
     return run.dir, f"a sweep of {len(trials):,} trials" if is_sweep else run.status

@@ -21,14 +21,15 @@ from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import importing_from
 from mlrun.errors import InputError
 from mlrun.files import create_json, read_regular, write_json
+from mlrun.launchers.preflight import quietly
+from mlrun.launchers.resources import engine_keys
 from mlrun.settings import Index, conforms
-from mlrun.sweep.configs import config_at, engine_keys
+from mlrun.sweep.configs import config_at
 from mlrun.sweep.plan import trial_name
-from mlrun.sweep.preflight import quietly
 from mlrun.sweep.relocation import data_paths
 from mlrun.sweep.state import SweepState
 from mlrun.tasks.assemble import assemble
-from mlrun.tasks.kinds import trains_on_rollouts
+from mlrun.tasks.kinds import recorded_kind, trains_on_rollouts
 from mlrun.tasks.loading import load_data
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.task import Task
@@ -61,7 +62,7 @@ class SameData:
         return task
 
     def check_on_resume(self, roots: list[Path]) -> None:
-        """Refuses before any trial is touched. Own data is left to the jobs of a Slurm sweep, whose nodes have it."""
+        """Refuses before any trial is touched. Own data is left to the jobs of a queued sweep, whose nodes have it."""
         state = self._state
         begun = [number for number, trial in enumerate(state.trials) if trial.total_steps]
         if not begun:
@@ -73,9 +74,9 @@ class SameData:
                 continue
             seen = _Seen(trial=number, fingerprint=facts.fingerprint, tier=facts.tier, stamp="")
             found.append((config, seen))
-            is_own = isinstance(config.data, Target) or seen["tier"] == "lightning"
+            is_own = isinstance(config.data, Target) or recorded_kind(seen["tier"], "").has_loaders
             source = _source(config), *data_paths(config).values()
-            if source not in checked and not (is_own and state.plan.on_slurm) and _has_rows(config):
+            if source not in checked and not (is_own and state.plan.has_queue) and _has_rows(config):
                 checked.add(source)
                 with contextlib.chdir(state.plan.directory), importing_from(roots if is_own else []):
                     self._require_unchanged(seen)
@@ -86,7 +87,7 @@ class SameData:
         config, folder = self._config(seen["trial"]), self._state.trial_folder(seen["trial"])
         try:
             with quietly(), tempfile.TemporaryDirectory() as scratch:
-                if seen["tier"] == "lightning":  # whose loaders only a Trainer can measure
+                if recorded_kind(seen["tier"], "").has_loaders:  # whose loaders only a Trainer can measure
                     fingerprint = assemble(config, Path(scratch), fresh=False).fingerprint
                 else:
                     fingerprint = load_data(config, {"run:dir": str(folder)}).fingerprint()
@@ -102,7 +103,7 @@ class SameData:
         tree = config.tree()
         # The loss says whether targets are classes, and Lightning's loaders are known only by their length.
         settings = [tree["data"], tree["dtype"], tree["loss"].get("name"), tree["loss"].get("ignore_index")]
-        if seen["tier"] == "lightning":
+        if recorded_kind(seen["tier"], "").has_loaders:
             engine = {key: value for key, value in engine_keys(config).items() if key != "threads"}
             settings += [tree["model"], tree["seed"], tree["trainer"], engine]
         for path in (self._path(settings), *([self._path(files)] if (files := data_paths(config)) else [])):

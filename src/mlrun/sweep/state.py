@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from mlrun.errors import InputError
 from mlrun.files import create_json, is_file, read_regular
+from mlrun.launchers.queue import Queue
+from mlrun.launchers.submissions import submission_path
 from mlrun.runs.record import FINISHED, LIVE
 from mlrun.runs.run import Run, amended, read_or_unstarted, unstarted
-from mlrun.runs.tickets import Queue, ticket_path
 from mlrun.sweep.plan import Plan, Point, read_plan, trial_name, trial_number
 
 _PLACEMENT = re.compile(r"tags|trackers|(launcher|engine)(\..*)?|data\..*(path|root|dir|file|folder)")
@@ -36,7 +37,7 @@ class SweepState:
         self._proposed: dict[int, Point] = {}
 
     def refresh(self, numbers: Iterable[int] | None = None, queue: Queue | None = None) -> "SweepState":
-        """Reads these trials again, or all that are not finished. `queue` adds what Slurm knows."""
+        """Reads these trials again, or all that are not finished. `queue` adds what the launcher knows."""
         for number in self.unfinished() if numbers is None else numbers:
             run = self.run(number, queue)
             facts = run.record
@@ -68,7 +69,7 @@ class SweepState:
     def with_jobs(self) -> list[int]:
         """The trials that run, or that a job is waiting to run."""
         live = [number for number, trial in enumerate(self.trials) if trial.status in LIVE]
-        return [n for n in live if self.trials[n].status == "running" or is_file(ticket_path(self.trial_folder(n)))]
+        return [n for n in live if self.trials[n].status == "running" or is_file(submission_path(self.trial_folder(n)))]
 
     def repeats_of(self, index: int) -> list[Trial]:
         return self.trials[index * self.plan.repeats : (index + 1) * self.plan.repeats]
@@ -87,7 +88,7 @@ class SweepState:
         counts = self.counts()
         if sweep.status == "running" or counts["running"]:
             return "running"
-        if self.plan.on_slurm and self.with_jobs():
+        if self.with_jobs():
             return "queued"
         return "lost" if sweep.status == "lost" and self.unfinished() else self.outcome()
 

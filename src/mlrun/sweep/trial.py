@@ -1,8 +1,7 @@
-"""Running one trial from the sweep's folder alone, as a local worker and a Slurm job both do."""
+"""Running one trial from the sweep's folder alone, as a local worker and a job both do."""
 
 import contextlib
 import functools
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,11 +14,12 @@ from mlrun.experiment.ranks import on_every_rank
 from mlrun.experiment.resume import continue_run
 from mlrun.experiment.signals import StopRequest
 from mlrun.experiment.start import begin_run
+from mlrun.launchers.attempt import JobObserver, attempt
 from mlrun.runs.metric_log import Record, read_records
 from mlrun.runs.record import FINISHED
 from mlrun.runs.run import Run, set_status
+from mlrun.runs.writer import is_vacant
 from mlrun.settings import SettingError
-from mlrun.sweep.attempt import JobObserver, attempt
 from mlrun.sweep.configs import trial_config
 from mlrun.sweep.plan import Point
 from mlrun.sweep.ranking import no_validation
@@ -68,7 +68,7 @@ class Trials:
             return judge.verdict(on_every_rank(lambda: config, lambda: begin(config, judge)))
 
         def begin(config: Config, judge: TrialObserver) -> Run:
-            if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+            if not is_vacant(folder):
                 raise InputError(f"{folder} has lost its run.json. Restore it, or remove the folder to train it again.")
             roots = self.roots
             with importing_from(roots if config.uses_own_code else []):
@@ -103,7 +103,7 @@ class Trials:
     @property
     def roots(self) -> list[Path]:
         copy = self.state.folder / "code"
-        if self._plan.on_slurm and copy.is_dir():
+        if self._plan.has_queue and copy.is_dir():
             return [copy]
         return roots_on_resume(self.state.folder, self._plan.code, current=False)
 
@@ -129,10 +129,10 @@ class Trials:
 class TrialObserver(JobObserver):
     def __init__(self, trials: Trials, number: int, stop: StopRequest) -> None:
         plan = trials.state.plan
-        super().__init__(stop, aloud=plan.on_slurm)
+        super().__init__(trials.state.trial_folder(number), stop, verbose=plan.has_queue)
         self._trials, self._number = trials, number
         self._prunes = bool(plan.search["pruner"])
-        self._pruned, self._folder = False, trials.state.trial_folder(number)
+        self._pruned = False
         # A resume may repeat validations. Their verdicts stand, whatever has become known of other trials since.
         earlier = read_records(self._folder) if self._prunes else ()
         self._judged_until = max((record["step"] for record in earlier if record.get("split") == "val"), default=0)
@@ -153,8 +153,8 @@ class TrialObserver(JobObserver):
         with super().watching(loop) as listener:
             yield listener
 
-    def hear(self, loop: Loop, record: Record) -> None:
-        super().hear(loop, record)
+    def on_record(self, loop: Loop, record: Record) -> None:
+        super().on_record(loop, record)
         step = record["step"]
         if not self._prunes or record["split"] != "val" or step >= loop.total_steps:
             return

@@ -5,11 +5,11 @@ import os
 import subprocess
 from typing import NamedTuple
 
+from mlrun.launchers.job import THREAD_VARIABLES
 from mlrun.sweep.plan import Plan
+from mlrun.wording import plural
 
 log = logging.getLogger(__name__)
-
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
 class Share(NamedTuple):
@@ -34,7 +34,7 @@ def find_gpus() -> list[str]:
 
 def divide(plan: Plan, trials: int, cores: int, gpus: list[str]) -> list[Share]:
     """A share for each worker."""
-    devices, threads = plan.layout["devices"], plan.layout["threads"]
+    devices, threads = plan.layout.devices, plan.layout.threads
     fitting = len(gpus) // devices if gpus else cores // (devices * (threads or 1))
     workers = max(1, min(plan.launcher["workers"] or fitting, trials))
     if not threads:
@@ -44,3 +44,10 @@ def divide(plan: Plan, trials: int, cores: int, gpus: list[str]) -> list[Share]:
         log.warning("%d threads will share %d cores. Lower launcher.workers.", workers * devices * threads, cores)
     places = [range(worker * devices, worker * devices + min(devices, len(gpus))) for worker in range(workers)]
     return [Share(threads, tuple(gpus[place % len(gpus)] for place in own)) for own in places]
+
+
+def describe_shares(shares: list[Share]) -> str:
+    each = plural(shares[0].threads, "thread")
+    if shares[0].gpus:
+        each += f" and {plural(len(shares[0].gpus), 'GPU')}"
+    return f"{len(shares)} workers, each with {each}" if len(shares) > 1 else f"1 worker with {each}"

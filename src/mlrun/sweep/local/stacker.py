@@ -22,12 +22,12 @@ from mlrun.experiment.resume import (
 from mlrun.experiment.signals import StopRequest
 from mlrun.experiment.stacked import Member, StackError, train_together
 from mlrun.experiment.start import begin_run, create_run
+from mlrun.launchers.attempt import attempt, or_failed
 from mlrun.runs import notes
 from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.record import FINISHED
 from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter
-from mlrun.sweep.attempt import attempt, or_failed
 from mlrun.sweep.local.agenda import Order
 from mlrun.sweep.plan import trial_name
 from mlrun.sweep.trial import TrialObserver, Trials

@@ -4,21 +4,18 @@ import os
 import re
 import subprocess
 import time
-from typing import NamedTuple
+
+from mlrun.launchers.base import JobStatus
 
 _ENDED = (
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT",
 )  # fmt: skip
 # A user's own defaults, such as SQUEUE_PARTITION, would hide jobs that are alive, or make scancel ask a question.
 _PREFERENCES = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS")
+# Reasons to wait that pass by themselves, or that only follow from launcher.max_parallel.
+_ROUTINE = ("None", "BeginTime", "Dependency", "JobArrayTaskLimit")
 _PAUSES = (0, 1, 3)  # before each try of a question that must be answered
 _CONFIGURATIONS: dict[str | None, str] = {}
-
-
-class Listed(NamedTuple):
-    state: str
-    requeued: bool
-    reason: str  # why it waits
 
 
 def call(*command: str) -> str | None:
@@ -81,7 +78,7 @@ def requeue(job: str) -> bool:
     return False
 
 
-def jobs_of(user: str) -> dict[str, Listed] | None:
+def jobs_of(user: str) -> dict[str, JobStatus] | None:
     """Those that have not ended, by id. None if Slurm does not answer."""
     columns = "--Format=JobArrayID:40,State:40,RestartCnt:20,Reason:200"
     listing = call("squeue", "--noheader", "--array", "--all", f"--user={user}", "--states=all", columns)
@@ -89,7 +86,11 @@ def jobs_of(user: str) -> dict[str, Listed] | None:
         return None
     rows = [row for line in listing.splitlines() if len(row := line.split(maxsplit=3)) == 4]
     return {
-        job: Listed(state, restarts != "0", reason.strip())
+        job: JobStatus("queued" if state == "PENDING" else "running", _reported(reason.strip()), restarts != "0")
         for job, state, restarts, reason in rows
         if state not in _ENDED
     }
+
+
+def _reported(reason: str) -> str:
+    return "" if reason in _ROUTINE else f"Slurm's reason: {reason}"

@@ -11,6 +11,7 @@ from typing import TypeVar
 from mlrun.errors import MlrunError, explain, trace
 from mlrun.experiment.execute import Listener, Observer
 from mlrun.experiment.signals import StopRequest
+from mlrun.launchers.submissions import is_cancelled
 from mlrun.runs import notes
 from mlrun.runs.metric_log import Record
 from mlrun.runs.record import HEARTBEAT_SECONDS, LOST_AFTER_SECONDS
@@ -23,29 +24,32 @@ Result = TypeVar("Result")
 
 
 class JobObserver(Observer):
-    """Passes on a signal that came before the run could catch it, and if `aloud` writes the run's course to a log."""
+    """Passes on a signal or a cancel that came before the run could catch it. If `verbose`, it prints progress."""
 
-    def __init__(self, stop: StopRequest, aloud: bool) -> None:
-        self._stop, self._aloud = stop, aloud
+    def __init__(self, folder: Path, stop: StopRequest, verbose: bool) -> None:
+        self._folder, self._stop, self._verbose = folder, stop, verbose
 
     def announce(self, facts: dict[str, str]) -> None:
-        for name, fact in facts.items() if self._aloud else ():
-            print(f"{name:<8}  {fact}", flush=True)
+        if self._verbose:
+            for name, fact in facts.items():
+                print(f"{name:<8}  {fact}", flush=True)
 
     @contextlib.contextmanager
     def watching(self, loop: Loop) -> Iterator[Listener]:
-        if self._stop.number:
+        if self._stop.number or is_cancelled(self._folder):
             loop.request_stop()
-        yield lambda record: self.hear(loop, record)
+        yield lambda record: self.on_record(loop, record)
 
-    def hear(self, loop: Loop, record: Record) -> None:
-        if self._aloud and (record["split"] != "train" or record["step"] % loop.steps_per_epoch == 0):
+    def on_record(self, loop: Loop, record: Record) -> None:
+        if self._verbose and (record["split"] != "train" or record["step"] % loop.steps_per_epoch == 0):
             names = [name for name in record if name not in ("step", "epoch", "split", "time") and "/" not in name]
             scores = "  ".join(f"{record['split']}/{name} {record[name]:.4g}" for name in names)
             print(f"epoch {record['epoch']}  step {record['step']:,}  {scores}", flush=True)
 
 
 def attempt(folder: Path, train: Callable[[], Result], stop: StopRequest) -> Result | Run:
+    """Calls `train` once no other process holds the run, and records what it raises."""
+
     def when_free() -> Result:
         # An earlier attempt may still be saving, or its host may have died too recently for that to show.
         patience = time.monotonic() + LOST_AFTER_SECONDS + HEARTBEAT_SECONDS

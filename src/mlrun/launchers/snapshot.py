@@ -16,13 +16,12 @@ _NOT_SOURCE = ("__pycache__", "node_modules", "site-packages")
 _MARKERS = {"run.json", "pyvenv.cfg", "conda-meta"}  # of a run, and of an environment
 
 
-def snapshot(code: Mapping[str, Any], launcher: Mapping[str, Any], runs_dir: Path) -> dict[str, bytes]:
-    """Files by their path in the launch's folder: the imported modules, and for Slurm all that a job may import."""
+def snapshot(code: Mapping[str, Any], globs: Sequence[str] | None, runs_dir: Path) -> dict[str, bytes]:
+    """Files by their path in the copy: the imported modules, and unless `globs` is None all that a job may import."""
     paths = {name: Path(path) for name, path in code["files"].items()}
-    globs = launcher.get("snapshot")
-    if launcher["name"] == "slurm" and (paths or globs):
+    if globs is not None and (paths or globs):
         found = dict(_matching([Path(root) for root in reversed(code["roots"])], globs or SOURCES, runs_dir))
-        for pattern in globs or ():
+        for pattern in globs:
             if not any(_matches(name, pattern) for name in found):
                 raise SettingError("launcher.snapshot", f"has '{pattern}', which matches no file. Check the glob.")
         paths = found | paths

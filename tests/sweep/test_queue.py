@@ -1,4 +1,4 @@
-"""What the queue, which is mocked, adds to a folder. A ticket may come from someone else's."""
+"""What the queue, which is mocked, adds to a folder. A submission may come from someone else's."""
 
 import json
 import re
@@ -9,9 +9,10 @@ from typer.testing import CliRunner
 
 import mlrun
 from mlrun.cli.app import app
-from mlrun.runs import slurm
+from mlrun.launchers.queue import Queue
+from mlrun.launchers.slurm import commands as slurm
+from mlrun.launchers.submissions import read_submission, submission_path
 from mlrun.runs.run import set_status
-from mlrun.runs.tickets import Queue, read_ticket, ticket_path
 
 
 @pytest.fixture
@@ -23,19 +24,19 @@ def folder(tmp_path, monkeypatch):
 
 
 def plant(folder, **changes):
-    ticket = {"job": "7_1", "cluster": "here", "user": "1000", "log": "7.out", "submitted": 1.0}
-    ticket_path(folder).parent.mkdir(exist_ok=True)
-    ticket_path(folder).write_text(json.dumps(ticket | changes))
+    submission = {"job": "7_1", "cluster": "here", "user": "1000", "log": "7.out", "submitted": 1.0}
+    submission_path(folder).parent.mkdir(exist_ok=True)
+    submission_path(folder).write_text(json.dumps(submission | changes))
 
 
 @pytest.mark.parametrize(
     "change", [{"job": "--user=me"}, {"job": 7}, {"user": "a,b"}, {"log": None}, {"log": "\0"}, {"submitted": "now"}]
 )
-def test_a_malformed_ticket_is_no_ticket(folder, change):
+def test_a_malformed_ticket_is_no_submission(folder, change):
     plant(folder)
-    assert read_ticket(folder).job == "7_1"
+    assert read_submission(folder).job == "7_1"
     plant(folder, **change)
-    assert read_ticket(folder) is None
+    assert read_submission(folder) is None
 
 
 @pytest.mark.parametrize(("name", "shown"), [("runs/job.out", True), ("private", False), ("runs/link", False)])

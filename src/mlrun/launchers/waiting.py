@@ -1,4 +1,4 @@
-"""Waiting for jobs by watching their folders, and asking Slurm seldom."""
+"""Waiting for jobs by watching their folders, and asking their launcher seldom."""
 
 import contextlib
 import logging
@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from mlrun.errors import MlrunError
-from mlrun.runs.run import Run, set_status
-from mlrun.runs.tickets import Queue, Ticket, own_log
+from mlrun.launchers.queue import Queue
+from mlrun.launchers.submissions import own_log, read_submission
+from mlrun.runs.run import Run, read_run, set_status
 
 log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 30  # between looks at the queue
+_CHUNK = 2**20  # of a log, read at each look
 _SETTLING = 2  # for a network file system to show what a job wrote last
-# Reasons to wait that pass by themselves, or that only follow from launcher.max_parallel.
-_ROUTINE = ("None", "BeginTime", "Dependency", "JobArrayTaskLimit")
 
 
 def wait_for(look: Callable[[Queue], Sequence[str]]) -> Queue:
@@ -45,10 +45,10 @@ def _news(queue: Queue) -> Iterator[str]:
     for run, job in queue.pending.values():
         if job.requeued and run.step:
             yield f"{run.id} is back in the queue, and will go on from step {run.step:,}."
-        if job.reason not in _ROUTINE:
-            yield f"Waiting in the queue. Slurm's reason: {job.reason}"
-    for ticket in queue.unseen.values():
-        cluster = ticket.cluster or "The cluster"
+        if job.reason:
+            yield f"Waiting in the queue. {job.reason}"
+    for submission in queue.unknown.values():
+        cluster = submission.cluster or f"The {submission.launcher} launcher"
         yield f"{cluster} does not answer here, so a lost job will not show. Waiting by the folder, and asking again."
 
 
@@ -59,21 +59,23 @@ def record_loss(run: Run) -> None:
             set_status(run.dir, "lost", run.error)
 
 
-class Tail:
-    """The lines that have been added to a job's log."""
+def follow(folder: Path, say: Callable[[str], None]) -> Run:
+    """Passes on the lines of a run's job log until the run has ended."""
+    submission, offset = read_submission(folder), 0
 
-    def __init__(self, folder: Path, ticket: Ticket) -> None:
-        self._folder, self._ticket, self._offset = folder, ticket, 0
+    def look(queue: Queue) -> list[str]:
+        nonlocal offset
+        status = queue.observed(read_run(folder)).status
+        if submission and (path := own_log(folder, submission)):
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                file.seek(offset)
+                whole, newline, rest = file.read(_CHUNK).rpartition(b"\n")
+                offset += _CHUNK if len(rest) == _CHUNK else len(whole + newline)
+                for line in whole.decode(errors="replace").splitlines():
+                    if not line.startswith("submitit INFO"):
+                        say(line)
+        return [status]
 
-    def read(self) -> list[str]:
-        if not (path := own_log(self._folder, self._ticket)):
-            return []
-        try:
-            with path.open("rb") as file:
-                file.seek(self._offset)
-                whole = file.read(2**20).rpartition(b"\n")
-        except OSError:
-            return []
-        self._offset += len(whole[0]) + len(whole[1]) if whole[1] or len(whole[2]) < 2**20 else 2**20
-        lines = whole[0].decode(errors="replace").splitlines()
-        return [line for line in lines if not line.startswith("submitit INFO")]
+    run = wait_for(look).observed(read_run(folder))
+    record_loss(run)
+    return run

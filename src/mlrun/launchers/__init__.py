@@ -1,0 +1,7 @@
+"""Where runs are carried out. A package adds a launcher by subclassing `Launcher`."""
+
+from mlrun.launchers.base import JobStatus, Launcher
+from mlrun.launchers.job import Job, Resources
+from mlrun.launchers.submissions import Submission
+
+__all__ = ["Job", "JobStatus", "Launcher", "Resources", "Submission"]

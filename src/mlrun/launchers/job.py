@@ -1,0 +1,84 @@
+"""A job: one run or trial, carried out by a process that a launcher starts."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from mlrun.errors import MlrunError
+from mlrun.experiment.signals import StopRequest, catching_signals
+from mlrun.launchers.submissions import is_cancelled
+from mlrun.runs.run import Run, read_or_unstarted
+from mlrun.settings import Count, Index
+
+if TYPE_CHECKING:
+    from mlrun.config.schema import Config
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What one run needs of a machine."""
+
+    devices: Count = 1  # on each node
+    nodes: Count = 1
+    threads: Index = 0  # for each device; 0 if the user has not said
+    gpu: bool = False  # whether its engine can use one
+    simulated: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    _in_sweep: ClassVar[bool] = False  # whether it could as well run any trial beside its folder
+
+    folder: Path  # of the run or trial
+    log: Path
+    resources: Resources
+    directory: str  # to work in
+    threads: int = 0  # for a config that names no count
+
+    @property
+    def command(self) -> list[str]:
+        """Runs the job on any machine that has this Python environment and these folders at the same paths."""
+        kind, fields = type(self), json.dumps(dataclasses.asdict(self), default=str)
+        # -P keeps the working directory, and so the user's later edits, off the import path.
+        return [sys.executable, "-P", "-m", "mlrun.launchers", f"{kind.__module__}:{kind.__name__}", fields]
+
+    def run(self, on_end: Callable[[Run, int | None], None] | None = None) -> None:
+        """Trains in this process. `on_end` is given the run, and the signal that stopped it, on the first rank."""
+        with catching_signals() as stop:
+            from mlrun.experiment.ranks import on_every_rank  # slow enough for a signal to come meanwhile
+
+            logging.basicConfig(format="%(message)s")
+            logging.getLogger("mlrun").setLevel(logging.INFO)
+            os.chdir(self.directory)
+            # Rank 0 alone reads the folder and decides, so the ranks cannot disagree on whether to train.
+            run = on_every_rank(
+                self._config, lambda: read_or_unstarted(self.folder) if is_cancelled(self.folder) else self._train(stop)
+            )
+            if run.record.followed:
+                return
+            if on_end:
+                on_end(run, run.record.signal or stop.number)
+            with contextlib.suppress(OSError, MlrunError):  # `mlrun resume` writes the same
+                self._conclude()
+        if run.error:
+            print(f"Error: {run.error}", flush=True)
+            raise SystemExit(1)
+
+    def _config(self) -> "Config":
+        """Any that has the run's number of ranks."""
+        raise NotImplementedError
+
+    def _train(self, stop: StopRequest) -> Run:
+        raise NotImplementedError
+
+    def _conclude(self) -> None:
+        pass

@@ -1,0 +1,79 @@
+"""A sweep's trials as jobs of a launcher that has a queue: submitting them, and waiting for them."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from mlrun.launchers.backlog import Backlog
+from mlrun.launchers.base import QueueFull
+from mlrun.launchers.queue import Queue
+from mlrun.launchers.submitting import submit
+from mlrun.launchers.waiting import record_loss, wait_for
+from mlrun.runs.record import has_record
+from mlrun.runs.run import set_status
+from mlrun.sweep.configs import launcher_of
+from mlrun.sweep.plan import trial_name
+from mlrun.sweep.state import SweepState
+from mlrun.sweep.trial_job import TrialJob
+
+log = logging.getLogger(__name__)
+
+SEARCH_PARALLEL = 4  # TPE learns only from trials that have ended, so by default few run at once
+_SECONDS_BETWEEN_SUBMISSIONS = 30  # while the user's other jobs fill the queue
+
+
+def submit_rest(state: SweepState) -> str:
+    """Submits every unfinished trial that has no job, and that no job will come to. Returns a line for the user."""
+    backlog, placed = Backlog(state.folder), set(map(trial_name, state.refresh(queue=Queue()).with_jobs()))
+    has_jobs = bool(placed)
+    placed.update(name for name in backlog.names() if has_jobs or not backlog.take(name))
+    return _submit(state, [name for name in map(trial_name, state.unfinished()) if name not in placed], has_jobs)
+
+
+def await_trials(state: SweepState, show: Callable[[], None]) -> None:
+    """Returns once no trial has a job. Where jobs ended well but could not requeue, it submits the backlog itself."""
+
+    def look(queue: Queue) -> list[str]:
+        state.refresh(queue=queue)
+        show()
+        return ["queued"] if state.with_jobs() else [state.outcome(), *(state.counts().keys() & {"lost"})]
+
+    backlog = Backlog(state.folder)
+    while True:
+        queue = wait_for(look)
+        for number in state.unfinished():
+            record_loss(state.run(number, queue))
+        # After a cancel or a crash, more jobs are the user's decision.
+        if state.counts().keys() & {"lost", "interrupted"} or not backlog.names():
+            return
+        log.info(_submit(state, list(filter(backlog.take, backlog.names())), may_wait=True))
+        if not state.with_jobs():
+            for _ in range(_SECONDS_BETWEEN_SUBMISSIONS):
+                show()
+                time.sleep(1)
+
+
+def _submit(state: SweepState, names: Sequence[str], may_wait: bool) -> str:
+    """If the queue has no room at all, that is a refusal unless the trials `may_wait`."""
+    plan, folder, launcher = state.plan, state.folder, launcher_of(state.plan)
+    jobs = [
+        TrialJob(
+            folder=folder / name, log=folder / "logs" / f"{name}.log", resources=plan.layout, directory=plan.directory
+        )
+        for name in names
+    ]
+    parallel = SEARCH_PARALLEL if plan.sampler == "tpe" or plan.search["pruner"] else None
+    ids, refusal = submit(launcher, jobs, parallel)
+    left = names[len(ids) :]
+    if refusal and not (isinstance(refusal, QueueFull) and (ids or may_wait)):
+        for name in left:
+            if not has_record(folder / name):
+                set_status(folder / name, "interrupted", str(refusal))
+        if ids:
+            refusal.args = (f"{refusal}\n{len(ids):,} trials are queued; `mlrun resume {folder}` submits the rest.",)
+        raise refusal
+    for name in left:
+        Backlog(folder).add(name)
+    state.refresh()
+    words = launcher.describe(ids, parallel)
+    return f"{words}; {len(left):,} more will follow, under your limit on submitted jobs" if left else words
