@@ -260,3 +260,15 @@ def test_a_table_saved_in_any_ordinary_way_is_the_same_table(
     below = [[row[place] for place in order] if len(row) == 7 else row for row in below]
     text = as_csv([*above, *rows, *below], None, spell, delimiter=separator, lineterminator=ending, quoting=quoting)
     assert_same_data(load(text.encode(encoding)), clean())
+
+
+def test_figures_merged_down_into_one_other_row_are_refused():
+    rows = [["state", "area", "y"], *([f"s{index}", 7 * index + 3, index % 5] for index in range(30))]
+    with pytest.raises(InputError, match="row 4: all of its figures are merged with the row above"):
+        cells(merged(rows, "B3:B4", "C3:C4"))
+
+
+def test_a_figure_merged_over_a_group_counts_in_each_row_and_that_is_said(caplog):
+    rows = [["item", "postage", "y"], *([f"i{index}", index + 1, index % 5] for index in range(6))]
+    assert [row[1] for row in cells(merged(rows, "B2:B4"))[1:]] == ["1", "1", "1", "4", "5", "6"]
+    assert "row 3: a figure that is merged over several rows counts in each" in caplog.text

@@ -149,8 +149,10 @@ def _checked(x: Any, y: Any, split: str, dtype: str, source: str) -> Arrays:
 
 def first_unusable_row(array: np.ndarray, dtype: str) -> int | None:
     """The first with a value that is not finite as `dtype`."""
+    if array.dtype.kind != "f":
+        return None
     largest = float(np.finfo(dtype).max)
-    for start, slab in slabs(array) if array.dtype.kind == "f" else ():
+    for start, slab in slabs(array):
         if not -largest <= float(slab.min()) <= float(slab.max()) <= largest:  # the extremes show any NaN
             return start + int(np.argwhere(~(np.abs(slab.astype(np.float64)) <= largest))[0][0])
     return None

@@ -4,13 +4,17 @@ import codecs
 import contextlib
 import gzip
 import io
+import logging
 import math
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from mlrun.errors import InputError
 from mlrun.settings import SettingError
+
+log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 2**23
 MAX_UNPACKED_BYTES = 2**34
@@ -51,11 +55,11 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def find_encoding(raw: bytes, legacy: str = "cp1252") -> str | None:
-    """None if it is neither Unicode nor text in the `legacy` encoding."""
+    """The encoding of `raw`, or None if it is neither Unicode nor text in the `legacy` encoding."""
     from charset_normalizer import from_bytes
 
     unmarked = ["utf_16_le", "utf_16_be"] if b"\0" in raw else []
-    # Its own ranking suits prose: it finds some tables so messy that it would pass over valid UTF-8.
+    # Not its `best()`, which at any threshold reads some valid UTF-8 that is rich in symbols as Windows-1252.
     matches = from_bytes(
         raw, cp_isolation=[*_UNICODE, legacy, *unmarked], threshold=math.inf, preemptive_behaviour=False
     )
@@ -63,18 +67,27 @@ def find_encoding(raw: bytes, legacy: str = "cp1252") -> str | None:
     return min((each.encoding for each in fitting), key=lambda name: name not in _UNICODE, default=None)
 
 
+def warn_if_not_unicode(path: Path, raw: bytes, encoding: str, fix: str) -> None:
+    """Shows a word of a file that was taken for Windows-1252, since most other encodings can pass for it."""
+    if encoding == "cp1252":
+        start = next((found.start() for found in re.finditer(rb"[\x80-\xff]", raw)), 0)
+        word = re.search(rb"[A-Za-z]*[\x80-\xff][A-Za-z\x80-\xff]*", raw[max(start - 20, 0) : start + 20])
+        message = "%s is not Unicode. Read as Windows-1252, it has %r. If that is garbled, %s."
+        log.warning(message, path, word[0].decode(encoding) if word else "", fix)
+
+
 class TextFile:
     def __init__(
         self, path: Path, encoding: str | None = None, legacy: str | None = None, size: int | None = None
     ) -> None:
         self.path, self._size = path, min(size or BLOCK_BYTES, BLOCK_BYTES)
-        self._legacy = codecs.lookup(legacy or "cp1252").name
+        self._legacy = legacy and codecs.lookup(legacy).name
         self.encoding = encoding  # None for as long as all that was read is ASCII
 
     def blocks(self) -> Iterator[bytes]:
         decoder, done = None, 0
         for block in self._raw_blocks():
-            encoding = self.encoding or find_encoding(block, self._legacy)
+            encoding = self.encoding or find_encoding(block, self._legacy or "cp1252")
             if encoding is None:
                 raise NotText(
                     f"{self.path} is not a text file in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8, or "
@@ -83,6 +96,8 @@ class TextFile:
             if self.encoding is None and block.isascii() and encoding in ("ascii", "utf_8"):
                 yield block
             else:
+                if not (self.encoding or self._legacy):
+                    warn_if_not_unicode(self.path, block, encoding, "set data.encoding")
                 self.encoding = codecs.lookup(encoding).name
                 decoder = decoder or codecs.getincrementaldecoder(encoding)()
                 text = self._decode(decoder, block, done)

@@ -27,7 +27,9 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
 
 def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     real = folder.resolve()
-    for entry in entries(folder) if real not in above else ():  # a link may lead back up
+    if real in above:  # a link leads back up
+        return
+    for entry in entries(folder):
         if entry.is_dir():
             yield from files_below(Path(entry.path), (*above, real))
         else:

@@ -22,37 +22,10 @@ MAX_ROW_BYTES = 2**25
 VERSION = 2  # of the rules that tell rows of data from the rest. A run keeps to those that it began with.
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "nil", "-", "--", "?", ".")
 # A spreadsheet's error values, as its export spells them. In a workbook they are empty cells.
-ERRORS: tuple[str, ...] = (
-    "#n/a",
-    "#div/0!",
-    "#value!",
-    "#ref!",
-    "#name?",
-    "#num!",
-    "#null!",
-    "#spill!",
-    "#calc!",
-    "#error!",
-    "err:502",
-)
-ERRORS += ("#nv", "#wert!", "#bezug!", "#zahl!", "#valeur!", "#¡div/0!", "#¡valor!", "#n/d")
-_GAPS = (
-    "\u2013",
-    "\u2014",
-    "\u2026",
-    "---",
-    "..",
-    "...",
-    ":",
-    "*",
-    "**",
-    "n.a.",
-    "n.a",
-    "n/d",
-    "n.d.",
-    "\\n",
-    "(null)",
-)
+_ENGLISH_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#spill!", "#calc!", "#error!")
+ERRORS = (*_ENGLISH_ERRORS, "err:502", "#nv", "#wert!", "#bezug!", "#zahl!", "#valeur!", "#¡div/0!", "#¡valor!", "#n/d")
+_DASHES = ("\u2013", "\u2014", "\u2026", "---", "..", "...", ":", "*", "**")
+_ABBREVIATIONS = ("n.a.", "n.a", "n/d", "n.d.", "\\n", "(null)")
 
 Cells = Any  # a pyarrow Array or ChunkedArray
 Mark = Literal[".", ","]
@@ -81,11 +54,18 @@ class Reading:
     @property
     def gaps(self) -> tuple[str, ...]:
         """What marks a missing value outside categories, in lower case, without the user's own marks."""
-        return (*MISSING, *ERRORS, *_GAPS) if self.version > 1 else MISSING
+        return (*MISSING, *ERRORS, *_DASHES, *_ABBREVIATIONS) if self.version > 1 else MISSING
 
 
 def folded(name: str) -> str:
+    """A name without the differences that matching ignores: letter case, padding and Unicode forms."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def factorize(cells: Cells) -> tuple[Cells, np.ndarray]:
+    """The distinct cells in order of appearance, and each row's index into them."""
+    distinct = cells.unique()
+    return distinct, np.asarray(pc.index_in(cells, distinct))
 
 
 @dataclass(frozen=True)
@@ -160,6 +140,11 @@ class Chunk:
         value = shown(cell) if cell else "an empty cell"
         return InputError(f"{self.path}, {self.locate(row)}: {value} in the column {shown(name)} {problem}")
 
+    def refuse(self, name: str, wrong: np.ndarray, problem: str) -> None:
+        """Raises the `fault` of the first row that is flagged in `wrong`, if any is."""
+        if wrong.any():
+            raise self.fault(name, int(wrong.argmax()), problem)
+
     @property
     def text_columns(self) -> list[str]:
         return [name for name, cells in self.columns.items() if cells.type == pa.string()]
@@ -172,11 +157,21 @@ class Chunk:
     def has_once(self, name: str, cell: str) -> bool:
         return bool(pc.sum(pc.equal(pc.utf8_trim_whitespace(self.text(name)), cell)).as_py() == 1)
 
-    def without(self, unwanted: np.ndarray) -> "Chunk":
-        """`unwanted` has a flag for each row."""
-        kept, locate = np.flatnonzero(~unwanted), self.locate
-        columns = {name: cells.take(kept) for name, cells in self.columns.items()}
-        return replace(self, rows=len(kept), columns=columns, locate=lambda row: locate(int(kept[row])))
+    def take(self, rows: np.ndarray, names: Sequence[str] | None = None) -> "Chunk":
+        """Some rows, in the file's order, of all the columns or of the named ones."""
+        wanted, locate = np.zeros(self.rows, bool), self.locate
+        wanted[rows] = True
+        names, rows = list(self.columns if names is None else names), np.flatnonzero(wanted)
+        # pyarrow's own `take` would first join each column's pieces in a copy.
+        table = pa.table({name: self.cells(name) for name in names}).filter(wanted) if names else pa.table({})
+        columns = dict(zip(names, table.columns, strict=True))
+        return replace(self, rows=len(rows), columns=columns, locate=lambda row: locate(int(rows[row])))
+
+    def slice(self, start: int, count: int) -> "Chunk":
+        columns, locate = {name: cells.slice(start, count) for name, cells in self.columns.items()}, self.locate
+        return replace(
+            self, rows=min(count, self.rows - start), columns=columns, locate=lambda row: locate(start + row)
+        )
 
 
 def as_text(cells: Cells, decimal: Mark | None = ".") -> Cells:

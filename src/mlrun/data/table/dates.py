@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlrun.data.table.chunk import VERSION, Cells, Chunk
+from mlrun.data.table.chunk import VERSION, Cells, Chunk, factorize
 from mlrun.data.table.numbers import present_text, read_numbers, to_floats
 
 _SPREADSHEET_1970 = 25569
@@ -133,25 +133,22 @@ def read_dates(chunk: Chunk, name: str, day_first: bool | None, column: Mapping[
         return to_floats(text.cast(pa.timestamp("s")).cast(pa.int64()))
     if pc.all(pc.match_substring_regex(text, r"^[2-6][0-9]{4}([.,][0-9]+)?$")).as_py():
         return np.round((read_numbers(chunk, name) - _SPREADSHEET_1970) * 86400, 3)
-    distinct = text.unique()
+    distinct, which = factorize(text)
     parts = pc.extract_regex(pc.utf8_lower(distinct).fill_null(""), _CELL)
-    days = pc.binary_join_element_wise(parts.field("day"), parts.field("year"), "").dictionary_encode()
-    which = np.asarray(pc.index_in(text, distinct))
-    day_of_row, numbers = np.asarray(days.indices)[which], []
-    for index, day in enumerate(days.dictionary.to_pylist()):
+    days, which_day = factorize(pc.binary_join_element_wise(parts.field("day"), parts.field("year"), ""))
+    numbers = []
+    for index, day in enumerate(days.to_pylist()):
         either = re.fullmatch(_EITHER_ORDER, day)
         if either and day_first is None and int(either[1]) != int(either[2]):
             problem = "could have the day or the month first. Set data.day_first=true or false."
-            raise chunk.fault(name, int(np.argmax(day_of_row == index)), problem)
+            chunk.refuse(name, which_day[which] == index, problem)
         try:
             numbers.append(float((_read_day(day, bool(day_first), column or {}) - datetime.date(1970, 1, 1)).days))
         except (ValueError, OverflowError):
             numbers.append(np.nan)
-    values = _seconds(np.array(numbers)[np.asarray(days.indices)], parts)[which]
-    wrong = np.isnan(values) & np.asarray(text.is_valid())
-    if wrong.any():
-        problem = "is not a date like the others. Correct it, or add the column to data.categorical or data.ignore."
-        raise chunk.fault(name, int(wrong.argmax()), problem)
+    values = _seconds(np.array(numbers)[which_day], parts)[which]
+    problem = "is not a date like the others. Correct it, or add the column to data.categorical or data.ignore."
+    chunk.refuse(name, np.isnan(values) & np.asarray(text.is_valid()), problem)
     return values
 
 

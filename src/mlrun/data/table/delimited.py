@@ -45,8 +45,8 @@ class Delimited:
         word = next((word for word, mark in SEPARATORS.items() if mark == self.separator), repr(self.separator))
         for index, block in enumerate(self._blocks()):
             columns = self._even(block) or self._ragged(block, index)
-            details = [f"{word}-separated", self.file.encoding, "decimal comma" * (self.decimal == ",")]
-            details += [f"data from line {self.above + 1}" * (self.above != 1)]
+            details = [f"{word}-separated", self.file.encoding, "decimal comma" if self.decimal == "," else None]
+            details.append(f"data from line {self.above + 1}" if self.above != 1 else None)
             form, locate = ", ".join(filter(None, details)), functools.partial(self._locate, index)
             named = dict(zip(self.names, columns, strict=True))
             yield Chunk(self.file.path, self.reading, named, len(columns[0]), locate, form, self.decimal, laid_out=True)
@@ -209,7 +209,7 @@ def _rows(block: bytes, separator: str) -> Iterator[Row]:
         piece = block[start : start + size]
         piece = piece[: _whole_rows(piece, separator)] if start + size < len(block) else piece
         start, size = start + len(piece), 2 * size
-        for cells in _cells(_unpadded(piece, separator), separator) if piece else ():
+        for cells in _cells(_unpadded(piece, separator), separator):
             if not is_blank(cells):
                 yield Row(line, cells)
             text = ",".join(cells)
@@ -258,7 +258,8 @@ def _find_separator(start: bytes, reading: Reading) -> str:
         even = max(widths.values(), default=0) / max(len(rows), 1)
         return max((len(expected.intersection(map(folded, row.cells))) for row in rows[:30]), default=0), even
 
-    scores = {separator: score(separator) for separator in "\t;|,"}  # a tie goes to the one that is rarer in cells
+    # A tie goes to the one that is rarer in cells.
+    scores = {separator: score(separator) for separator in "\t;|," if separator == "," or separator.encode() in start}
     best = max(scores, key=lambda separator: scores[separator])
     if scores[best][1] > 0.5:
         return best

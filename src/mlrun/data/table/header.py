@@ -55,8 +55,9 @@ def find_header(path: Path, rows: Sequence[Row], reading: Reading) -> Header:
     if not rows:
         raise InputError(f"{path} is empty. Export it again.")
     check_size(path, 1, max(len(row.cells) for row in rows))
-    filled = [len({cell.strip() for cell in row.cells} - {""}) for row in rows]
-    counts = [sum(1 for cell in row.cells if cell.strip()) for row in rows]
+    rows = [Row(row.line, [" ".join(cell.split()) for cell in row.cells]) for row in rows]
+    filled = [len(set(row.cells) - {""}) for row in rows]
+    counts = [len(row.cells) - row.cells.count("") for row in rows]
     # A title or a note fills fewer cells than the table's rows do.
     usual = sorted(counts)[len(counts) * 3 // 4]
     first = next(index for index, count in enumerate(counts) if count > usual / 2)
@@ -75,7 +76,7 @@ def find_header(path: Path, rows: Sequence[Row], reading: Reading) -> Header:
             index = None
     if index is None:
         return Header([unnamed(column) for column in range(len(rows[first].cells))], len(rows[first].cells), first)
-    cells, body = _tidy(rows[index].cells), index + 1
+    cells, body = rows[index].cells, index + 1
     if reading.version > 1:
         cells, body = _whole_header(path, rows, index, reading)
     least = max(column for column, name in enumerate(cells) if name) + 1
@@ -116,7 +117,7 @@ def _is_plain_value(cell: str) -> bool:
 
 def _ascending(cells: list[str]) -> bool:
     """As names that are numbers are: 0, 1, 2 from pandas, or years."""
-    numbers = [int(cell) for cell in cells if cell.strip().isdecimal() and len(cell) < 20]
+    numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 20]
     whole = len(numbers) == sum(map(is_number, cells))
     return whole and numbers == sorted(set(numbers))
 
@@ -124,14 +125,14 @@ def _ascending(cells: list[str]) -> bool:
 def _is_data(cells: list[str], below: Sequence[Row]) -> bool:
     """Whether it has a number or a date wherever the next row has one."""
     pairs = zip(cells, below[0].cells if below else cells, strict=False)
-    alike = [_is_plain_value(upper) for upper, lower in pairs if upper.strip() and _is_plain_value(lower)]
+    alike = [_is_plain_value(upper) for upper, lower in pairs if upper and _is_plain_value(lower)]
     return bool(alike) and all(alike)
 
 
 def _is_like_the_rest(cells: list[str], below: Sequence[Row], reading: Reading) -> bool:
     """Whether a first row that might be names is data: its cells occur again in their columns, among others."""
-    cells, expected = _tidy(cells), set(map(folded, reading.expected))
-    columns = _columns([row for row in below if _tidy(row.cells) != cells], len(cells))
+    expected = set(map(folded, reading.expected))
+    columns = _columns([row for row in below if row.cells != cells], len(cells))
     pairs = [(cell, column) for cell, column in zip(cells, columns, strict=True) if cell]
     again = [cell in column and len(column) > 1 for cell, column in pairs]
     if expected & set(map(folded, cells)):
@@ -142,23 +143,23 @@ def _is_like_the_rest(cells: list[str], below: Sequence[Row], reading: Reading) 
 
 def _whole_header(path: Path, rows: Sequence[Row], index: int, reading: Reading) -> tuple[list[str], int]:
     """The names, completed from the rows around them, and the index of the first row of data."""
-    names, body = _tidy(rows[index].cells), index + 1
-    if index and rows[index - 1].line == rows[index].line - 1 and sum(map(bool, _tidy(rows[index - 1].cells))) > 1:
-        above = _tidy(rows[index - 1].cells, len(names))
+    names, body = rows[index].cells, index + 1
+    if index and rows[index - 1].line == rows[index].line - 1 and sum(map(bool, rows[index - 1].cells)) > 1:
+        above = _resized(rows[index - 1].cells, len(names))
         joined = _joined(above, names)
         names = joined if _has_gaps_or_repeats(names) and not _repeats(joined) else names
     count = next((count for count in (2, 1) if _are_more_names(names, rows[body:], count, reading)), 0)
     for row in rows[body : body + count]:
         log.warning("%s, line %d: this row is taken as part of the header, not as data.", path, row.line)
     if count and _has_gaps_or_repeats(names):
-        lower = ["" if _SURVEY.fullmatch(cell.lower()) else cell for cell in _tidy(rows[body].cells, len(names))]
+        lower = ["" if _SURVEY.fullmatch(cell.lower()) else cell for cell in _resized(rows[body].cells, len(names))]
         # Names that the user has given stay, as do those that stand over one column alone.
         spanning = [not name or names.count(name) > 1 or not after for name, after in itertools.pairwise([*names, "."])]
         expected = set(map(folded, reading.expected))
         wanted = [spans and folded(name) not in expected for spans, name in zip(spanning, names, strict=True)]
         names = _joined(names, [cell if each else "" for cell, each in zip(lower, wanted, strict=True)])
     data = [row.cells for row in rows[body + count :]]
-    if len(data) > 1 and all(len(row) == len(names) + 1 for row in data) and any(row[-1].strip() for row in data):
+    if len(data) > 1 and all(len(row) == len(names) + 1 for row in data) and any(row[-1] for row in data):
         names = ["", *names] if len({row[0] for row in data}) == len(data) else names  # R has no name for row names
     return names, body + count
 
@@ -168,7 +169,7 @@ def _are_more_names(names: list[str], rows: Sequence[Row], count: int, reading: 
     if len(rows) < count + 3 or any(not is_blank(row.cells[len(names) :]) for row in rows[:count]):
         return False
     columns = _columns(rows[count:], len(names))
-    return all(_is_more_names(names, _tidy(row.cells, len(names)), columns, reading) for row in rows[:count])
+    return all(_is_more_names(names, _resized(row.cells, len(names)), columns, reading) for row in rows[:count])
 
 
 def _is_more_names(names: list[str], cells: list[str], columns: list[Counter[str]], reading: Reading) -> bool:
@@ -191,14 +192,14 @@ def _is_more_names(names: list[str], cells: list[str], columns: list[Counter[str
     return len(categories) > (1 if len(set(categories)) < len(categories) else 2)
 
 
-def _tidy(cells: Sequence[str], width: int | None = None) -> list[str]:
-    tidied = [" ".join(cell.split()) for cell in cells[:width]]
-    return tidied + [""] * ((width or 0) - len(tidied))
+def _resized(cells: list[str], width: int) -> list[str]:
+    """Cut or padded to `width`."""
+    return cells[:width] + [""] * (width - len(cells))
 
 
 def _columns(rows: Sequence[Row], width: int) -> list[Counter[str]]:
     """How often each cell that is not empty occurs."""
-    columns = zip(*(_tidy(row.cells, width) for row in rows), [""] * width, strict=True)
+    columns = zip(*(_resized(row.cells, width) for row in rows), [""] * width, strict=True)
     return [Counter(filter(None, column)) for column in columns]
 
 

@@ -5,10 +5,9 @@ import unicodedata
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow.compute as pc
 
 from mlrun.data.listing import natural
-from mlrun.data.table.chunk import ERRORS, Chunk
+from mlrun.data.table.chunk import ERRORS, Chunk, factorize
 
 _WHOLE = re.compile(r"(-?[0-9]+)\.0+")
 _SIGNED = re.compile(r"[-+]?[0-9]{1,15}([.,][0-9]+)?")
@@ -20,11 +19,11 @@ class Labels(NamedTuple):
 
 
 def read_labels(chunk: Chunk, name: str) -> Labels:
-    text = chunk.text(name)
-    distinct, missing = text.unique(), {mark.strip().lower() for mark in chunk.reading.missing}
+    distinct, which = factorize(chunk.text(name))
+    missing = {mark.strip().lower() for mark in chunk.reading.missing}
     missing.update(ERRORS if chunk.reading.version > 1 else ())
     typed = [" ".join(unicodedata.normalize("NFC", cell).replace("\0", "").split()) for cell in distinct.to_pylist()]
-    return Labels(["" if cell.lower() in missing else cell for cell in typed], np.asarray(pc.index_in(text, distinct)))
+    return Labels(["" if cell.lower() in missing else cell for cell in typed], which)
 
 
 def identity(label: str) -> str:

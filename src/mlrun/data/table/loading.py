@@ -61,7 +61,7 @@ def _load(settings: TableSchema, wanted: DataRequest) -> Dataset:
     if target.classes:
         check_classes(target, rows["train"], table)
 
-    preprocessing = _fit(table, roles, rows["train"], target, found)
+    preprocessing = _fit(table, roles, rows["train"], target, found, how.get("columns", []))
     y, scaled = target.y, target.task == "regression" and not wanted.own_loss
     if scaled:
         y, scaling = target.scaled(rows["train"], table)
@@ -168,7 +168,7 @@ def _check_overlap(files: dict[str, Chunk], arrays: Arrays, rows: dict[str, np.n
 
 
 def _fit(
-    table: Chunk, roles: dict[str, str], rows: np.ndarray, target: Target, found: Findings | None
+    table: Chunk, roles: dict[str, str], rows: np.ndarray, target: Target, found: Findings | None, split_by: list[str]
 ) -> dict[str, Any]:
     columns, kinds = [], dict[str, list[str]]()
     inputs = (None, "data.categorical", "data.keep", *(["data.time_by"] if found else []))
@@ -176,7 +176,7 @@ def _fit(
     for name in table.columns:
         role = roles.get(name)
         if found and not role and found.is_id(name):
-            kinds.setdefault(IDS, []).append(name)
+            kinds.setdefault("left out, as it decides the split" if name in split_by else IDS, []).append(name)
         elif role in inputs:
             trends = bool(found and name in found.trending)
             column, kind = fit_column(table, name, CODES if name in codes else role, rows, trends)

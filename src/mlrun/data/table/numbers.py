@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from mlrun.data.listing import shown
 from mlrun.data.table.amounts import NOTHING, PARTS, Notation, factor, notation, split_amount
-from mlrun.data.table.chunk import VERSION, Cells, Chunk, Mark
+from mlrun.data.table.chunk import VERSION, Cells, Chunk, Mark, factorize
 
 # Excel writes TRUE and FALSE in the user's language.
 TRUE = ("true", "yes", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar")
@@ -21,6 +21,7 @@ _OTHER: dict[Mark, Mark] = {".": ",", ",": "."}
 _PLAIN = {chr(0xFF00 + ord(plain) - 0x20): plain for plain in "0123456789+-.,%"}  # the full-width forms
 _PLAIN |= {"\xa0": " ", "\u202f": " ", "\u2009": " ", "\u2212": "-", "\u2019": "'"}
 _TO_PLAIN = str.maketrans(_PLAIN)
+_SHAPE = str.maketrans("456789", "111111")  # digits that no pattern tells apart
 
 
 def _pattern(mark: Mark) -> str:
@@ -35,7 +36,7 @@ _UNIT = re.compile(r"^[-+]?([$€£¥₹₩₽]) ?[-+]?[0-9.,]|[0-9] ?([%$€£�
 
 
 def plain(cell: str) -> str:
-    return cell.translate(_TO_PLAIN).strip()
+    return (cell if cell.isascii() else cell.translate(_TO_PLAIN)).strip()
 
 
 def is_number(cell: str, unit: str | None = None) -> bool:
@@ -67,11 +68,12 @@ def find_decimal(cells: Iterable[str], likely: Mark, version: int = VERSION) -> 
     # Dollars and pounds have no third decimal after a comma.
     if version > 1 and any(re.fullmatch(r"[-(]?[$£] *[0-9]+,[0-9]{3}\)?", cell) for cell in marked):
         votes["."] += 1
-    for cell in {cell.strip("%$€£ ") for cell in marked}:
+    shapes = Counter(cell.translate(_SHAPE) for cell in {cell.strip("%$€£ ") for cell in marked})
+    for cell, count in shapes.items():
         amount = split_amount(cell) if version > 1 else None
         fitting = [mark for mark, pattern in _NUMBER.items() if pattern.match(amount[0] if amount else cell)]
         if len(fitting) == 1:
-            votes[fitting[0]] += 1
+            votes[fitting[0]] += count
         elif fitting and not (amount and (amount[1].unit or amount[1].inexact)):  # which may be just words
             doubtful.add("." if "." in cell else ",")
     if votes.total():
@@ -115,8 +117,7 @@ def read_numbers(chunk: Chunk, name: str, column: Mapping[str, Any] | None = Non
     if codes:
         values = np.where(np.isin(values, codes), np.nan, values)
     if np.fmax.reduce(values, initial=0) > 1e150 or np.fmin.reduce(values, initial=0) < -1e150:
-        row = int(np.argmax(np.abs(values) > 1e150))
-        raise chunk.fault(name, row, "is infinite, or too large to scale. Correct it, or empty the cell.")
+        chunk.refuse(name, np.abs(values) > 1e150, "is infinite, or too large to scale. Correct it, or empty the cell.")
     return values
 
 
@@ -124,9 +125,7 @@ def read_booleans(chunk: Chunk, name: str) -> np.ndarray:
     """As 1 and 0, with NaN for a missing value."""
     text = pc.utf8_lower(present_text(chunk, name))
     yes, no = (np.asarray(pc.is_in(text, pa.array(words))) for words in ((*TRUE, "1", "1.0"), (*FALSE, "0", "0.0")))
-    wrong = np.asarray(text.is_valid()) & ~yes & ~no
-    if wrong.any():
-        raise chunk.fault(name, int(wrong.argmax()), "is neither true nor false. Correct it.")
+    chunk.refuse(name, np.asarray(text.is_valid()) & ~yes & ~no, "is neither true nor false. Correct it.")
     return np.where(yes | no, yes, np.nan)
 
 
@@ -160,10 +159,8 @@ def _parse(chunk: Chunk, name: str, column: Mapping[str, Any], fix: str) -> np.n
         if is_number(text[row].as_py()):
             raise chunk.fault(name, row, "has another decimal mark than the rest. Correct it, or set data.decimal.")
         raise chunk.fault(name, row, f"is not a number. {fix or 'Correct it.'}")
-    differ = (readings[0] != readings[-1]) & ~np.isnan(readings[0])
-    if differ.any():
-        problem = "could have a decimal mark or a thousands mark. Set data.decimal=point or data.decimal=comma."
-        raise chunk.fault(name, int(differ.argmax()), problem)
+    problem = "could have a decimal mark or a thousands mark. Set data.decimal=point or data.decimal=comma."
+    chunk.refuse(name, (readings[0] != readings[-1]) & ~np.isnan(readings[0]), problem)
     return readings[0]
 
 
@@ -177,8 +174,7 @@ def _split_amounts(chunk: Chunk, name: str, text: Cells, column: Mapping[str, An
     before, digits, after = (pc.struct_field(parts, part) for part in ("before", "digits", "after"))
     # However long the column, few cells differ in more than their digits.
     around = pc.binary_join_element_wise(before, after, "0").fill_null("?0")
-    distinct = around.unique()
-    which, factors, currencies = np.asarray(pc.index_in(around, distinct)), [], set()
+    (distinct, which), factors, currencies = factorize(around), [], set[str]()
     for index, each in enumerate(distinct.to_pylist()):
         found = notation(*each.split("0", 1))
         size = found and factor(found, column)
@@ -186,7 +182,7 @@ def _split_amounts(chunk: Chunk, name: str, text: Cells, column: Mapping[str, An
         if found and (len(currencies) > 1 or (size is None and "unit" in column)):
             others = shown(column.get("unit") or min(currencies - {found.currency}))
             problem = f"is not in {others}, as the rest are. Convert it, or add the column to data.categorical."
-            raise chunk.fault(name, int(np.argmax(which == index)), problem)
+            chunk.refuse(name, which == index, problem)
         factors.append(size or np.nan)
     sizes = np.array(factors)[which]
     return pc.if_else(np.isnan(sizes), text, digits), sizes

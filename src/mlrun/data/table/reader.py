@@ -1,46 +1,57 @@
 """Reading a table of any format, which its content tells, whole or a Chunk at a time."""
 
 import dataclasses
-import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from mlrun.data.decoding import TextFile
 from mlrun.data.decoding import reading as reading_file
-from mlrun.data.listing import shown
 from mlrun.data.table.chunk import Chunk, Reading, check_size, joined
 from mlrun.data.table.delimited import Delimited
-from mlrun.data.table.rows import data_rows
+from mlrun.data.table.rows import has_layout, may_have_groups, resolve_groups, without_notes
 from mlrun.errors import InputError
-
-log = logging.getLogger(__name__)
 
 
 def read_table(path: Path, reading: Reading) -> Chunk:
     chunks, rows = [], 0
-    for chunk in read_chunks(path, reading):
+    for chunk, _ in _parts(path, reading):
         chunks.append(chunk)
         rows += chunk.rows
         check_size(path, rows, len(chunk.columns))
-    return joined(chunks)
+    return resolve_groups(joined(chunks))
 
 
 def read_chunks(path: Path, reading: Reading) -> Iterator[Chunk]:
-    """At least one, each with rows. JSON may lack a key in some, so the last is only given if the file had them all."""
-    held, absent, first = list[Chunk](), set(reading.expected), True
+    """The rows of `read_table` in flat memory, unless the table has group labels or totals, which need all its rows."""
+    done = 0
+    for chunk, last in _parts(path, reading):
+        if last and not done:
+            yield resolve_groups(chunk)
+        elif may_have_groups(chunk, first=not done, last=last):
+            table = read_table(path, reading)
+            yield from (table.slice(start, chunk.rows) for start in range(done, table.rows, chunk.rows))
+            return
+        else:
+            done += chunk.rows
+            yield chunk
+
+
+def _parts(path: Path, reading: Reading) -> Iterator[tuple[Chunk, bool]]:
+    """At least one Chunk, each with rows but without notes, and whether it is the last."""
+    held, absent = list[Chunk](), set(reading.expected)
     for chunk in _by_format(path, reading):
         if chunk.rows:
             held.append(chunk)
             absent = {name for name in absent if chunk.find(name) is None}
         # A short last chunk is joined to the one before, so that what stands under the table is seen whole.
-        if len(held) > (2 if chunk.laid_out and reading.version > 1 else 1):
-            ready, first = data_rows(held.pop(0), first, last=False), False
-            yield from [ready] if ready.rows else []
-    last = data_rows(joined(held), first, last=True) if held else None
+        if len(held) > (2 if has_layout(chunk) else 1) and (ready := without_notes(held.pop(0), last=False)).rows:
+            yield ready, False
+    last = without_notes(joined(held), last=True) if held else None
     if last is None or not last.rows:
         raise InputError(f"{path} has no rows of data. Export it again.")
-    yield dataclasses.replace(last, sparse=last.sparse and not absent)
+    # JSON may lack a key in some chunks. One that the whole file lacks must be missed in the last.
+    yield dataclasses.replace(last, sparse=last.sparse and not absent), True
 
 
 def _by_format(path: Path, reading: Reading) -> Iterator[Chunk]:
@@ -61,10 +72,6 @@ def _by_format(path: Path, reading: Reading) -> Iterator[Chunk]:
         return workbook_chunks(path, reading)
     file = TextFile(path, reading.encoding, reading.usual_encoding, reading.block_bytes)
     start = next(file.blocks(), b"")
-    if file.encoding == "cp1252" and not (reading.encoding or reading.usual_encoding):
-        word = re.search(rb"[A-Za-z]{0,20}(?:[\x80-\xff]++[A-Za-z]{0,20}){1,9}", start)
-        message = "%s is not Unicode. Read as Windows-1252, it has %s. If that is garbled, set data.encoding."
-        log.warning(message, path, shown(word[0].decode() if word else ""))
     is_json = re.match(rb'\s*(\[\s*)?\{\s*["}]', start)
     if is_json or {".json", ".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes[-2:])):
         from mlrun.data.table.records import json_chunks

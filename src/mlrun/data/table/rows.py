@@ -15,7 +15,7 @@ from mlrun.data.table.chunk import Cells, Chunk, folded
 from mlrun.data.table.header import is_value, unnamed
 from mlrun.data.table.kinds import sample_rows
 from mlrun.data.table.numbers import holds_numbers, is_number, present_text
-from mlrun.data.table.totals import last_total, summary_below, sums
+from mlrun.data.table.totals import large_ends, last_total, says_total, summary_below, sums
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +37,37 @@ def is_note(cells: Sequence[str]) -> bool:
     return sentence or (len(cells) == 1 and not is_value(filled[0]))
 
 
-def data_rows(chunk: Chunk, first: bool, last: bool) -> Chunk:
-    """`first` and `last` say whether the chunk begins and ends its file."""
-    if chunk.laid_out and chunk.reading.version > 1:
-        chunk = _leave_out(chunk, _repeated_names(chunk), "the column names again")
-        chunk = _leave_out(chunk, _notes_below(chunk) if last else [], "a note")
-        chunk = _leave_out(chunk, _notes_within(chunk), "a note or heading")
-        chunk = _leave_out(chunk, summary_below(chunk) if last else [], "this row of totals or averages")
-        chunk = _fill_labels(chunk) if first and last else chunk
-        return _leave_out(chunk, sums(chunk, whole=first and last), "this row of totals")
-    return _leave_out(chunk, last_total(chunk) if last else [], "this row of totals")
+def has_layout(chunk: Chunk) -> bool:
+    """Whether its rows are searched for notes, totals and group labels."""
+    return chunk.laid_out and chunk.reading.version > 1
+
+
+def without_notes(chunk: Chunk, last: bool) -> Chunk:
+    """Leaves out the rows that are plainly not data. `last` says whether the chunk ends its file."""
+    if not has_layout(chunk):
+        return _leave_out(chunk, last_total(chunk) if last else [], "this row of totals")
+    chunk = _leave_out(chunk, _repeated_names(chunk), "the column names again")
+    chunk = _leave_out(chunk, _notes_below(chunk) if last else [], "a note")
+    chunk = _leave_out(chunk, _notes_within(chunk), "a note or heading")
+    return _leave_out(chunk, summary_below(chunk) if last else [], "this row of totals or averages")
+
+
+def resolve_groups(table: Chunk) -> Chunk:
+    """Fills in group labels and leaves out the rows that add up others. It needs the whole table."""
+    if not has_layout(table):
+        return table
+    table = _fill_labels(table) if _may_have_labels(table) else table
+    return _leave_out(table, sums(table), "this row of totals")
+
+
+def may_have_groups(chunk: Chunk, first: bool, last: bool) -> bool:
+    """Whether this part of a long table shows that `resolve_groups` might change the whole."""
+    if not has_layout(chunk):
+        return False
+    ends = large_ends(chunk) if first or last else []
+    if (first and (0 in ends or _may_have_labels(chunk))) or (last and chunk.rows - 1 in ends):
+        return True
+    return bool(says_total(chunk).any())
 
 
 def warn_left_out(place: str, what: str, text: str, count: int) -> None:
@@ -59,15 +80,29 @@ def _leave_out(chunk: Chunk, rows: Sequence[int], what: str) -> Chunk:
         return chunk
     begins = next(iter(chunk.filled(min(rows)).values()), "")
     warn_left_out(f"{chunk.path}, {chunk.locate(min(rows))}", what, begins, len(rows))
-    return chunk.without(np.isin(np.arange(chunk.rows), rows))
+    return chunk.take(np.delete(np.arange(chunk.rows), rows))
+
+
+def _filled_cells(chunk: Chunk, name: str) -> Cells:
+    """With null for an empty cell."""
+    if holds_numbers(chunk.columns[name]):
+        return chunk.columns[name]
+    cells = pc.utf8_trim_whitespace(chunk.text(name))
+    return pc.if_else(pc.equal(cells, ""), None, cells)
+
+
+def _may_have_labels(chunk: Chunk) -> bool:
+    """Whether the first column begins with distinct cells between runs of empty ones."""
+    cells = _filled_cells(chunk.slice(0, 10_000), next(iter(chunk.columns)))
+    filled = len(cells) - cells.null_count
+    return bool(cells[0].is_valid and filled <= 0.75 * len(cells) and pc.count_distinct(cells).as_py() == filled)
 
 
 def _fill_labels(chunk: Chunk) -> Chunk:
     """Gives every row its group's label, where the first columns have it only once, as exported merged cells do."""
     columns, outer = dict(chunk.columns), None
     for name in list(chunk.columns)[:-1]:
-        cells = pc.utf8_trim_whitespace(chunk.text(name)) if not holds_numbers(columns[name]) else columns[name]
-        cells = cells if holds_numbers(cells) else pc.if_else(pc.equal(cells, ""), None, cells)
+        cells = _filled_cells(chunk, name)
         starts = np.asarray(cells.is_valid(), bool)
         if not 2 <= starts.sum() <= chunk.rows / 2 or not starts[0]:
             break
@@ -97,32 +132,26 @@ def _repeated_names(chunk: Chunk) -> list[int]:
     rows = np.arange(chunk.rows)
     for name in names:
         cells = chunk.text(name).take(rows)
-        spellings = [cell for cell in pc.filter(cells, _has(cells, name)).unique().to_pylist() if _same(cell, name)]
+        near = cells.filter(pc.match_substring(cells, name.split()[0], ignore_case=True)).unique().to_pylist()
+        spellings = [cell for cell in near if folded(cell.lstrip("\ufeff").strip('"')) == folded(name)]
         rows = rows[np.asarray(pc.is_in(cells, pa.array(spellings, pa.string())))]
         if not len(rows):
             break
     return rows.tolist()
 
 
-def _has(cells: Cells, name: str) -> Cells:
-    return pc.match_substring(cells, name.split()[0], ignore_case=True)
-
-
-def _same(cell: str, name: str) -> bool:
-    return folded(cell.lstrip("\ufeff").strip('"')) == folded(name)
-
-
 def _notes_within(chunk: Chunk) -> list[int]:
     """Rows with only a cell or two of words, of which one is marked as a note or stands in a column of values."""
     counts, most = np.zeros(chunk.rows, np.int32), 2 if len(chunk.columns) > 4 else 1
-    for name, cells in chunk.columns.items():
-        empty = cells.is_null() if holds_numbers(cells) else pc.equal(pc.utf8_trim_whitespace(chunk.text(name)), "")
-        counts += ~np.asarray(empty, bool)
+    for name in chunk.columns:
+        counts += np.asarray(_filled_cells(chunk, name).is_valid(), bool)
         if counts.min(initial=most + 1) > most:
             return []
     sparse, others = np.flatnonzero(counts <= most), np.flatnonzero(counts > most)
+    if len(others) <= len(sparse):
+        return []
     notes: set[int] = set()
-    for name in chunk.text_columns if len(others) > len(sparse) else ():
+    for name in chunk.text_columns:
         cells = present_text(chunk, name)
         if words := [cell for cell in cells.take(sparse).drop_null().unique().to_pylist() if not is_value(cell)]:
             sample = cells.take(others[sample_rows(len(others))]).drop_null().to_pylist()

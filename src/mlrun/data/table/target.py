@@ -72,11 +72,10 @@ def read_target(
     for column in columns:
         warn_of_bounds(tables[0], column)
         parts = [read_values(table, as_quantity(column), _NOT_A_NUMBER if len(names) == 1 else "") for table in tables]
-        for table, part in zip(tables, parts, strict=True):
-            wrong = (part != 0) & (part != 1) & ~np.isnan(part)
-            if task == "classification" and wrong.any():
-                problem = "is not 0 or 1, as each of several class targets must be. Set data.task=regression."
-                raise table.fault(column["name"], int(wrong.argmax()), problem)
+        if task == "classification":
+            problem = "is not 0 or 1, as each of several class targets must be. Set data.task=regression."
+            for table, part in zip(tables, parts, strict=True):
+                table.refuse(column["name"], (part != 0) & (part != 1) & ~np.isnan(part), problem)
         values.append(np.concatenate(parts))
     y = np.stack(values, 1)
     known = ~np.isnan(y).any(1)

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from mlrun.data.table.chunk import Cells, Chunk
+from mlrun.data.table.chunk import Cells, Chunk, factorize
 from mlrun.data.table.numbers import present_text, to_floats
 
 _COLONS = re.compile(
@@ -51,15 +50,10 @@ def read_times(chunk: Chunk, name: str, column: Mapping[str, Any]) -> np.ndarray
     if pa.types.is_duration(cells.type):
         return to_floats(cells.cast(pa.int64())) / {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[cells.type.unit]
     text = present_text(chunk, name)
-    distinct, minutes = text.unique(), column.get("minutes", False)
-    seconds = np.array([np.nan if cell is None else _seconds(cell, minutes) for cell in distinct.to_pylist()])
-    values = seconds[np.asarray(pc.index_in(text, distinct))]
-    wrong = np.isnan(values) & np.asarray(text.is_valid())
-    if wrong.any():
-        problem = (
-            "is not a time like the others. Correct it, list it in data.missing, or add the column to data.ignore."
-        )
-        raise chunk.fault(name, int(wrong.argmax()), problem)
+    (distinct, which), minutes = factorize(text), column.get("minutes", False)
+    values = np.array([np.nan if cell is None else _seconds(cell, minutes) for cell in distinct.to_pylist()])[which]
+    problem = "is not a time like the others. Correct it, list it in data.missing, or add the column to data.ignore."
+    chunk.refuse(name, np.isnan(values) & np.asarray(text.is_valid()), problem)
     return values
 
 

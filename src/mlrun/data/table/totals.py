@@ -3,21 +3,24 @@
 import contextlib
 import itertools
 import re
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlrun.data.table.chunk import Cells, Chunk
+from mlrun.data.table.chunk import Chunk
 from mlrun.data.table.header import is_value
-from mlrun.data.table.kinds import infer_kind, read_values
+from mlrun.data.table.kinds import infer_kind, read_values, sample_rows
 from mlrun.data.table.numbers import holds_numbers, is_number
 from mlrun.errors import InputError
 
 _TOTAL = r"(?:(?:grand )?totals?|sum|summe|gesamt|totaal|totale|итого|合计|合計):?"
 _SUBTOTAL = rf"(?i)^\s*(?:{_TOTAL}|(?:sub-? ?|grand )?totals?\b.*|.*\b(?:sub)?total:?|zwischensumme|insgesamt)\s*$"
+_BARE_TOTAL = rf"(?i)^\s*(?:sub-? ?)?{_TOTAL}\s*$"
 _AVERAGE = r"(?:average|avg\.?|mean|median|mittelwert|moyenne|promedio):?"
 _STATISTIC = r"(?:min|max|minimum|maximum|count|n|sd|std\.?(?: ?dev\.?)?|stdev|standard deviation):?"
+_SHORT = 1_000  # rows
 _SUMMED = 20  # columns, which are enough to tell a row of totals
 
 
@@ -47,62 +50,63 @@ def last_total(chunk: Chunk) -> list[int]:
     return [chunk.rows - 1] if labelled and numbers and chunk.has_once(name, word) else []
 
 
-def sums(chunk: Chunk, whole: bool) -> list[int]:
-    """Rows that add up others: any that say Total, and the first or last of a `whole` table whatever they say."""
+def says_total(chunk: Chunk, pattern: str = _SUBTOTAL) -> np.ndarray:
+    """For each row, whether one of its first three cells of text matches."""
     labelled = np.zeros(chunk.rows, bool)
-    for name in itertools.islice(chunk.text_columns, 3):
-        if _may_say_total(chunk.text(name)):
-            labelled |= np.asarray(pc.match_substring_regex(chunk.text(name), _SUBTOTAL), bool)
-    ends = [row for row in _large_ends(chunk) if not labelled[row]] if whole and chunk.rows > 5 else []
-    if not (ends or labelled.any()):
+    for cells in map(chunk.text, chunk.text_columns[:3]):
+        # Searching all the bytes at once is many times faster than matching each cell.
+        texts = (bytes(part.buffers()[2] or b"").lower() for part in getattr(cells, "chunks", [cells]))
+        if any(not text.isascii() or b"tota" in text or b"sum" in text or b"gesamt" in text for text in texts):
+            labelled |= np.asarray(pc.match_substring_regex(cells, pattern), bool)
+    return labelled
+
+
+def large_ends(chunk: Chunk) -> list[int]:
+    """The first and last row, where a number in it dwarfs a sample of its column, as the sum of a long one does."""
+    ends, large = [0, chunk.rows - 1], np.zeros(2, bool)
+    for values in _numbers(chunk.take(np.append(sample_rows(chunk.rows), ends), list(chunk.columns)[: 2 * _SUMMED])):
+        most = np.abs(values[1:-1]).max(initial=0)
+        large |= (np.abs(values[[0, -1]]) > 2 * most) & (most > 0)
+    return list(itertools.compress(ends, large))
+
+
+def sums(table: Chunk) -> list[int]:
+    """Rows that add up others: any that say Total, and the first or last whatever they say."""
+    labelled, count = says_total(table), table.rows
+    totals = np.flatnonzero(labelled)
+    ends = [0, count - 1] if count <= _SHORT else large_ends(table)  # which spares reading a long table twice
+    ends = [row for row in ends if not labelled[row]]
+    if not (ends or len(totals)):
         return []
-    values = _numbers(chunk)
-    summed = np.cumsum(np.vstack([np.zeros(values.shape[1]), np.where(labelled[:, None], 0, np.nan_to_num(values))]), 0)
-    marks = [-1, *np.flatnonzero(labelled).tolist(), chunk.rows]
-    found = []
-    for before, row, after in zip(marks, marks[1:], marks[2:], strict=False):
-        spans = [(before + 1, row), (row + 1, after), (0, chunk.rows)]
-        # Each figure may have been rounded.
-        shares = ((_agreeing(values[row], summed[stop] - summed[start], 2e-3), stop - start) for start, stop in spans)
-        # One column is evidence enough for a bare Total, but not for Total Recall.
-        bare = any(re.fullmatch(f"(?:sub-? ?)?{_TOTAL}", cell, re.IGNORECASE) for cell in chunk.filled(row).values())
-        if any(share >= 0.5 or (share and bare and count > 2) for share, count in shares):
-            found.append(row)
-    found = found if 2 * len(found) >= labelled.sum() else []  # or else they agree by chance
-    parts = np.count_nonzero(np.nan_to_num(values), 0) > 5
-    for row in ends:
-        if _agreeing(values[row], np.where(parts, summed[-1] - values[row], np.nan), 1e-9) >= 0.5:
-            found.append(row)
-    return found
+    # A total may be of the rows since the one before, of those up to the next, or of all.
+    marks = np.array([-1, *totals, count])
+    starts = np.stack([marks[:-2] + 1, totals + 1, np.zeros_like(totals)])
+    stops = np.stack([totals, marks[2:], np.full_like(totals, count)])
+    figures, agreeing, ends_agreeing = np.zeros(count, np.int8), np.zeros(starts.shape, int), np.zeros(len(ends), int)
+    for values in _numbers(table):
+        running = np.cumsum(np.append(0, np.where(labelled, 0, values)))
+        figures += values != 0
+        agreeing += _agree(values[totals], running[stops] - running[starts], 2e-3)  # each figure may be rounded
+        if np.count_nonzero(values) > 5:
+            ends_agreeing += _agree(values[ends], running[-1] - values[ends], 1e-9)
+    # Half of a row's figures are enough, since a year or a rate does not add up.
+    # One is enough for a bare Total, but not for Total Recall.
+    bare = says_total(table, _BARE_TOTAL)[totals] & (stops - starts > 2)
+    found = totals[((agreeing > 0) & (bare | (2 * agreeing >= figures[totals]))).any(0)].tolist()
+    if 2 * len(found) < len(totals):  # they agree by chance
+        found = []
+    return found + list(itertools.compress(ends, (ends_agreeing > 0) & (2 * ends_agreeing >= figures[ends])))
 
 
-def _may_say_total(cells: Cells) -> bool:
-    """Searching all the bytes at once is many times faster than matching each cell."""
-    text = b"".join(part.buffers()[2] or b"" for part in getattr(cells, "chunks", [cells])).lower()
-    return not text.isascii() or any(word in text for word in (b"tota", b"sum", b"gesamt"))
-
-
-def _large_ends(chunk: Chunk) -> list[int]:
-    """The first and last row, if some column has room there for the sum of a few others. It spares reading them all."""
-    rows = np.arange(chunk.rows)
-    values = np.nan_to_num(_numbers(chunk.without((rows > 30) & (rows < rows[-1]))))
-    others = values[1:-1].sum(0)
-    return [
-        row for row, end in ((0, values[0]), (chunk.rows - 1, values[-1])) if ((end >= others) & (others > 0)).any()
-    ]
-
-
-def _numbers(chunk: Chunk) -> np.ndarray:
-    """As (rows, columns), of the first columns that can be read as numbers."""
-    columns = []
+def _numbers(chunk: Chunk) -> Iterator[np.ndarray]:
+    """The first columns that can be read as numbers, with 0 for a missing value."""
+    found = 0
     for name in itertools.islice(chunk.columns, 2 * _SUMMED):
         with contextlib.suppress(InputError):
-            column = infer_kind(chunk, name)
-            columns += [read_values(chunk, column)] if column["kind"] == "number" else []
-    return np.stack(columns[:_SUMMED], 1) if columns else np.zeros((chunk.rows, 0))
+            if found < _SUMMED and (column := infer_kind(chunk, name))["kind"] == "number":
+                yield np.nan_to_num(read_values(chunk, column))
+                found += 1
 
 
-def _agreeing(row: np.ndarray, sums: np.ndarray, tolerance: float) -> float:
-    """The share of the row's numbers that are the sums. It need not be all, since a year or a rate does not add up."""
-    known = np.nan_to_num(row) != 0
-    return float(np.mean(np.abs(row - sums)[known] <= tolerance * np.abs(row[known]))) if known.any() else 0.0
+def _agree(figures: np.ndarray, sums: np.ndarray, tolerance: float) -> np.ndarray:
+    return (figures != 0) & (np.abs(figures - sums) <= tolerance * np.abs(figures))

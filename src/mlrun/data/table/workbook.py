@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import logging
 import re
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ from mlrun.data.table.chunk import Cells, Chunk, Reading, folded
 from mlrun.data.table.header import SAMPLE_ROWS, Row, find_header, is_blank
 from mlrun.data.table.numbers import find_decimal
 from mlrun.errors import InputError
+
+log = logging.getLogger(__name__)
 
 MAX_WORKBOOK_BYTES = 2**31  # unpacked
 MAX_SHEET_CELLS = 100_000_000  # in the rectangle around its values, all of which calamine allocates
@@ -39,7 +43,7 @@ def workbook_chunks(path: Path, reading: Reading) -> Iterator[Chunk]:
     first = sample[body].line if body < len(sample) else len(rows) + 1
     lines = [line for line in range(first, len(rows) + 1) if not all(_is_empty(cell) for cell in rows[line - 1])]
     if reading.version > 1:
-        _fill_merged(rows, sheet, first - 1)
+        _fill_merged(f"{path}, sheet {shown(name)}", rows, sheet, lines)
     typed = (cell for line in lines[:SAMPLE_ROWS] for cell in rows[line - 1] if isinstance(cell, str))
     decimal = reading.decimal or find_decimal(typed, ".", reading.version) or reading.usual_decimal
     for start in range(0, max(len(lines), 1), _CHUNK_ROWS):
@@ -83,17 +87,36 @@ def _choose_sheet(path: Path, workbook: CalamineWorkbook, reading: Reading) -> t
     return best[0], scored[best[0]][1]
 
 
-def _fill_merged(rows: list[list[Any]], sheet: Any, first: int) -> None:
-    """From the row `first` on, gives each cell of a merged range its value, which is stored in the top left one."""
+def _fill_merged(place: str, rows: list[list[Any]], sheet: Any, lines: list[int]) -> None:
+    """Gives each cell of a merged range its value, which is stored in the top left one. `lines` are the data's."""
     try:
         ranges = sheet.merged_cell_ranges
     except CalamineError:
         return
+    if not ranges:
+        return
+    own = {line: sum(map(_is_figure, rows[line - 1])) for line in lines}
+    shared: Counter[int] = Counter()  # how many figures each row takes from above
     for (top, left), (bottom, right) in ranges:
-        if first <= top < len(rows) and left < len(rows[top]):
-            value, heading = rows[top][left], sum(not _is_empty(cell) for cell in rows[top]) == 1
-            for row in rows[top : bottom + 1] if not heading else ():
+        # A cell that is alone in its row is a heading.
+        if top + 1 in own and left < len(rows[top]) and sum(not _is_empty(cell) for cell in rows[top]) > 1:
+            value = rows[top][left]
+            for line, row in enumerate(rows[top : bottom + 1], top + 1):
                 row[left : right + 1] = [value] * len(row[left : right + 1])
+                if line > top + 1 and line in own and _is_figure(value):
+                    shared[line] += 1
+    doubled = [line for line, count in shared.items() if count > 1 and not own[line]]
+    if 0 < len(doubled) <= len(lines) / 10:
+        raise InputError(
+            f"{place}, row {min(doubled)}: all of its figures are merged with the row above, unlike most rows', "
+            "so the two could be one row of data or two. Unmerge them."
+        )
+    if shared:
+        log.warning("%s, row %d: a figure that is merged over several rows counts in each of them.", place, min(shared))
+
+
+def _is_figure(cell: Any) -> bool:
+    return type(cell) in (float, int)
 
 
 def _sample(rows: list[list[Any]]) -> list[Row]:
@@ -112,7 +135,7 @@ def _text(cell: Any, decimal: str | None = ".") -> str:
 
 
 def _cells(values: list[Any], decimal: str | None) -> Cells:
-    if values and all(type(value) in (float, int) or value == "" for value in values):
+    if values and all(_is_figure(value) or value == "" for value in values):
         return pa.array([None if value == "" else float(value) for value in values], pa.float64())
     return pa.array([_text(value, decimal) for value in values], pa.string())
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlrun.data.table.kinds import ENOUGH_ROWS
-from mlrun.data.table.leaks.sample import HEAD, Column, Sample, correlation, numbered_cells, take
+from mlrun.data.table.leaks.sample import HEAD, Column, Sample, correlation, numbered_cells
 from mlrun.data.table.leaks.times import is_named_for_time
 
 _WHO = (
@@ -27,9 +27,10 @@ _CODE = re.compile(
     r"(.* )?(zip5?|zipcode|postcode|postalcode|postal|plz|fips|geoid|zcta5?|tract|naics|sic|mcc|icd[0-9]*|areacode)|"
     r"(?!.* of )(.* )?(code|codes)|fips .*"
 )
-_QUANTITY = re.compile(
+# Quantities, and first names, which unrelated people share.
+_DESCRIPTIVE = re.compile(
     r"(.* )?(age|score|size|count|dose|length|width|height|weight|depth|area|price|amount|temperature|hours|days|"
-    r"months|years|population)|x[0-9]+"
+    r"months|years|population|(fi?rst|given|fore|middle|f) ?(name|nm))|x[0-9]+"
 )
 _FEW = 10  # values; an id with fewer names kinds of thing, as type_id does
 _MANY = 30  # groups, for a column whose name does not say that it is an id
@@ -59,7 +60,7 @@ def find_id(sample: Sample, column: Column, timed: bool) -> Id | None:
         or not (text or column.is_whole)
     ):
         return None
-    if not named and _QUANTITY.fullmatch(name):
+    if not named and _DESCRIPTIVE.fullmatch(name):
         return None
     if not named and (is_named_for_time(column) or (_CODE.fullmatch(name) and not _is_unique(column))):
         return None
@@ -145,7 +146,7 @@ def _fixed_columns(sample: Sample, column: Column, one: np.ndarray, other: np.nd
     rows, where = np.unique(sample.rows[np.concatenate([one, other])], return_inverse=True)
     names = [name for name in sorted(sample.columns) if name != column.name][:100]
     count = 0
-    part = take(sample.table, names, rows)
+    part = sample.table.take(rows, names)
     for name in names:
         cells = numbered_cells(part, name)[where]
         commonest = np.bincount(cells + 1).max() / len(cells)

@@ -72,7 +72,7 @@ def take_sample(table: Chunk, names: list[str], rows: np.ndarray, y: np.ndarray,
             members = np.flatnonzero(y == label)
             parts.append(members[:: max(1, len(members) // 100)])
     places = np.unique(np.concatenate(parts))
-    part = take(table, names, rows[places])
+    part = dataclasses.replace(table.take(rows[places], names), locate=str)  # finding a line would read the file again
     columns = {}
     for name in names:
         with contextlib.suppress(InputError):  # refused later with its line, unless the column is left out
@@ -86,17 +86,6 @@ def _read(part: Chunk, name: str) -> Column:
         return Column(name, column["kind"], read_values(part, column))
     codes = numbered_cells(part, name)
     return Column(name, "category", np.where(codes < 0, np.nan, codes))
-
-
-def take(table: Chunk, names: list[str], rows: np.ndarray) -> Chunk:
-    """The cells of `rows`, which are in order. pyarrow's own `take` would first join each column's pieces in a copy."""
-    if len(rows) == table.rows or not names:
-        return table
-    batches = pa.table({name: table.cells(name) for name in names}).to_batches()
-    starts = np.cumsum([0, *map(len, batches)])
-    parts = zip(batches, np.split(rows, np.searchsorted(rows, starts[1:-1])), starts, strict=False)
-    taken = pa.Table.from_batches([batch.take(part - start) for batch, part, start in parts]).combine_chunks()
-    return dataclasses.replace(table, columns=dict(zip(names, taken.columns, strict=True)), rows=len(rows), locate=str)
 
 
 def numbered_cells(table: Chunk, name: str) -> np.ndarray:

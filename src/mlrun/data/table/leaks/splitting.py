@@ -101,10 +101,11 @@ def _by_group(
     groups = group.groups[rows]
     log.warning(
         "%s: split by %s, whose %s values repeat, so that validation has only ones that training has not seen. "
-        "data.group_by=null undoes this.",
+        "data.group_by=null undoes this.%s",
         found.sample.table.path,
         shown(group.name),
         f"{np.count_nonzero(np.bincount(groups + 1)[1:]):,}",
+        "" if group.is_input else " The column is no input unless it is in data.keep.",
     )
     alone = np.arange(len(rows)) if found.copies is None else found.copies
     groups = np.where(groups < 0, groups.max() + 1 + alone, groups)

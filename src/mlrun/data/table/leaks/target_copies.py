@@ -73,7 +73,8 @@ def _of_classes(
                 if _agreement(levels, (y == label).astype(int))[1] >= 0.98:
                     yield f"marks the class {shown(labels[label])}", True
         return
-    if len(labels) == 2 and _agreement((levels == np.bincount(levels).argmax()).astype(int), y)[1] >= 0.98:
+    usual = levels == np.bincount(levels).argmax()
+    if len(labels) == 2 and usual.sum() >= 9 and _agreement(usual.astype(int), y)[1] >= 0.98:
         yield "has one value for one class, and others for the other", True
     if column.kind == "category":
         if column.distinct <= len(y) / 10 and _agreement(levels, y)[1] >= 0.995:
@@ -82,7 +83,7 @@ def _of_classes(
         means = np.bincount(y, values) / np.maximum(np.bincount(y), 1)
         if correlation(means[y], values) >= 0.998:
             yield "is the target as a number", True
-        elif _is_cut(values, y) or (len(labels) == 2 and _best_threshold(levels, y) >= 0.99):
+        elif _best_threshold(levels, y) >= 0.99 if len(labels) == 2 else _is_cut(values, y):
             yield "settles the class by a threshold", large or related
 
 
@@ -106,7 +107,7 @@ def _of_quantity(column: Column, target: Column, related: bool, large: bool, tim
     closeness = max(correlation(*pair) for pair in (pairs if trending else [*pairs, (order, target_order)]))
     if closeness >= (0.99999 if trending else 0.999 if timed else 0.995):
         least = 0.99995 if timed else 0.995 if related else 0.998 if large else 0.9999
-        yield "is the target on another scale", closeness >= least
+        yield ("is the target on another scale", True) if closeness >= least else ("closely follows the target", False)
     # Cells that were corrected since hide a copy from a correlation, but leave most neighbours in order.
     steps = np.diff(values[np.unique(y, return_index=True)[1]])
     if len(steps) >= 100 and not trending and max(np.mean(steps > 0), np.mean(steps < 0)) >= 0.93:

@@ -91,12 +91,18 @@ def _is_sorted_in_blocks(values: np.ndarray) -> bool:
 
 
 def _wanders(values: np.ndarray) -> bool:
-    """Smoothly, and neither always one way, as in a sorted file, nor in runs, as in a grid."""
-    values = ranks(values[~np.isnan(values)])
+    """Whether they change smoothly, and neither always one way, as in a sorted file, nor in runs, as in a grid."""
+    values = values[~np.isnan(values)]
     steps = np.diff(values)
-    if len(steps) <= 50 or min(np.mean(steps > 0), np.mean(steps < 0)) <= 0.15:
+    if len(steps) <= 50 or np.mean(steps != 0) <= 0.3:
         return False
-    return correlation(values[:-1], values[1:]) > 0.9
+    ranked, turning = ranks(values), min(np.mean(steps > 0), np.mean(steps < 0))
+    if turning <= 0.02 or correlation(ranked[:-1], ranked[1:]) <= 0.9:
+        return False
+    # What nearly always grows, as prices do, must also be smooth about its trend.
+    place = np.linspace(-1, 1, len(values))
+    rest = values - np.polyval(np.polyfit(place, values, 3), place)
+    return bool(turning > 0.15 or correlation(rest[:-1], rest[1:]) > 0.9)
 
 
 def read_times(sample: Sample, time: Time) -> np.ndarray:
