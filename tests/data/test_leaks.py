@@ -214,6 +214,11 @@ def test_a_repeated_id_decides_the_split(name, values, order, caplog):
     assert "holds only for values that training has seen" in caplog.text
 
 
+def test_first_names_do_not_decide_the_split():
+    data = load(table(SHUFFLED[:330], FRST_NM=np.char.add("N", PERSON.astype(str)), y=WAGE), "y")
+    assert data.split == {"by": "rows"}
+
+
 def test_a_row_without_its_id_is_a_group_of_its_own():
     data = load(table(user_id=np.where(NOISE < 0.3, None, PERSON), y=WAGE), "y")
     assert shared(data, np.where(NOISE < 0.3, -1, PERSON)) == {-1}
@@ -230,6 +235,7 @@ def test_a_row_without_its_id_is_a_group_of_its_own():
         ({"timestamp": 1_600_000_000 + 3600 * np.arange(ROWS)}, SHUFFLED),
         ({"t": np.arange(ROWS)}, np.arange(ROWS)),
         (dict(zip("abc", WALKS[1:], strict=True)), np.arange(ROWS)),
+        (dict(zip("abc", WALKS[1:] + 1.3 * np.arange(ROWS), strict=True)), np.arange(ROWS)),
     ],
 )
 def test_time_decides_the_split(columns, order, caplog):

@@ -20,6 +20,7 @@ from data.tables import NAMES, as_csv, as_xlsx, assert_same_data, load, plants, 
 from mlrun.data import decoding
 from mlrun.data.table import chunk, delimited, workbook
 from mlrun.data.table.chunk import Reading
+from mlrun.data.table.dates import read_dates
 from mlrun.data.table.reader import read_table
 from mlrun.errors import InputError
 from support import command, history
@@ -294,3 +295,19 @@ def test_a_line_of_any_kind_of_space_is_blank():
         assert_same_data(load(with_line(9, f"{blank}\n")), load(CLEAN))
     with pytest.raises(InputError, match="is empty"):
         load("\u3000\n\u2003\n")
+
+
+@pytest.mark.parametrize(("frequency", "days"), [("D", [59, 60]), ("M", [59, 90]), ("Q", [0, 90]), ("Y", [0, 365])])
+def test_the_periods_of_pandas_are_dates(frequency, days):
+    import pandas as pd
+
+    periods = [*pd.period_range("1970-03-01", periods=2, freq=frequency), None]
+    pd.DataFrame({"when": pd.PeriodIndex(periods, freq=frequency)}).to_parquet("t.parquet")
+    seconds = read_dates(read_table(Path("t.parquet"), Reading()), "when", None)
+    np.testing.assert_array_equal(seconds / 86400, [*days, np.nan])
+
+
+def test_parquet_text_that_is_stored_as_views_is_text():
+    table = pa.table(dict(zip(NAMES, map(list, zip(*ROWS, strict=True)), strict=True)))
+    pyarrow.parquet.write_table(table.set_column(1, NAMES[1], table[1].cast(pa.string_view())), "t.parquet")
+    assert_same_data(load(Path("t.parquet").read_bytes()), load(CLEAN))

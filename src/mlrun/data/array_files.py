@@ -17,7 +17,7 @@ _MAP_ABOVE = 2**26  # a smaller member is read whole, which also checks its CRC
 
 
 def read_npy_set(path: Path) -> Arrays:
-    """A folder of .npy files, or one of inputs with its targets and any weights: x_a.npy, y_a.npy, w_a.npy."""
+    """Reads a folder of .npy files, or a file of inputs and those beside it: x_a.npy, y_a.npy, w_a.npy."""
     with _reading(path):
         if path.is_dir():
             files = [file for file in path.iterdir() if file.suffix.lower() == ".npy" and file.name[0] != "."]

@@ -39,7 +39,10 @@ class ArraysFile(RowSettings):
 
 
 def _pairs(path: Path, splits: tuple[str, ...]) -> dict[str, tuple[np.ndarray, ...]]:
-    """The first of `splits` must be there, and is the one that a bare x, y and w mean."""
+    """Groups a file's arrays by split.
+
+    The first of `splits` must be there, and is the one that a bare x, y and w mean.
+    """
     known, arrays = [f"{part}_{split}" for split in splits for part in "xyw"], {}
     plain = os.path.isdir(path) or path.suffix.lower() == ".npy"
     for name, array in (read_npy_set if plain else read_npz)(path).items():
@@ -96,7 +99,7 @@ def from_arrays(
 
 
 def require_known_labels(y: np.ndarray, trained: np.ndarray, classes: Sequence[Any], source: object) -> None:
-    """A split that shares no class with training can only score 0."""
+    """Refuses a split that shares no class with training, since it can only score 0."""
     if y is trained:
         return
     labels = [np.unique(each[(each >= 0) & (each < len(classes))]) for each in (y, trained)]  # without ignored ones
@@ -121,7 +124,7 @@ def first_bad_weight(weights: np.ndarray, dtype: str) -> int | None:
 
 
 def require_weight(splits: Mapping[str, ArraySplit], source: object) -> None:
-    """A weighted mean needs some weight in every split."""
+    """Refuses a split whose weights are all 0, since it has no weighted mean."""
     for name, split in splits.items():
         if "w" in split.arrays and not split.arrays["w"][slice(None) if split.rows is None else split.rows].any():
             raise InputError(f"{source}: every {name} row has the weight 0. Give some a weight above 0.")
@@ -148,7 +151,7 @@ def _checked(x: Any, y: Any, split: str, dtype: str, source: str) -> Arrays:
 
 
 def first_unusable_row(array: np.ndarray, dtype: str) -> int | None:
-    """The first with a value that is not finite as `dtype`."""
+    """The first row with a value that is not finite as `dtype`."""
     if array.dtype.kind != "f":
         return None
     largest = float(np.finfo(dtype).max)

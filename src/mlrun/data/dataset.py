@@ -29,7 +29,7 @@ class Split(Protocol):
         """`y` of every row."""
 
     def digest(self) -> bytes:
-        """Changes when the split's content does."""
+        """A hash of the split's content."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class ArraySplit:
 
 
 def _rows_of(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`take` is faster, but would first copy the whole of an array that is strided or misaligned."""
+    """Selects rows. `take` is faster, but would first copy the whole of a strided or misaligned array."""
     return array.take(rows, 0) if array.flags.c_contiguous and array.flags.aligned else array[rows]
 
 
@@ -119,7 +119,7 @@ def nest(name: str, flat: Mapping[str, Any]) -> Any:
 
 
 def rarer_class(y: np.ndarray) -> int:
-    """Of the classes 0 and 1; the second on a tie."""
+    """Which of the classes 0 and 1 is rarer; 1 on a tie."""
     return int(np.count_nonzero(y == 1) <= np.count_nonzero(y == 0))
 
 

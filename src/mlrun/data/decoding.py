@@ -28,7 +28,7 @@ class NotText(InputError):
 
 
 class _ShortReads:
-    """From Python 3.12 gzip reads far ahead, so a file's position would no longer say how much has been unpacked."""
+    """Limits gzip's read-ahead (large from Python 3.12), so that the file's position tells what is unpacked."""
 
     def __init__(self, file: io.BufferedReader) -> None:
         self._file, self.seek = file, file.seek

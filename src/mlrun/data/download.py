@@ -22,7 +22,10 @@ _CHUNK = 2**16
 
 
 def download(url: str, target: Path, sha256: str) -> None:
-    """`sha256` is of the unpacked content, which is the same however a mirror has compressed it."""
+    """Downloads a file and checks it.
+
+    `sha256` is of the unpacked content, which is the same however a mirror has compressed it.
+    """
     log.info("Downloading %s", url)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

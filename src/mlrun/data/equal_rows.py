@@ -25,8 +25,9 @@ def find_copies(rows: np.ndarray, columns: Sequence[Column], by_chance: bool = T
     """
     places, hashes = np.arange(len(rows)), np.zeros(len(rows), np.uint64)
     for done, column in enumerate(columns, 1):
-        hashes = _mixed(hashes ^ _bits(column(rows[places])))
-        if done in (4, 16, len(columns)) or not by_chance:  # most rows differ early, and need not be read further
+        hashes ^= _bits(column(rows if len(places) == len(rows) else rows[places]))
+        _mixed(hashes)
+        if done in (2, 6, 16, len(columns)) or not by_chance:  # most rows differ early, and need not be read further
             ordered = np.sort(hashes)
             repeated = np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]])
             places, hashes = places[repeated], hashes[repeated]
@@ -58,7 +59,10 @@ def copies_in_arrays(x: np.ndarray, y: np.ndarray | None, count: int) -> np.ndar
 
 
 def warn_of_shared_rows(copies: np.ndarray | None, training: int, files: Mapping[str, np.ndarray]) -> None:
-    """`files` has the places of the rows of each file that the user set aside. The first `training` places are not."""
+    """Warns of rows in validation or test files that are also training rows.
+
+    `files` has the places of the rows of each file that the user set aside. The first `training` places are not.
+    """
     for path, places in files.items():
         if copies is not None and (count := np.count_nonzero(copies[places] < training)):
             message = "%s: %s of its %s rows are also training rows, so its score will be too good. Remove them."
@@ -80,7 +84,7 @@ def _expected_equals(rows: np.ndarray, asked: np.ndarray, columns: Sequence[Colu
 
 
 def _are_crowded(rows: np.ndarray, columns: Sequence[Column]) -> bool:
-    """Where rows are equal by chance, about as many differ in one column only. Copies have no such neighbours."""
+    """Whether many rows differ in one column only, as they do where rows are equal by chance."""
     if not 2 < len(columns) <= _NARROW:
         return False
     sample = rows[np.random.default_rng(0).permutation(len(rows))[: 5 * _SAMPLE]]
@@ -114,4 +118,5 @@ def _mixed(words: np.ndarray) -> np.ndarray:
     for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
         words ^= words >> np.uint64(33)
         words *= np.uint64(factor)
-    return words ^ (words >> np.uint64(33))
+    words ^= words >> np.uint64(33)
+    return words

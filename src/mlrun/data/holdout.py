@@ -92,7 +92,7 @@ class DataSettings:
         return holds
 
     def divide(self, count: int, classes: np.ndarray | None = None) -> Division:
-        """At random, giving each side its share of every class."""
+        """Splits at random, giving each side its share of every class."""
         order = self._shuffled(count, classes)
         place, held = np.arange(count), np.zeros(count, bool)
         if self.folds:
@@ -102,7 +102,7 @@ class DataSettings:
         return self._division(~held, held, count, "rows")
 
     def divide_by_group(self, groups: np.ndarray, classes: np.ndarray | None = None) -> Division:
-        """No group is on both sides. Within that, each side gets about its share of the rows and of every class."""
+        """Splits with no group on both sides, and with about each side's share of the rows and of every class."""
         _, first, member, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
         kinds = np.zeros(len(sizes), int) if classes is None else classes[first]
         order = self._shuffled(len(sizes), kinds)
@@ -118,7 +118,7 @@ class DataSettings:
         return self._division(~held, held, len(sizes), "groups")
 
     def divide_by_time(self, times: np.ndarray) -> Division:
-        """Validation is later than all training. Fold k trains on the first k + 1 of folds + 1 equal spans."""
+        """Splits with validation later than training. Fold k trains on the first k + 1 of folds + 1 equal spans."""
         ordered, count = np.sort(times), len(times)
         if self.folds:
             start, stop = ((self.fold + side) * count // (self.folds + 1) for side in (1, 2))
@@ -130,7 +130,7 @@ class DataSettings:
         return self._division(kept, held, 1 + int(np.count_nonzero(np.diff(ordered))), "different times")
 
     def _shuffled(self, count: int, classes: np.ndarray | None) -> np.ndarray:
-        """Sorted by class, so that dealing evenly from the order gives each side its share of every class."""
+        """A random order, sorted by class, so that dealing evenly from it gives each side its share of every class."""
         order = stream(self.split_seed, "split").permutation(count)
         if classes is None:
             return order
@@ -186,7 +186,7 @@ class RowSettings(FileSettings):
     def divide_with_copies(
         self, count: int, classes: np.ndarray | None, copies: np.ndarray | None, source: object
     ) -> Division:
-        """At random, but with each row on the side of the one that `copies` names for it."""
+        """Splits at random, but with each row on the side of the one that `copies` names for it."""
         if copies is None:
             return self.divide(count, classes)
         copied = np.count_nonzero(copies != np.arange(count))
@@ -217,7 +217,7 @@ class RowSettings(FileSettings):
 
 
 def with_first_rules(tree: dict[str, Any]) -> dict[str, Any]:
-    """A config that a run or sweep stored. One that names no `data.rules` is from before there were others."""
+    """Gives a stored config `data.rules=1` if it has no such key, since it was written under those rules."""
     data = tree.get("data")
     if isinstance(data, dict) and "_target_" not in data and data.get("name") in ("table", "arrays", "images"):
         return tree | {"data": data | {"rules": data.get("rules", 1)}}

@@ -12,14 +12,14 @@ _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"}
 
 
 def natural(name: str) -> tuple[list[str | tuple[int, str]], str]:
-    """Sorts x2 before x10, whatever the letter case, and however the accents are stored."""
+    """A sort key that puts x2 before x10, whatever the letter case, and however the accents are stored."""
     name = unicodedata.normalize("NFC", name)
     parts = re.split(r"0*([0-9]+)", name.casefold())
     return [(len(part), part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
-    """Without hidden files, and those that operating systems leave."""
+    """A folder's entries, without hidden files and those that operating systems leave."""
     with reading(folder), os.scandir(folder) as found:
         wanted = [entry for entry in found if entry.name[0] != "." and entry.name.lower() not in _LITTER]
     return sorted(wanted, key=lambda entry: natural(entry.name))
@@ -37,7 +37,7 @@ def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def shown(value: object) -> str:
-    """Quoted, short, and with control characters spelt out."""
+    """A value for a message: quoted, short, and with control characters spelt out."""
     text = str(value)
     return repr(text if len(text) <= 60 else text[:57] + "...")
 

@@ -21,7 +21,10 @@ class Targets:
 
 
 def understand(targets: dict[str, np.ndarray], wanted: DataRequest, source: str, renumber: bool) -> Targets:
-    """With `renumber`, labels such as 1, 2, 5 become 0, 1, 2; without, whole numbers from 0 up stay as they are."""
+    """Infers the task and the classes from the targets.
+
+    With `renumber`, labels such as 1, 2, 5 become 0, 1, 2; without, whole numbers from 0 up stay as they are.
+    """
     text = {y.dtype.kind in "US" for y in targets.values()}
     if len(text) > 1:
         raise InputError(f"{source}: the targets are text in one split and numbers in another. Save them alike.")
@@ -91,7 +94,7 @@ def _number(targets: dict[str, np.ndarray], whole: np.ndarray, source: str, renu
 
 
 def _are_measurements(y: np.ndarray) -> bool:
-    """Told from the first rows, since targets such as whole images may not fit in memory."""
+    """Whether targets are quantities, told from the first rows, since all of them may not fit in memory."""
     head = next(slabs(y))[1]
     return y.dtype.kind == "f" and bool((head != np.floor(head)).any())
 

@@ -100,7 +100,7 @@ class Text(FileSettings):
         return Dataset(splits, "classification", classes, preprocessing, positive=self.positive_class(classes))
 
     def _divided(self, units: np.ndarray) -> dict[str, list[np.ndarray]]:
-        """One passage is held out: scattered windows would be too like their neighbours."""
+        """Holds out one passage, since scattered windows would be too like their neighbours."""
         if self.folds:
             start, stop = ((self.fold + side) * len(units) // self.folds for side in (0, 1))
         else:
@@ -158,7 +158,7 @@ def _units(text: bytes, unit: str) -> np.ndarray:
 
 
 def _vocabulary(passages: list[np.ndarray]) -> str:
-    """The first stands for every character that training did not see."""
+    """The characters of the training text, after one that stands for all others."""
     seen = np.zeros(sys.maxunicode + 1, bool)
     for passage in passages:
         for _, slab in slabs(passage):

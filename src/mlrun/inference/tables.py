@@ -120,7 +120,7 @@ def labelled_table(saved: Saved, path: Path, settings: Sequence[str]) -> ArraySp
 def _classes(saved: Saved, chunk: Chunk, name: str) -> tuple[np.ndarray, np.ndarray]:
     labels = read_labels(chunk, name)
     y = numbered(labels, list(map(str, saved.classes)))
-    marks = (*chunk.reading.gaps, str(saved.preprocessing["target"].get("ignored", "")))
+    marks = (*chunk.reading.missing_marks, str(saved.preprocessing["target"].get("ignored", "")))
     strange = (y < 0) & ~np.array([identity(label).lower() in marks for label in labels.typed])[labels.which]
     if strange.any():
         problem = f"is none of the model's classes: {some(saved.classes, 20)}. Correct it or delete the row."

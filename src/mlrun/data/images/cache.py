@@ -40,7 +40,7 @@ _THREADS_ABOVE = 20_000  # bytes a file; for smaller ones, threads only wait for
 def cached_images(
     files: Sequence[Path], training: int, size: tuple[int, int] | None, channels: int | None, version: int = 1
 ) -> np.ndarray:
-    """As (files, channels, height, width). The first `training` files settle what is not given."""
+    """The images as (files, channels, height, width). The first `training` files settle any size not given."""
     stamps = []
     for file in files:
         with reading(file):

@@ -28,7 +28,7 @@ class Stored(NamedTuple):
 
 @contextlib.contextmanager
 def own_limits() -> Iterator[None]:
-    """Pillow's limit is a global, and is below what a phone's camera gives. Enter this once, outside any thread."""
+    """Raises Pillow's global size limit, which is below a phone camera's. Enter it once, outside any thread."""
     theirs, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2  # it refuses twice its setting
     Image.init()
     try:
@@ -50,7 +50,7 @@ def read_header(path: Path) -> Stored:
 
 
 def decode(path: Path, shape: Shape, version: int = 2) -> np.ndarray:
-    """Scaled until it covers the shape, and cut to it about the centre. White is 255.
+    """An image's pixels, scaled to cover the shape and cut to it about the centre. White is 255.
 
     A deep image gives float32, since a sensor may use so few of its levels that 8 bits would not tell them apart.
     Runs of `version` 1 were trained on 8 bits, with all transparency on white.
@@ -86,7 +86,7 @@ def _bytes(image: Image.Image) -> np.ndarray:
 
 
 def _low_bytes(image: ImageFile.ImageFile) -> list[ImageFile._Tile]:
-    """Pillow keeps only the high byte of 16-bit colours. Told the other byte order, it keeps only the low one."""
+    """Tiles that decode the low byte of 16-bit colours, which Pillow drops unless told the other byte order."""
     tiles = []
     for tile in image.tile:
         mode, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
@@ -117,7 +117,7 @@ def _opaque(image: Image.Image, version: int) -> Image.Image:
 
 
 def _background(image: Image.Image) -> int:
-    """White, unless all that is drawn is nearly white too."""
+    """The level to put behind transparency: white, unless all that is drawn is nearly white too."""
     drawn = image.getchannel("A").getbbox()
     return 0 if drawn and np.asarray(_lay(image, 255)).min() >= 255 - _FAINT else 255
 

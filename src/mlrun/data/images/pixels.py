@@ -51,7 +51,7 @@ def fit_scaling(
 
 @dataclass(frozen=True)
 class Pixels:
-    """Made from the JSON of a run's preprocessing."""
+    """Scales and augments images, as the JSON of a run's preprocessing says."""
 
     saved: Mapping[str, Any]
     dtype: str = "float32"
@@ -79,7 +79,7 @@ class Pixels:
 
 
 def augmented(images: np.ndarray, kinds: Sequence[str], key: Key) -> np.ndarray:
-    """Each image's draws follow from its place in the step's batch, however that is cut into microbatches."""
+    """Crops and flips. Each image's draws follow from its place in the batch, whatever the microbatches."""
     rows, _, height, width = images.shape
     draws = uniform_rows(key, "augment", (rows, 3), rows)
     if "crop" in kinds:

@@ -47,7 +47,7 @@ class ImageFolder(RowSettings):
     @property
     def _augmentations(self) -> list[str]:
         if isinstance(self.augment, bool):
-            return ["crop", "flip"] * self.augment
+            return ["crop", "flip"] if self.augment else []
         return [self.augment] if isinstance(self.augment, str) else sorted(set(self.augment))
 
     def load(self, wanted: DataRequest) -> Dataset:

@@ -50,7 +50,7 @@ _AMOUNT = re.compile(
 
 
 class Notation(NamedTuple):
-    """All of a cell but its digits."""
+    """Everything in an amount but its digits."""
 
     negative: bool
     currency: str
@@ -79,7 +79,7 @@ def notation(before: str, after: str) -> Notation | None:
 
 
 def split_amount(cell: str) -> tuple[str, Notation] | None:
-    """The digits with their marks, and the rest."""
+    """A cell's digits with their marks, and its Notation; None if it is no amount."""
     parts = _PARTS.match("0" if _NOTHING.match(cell) else cell) if len(cell) < 60 else None
     found = parts and notation(parts["before"], parts["after"])
     return (parts["digits"], found) if parts and found else None
@@ -105,7 +105,7 @@ def common_style(notations: Counter[Notation]) -> dict[str, Any]:
 
 
 def factor(found: Notation, column: Mapping[str, Any]) -> float | None:
-    """What turns the digits into the column's unit; None if nothing does."""
+    """The multiplier that turns an amount's digits into the column's unit; None if there is none."""
     (size, unit), wanted = _sized(found, column), column.get("unit", "")
     if unit in ("", wanted) or _singular(unit) == _singular(wanted):
         return size
@@ -116,7 +116,7 @@ def factor(found: Notation, column: Mapping[str, Any]) -> float | None:
 
 
 def is_measure(unit: str) -> bool:
-    """Whether it is a well-known unit. A capital alone, as in 4G, more often belongs to a name."""
+    """Whether `unit` is a well-known unit. A capital alone, as in 4G, more often belongs to a name."""
     return unit.lower() in _SIZES and (len(unit) > 1 or unit.islower() or unit == "L")
 
 

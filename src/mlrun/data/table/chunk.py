@@ -52,7 +52,7 @@ class Reading:
     verbatim: tuple[str, ...] = ()  # columns that must stay as they were typed
 
     @property
-    def gaps(self) -> tuple[str, ...]:
+    def missing_marks(self) -> tuple[str, ...]:
         """What marks a missing value outside categories, in lower case, without the user's own marks."""
         return (*MISSING, *ERRORS, *_DASHES, *_ABBREVIATIONS) if self.version > 1 else MISSING
 

@@ -70,7 +70,7 @@ _PERIODS = [
 
 
 def is_date(cell: str, version: int = VERSION) -> bool:
-    """By its form, so that 30 February is refused rather than taken for a category."""
+    """Whether a cell has the form of a date. 30 February does, and so is refused, not taken for a category."""
     day = _day_text(cell)
     if _USUAL.fullmatch(day):
         return version > 1 or cell.strip().lower().startswith(day)
@@ -80,7 +80,7 @@ def is_date(cell: str, version: int = VERSION) -> bool:
 
 
 def is_day_number(cell: str) -> bool:
-    """Whether, among dates, it is one that has lost its format in a spreadsheet."""
+    """Whether a cell could be a date that has lost its format in a spreadsheet."""
     return bool(re.fullmatch("[2-5][0-9]{4}", cell))
 
 
@@ -89,7 +89,7 @@ def holds_dates(cells: Cells) -> bool:
 
 
 def are_day_numbers(values: np.ndarray, version: int = VERSION) -> bool:
-    """Whether they could be a spreadsheet's days since 1899, for 1954 to 2064, or dates such as 20240131."""
+    """Whether numbers could be a spreadsheet's days since 1899, for 1954 to 2064, or dates such as 20240131."""
     known = values[~np.isnan(values)]
     if not len(known):
         return False
@@ -123,7 +123,7 @@ def find_day_first(chunk: Chunk, name: str) -> bool | None:
 
 
 def read_dates(chunk: Chunk, name: str, day_first: bool | None, column: Mapping[str, Any] | None = None) -> np.ndarray:
-    """As float64, with NaN for a missing value. `column` has the `date_style`."""
+    """A column's dates as float64 seconds, with NaN for a missing value. `column` has the `date_style`."""
     cells = chunk.cells(name)
     if holds_dates(cells):
         stamps = cells.cast(pa.timestamp("us", getattr(cells.type, "tz", None)), safe=False)
@@ -158,12 +158,12 @@ def _day_text(cell: str) -> str:
 
 
 def _short_year(day: str) -> re.Match[str] | None:
-    """The last number, unless there is one of four digits."""
+    """Finds a two-digit year: the last number, unless there is one of four digits."""
     return None if re.search("[0-9]{4}", day) else re.search(r"(?<![0-9])[0-9]{1,2}(?=[^0-9]*$)", day)
 
 
 def _first_year(years: set[int]) -> int:
-    """1930, as in spreadsheets; or later, so that a run of years and the ten after it stay in one century."""
+    """The earliest two-digit year: 1930, as in spreadsheets, or later so as not to cut a run of years."""
     start = 30
     while start < 130:
         gap = min((start - 1 - year) % 100 for year in years)
@@ -210,7 +210,7 @@ def _part(parts: Cells, name: str) -> np.ndarray:
 
 
 def _seconds(days: np.ndarray, parts: Cells) -> np.ndarray:
-    """NaN where there is no such time."""
+    """Each day and time as seconds since 1970, with NaN where there is no such time."""
     hour, minute, second = (_part(parts, name) for name in ("hour", "minute", "second"))
     real = (hour <= 24) & (minute < 60) & (second < 61)
     half, sign, named = (

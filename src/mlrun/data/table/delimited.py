@@ -29,7 +29,9 @@ class Delimited:
     def __init__(self, file: TextFile, start: bytes, reading: Reading) -> None:
         """`start` is the file's first block."""
         self.file, self.reading = file, reading
-        self.nulls = {spelling for mark in reading.gaps for spelling in (mark, mark.upper(), mark.title())} | {"NaN"}
+        self.nulls = {spelling for mark in reading.missing_marks for spelling in (mark, mark.upper(), mark.title())} | {
+            "NaN"
+        }
         declared = re.match(rb'"?sep=([ -~\t])"?[\r\n]', start)  # a line that Excel reads
         self.separator = reading.separator or (declared[1].decode() if declared else _find_separator(start, reading))
         rows = _sample(start, self.separator)[bool(declared) :]
@@ -127,7 +129,7 @@ class Delimited:
         return len(cells) >= self.least and is_blank(cells[len(self.names) :])
 
     def _with_numbers(self, columns: list[Cells]) -> list[Cells]:
-        """One block of text would turn the whole of a long column into text, which is slow to read."""
+        """Converts numeric columns that were parsed as text. One text block would make a long column slow to read."""
         for place, name in enumerate(self.names):
             if name in self.numeric and self.decimal == "." and columns[place].type == pa.string():
                 missing = pc.is_in(columns[place], pa.array(self.nulls))
@@ -150,7 +152,7 @@ class Delimited:
 def _parse(
     block: bytes, separator: str, width: int, numeric: Sequence[int] = (), misfit: Any = None, **options: Any
 ) -> pa.Table:
-    """`misfit` is called with each row of another width, and then empty lines count as rows too."""
+    """Parses rows of one width. With `misfit`, which is given the others, empty lines count as rows too."""
     types = dict.fromkeys(map(str, range(width)), pa.string()) | dict.fromkeys(map(str, numeric), pa.float64())
     size = max(2**20, 2**12 * width) if numeric else len(block) + 1  # a row must not span more than two
     return pyarrow.csv.read_csv(
@@ -167,7 +169,7 @@ def _parse(
 
 
 def _whole_rows(data: bytes, separator: str) -> int:
-    """How many of the bytes they take."""
+    """How many of the bytes belong to complete rows."""
     end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
     if b'"' not in data or not data.count(b'"', 0, end) % 2:
         return end
@@ -179,7 +181,7 @@ def _whole_rows(data: bytes, separator: str) -> int:
 
 
 def _unpadded(block: bytes, separator: str) -> bytes:
-    """Without the spaces before a quote, or between aligned columns, which pyarrow would take for text."""
+    """Removes spaces before a quote, or between aligned columns, which pyarrow would take for text."""
     if separator != " " and (b'"' not in block or (f'{separator} "'.encode() not in block and b'  "' not in block)):
         return block
     start = rf"(?<![^{re.escape(separator)}\r\n])"
@@ -203,7 +205,7 @@ def _lines(block: bytes) -> Iterator[bytes]:
 
 
 def _rows(block: bytes, separator: str) -> Iterator[Row]:
-    """Those that are not blank, whatever their widths. They are parsed a few at a time, as they are asked for."""
+    """The rows that are not blank, whatever their widths, parsed a few at a time as they are asked for."""
     start, size, line = 0, 2**14, 1
     while start < len(block):
         piece = block[start : start + size]
@@ -217,7 +219,7 @@ def _rows(block: bytes, separator: str) -> Iterator[Row]:
 
 
 def _cells(piece: bytes, separator: str) -> list[list[str]]:
-    """pyarrow reads rows of one width, so the others are set aside and read width by width."""
+    """Parses rows of any widths. pyarrow reads one width at a time, so they are grouped by it."""
     misfits = defaultdict(list)
 
     def set_aside(row: Any) -> str:
@@ -249,7 +251,7 @@ def _sample(start: bytes, separator: str) -> list[Row]:
 
 
 def _find_separator(start: bytes, reading: Reading) -> str:
-    """The one that sets the expected names apart, and then gives most rows the same number of cells."""
+    """The separator that sets the expected names apart, and then gives most rows the same number of cells."""
     expected = set(map(folded, reading.expected))
 
     def score(separator: str) -> tuple[int, float]:

@@ -34,7 +34,7 @@ class Fitted(NamedTuple):
 
 
 def fit_column(chunk: Chunk, name: str, role: str | None, rows: np.ndarray, trends: bool) -> Fitted:
-    """`role` is the key that names the column, if one does. `rows` are the training rows."""
+    """Fits one column on the training `rows`. `role` is the key that names the column, if one does."""
     if role in ("data.categorical", CODES) or (column := infer_input(chunk, name))["kind"] == "category":
         return _fit_categories(chunk, name, role, rows)
     values = read_values(chunk, column, _NOT_A_NUMBER)
@@ -74,7 +74,7 @@ def _is_rounding(low: float, high: float) -> bool:
 
 
 def _limits(low: float, high: float, std: float, trends: bool) -> list[float]:
-    """Beyond the inner two, a value counts as the nearer of them; beyond the outer two, as the mean.
+    """Four bounds: beyond the inner two, a value counts as the nearer of them; beyond the outer two, as the mean.
 
     A network extrapolates without bound, so one slip of a decimal point would give an absurd prediction. There is more
     room for what grows with time, and for a column with a long tail, whose next record may be far beyond its last.
@@ -138,6 +138,6 @@ def _are_distinct_whole(values: np.ndarray) -> bool:
 
 
 def _first_code(chunk: Chunk, name: str) -> str | None:
-    """A cell such as the postal code 02139."""
+    """The first cell that has a leading zero, as the postal code 02139 does."""
     sample = [] if holds_numbers(chunk.cells(name)) else chunk.text(name).take(sample_rows(chunk.rows)).to_pylist()
     return next((cell for cell in sample if re.fullmatch(r"0[0-9]{2,}", cell)), None)

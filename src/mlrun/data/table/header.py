@@ -42,7 +42,7 @@ def is_blank(cells: Sequence[str]) -> bool:
 
 
 def is_value(cell: str) -> bool:
-    """Whether it is an amount, a date or a time."""
+    """Whether a cell is an amount, a date or a time."""
     return bool(as_amount(cell)) or is_date(cell) or is_time(cell.strip())
 
 
@@ -51,7 +51,7 @@ def unnamed(index: int) -> str:
 
 
 def find_header(path: Path, rows: Sequence[Row], reading: Reading) -> Header:
-    """`rows` are the first that are not blank."""
+    """Finds the names and where the data begins, among a file's first rows that are not blank."""
     if not rows:
         raise InputError(f"{path} is empty. Export it again.")
     check_size(path, 1, max(len(row.cells) for row in rows))
@@ -116,14 +116,14 @@ def _is_plain_value(cell: str) -> bool:
 
 
 def _ascending(cells: list[str]) -> bool:
-    """As names that are numbers are: 0, 1, 2 from pandas, or years."""
+    """Whether a row's numbers are whole and ascending, as names are: 0, 1, 2 from pandas, or years."""
     numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 20]
     whole = len(numbers) == sum(map(is_number, cells))
     return whole and numbers == sorted(set(numbers))
 
 
 def _is_data(cells: list[str], below: Sequence[Row]) -> bool:
-    """Whether it has a number or a date wherever the next row has one."""
+    """Whether a row has a number or a date wherever the next row has one."""
     pairs = zip(cells, below[0].cells if below else cells, strict=False)
     alike = [_is_plain_value(upper) for upper, lower in pairs if upper and _is_plain_value(lower)]
     return bool(alike) and all(alike)
@@ -173,7 +173,7 @@ def _are_more_names(names: list[str], rows: Sequence[Row], count: int, reading: 
 
 
 def _is_more_names(names: list[str], cells: list[str], columns: list[Counter[str]], reading: Reading) -> bool:
-    gaps = {*reading.gaps, *(mark.lower() for mark in reading.missing)}
+    gaps = {*reading.missing_marks, *(mark.lower() for mark in reading.missing)}
     filled = [each for each in zip(names, cells, columns, strict=True) if each[1].lower() not in gaps]
     new = [(name, cell, column) for name, cell, column in filled if cell not in column]
     if any(_SURVEY.fullmatch(cell.lower()) for _, cell, _ in new):
@@ -193,7 +193,7 @@ def _is_more_names(names: list[str], cells: list[str], columns: list[Counter[str
 
 
 def _resized(cells: list[str], width: int) -> list[str]:
-    """Cut or padded to `width`."""
+    """A row's cells, cut or padded to `width`."""
     return cells[:width] + [""] * (width - len(cells))
 
 
@@ -204,7 +204,7 @@ def _columns(rows: Sequence[Row], width: int) -> list[Counter[str]]:
 
 
 def _mostly_values(column: Counter[str], reading: Reading) -> bool:
-    cells = list(itertools.islice((cell for cell in column if cell.lower() not in reading.gaps), 20))
+    cells = list(itertools.islice((cell for cell in column if cell.lower() not in reading.missing_marks), 20))
     return sum(map(is_value, cells)) > 0.8 * len(cells)
 
 
@@ -217,7 +217,7 @@ def _repeats(names: list[str]) -> list[str]:
 
 
 def _numbered(place: str, names: list[str], reading: Reading) -> list[str]:
-    """Columns of one name are told apart by their order, unless that name is wanted: then nothing says which."""
+    """Numbers the columns that share a name, unless that name is asked for: then nothing says which is meant."""
     expected = set(map(folded, reading.expected))
     counts = {name: itertools.count(1) for name in _repeats(names) if folded(name) not in expected}
     if counts:
@@ -228,7 +228,7 @@ def _numbered(place: str, names: list[str], reading: Reading) -> list[str]:
 
 
 def _joined(upper: list[str], lower: list[str]) -> list[str]:
-    """The lower name where it is enough; else with the heading that it stands under, or that alone."""
+    """Joins two header rows: the lower name if it is unique, else with the heading above it, or that alone."""
     headings: Iterable[str] = itertools.accumulate(upper, lambda last, name: name or last)
     counts = Counter(lower)
     return [

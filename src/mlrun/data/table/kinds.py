@@ -54,7 +54,7 @@ def sample_rows(count: int) -> np.ndarray:
 
 
 def infer_kind(chunk: Chunk, name: str) -> dict[str, Any]:
-    """By what most cells are. Reading the column then refuses any cell that is not."""
+    """Describes a column by what most of its cells are. Reading it then refuses any cell that does not fit."""
     cells, version = chunk.cells(name), chunk.reading.version
     if holds_numbers(cells):
         return {"name": name, "kind": "number"}
@@ -123,13 +123,13 @@ def _mostly(sample: Sample, cells: Iterable[str]) -> bool:
 
 
 def _are_seasons(sample: Sample, version: int) -> bool:
-    """Such as 2011-12, which beside 2010-11 is no month."""
+    """Whether all cells are seasons such as 2011-12, which beside 2010-11 is no month."""
     seasons = map(_SEASON.fullmatch, sample)
     return version > 1 and all(each and (int(each[1]) + 1) % 100 == int(each[2]) for each in seasons)
 
 
 def _one_unit(sample: Sample) -> dict[str, Any] | None:
-    """Version 1 knew only numbers that are bare or have the column's one unit."""
+    """The style of a column of numbers under rules 1, which knew only bare numbers and one unit."""
     unit = common_unit(sample)
     if not _mostly(sample, (cell for cell in sample if is_number(cell, unit))):
         return None
@@ -137,7 +137,7 @@ def _one_unit(sample: Sample) -> dict[str, Any] | None:
 
 
 def _number_style(sample: Sample) -> dict[str, Any] | None:
-    """None if the cells are not numbers, though many may look it."""
+    """The style of a column of numbers, or None if the cells are not numbers, though many may look it."""
     amounts = {cell: found for cell in sample if (found := as_amount(cell))}
     notations: Counter[Notation] = Counter()
     for cell, (_, notation) in amounts.items():

@@ -27,7 +27,7 @@ def read_labels(chunk: Chunk, name: str) -> Labels:
 
 
 def identity(label: str) -> str:
-    """The same for spellings that programs swap on saving: 1 and 1.0, TRUE and true."""
+    """A key that is equal for spellings that programs swap on saving: 1 and 1.0, TRUE and true."""
     if label.lower() in ("true", "false"):
         return label.lower()
     whole = _WHOLE.fullmatch(label)

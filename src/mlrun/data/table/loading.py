@@ -144,7 +144,7 @@ def _target(settings: TableSchema, tables: list[Chunk], roles: dict[str, str], w
 
 
 def _rows_with_targets(settings: TableSchema, files: dict[str, Chunk], target: Target) -> dict[str, np.ndarray]:
-    """Each file's, numbered through all the files."""
+    """The rows of each split that have a target, numbered through all the files."""
     rows, start = {}, 0
     for split, table in files.items():
         known = target.known[start : start + table.rows]

@@ -61,7 +61,7 @@ def common_unit(cells: Iterable[str]) -> str | None:
 
 
 def find_decimal(cells: Iterable[str], likely: Mark, version: int = VERSION) -> Mark | None:
-    """By the cells that can be read in only one way. `likely` settles those such as 1.234, if they all have it."""
+    """The decimal mark, by the cells that can be read in only one way. `likely` settles a file of only 1.234s."""
     votes: Counter[Mark] = Counter()
     doubtful: set[Mark] = set()
     marked = {plain(cell) for cell in cells if len(cell) < 40 and ("." in cell or "," in cell)}
@@ -92,7 +92,7 @@ def present_text(chunk: Chunk, name: str) -> Cells:
     if not pc.all(pc.string_is_ascii(text)).as_py():
         for odd, usual in _PLAIN.items():
             text = pc.replace_substring(text, odd, usual)
-    marks = pa.array([*chunk.reading.gaps, *(mark.strip().lower() for mark in chunk.reading.missing)])
+    marks = pa.array([*chunk.reading.missing_marks, *(mark.strip().lower() for mark in chunk.reading.missing)])
     return pc.if_else(pc.is_in(pc.utf8_lower(text), marks), pa.scalar(None, pa.string()), text)
 
 
@@ -102,12 +102,12 @@ def holds_numbers(cells: Cells) -> bool:
 
 
 def to_floats(cells: Cells) -> np.ndarray:
-    """NaN for null."""
+    """The cells as float64, with NaN for null."""
     return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
 def read_numbers(chunk: Chunk, name: str, column: Mapping[str, Any] | None = None, fix: str = "") -> np.ndarray:
-    """As float64, with NaN for a missing value. `column` has the `common_style` of its amounts."""
+    """A column as float64, with NaN for a missing value. `column` has the `common_style` of its amounts."""
     cells = chunk.cells(name)
     if holds_numbers(cells):
         values = to_floats(cells.cast(pa.string()) if pa.types.is_decimal(cells.type) else cells)
@@ -122,7 +122,7 @@ def read_numbers(chunk: Chunk, name: str, column: Mapping[str, Any] | None = Non
 
 
 def read_booleans(chunk: Chunk, name: str) -> np.ndarray:
-    """As 1 and 0, with NaN for a missing value."""
+    """A column as 1 and 0, with NaN for a missing value."""
     text = pc.utf8_lower(present_text(chunk, name))
     yes, no = (np.asarray(pc.is_in(text, pa.array(words))) for words in ((*TRUE, "1", "1.0"), (*FALSE, "0", "0.0")))
     chunk.refuse(name, np.asarray(text.is_valid()) & ~yes & ~no, "is neither true nor false. Correct it.")

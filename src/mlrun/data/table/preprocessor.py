@@ -24,12 +24,12 @@ _FAR = 1e6  # standard deviations; keeps a wild cell from overflowing the model
 
 
 def read_categories(chunk: Chunk, column: Column) -> Labels:
-    """In a column of codes, 02139, 2139 and 2139.0 are one, since programs save them in each of these ways."""
+    """A column's labels. Among codes, 02139, 2139 and 2139.0 are one, since programs save them in each way."""
     labels = read_labels(chunk, column["name"])
     if not column.get("codes"):
         return labels
     return labels._replace(
-        typed=["" if label.lower() in chunk.reading.gaps else _as_code(label) for label in labels.typed]
+        typed=["" if label.lower() in chunk.reading.missing_marks else _as_code(label) for label in labels.typed]
     )
 
 
@@ -95,7 +95,7 @@ class Preprocessor:
         return {"dense": dense.T, "codes": codes.T}
 
     def _numbered(self, chunk: Chunk, column: Column) -> np.ndarray:
-        """A spelling that training did not see, such as CLAY, counts as the only one that it did, such as clay."""
+        """Each row's category number. An unseen spelling, such as CLAY, counts as the only known one, such as clay."""
         labels, known = read_categories(chunk, column), column["categories"]
         places = numbered(Labels(labels.typed, np.arange(len(labels.typed))), known)
         if self.version > 1 and (places < 0).any():

@@ -2,10 +2,12 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
@@ -16,6 +18,8 @@ from mlrun.errors import InputError
 
 MAX_PARQUET_BYTES = 2**34  # unpacked
 MAX_JSON_LIST_BYTES = 2**30
+_VIEWS = {pa.string_view().id: pa.string(), pa.binary_view().id: pa.binary()}
+_PERIODS: dict[str, Any] = {"D": (1, "D"), "M": (1, "M"), "Q": (3, "M"), "A": (1, "Y"), "Y": (1, "Y")}
 # Not pyarrow's reader, which respells labels and refuses a column that mixes numbers with text.
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
 
@@ -61,16 +65,35 @@ def _locate(noun: str, numbers: Sequence[int], row: int) -> str:
 
 
 def _columns(path: Path, table: Any) -> dict[str, Cells]:
-    """A nested object's keys become columns, named parent.child. What pandas stores as its index is no column."""
+    """Flattens structs into columns named parent.child, and drops what pandas stores as its index."""
     table = pa.table(table)
+    pandas_types = _pandas_types(table.schema)
     while any(pa.types.is_struct(field.type) for field in table.schema):
         table = table.flatten()
     names = distinct_names(str(path), [" ".join(name.split()) for name in table.column_names])
     return {
-        name: cells.cast(cells.type.value_type) if pa.types.is_dictionary(cells.type) else cells
-        for name, cells in zip(names, table.columns, strict=True)
+        name: _plain(cells, pandas_types.get(stored, ""))
+        for name, stored, cells in zip(names, table.column_names, table.columns, strict=True)
         if not name.startswith("__index_level_")
     }
+
+
+def _pandas_types(schema: pa.Schema) -> dict[str, str]:
+    try:
+        return {each["name"]: str(each["numpy_type"]) for each in schema.pandas_metadata["columns"]}
+    except (TypeError, KeyError, ValueError):  # not written by pandas
+        return {}
+
+
+def _plain(cells: Cells, pandas_type: str) -> Cells:
+    """The cells in a type that all of pyarrow's kernels take, and pandas' periods as the dates that they begin on."""
+    if period := re.fullmatch(r"period\[(D|M|Q-DEC|[AY]-DEC)\]", pandas_type):
+        counts = cells.cast(pa.int64())
+        starts = counts.fill_null(0).to_numpy() * np.timedelta64(*_PERIODS[period[1][0]]) + np.datetime64("1970")
+        return pa.array(starts.astype("datetime64[s]"), mask=np.asarray(counts.is_null()))
+    if pa.types.is_dictionary(cells.type):
+        return cells.cast(cells.type.value_type)
+    return cells.cast(_VIEWS[cells.type.id]) if cells.type.id in _VIEWS else cells
 
 
 def _whole_lines(file: TextFile, limit: int, together: bool = False) -> Iterator[bytes]:
@@ -124,5 +147,5 @@ def _cells(values: list[Any]) -> Cells:
 
 
 def _utf8(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which UTF-8 cannot."""
+    """Replaces half of a surrogate pair, which JSON can spell but UTF-8 cannot."""
     return text if text.isascii() else text.encode(errors="replace").decode()

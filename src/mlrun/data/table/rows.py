@@ -38,7 +38,7 @@ def is_note(cells: Sequence[str]) -> bool:
 
 
 def has_layout(chunk: Chunk) -> bool:
-    """Whether its rows are searched for notes, totals and group labels."""
+    """Whether a chunk's rows are searched for notes, totals and group labels."""
     return chunk.laid_out and chunk.reading.version > 1
 
 
@@ -84,7 +84,7 @@ def _leave_out(chunk: Chunk, rows: Sequence[int], what: str) -> Chunk:
 
 
 def _filled_cells(chunk: Chunk, name: str) -> Cells:
-    """With null for an empty cell."""
+    """A column's cells, with null for an empty one."""
     if holds_numbers(chunk.columns[name]):
         return chunk.columns[name]
     cells = pc.utf8_trim_whitespace(chunk.text(name))
@@ -118,14 +118,14 @@ def _fill_labels(chunk: Chunk) -> Chunk:
 
 
 def _are_labels(cells: Cells, starts: np.ndarray) -> bool:
-    """Words, or numbers such as years that head groups of one size. Others are measurements, of which many are gone."""
+    """Whether sparse cells label groups: words, or numbers such as years that head groups of one size."""
     sizes = np.diff([*np.flatnonzero(starts), len(starts)])
     numbers = holds_numbers(cells) or all(map(is_value, cells.drop_null()[:20].to_pylist()))
     return bool(len(set(sizes[:-1])) == 1 < len(sizes) - 1 if numbers else np.mean(sizes > 1) > 0.5)
 
 
 def _repeated_names(chunk: Chunk) -> list[int]:
-    """As where files were joined, or pages printed."""
+    """Rows that repeat the header, as where files were joined or pages printed."""
     names = [name for place, name in enumerate(chunk.columns) if name != unnamed(place) and not is_number(name)]
     if not names or any(holds_numbers(chunk.columns[name]) for name in names):
         return []

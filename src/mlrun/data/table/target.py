@@ -35,7 +35,7 @@ class Target:
     ignored: int | None = None  # a label that was taken for none
 
     def without(self, label: int | None) -> "Target":
-        """With the rows of a class number that stands for none, such as -100, as rows without a target."""
+        """The target with the rows of `label`, a class number that stands for none, such as -100, unknown."""
         others = [each for each in self.classes if each != label]
         if label not in self.classes or len(others) < 2 or min(others) < 0:
             return self
@@ -55,7 +55,7 @@ class Target:
 def read_target(
     tables: Sequence[Chunk], names: Sequence[str], task: TargetKind | None, as_typed: bool = False
 ) -> Target:
-    """The first table is the training file. `as_typed` makes every cell a class, even NA among numbers."""
+    """Reads the target of all files, training's first. `as_typed` makes every cell a class, even NA."""
     if as_typed:
         return _classes(tables, names[0], numeric=False)
     columns = [infer_kind(tables[0], name) for name in names]
@@ -138,11 +138,11 @@ def _are_flags(table: Chunk, name: str) -> bool:
 
 
 def _classes(tables: Sequence[Chunk], name: str, numeric: bool) -> Target:
-    """Among words, NA and None are labels like any other. Among numbers they mark a missing one."""
+    """Reads a target of classes. Among words, NA and None are labels; among numbers they mark a missing one."""
     parts, path = [read_labels(table, name) for table in tables], tables[0].path
     spellings: dict[str, str] = {}
     for label in (label for part in parts for label in part.typed):
-        if label and not (numeric and label.lower() in tables[0].reading.gaps):
+        if label and not (numeric and label.lower() in tables[0].reading.missing_marks):
             spellings.setdefault(identity(label), label)
     if len(spellings) > MAX_CLASSES:
         raise InputError(
@@ -164,7 +164,7 @@ def warn_of_rows_without(table: Chunk, names: Sequence[str], known: np.ndarray, 
         return
     cells = (table.text(name).filter(~known).unique()[:100].to_pylist() for name in names)
     marks = sorted(
-        {cell.strip() for each in cells for cell in each if cell.strip().lower() in table.reading.gaps} - {""}
+        {cell.strip() for each in cells for cell in each if cell.strip().lower() in table.reading.missing_marks} - {""}
     )
     text = f"{table.path}: left out {np.count_nonzero(~known)} of its rows for having no target, the first at "
     text += f"{table.locate(int(known.argmin()))}."
@@ -176,7 +176,7 @@ def warn_of_rows_without(table: Chunk, names: Sequence[str], known: np.ndarray, 
 
 
 def check_classes(target: Target, rows: np.ndarray, table: Chunk) -> None:
-    """That the training rows have classes to tell apart."""
+    """Refuses training rows of one class, and warns of classes that they lack."""
     counts, name = np.bincount(target.y[rows], minlength=len(target.classes)), shown(target.names[0])
     if np.count_nonzero(counts) < 2:
         raise InputError(

@@ -29,7 +29,7 @@ def is_time(cell: str) -> bool:
 
 
 def time_style(cells: Iterable[str]) -> dict[str, Any] | None:
-    """Whether they are on the `clock`, and whether 12:30 counts `minutes`. None for cells such as 5m, of one unit."""
+    """Whether times are on the `clock`, and whether 12:30 counts `minutes`. None for one unit, as in 5m."""
     texts = [cell.lower() for cell in cells]
     times = [found for found in map(_COLONS.fullmatch, texts) if found]
     if not times:
@@ -45,7 +45,7 @@ def time_style(cells: Iterable[str]) -> dict[str, Any] | None:
 
 
 def read_times(chunk: Chunk, name: str, column: Mapping[str, Any]) -> np.ndarray:
-    """As float64, with NaN for a missing value."""
+    """A column as float64 seconds, with NaN for a missing value."""
     cells = chunk.cells(name)
     if pa.types.is_duration(cells.type):
         return to_floats(cells.cast(pa.int64())) / {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[cells.type.unit]

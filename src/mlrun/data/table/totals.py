@@ -30,7 +30,7 @@ def summary_below(chunk: Chunk) -> list[int]:
     for row in range(chunk.rows - 1, 1, -1):
         filled = chunk.filled(row)
         name, word = next(iter(filled.items()), ("", ""))
-        rest = (cell for cell in filled.values() if cell != word and cell.lower() not in chunk.reading.gaps)
+        rest = (cell for cell in filled.values() if cell != word and cell.lower() not in chunk.reading.missing_marks)
         labelled = re.fullmatch(f"{_TOTAL}|{_AVERAGE}|{_STATISTIC}", word, re.IGNORECASE)
         if not (labelled and all(map(is_value, rest)) and chunk.has_once(name, word)):
             break

@@ -60,7 +60,7 @@ def _locate(sheet: str, lines: Sequence[int], row: int) -> str:
 
 
 def _choose_sheet(path: Path, workbook: CalamineWorkbook, reading: Reading) -> tuple[str, Any]:
-    """The named one, or else the only one that has the expected columns."""
+    """The sheet that data.sheet names, or else the only one that has the expected columns."""
     sheets = [each for each in workbook.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
     if reading.sheet:
         names = [each.name for each in sheets if folded(each.name) == folded(reading.sheet)]

@@ -45,13 +45,13 @@ class Id(NamedTuple):
 
 
 def is_code(column: Column) -> bool:
-    """Whether it is numbers that name kinds, such as postcodes."""
+    """Whether a column holds numbers that name kinds, such as postcodes."""
     name = " ".join(column.words)
     return column.is_whole and column.distinct > 2 and bool(_CODE.fullmatch(name) or _ID.fullmatch(name))
 
 
 def find_id(sample: Sample, column: Column, timed: bool) -> Id | None:
-    """In a table that is `timed`, numbers may rise from row to row because the quantity grows."""
+    """The column as an Id, if it is one. In a `timed` table, numbers may rise because the quantity grows."""
     name = " ".join(column.words)
     named, text = bool(_ID.fullmatch(name)), column.kind == "category"
     if (
@@ -88,7 +88,7 @@ def _is_unique(column: Column) -> bool:
 
 
 def _is_serial(sample: Sample, column: Column, timed: bool) -> bool:
-    """Row numbers, or numbers that move steadily with the row's place. Out of order they could also be ranks."""
+    """Whether numbers count the rows, or move steadily with them. Out of order they could also be ranks."""
     values, steps = column.known, np.diff(column.known)
     steady = max(np.mean(steps > 0), np.mean(steps < 0)) >= 0.99
     dense = column.distinct == len(values) and np.ptp(values) < 1.5 * len(sample.rows)

@@ -65,7 +65,7 @@ class Sample:
 
 
 def take_sample(table: Chunk, names: list[str], rows: np.ndarray, y: np.ndarray, classes: bool) -> Sample:
-    """`y` is the target of each of `rows`. Rare classes get rows of their own, or a leak of them would not show."""
+    """Samples `rows`, whose targets are `y`. Rare classes get extra rows, or a leak of them would not show."""
     parts = [np.arange(min(HEAD, len(rows))), sample_rows(len(rows))]
     if classes and y.max() < 20:
         for label in np.flatnonzero(np.bincount(y) < len(y) / 20):
@@ -109,18 +109,18 @@ def comparable(table: Chunk, name: str, rows: np.ndarray) -> np.ndarray:
 
 
 def ranks(values: np.ndarray) -> np.ndarray:
-    """From 0 to 1. Equal values share the middle of their places."""
+    """Ranks from 0 to 1. Equal values share the middle of their places."""
     _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - counts / 2)[which] / len(values)
 
 
 def correlation(one: np.ndarray, other: np.ndarray) -> float:
-    """Its size, and 0 where either is constant."""
+    """The absolute value of Pearson's correlation, and 0 where either is constant."""
     one, other = one - one.mean(), other - other.mean()
     scale = np.sqrt(one @ one) * np.sqrt(other @ other)
     return float(abs(one @ other) / scale) if scale else 0.0
 
 
 def words_of(name: str) -> list[str]:
-    """customerID, Customer.Id and customer_id all give customer and id."""
+    """A name's words: customerID, Customer.Id and customer_id all give customer and id."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).replace("#", " no").lower()) or [""]

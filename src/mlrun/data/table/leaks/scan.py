@@ -35,7 +35,7 @@ class Findings:
 
 
 def scan_table(table: Chunk, roles: Mapping[str, str], target: Target, rows: np.ndarray) -> Findings:
-    """`roles` has the key that names each column that one does. Refuses a column that gives the target away."""
+    """Finds ids, time order and equal rows, and refuses a copy of the target. `roles` is as in `choose_split`."""
     found = _look(table, roles, target, rows)
     inputs = _inputs(found, roles)
     # The cheapest to compare come first. Which rows are equal does not depend on the order.

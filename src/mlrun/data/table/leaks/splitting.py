@@ -28,7 +28,7 @@ def choose_split(
     found: Findings | None,
     roles: dict[str, str],
 ) -> Choice:
-    """`roles` has the key that names each column that one does."""
+    """Splits `rows` into training and validation. `roles` maps each column that a key names to that key."""
     # Whoever wants an id as an input expects new rows to share its values.
     asked = {name for name, key in roles.items() if key in ("data.keep", "data.categorical")}
     if name := settings.group_column:
@@ -57,7 +57,7 @@ def _require_filled(table: Chunk, name: str, rows: np.ndarray, missing: np.ndarr
 def _by_what_was_found(
     settings: TableSchema, found: Findings, rows: np.ndarray, classes: np.ndarray | None, asked: set[str]
 ) -> Choice | None:
-    """Of a repeated id and time order, the one that says more about the target would leak more, so it decides."""
+    """Splits by a repeated id or by time: whichever says more about the target, and so would leak more."""
     path, time = found.sample.table.path, found.time
     repeated = [each for each in found.ids.values() if _can_split(each, rows, classes)]
     for each in repeated:
@@ -82,7 +82,7 @@ def _by_what_was_found(
 
 
 def _can_split(found: Id, rows: np.ndarray, classes: np.ndarray | None) -> bool:
-    """Not if one value fills the table, or if holding out a group would hold out its whole class."""
+    """Whether an id can decide the split: no value fills the table, and no group is a whole class."""
     if found.groups is None:
         return False
     groups = found.groups[rows]

@@ -23,7 +23,7 @@ class TargetCopy(NamedTuple):
 def find_target_copies(
     columns: list[Column], target: Column, labels: Sequence[object], timed: bool
 ) -> list[TargetCopy]:
-    """`labels` are the target's classes, if it has any. Each finding is far beyond what chance would give."""
+    """Columns that give the target away, far beyond chance. `labels` are its classes, if it has any."""
     y, found = target.values, []
     if len(y) < ENOUGH_ROWS or target.distinct < 2:
         return []

@@ -27,7 +27,7 @@ def is_named_for_time(column: Column) -> bool:
 
 
 def is_time_number(column: Column) -> bool:
-    """Whether it is named for time, and holds years, 202401, 20240131, seconds since 1970, or steps in order."""
+    """Whether a column is named for time, and holds years, 202401, 20240131, Unix times, or steps in order."""
     name, values = " ".join(column.words), column.known
     if column.kind != "number" or not len(values) or not (_CALENDAR.fullmatch(name) or _COUNTED.fullmatch(name)):
         return False
@@ -91,7 +91,7 @@ def _is_sorted_in_blocks(values: np.ndarray) -> bool:
 
 
 def _wanders(values: np.ndarray) -> bool:
-    """Whether they change smoothly, and neither always one way, as in a sorted file, nor in runs, as in a grid."""
+    """Whether values change smoothly, and neither always one way, as in a sorted file, nor in runs."""
     values = values[~np.isnan(values)]
     steps = np.diff(values)
     if len(steps) <= 50 or np.mean(steps != 0) <= 0.3:
@@ -106,7 +106,7 @@ def _wanders(values: np.ndarray) -> bool:
 
 
 def read_times(sample: Sample, time: Time) -> np.ndarray:
-    """For each row of the table, with NaN for none."""
+    """The time of each row of the table, with NaN for none."""
     if not time.names:
         return np.arange(sample.table.rows, dtype=float)
     values = {name: read_values(sample.table, infer_input(sample.table, name)) for name in time.names}
