@@ -33,9 +33,9 @@ def test_a_table_that_is_not_unicode_shows_how_it_was_read(caplog):
 
 @pytest.mark.parametrize("lines_before", [0, 500])
 def test_any_text_that_is_not_unicode_shows_how_it_was_read(lines_before, caplog):
-    path = write(("plain words\n" * lines_before + "The road to Łomża is long.\n").encode("cp1250"))
+    path = write(("plain words\n" * lines_before + "A symphony by Dvořák was played at the end.\n").encode("cp1250"))
     list(TextFile(path, size=64).blocks())
-    assert caplog.text.count("it has '£om¿a'. If that is garbled, set data.encoding") == 1
+    assert caplog.text.count("it has 'Dvoøák'. If that is garbled, set data.encoding") == 1
     caplog.clear()
-    assert "Łomża" in b"".join(TextFile(path, "cp1250").blocks()).decode()
+    assert "Dvořák" in b"".join(TextFile(path, "cp1250").blocks()).decode()
     assert not caplog.text

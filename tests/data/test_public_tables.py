@@ -68,11 +68,10 @@ def test_validation_is_not_far_above_new_rows(make):
     assert run.metrics["val/r2"] < r2_score(new[target], mlrun.load(run).predict(new)) + 0.1
 
 
-def test_folds_of_customers_are_not_far_above_new_customers():
-    """One split has only 90 customers, whose score moves by more than the margin."""
+def test_validation_on_customers_is_close_to_new_customers():
+    """One split scores only 90 customers, so its R2 has a deviation of about 0.08. A leak would lift every split."""
     known, new, target = customers()
-    runs = [train(known, target, "data.folds=5", f"data.fold={fold}") for fold in range(5)]
-    ours = [run.metrics["val/r2"] for run in runs]
-    theirs = [r2_score(new[target], mlrun.load(run).predict(new)) for run in runs]
-    print(f"folds {np.round(ours, 2)}, new customers {np.round(theirs, 2)}")
-    assert np.mean(ours) < np.mean(theirs) + 0.1
+    runs = [train(known, target, f"data.split_seed={seed}") for seed in range(8)]
+    gaps = [run.metrics["val/r2"] - r2_score(new[target], mlrun.load(run).predict(new)) for run in runs]
+    print(f"validation less new customers: {np.round(gaps, 2)}")
+    assert np.mean(gaps) < 0.1

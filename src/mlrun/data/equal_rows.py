@@ -27,7 +27,7 @@ def find_copies(rows: np.ndarray, columns: Sequence[Column], by_chance: bool = T
     for done, column in enumerate(columns, 1):
         hashes ^= _bits(column(rows if len(places) == len(rows) else rows[places]))
         _mixed(hashes)
-        if done in (2, 6, 16, len(columns)) or not by_chance:  # most rows differ early, and need not be read further
+        if done in (4, 16, len(columns)) or not by_chance:  # most rows differ early, and need not be read further
             ordered = np.sort(hashes)
             repeated = np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]])
             places, hashes = places[repeated], hashes[repeated]

@@ -59,7 +59,7 @@ class Reading:
 
 def folded(name: str) -> str:
     """A name without the differences that matching ignores: letter case, padding and Unicode forms."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return " ".join((name if name.isascii() else unicodedata.normalize("NFKC", name)).casefold().split())
 
 
 def factorize(cells: Cells) -> tuple[Cells, np.ndarray]:
