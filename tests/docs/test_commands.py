@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from docs.manual import PAGES, ROOT, arguments_of, blocks, prose, shell_lines, shown_files, spans
 from docs.samples import write_samples
 from mlrun.cli.app import app
-from mlrun.cli.terminal import split_conf
+from mlrun.cli.arguments import split_conf
 from mlrun.config.schema import load_config
 from mlrun.sweep.planning import make_plan
 

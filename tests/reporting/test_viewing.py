@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlrun
-from mlrun.cli import listing
+from mlrun.cli.ls import ls
 from mlrun.reporting.curves import Curve, read_curves, thinned
 from support import command, launch, logged_step, wait_until
 
@@ -94,7 +94,7 @@ def test_no_damage_to_a_record_breaks_a_listing(plants, cli, project, capsys):
     for key in record:
         for wrong in (None, 1e300, "x", [{}], {"step": 1, "metrics": {"val/loss": "x"}}):
             (bad / "run.json").write_text(json.dumps(record | {key: wrong}))
-            listing.ls(sort="val/loss")
+            ls(sort="val/loss")
             assert "good" in capsys.readouterr().out
     for content, message in [("{", "damaged"), ("[]", "not written by mlrun"), ('{"format": 99}', "Upgrade mlrun")]:
         (bad / "run.json").write_text(content)

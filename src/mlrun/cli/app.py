@@ -1,8 +1,8 @@
 """The list of commands. Only the one that runs is imported."""
 
 import difflib
-import importlib
-from collections.abc import Callable
+import gc
+import pkgutil
 from typing import Annotated, Any
 
 import typer
@@ -11,18 +11,15 @@ from typer.core import TyperCommand, TyperGroup
 import mlrun
 from mlrun.cli import completion, streams
 
+# Each command is the function of its name in the module of its name.
 _PANELS = {
-    "Training": ["training.train", "sweeping.sweep", "training.resume", "sweeping.cancel", "training.config"],
-    "Checks": ["checking.gradcheck", "checking.verify"],
-    "Results": ["listing.ls", "showing.show", "comparing.compare", "comparing.report", "removing.rm"],
-    "Trained models": ["using.evaluate", "using.predict", "using.export"],
-    "Setting up": ["starting.init", "starting.doctor"],
+    "Training": ["train", "sweep", "resume", "cancel", "config"],
+    "Checks": ["gradcheck", "verify"],
+    "Results": ["ls", "show", "compare", "report", "rm"],
+    "Trained models": ["eval", "predict", "export"],
+    "Setting up": ["init", "doctor"],
 }
-_COMMANDS = {
-    place.partition(".")[2].replace("evaluate", "eval"): (place, panel)
-    for panel, places in _PANELS.items()
-    for place in places
-}
+_COMMANDS = {name: panel for panel, names in _PANELS.items() for name in names}
 
 
 # Contexts and commands are typed Any below, since they are Click's in some versions of Typer and its own in others.
@@ -51,14 +48,10 @@ class _Commands(TyperGroup):
         return _load(name)
 
 
-def _function(name: str) -> Callable[..., None]:
-    module, _, function = _COMMANDS[name][0].partition(".")
-    return getattr(importlib.import_module(f"mlrun.cli.{module}"), function)
-
-
 def _load(name: str) -> Any:
+    function = pkgutil.resolve_name(f"mlrun.cli.{name}:{name}")
     alone = typer.Typer(add_completion=False, rich_markup_mode="markdown")
-    alone.command(name, cls=_Command, rich_help_panel=_COMMANDS[name][1])(_function(name))
+    alone.command(name, cls=_Command, rich_help_panel=_COMMANDS[name])(function)
     return typer.main.get_command(alone)
 
 
@@ -87,5 +80,6 @@ def _root(
 
 @streams.guarded()
 def main() -> None:
-    completion.part_words()
+    gc.disable()  # until `reporting`: collecting during the imports takes a tenth of a small run
+    completion.split_bash_words()
     app(prog_name="mlrun")

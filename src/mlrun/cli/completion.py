@@ -10,13 +10,13 @@ import typer
 def run_names(ctx: typer.Context, incomplete: str) -> list[str]:
     runs_dir, (sweep, slash, _) = Path(ctx.params.get("runs_dir") or "runs"), incomplete.rpartition("/")
     names = [] if slash else ["latest"]
-    for place in (runs_dir / sweep, *[Path(sweep)] * bool(slash)):
+    for place in [runs_dir / sweep, Path(sweep)] if slash else [runs_dir]:
         with contextlib.suppress(OSError):
             names += [sweep + slash + each.parent.name for each in sorted(place.glob("[!.]*/run.json"))]
     return [name for name in dict.fromkeys(names) if name.startswith(incomplete) and name.isprintable()]
 
 
-def part_words() -> None:
+def split_bash_words() -> None:
     """Bash makes a word of each `=`, and with the cursor just after one it asks to complete the `=` itself."""
     words, place = _bash_words()
     if words[place : place + 1] == ["="]:

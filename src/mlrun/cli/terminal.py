@@ -1,61 +1,28 @@
-"""What every command shares: its arguments, where its output goes, and how it ends."""
+"""Where a command's output goes, and how its errors end it."""
 
 import contextlib
+import gc
 import logging
 import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mlrun.cli import completion
-from mlrun.errors import InputError, MlrunError
+from mlrun.errors import MlrunError
 from mlrun.files import to_json
 from mlrun.outputs.writing import score_text
 from mlrun.runs import notes
 
-TABLE_SETTINGS = "data=table data.path=FILE data.target=COLUMN"
-_DATA_KINDS = {
-    **dict.fromkeys((".csv", ".tsv", ".parquet", ".jsonl", ".xlsx"), "table"),
-    **dict.fromkeys((".npz", ".npy"), "arrays"),
-}
-
-
-def flag(*names: str, help: str) -> Any:
-    """Typer would show `<bool>` beside it, as if it took a value."""
-    return typer.Option(*names, help=help, metavar="")
-
-
-Json = Annotated[bool, flag("--json", help="Print one JSON document on stdout.")]
-Detach = Annotated[bool, flag("--detach", help="Return once the jobs are submitted.")]
-RunsDir = Annotated[Path, typer.Option("--runs-dir", help="The folder that holds the runs.")]
-RunName = Annotated[
-    str,
-    typer.Argument(
-        metavar="RUN", help="A folder, an id, the start of one, or `latest`.", autocompletion=completion.run_names
-    ),
-]
-Settings = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="conf=NAME_OR_FILE key=value",
-        help="A config, and keys to override.",
-        show_default=False,
-        autocompletion=completion.settings,
-    ),
-]
-
-
 messages = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 results = Console(highlight=False, markup=False, emoji=False)
-
 _COLOURS = {"completed": "green", "running": "cyan", "failed": "red", "lost": "red", "interrupted": "yellow"}
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -93,7 +60,7 @@ def new_table(*headings: str) -> Table:
 
 
 def print_table(table: Table, console: Console = results) -> None:
-    """In a pipe or a file, no cell is folded."""
+    """Prints a table, folding its cells only on a terminal."""
     width = console.width
     console.width = width if console.is_terminal else 10_000
     console.print(table, crop=False)
@@ -128,39 +95,25 @@ def _json_pieces(value: Any, margin: str) -> Iterator[str]:
         return
     yield brackets[0]
     for index, (label, item) in enumerate(entries):
-        yield f"{',' * bool(index)}\n{margin}  {label}"
+        yield f"{',' if index else ''}\n{margin}  {label}"
         yield from _json_pieces(item, f"{margin}  ")
     yield f"\n{margin}{brackets[1]}"
 
 
-def split_conf(arguments: Sequence[str] | None) -> tuple[str | None, list[str]]:
-    """Takes `conf=` out before Hydra's grammar sees it, so that any path is taken literally."""
-    confs = [each.removeprefix("conf=") for each in arguments or () if each.startswith("conf=")]
-    rest = [each for each in arguments or () if not each.startswith("conf=")]
-    if len(confs) > 1:
-        raise InputError("conf is given twice. Give one; a file can build on another through its defaults list.")
-    if not confs and rest and "=" not in rest[0] and not rest[0].startswith("~"):
-        raise InputError(f"'{rest[0]}' is not a setting. Did you mean {shlex.join(_settings_for(rest[0]))}?")
-    return confs[0] if confs else None, rest
-
-
-def _settings_for(word: str) -> list[str]:
-    """What a bare name or file on the command line most likely stands for."""
-    kind = "images" if os.path.isdir(word) else _DATA_KINDS.get(Path(word.lower().removesuffix(".gz")).suffix)
-    if kind is None:
-        return [f"conf={word}"]
-    return [f"data={kind}", f"data.path={word}", *["data.target=COLUMN"] * (kind == "table")]
-
-
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        say("Note: " * warning + record.getMessage(), "yellow" if warning else "")
+        if record.levelno >= logging.WARNING:
+            say(f"Note: {record.getMessage()}", "yellow")
+        else:
+            say(record.getMessage())
 
 
 @contextlib.contextmanager
 def reporting(as_json: bool = False) -> Iterator[list[str]]:
     """Shows notes as they come and collects them, and turns an error into its message and exit status."""
+    if not gc.isenabled():  # `main` turned it off for the imports
+        gc.freeze()
+        gc.enable()
     logger, handler = logging.getLogger("mlrun"), _Notices()
     level, propagates = logger.level, logger.propagate
     logger.addHandler(handler)

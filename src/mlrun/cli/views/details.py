@@ -1,4 +1,4 @@
-"""`mlrun show`."""
+"""What `mlrun show` prints of a run, and how it follows a live one."""
 
 import shlex
 import textwrap
@@ -6,90 +6,64 @@ import time
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 from rich.text import Text
 
-from mlrun.cli.scores import scores
-from mlrun.cli.terminal import (
-    Json,
-    RunName,
-    RunsDir,
-    flag,
-    messages,
-    number,
-    plain,
-    print_json,
-    reporting,
-    results,
-    say,
-    short_path,
-)
+from mlrun.cli.terminal import messages, number, plain, print_json, results, say, short_path
+from mlrun.cli.views.plots import plot
+from mlrun.cli.views.run import scores
+from mlrun.cli.views.sweep import status_counts
 from mlrun.config.recorded import read_config
-from mlrun.launchers.queue import Queue, find_run_or_sweep
+from mlrun.launchers.queue import Queue
 from mlrun.launchers.submissions import read_submission
+from mlrun.reporting.curves import Curve, newest_record, read_curves
 from mlrun.reporting.entries import Entry, as_text
 from mlrun.reporting.history import at_best_step
 from mlrun.runs.record import LIVE
 from mlrun.runs.run import Run, read_run, summary
+from mlrun.sweep.state import SweepState
 
 _POLL_SECONDS, _QUEUE_SECONDS = 0.5, 30
 _MOST_PLOTS = 3
 
 
-def show(
-    run: RunName = "latest",
-    follow: Annotated[bool, flag("--follow", "-f", help="Watch a live run until it ends.")] = False,
-    runs_dir: RunsDir = Path("runs"),
-    as_json: Json = False,
-) -> None:
-    """Show a run or a sweep: its results, its config, and how to go on."""
-    with reporting(as_json):
-        found = Queue().observed(find_run_or_sweep(run, runs_dir))
-        if follow:
-            found = _follow_sweep(found) if found.record.is_sweep else _follow(found)
-        if found.record.is_sweep:
-            from mlrun.cli.sweep_views import show_sweep
-
-            show_sweep(found, as_json)
-        elif as_json:
-            submission = read_submission(found.dir)
-            job = {"job": submission.job, "log": submission.log} if submission else {}
-            print_json(
-                found.record.document("owner", "settings", "statistics")
-                | summary(found)
-                | job
-                | {"config": _final_config(found)}
-            )
-        else:
-            blocks = [_aligned(_facts(found)), *_plots(found), _aligned(_config(found)), _aligned(_next(found), False)]
-            results.print(Text("\n\n").join(filter(None, blocks)), soft_wrap=True)
+def show_run(run: Run, as_json: bool) -> None:
+    if as_json:
+        submission = read_submission(run.dir)
+        job = {"job": submission.job, "log": submission.log} if submission else {}
+        recorded = run.record.document("owner", "settings", "statistics")
+        print_json(recorded | summary(run) | job | {"config": _final_config(run)})
+    else:
+        blocks = [_aligned(_facts(run)), *_plots(run), _aligned(_config(run)), _aligned(_next_steps(run), wrap=False)]
+        results.print(Text("\n\n").join(filter(None, blocks)), soft_wrap=True)
 
 
 def _facts(run: Run) -> dict[str, Any]:
-    known, submission = run.record, read_submission(run.dir)
+    record, submission = run.record, read_submission(run.dir)
     job = submission and f"{submission.job} on {submission.cluster}, logging to {short_path(Path(submission.log))}"
-    if not known.has_begun:
-        status, notes = f"{run.status}, before step 1", "\n".join(known.notes)
+    if not record.has_begun:
+        status, notes = f"{run.status}, before step 1", "\n".join(record.notes)
         return {"run": short_path(run.dir), "status": status, "error": run.error, "job": job, "notes": notes}
-    trace, early = run.dir / "traceback.txt", run.status == "completed" and run.step < (known.total_steps or 0)
+    trace, early = run.dir / "traceback.txt", run.status == "completed" and run.step < (record.total_steps or 0)
     return {
         "run": short_path(run.dir),
-        "status": f"{run.status} at step {run.step:,} of {known.total_steps:,}" + ", stopped early" * early,
+        "status": f"{run.status} at step {run.step:,} of {record.total_steps:,}" + (", stopped early" if early else ""),
         "error": run.error,
         "traceback": run.error and trace.is_file() and short_path(trace),
-        "engine": known.engine_label,
-        "stack": known.stack and f"trained as one of {len(known.stack):,} stacked trials",
-        "model": f"{known.model} ({known.tier} tier) on {known.data}",
+        "engine": record.engine_label,
+        "stack": record.stack and f"trained as one of {len(record.stack):,} stacked trials",
+        "model": f"{record.model} ({record.tier} tier) on {record.data}",
         "tags": ", ".join(run.tags),
         **scores(run),
-        "started": f"{datetime.fromtimestamp(known.created):%Y-%m-%d %H:%M:%S} on {known.host}",
+        "started": f"{datetime.fromtimestamp(record.created):%Y-%m-%d %H:%M:%S} on {record.host}",
         "job": job,
-        "versions": ", ".join(f"{name} {version}" for name, version in known.versions.items()),
-        "commit": known.git and known.git["commit"][:12] + " with uncommitted changes" * known.git["dirty"],
-        "changes": "; ".join(f"{each['key']}={each['new']} after step {each['step']}" for each in known.changes),
+        "versions": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
+        "commit": record.git
+        and record.git["commit"][:12] + (" with uncommitted changes" if record.git["dirty"] else ""),
+        "changes": "; ".join(f"{each['key']}={each['new']} after step {each['step']}" for each in record.changes),
         "best used": " ".join(f"{key}={as_text(value)}" for key, value in _settings_at_best(run).items()),
-        "notes": "\n".join(known.notes),
+        "notes": "\n".join(record.notes),
     }
 
 
@@ -98,7 +72,7 @@ def _final_config(run: Run) -> dict[str, Any]:
 
 
 def _settings_at_best(run: Run) -> dict[str, Any]:
-    """Those that have changed since the best checkpoint."""
+    """The settings of the best checkpoint that have changed since."""
     final = _final_config(run) if run.record.changes else {}
     return {key: value for key, value in at_best_step(final, run).items() if value != final.get(key)}
 
@@ -109,16 +83,15 @@ def _config(run: Run) -> dict[str, str]:
     for key, value in _final_config(run).items():
         section, _, name = key.partition(".")
         if value not in (None, []) and section not in ("runs_dir", "tags", "launcher", "sweep"):
-            sections.setdefault(section, []).append(
-                f"{name}=" * (name not in ("", "name", "_target_")) + as_text(value)
-            )
+            label = "" if name in ("", "name", "_target_") else f"{name}="
+            sections.setdefault(section, []).append(label + as_text(value))
     return {section: " ".join(parts) for section, parts in sections.items()}
 
 
-def _next(run: Run) -> dict[str, Any]:
-    folder, known = short_path(run.dir), run.record
-    train = known.has_begun and f"mlrun train {shlex.quote(f'conf={folder}/config.yaml')}"
-    caveat = "with the changes from step 1 on" if known.changes else "outside its stack" if known.stack else ""
+def _next_steps(run: Run) -> dict[str, Any]:
+    folder, record = short_path(run.dir), run.record
+    train = record.has_begun and f"mlrun train {shlex.quote(f'conf={folder}/config.yaml')}"
+    caveat = "with the changes from step 1 on" if record.changes else "outside its stack" if record.stack else ""
     return {
         "repeat": not caveat and train,
         "restart": caveat and f"{train}\n{caveat}, so its numbers may differ",
@@ -127,21 +100,18 @@ def _next(run: Run) -> dict[str, Any]:
 
 
 def _aligned(facts: Mapping[str, Any], wrap: bool = True) -> Text:
-    """Paths and commands stay on one line, so that they can be copied."""
+    """Names and facts in two columns. Paths and commands stay on one line, so that they can be copied."""
     lines = []
     for name, fact in facts.items():
         parts = plain(fact).plain.split("\n") if fact else []
         if wrap and results.is_terminal and name not in ("run", "traceback"):
             width = max(20, results.width - 11)
             parts = [line for part in parts for line in textwrap.wrap(part, width, break_on_hyphens=False)]
-        lines += [Text.assemble(plain(f"{name * (not n):<10} ", "bold"), part) for n, part in enumerate(parts)]
+        lines += [Text.assemble(plain(f"{'' if n else name:<10} ", "bold"), part) for n, part in enumerate(parts)]
     return Text("\n").join(lines)
 
 
 def _plots(run: Run, most: int = _MOST_PLOTS) -> list[Text]:
-    from mlrun.cli.plots import plot
-    from mlrun.reporting.curves import Curve, read_curves
-
     quantities: dict[str, dict[str, Curve]] = {"loss": {}, Entry.of(run).monitor.partition("/")[2]: {}}
     for key, curve in read_curves(run.dir).items():
         split, _, name = key.partition("/")
@@ -153,8 +123,8 @@ def _plots(run: Run, most: int = _MOST_PLOTS) -> list[Text]:
     return [plot(name, each, min(results.width, 100), last, unicode=unicode) for name, each in drawable[:most]]
 
 
-class _Watch:
-    """Reads a run again and again, but asks Slurm seldom."""
+class _Poller:
+    """Rereads a run's folder often, and its launcher's queue seldom."""
 
     def __init__(self) -> None:
         self._queue = Queue()
@@ -170,19 +140,19 @@ class _Watch:
         return self.queue.observed(read_run(run.dir))
 
 
-def _follow(run: Run) -> Run:
+def follow_run(run: Run) -> Run:
     """On a terminal the curves are drawn again as they grow. Elsewhere there is a line for each newest record."""
     from rich.live import Live
 
-    from mlrun.reporting.curves import newest_record
-
-    watch, last, due = _Watch(), "", 0.0
+    poller, last, due = _Poller(), "", 0.0
     with Live(console=messages, transient=True, auto_refresh=False) as live:
         while run.status in LIVE:
             record = newest_record(run.dir)
             values = [f"{record.get('split')}/{name} {number(record[name])}" for name in list(record)[4:8]]
             total = run.record.total_steps or 0
-            line = "  ".join([run.status, *[f"step {record.get('step', 0):,} of {total:,}"] * bool(total), *values])
+            line = "  ".join(
+                [f"{run.status}  step {record.get('step', 0):,} of {total:,}" if total else run.status, *values]
+            )
             if line != last and time.monotonic() >= due:
                 last, began = line, time.monotonic()
                 if messages.is_terminal:
@@ -190,17 +160,14 @@ def _follow(run: Run) -> Run:
                 else:
                     say(line)
                 due = began + 10 * (time.monotonic() - began)  # a long log must not take a core from the run
-            run = watch.again(run)
+            run = poller.again(run)
     return run
 
 
-def _follow_sweep(sweep: Run) -> Run:
-    from mlrun.cli.sweep_views import accumulator
-    from mlrun.sweep.state import SweepState
-
-    watch, state, last = _Watch(), SweepState(sweep.dir), ""
-    while state.refresh(queue=watch.queue).status(sweep) in LIVE:
-        if last != (last := accumulator(state)):
+def follow_sweep(sweep: Run) -> Run:
+    poller, state, last = _Poller(), SweepState(sweep.dir), ""
+    while state.refresh(queue=poller.queue).status(sweep) in LIVE:
+        if last != (last := status_counts(state)):
             say(last)
-        sweep = watch.again(sweep)
+        sweep = poller.again(sweep)
     return sweep

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from rich.console import Group
 from rich.live import Live
 
-from mlrun.cli.sweep_views import accumulator, briefly, describe, trials_table
 from mlrun.cli.terminal import messages, number, plain, say, say_facts, short_path
+from mlrun.cli.views.sweep import briefly, describe, status_counts, trials_table
 from mlrun.runs.record import LIVE
 from mlrun.sweep.driver import SweepObserver
 from mlrun.sweep.plan import trial_name
@@ -17,7 +17,7 @@ from mlrun.sweep.state import SweepState
 class SweepDisplay(SweepObserver):
     def announce(self, state: SweepState, launch: str) -> None:
         kept = state.plan.trials - len(state.unfinished())
-        trials = describe(state.plan) + f"; {kept:,} already finished" * bool(kept)
+        trials = describe(state.plan) + (f"; {kept:,} already finished" if kept else "")
         say_facts({"sweep": short_path(state.folder), "trials": trials, "launcher": launch})
 
     @contextlib.contextmanager
@@ -29,16 +29,12 @@ class SweepDisplay(SweepObserver):
             for each in [each for each in awaited if state.trials[each].status not in LIVE]:
                 awaited.remove(each)
                 trial = state.trials[each]
-                score = f"{state.monitor} {number(trial.value):<8}  " * (trial.value is not None)
+                score = f"{state.monitor} {number(trial.value):<8}  " if trial.value is not None else ""
                 say(f"{trial_name(each)}  {trial.status:<11}  {score}{briefly(state.overrides(each))}")
             if messages.is_terminal:
                 order = sorted(awaited, key=lambda each: state.trials[each].status != "running")
                 table = trials_table(state, order[: max(1, min(12, messages.height - 4))])
-                live.update(Group(table, plain(accumulator(state), "bold")), refresh=True)
+                live.update(Group(table, plain(status_counts(state), "bold")), refresh=True)
 
-        if messages.is_terminal:
-            live.start()
-        try:
+        with live if messages.is_terminal else contextlib.nullcontext():
             yield show
-        finally:
-            live.stop()

@@ -1,24 +1,12 @@
-"""`mlrun gradcheck` and `verify`."""
+"""The report of `gradcheck` and `verify`."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 from rich.table import Table
 
-from mlrun.cli.terminal import (
-    Json,
-    Settings,
-    flag,
-    labelled,
-    plain,
-    print_json,
-    reporting,
-    results,
-    split_conf,
-    stdout_to_stderr,
-)
-from mlrun.errors import InputError
+from mlrun.cli.terminal import labelled, plain, print_json, results
 
 if TYPE_CHECKING:
     from mlrun.verify import Report
@@ -26,34 +14,7 @@ if TYPE_CHECKING:
 _COLOURS = {"passed": "green", "failed": "red", "skipped": "dim"}
 
 
-def gradcheck(
-    settings: Settings = None,
-    full: Annotated[bool, flag("--full", help="Check each element, not random directions.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Check your model's gradients on a real batch, and name the op at fault.
-
-    With no `conf`, check every primitive, layer and loss on an engine.
-    """
-    from mlrun.verify import gradcheck
-
-    with reporting(as_json), stdout_to_stderr():
-        report = gradcheck(*split_conf(settings), full=full)
-    _conclude(report, as_json)
-
-
-def verify(settings: Settings = None, as_json: Json = False) -> None:
-    """Try exact resume, engine parity and gradients on the first steps of your config."""
-    from mlrun.verify import verify
-
-    with reporting(as_json), stdout_to_stderr():
-        if not settings:
-            raise InputError("Say what to verify, as in `mlrun verify conf=digits_mlp`.")
-        report = verify(*split_conf(settings))
-    _conclude(report, as_json)
-
-
-def _conclude(report: "Report", as_json: bool) -> None:
+def finish_checks(report: "Report", as_json: bool) -> None:
     if as_json:
         print_json(report.to_dict())
     else:

@@ -62,18 +62,12 @@ class Display(Observer):
             else:
                 say(_line(loop, record))
 
-        bar = _Bar(loop) if messages.is_terminal else None
-        if bar:
-            bar.start()
-        try:
+        with _Bar(loop) if messages.is_terminal else contextlib.nullcontext():
             yield listen
-        finally:
-            if bar:
-                bar.stop()
 
 
 class _Table:
-    """Rows under a heading, which is said again if the columns change. What would wrap is left to `mlrun show`."""
+    """Prints records as rows, repeating the heading if the columns change. Columns that do not fit are dropped."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop, self._heading = loop, ""
@@ -96,8 +90,8 @@ class _Table:
 
 
 def _line(loop: Loop, record: Record) -> str:
-    """For a log, in which each line should speak for itself."""
-    step = f"  step {record['step']:,}" * bool(record["step"] % loop.steps_per_epoch)
+    """A record as a line for a log file, with each value named."""
+    step = f"  step {record['step']:,}" if record["step"] % loop.steps_per_epoch else ""
     values = (f"{name} {number(value):<8}" for name, value in _values(loop, record).items())
     return "  ".join([f"epoch {_epoch(loop, record)}{step}", *values]).rstrip()
 

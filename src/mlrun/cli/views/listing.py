@@ -1,22 +1,16 @@
-"""`mlrun ls`."""
+"""The rows of `mlrun ls`."""
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from mlrun.cli.choosing import Sort, Status, Tag, Where
-from mlrun.cli.columns import print_columns
-from mlrun.cli.completion import run_names
-from mlrun.cli.terminal import Json, RunsDir, flag, number, reporting, say
+from mlrun.cli.terminal import number, say
+from mlrun.cli.views.columns import print_columns
 from mlrun.errors import InputError
-from mlrun.files import to_json
 from mlrun.launchers.queue import Queue, find_run_or_sweep
 from mlrun.reporting.entries import Entry, as_text
 from mlrun.reporting.history import changes_of
-from mlrun.reporting.query import Query, require_known
-from mlrun.runs.run import Run, list_runs, summary
+from mlrun.runs.run import Run, list_runs
 from mlrun.sweep.leaderboard import document, ranked, winner
 from mlrun.sweep.state import SweepState
 
@@ -30,43 +24,7 @@ class _Listed(Entry):
     mean: float | None = None  # of a sweep's best setting
 
 
-def ls(
-    sweep: Annotated[
-        str | None, typer.Argument(metavar="SWEEP", help="List this sweep's trials.", autocompletion=run_names)
-    ] = None,
-    status: Status = None,
-    tag: Tag = None,
-    where: Where = None,
-    sort: Sort = None,
-    limit: Annotated[
-        int | None, typer.Option("--limit", "-n", min=1, metavar="N", help="The newest N, or the top N.")
-    ] = None,
-    column: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Also show this key or metric.")] = None,
-    trials: Annotated[bool, flag("--trials", help="List every sweep's trials in its place.")] = False,
-    runs_dir: RunsDir = Path("runs"),
-    as_json: Json = False,
-) -> None:
-    """List runs and sweeps, oldest first.
-
-    For example: `mlrun ls --where model=mlp --sort -val/accuracy -n 5`
-    """
-    with reporting(as_json):
-        query = Query.parse(status or (), tag or (), where or (), sort, limit)
-        everything = _entries(sweep, runs_dir, trials)
-        require_known(column or (), everything)
-        entries: list[Any] = query.apply(everything)
-        if as_json:
-            # A line for each, since JSON is written several times faster without indenting.
-            print("[" + ",\n".join(to_json(summary(each.run) | each.more) for each in entries) + "]")
-        elif entries:
-            _print(entries, [*query.keys, *(column or ())], of_sweep=sweep is not None)
-        elif everything:
-            say(f"None of the {len(everything):,} meets these conditions.")
-        else:
-            say(f"There are no runs in {runs_dir}. Try `mlrun train conf=digits_mlp`.")
-
-
-def _entries(sweep: str | None, runs_dir: Path, unfold: bool) -> list[_Listed]:
+def list_entries(sweep: str | None, runs_dir: Path, unfold: bool) -> list[_Listed]:
     queue, entries = Queue(), []
     if sweep is not None:
         found = find_run_or_sweep(sweep, runs_dir)
@@ -104,24 +62,24 @@ def _folded(sweep: Run, queue: Queue) -> _Listed:
     return _Listed(sweep.id, sweep, state.run(best.trials[0]) if best else sweep, shown, progress, best and best.mean)
 
 
-def _print(entries: list[_Listed], asked: list[str], of_sweep: bool) -> None:
+def print_entries(entries: list[_Listed], asked: list[str], of_sweep: bool) -> None:
     def cell(value: Any, key: str) -> str:
         return number(value) if value is None or "/" in key else as_text(value)
 
     runs = [entry.source for entry in entries]
-    known = [run.record for run in runs]
+    records = [run.record for run in runs]
     columns = {
         "id": [entry.name for entry in entries],
         "status": [entry.run.status for entry in entries],
-        "engine": [each.engine_label for each in known],
-        "model": [each.model for each in known],
-        "data": [each.data for each in known],
+        "engine": [each.engine_label for each in records],
+        "model": [each.model for each in records],
+        "data": [each.data for each in records],
         "step": [entry.progress or f"{entry.run.step:,}" for entry in entries],
     }
     scores = [entry.value(entry.monitor) if entry.mean is None else entry.mean for entry in entries]
     monitors = {entry.monitor for entry, score in zip(entries, scores, strict=True) if score is not None}
     columns[next(iter(monitors)) if len(monitors) == 1 else "best"] = [
-        f"{entry.monitor} " * (len(monitors) > 1 and score is not None) + number(score)
+        f"{entry.monitor} {number(score)}" if len(monitors) > 1 and score is not None else number(score)
         for entry, score in zip(entries, scores, strict=True)
     ]
     columns |= {
@@ -134,8 +92,6 @@ def _print(entries: list[_Listed], asked: list[str], of_sweep: bool) -> None:
         columns["tags"] = [",".join(entry.tags) for entry in entries]
     if any(changes := [",".join(dict.fromkeys(each["key"] for each in changes_of(run))) for run in runs]):
         columns["changed"] = changes
-    # A simulated device is never left unsaid.
-    optional = ["engine"] * (not any(run.simulated for run in runs)) + ["data", "step", "model"]
-    print_columns(
-        [list(columns), *zip(*columns.values(), strict=True)], [name for name in optional if name not in asked]
-    )
+    kept = [*asked, "engine"] if any(run.simulated for run in runs) else asked  # a simulated device is always named
+    optional = [name for name in ("engine", "data", "step", "model") if name not in kept]
+    print_columns([list(columns), *zip(*columns.values(), strict=True)], optional)

@@ -1,14 +1,17 @@
 """A sweep as tables: its trials, its leaderboard and its errors."""
 
 import shlex
+import signal
 import statistics
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import typer
 from rich.console import Console
 from rich.table import Table
 
 from mlrun.cli.terminal import (
+    messages,
     new_table,
     number,
     plain,
@@ -17,6 +20,7 @@ from mlrun.cli.terminal import (
     results,
     say,
     say_facts,
+    say_left_running,
     short_path,
     status_text,
 )
@@ -27,17 +31,23 @@ from mlrun.runs.run import Run
 from mlrun.sweep.leaderboard import document, ranked, winner
 from mlrun.sweep.plan import Plan, as_arguments, as_text, trial_name
 from mlrun.sweep.state import SweepState
+from mlrun.wording import plural
+
+if TYPE_CHECKING:
+    from mlrun.sweep.driver import Ending
 
 
 def describe(plan: Plan) -> str:
     how = {"grid": "on a grid", "random": "drawn at random", "tpe": "chosen by TPE"}[plan.sampler]
-    over = f", each over {plan.repeats:,} of {' and '.join(axis.key for axis in plan.repeated)}" * bool(plan.repeated)
-    pruning = f", with {plan.search['pruner']} pruning" * bool(plan.search["pruner"])
-    device = ", on a simulated device" * plan.layout.simulated
-    return f"{plan.trials:,}: {plan.points:,} setting{'s' * (plan.points > 1)} {how}{over}{pruning}{device}"
+    parts = [f"{plan.trials:,}: {plural(plan.points, 'setting')} {how}"]
+    if plan.repeated:
+        parts.append(f"each over {plan.repeats:,} of {' and '.join(axis.key for axis in plan.repeated)}")
+    if plan.search["pruner"]:
+        parts.append(f"with {plan.search['pruner']} pruning")
+    return ", ".join([*parts, "on a simulated device"] if plan.layout.simulated else parts)
 
 
-def accumulator(state: SweepState) -> str:
+def status_counts(state: SweepState) -> str:
     return ", ".join(f"{count:,} {status}" for status, count in state.counts().most_common())
 
 
@@ -64,13 +74,14 @@ def print_leaderboard(state: SweepState, console: Console, limit: int) -> None:
     keys = list(dict.fromkeys(key for row in rows[:limit] for key in row.overrides))
     repeated = state.plan.repeats > 1
     in_columns = sum(len(key) + 2 for key in keys) <= 48  # more would not fit a terminal
-    table = new_table(
-        "rank", *(keys if in_columns else ["settings"]), state.monitor, *["std", "count"] * repeated, "status", "trial"
-    )
+    scores = [state.monitor, "std", "count"] if repeated else [state.monitor]
+    table = new_table("rank", *(keys if in_columns else ["settings"]), *scores, "status", "trial")
     for rank, row in enumerate(rows[:limit], 1):
         settings = [_brief(row.overrides.get(key, "-")) for key in keys] if in_columns else [briefly(row.overrides)]
-        cells = [rank, *settings, number(row.mean), *[number(row.std), row.runs] * repeated]
-        names = trial_name(row.trials[0]) + f"-{trial_name(row.trials[-1])}" * repeated
+        cells, names = [rank, *settings, number(row.mean)], trial_name(row.trials[0])
+        if repeated:
+            cells += [number(row.std), row.runs]
+            names += f"-{trial_name(row.trials[-1])}"
         names += " (changed)" if row.changed else ""
         table.add_row(*map(plain, cells), status_text(row.status), plain(names))
     if len(rows) > limit:
@@ -86,7 +97,8 @@ def print_errors(state: SweepState, console: Console, limit: int) -> None:
         if trial.error:
             causes.setdefault(trial.error, []).append(trial_name(each))
     for cause, names in list(causes.items())[:limit]:
-        say_facts({", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3): cause}, console)
+        more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+        say_facts({", ".join(names[:3]) + more: cause}, console)
 
 
 def next_steps(state: SweepState, status: str) -> dict[str, str]:
@@ -94,7 +106,7 @@ def next_steps(state: SweepState, status: str) -> dict[str, str]:
     if stacked := sum(bool(trial.stack) for trial in state.trials):
         steps["stacked"] = f"{stacked:,} of {state.plan.trials:,} trials; sweep.stack=false trains each alone"
     if best:
-        over = f", the mean of {best.runs}" * (best.runs > 1)
+        over = f", the mean of {best.runs}" if best.runs > 1 else ""
         steps["best"] = f"{as_arguments(best.overrides)}  ({state.monitor} {number(best.mean)}{over})".lstrip()
         baselines = [state.run(trial).record.baseline or {} for trial in best.trials]
         values = [each.get("metrics", {}).get(state.monitor) for each in baselines]
@@ -121,7 +133,7 @@ def list_planned(plan: Plan, as_json: bool) -> None:
         for axis in plan.axes:
             values = [axis.value(position) for position in axis.extremes()]
             space = (", " if axis.kind == "choice" else " to ").join(map(as_text, values))
-            say_facts({axis.key: space + " (log)" * axis.log}, results)
+            say_facts({axis.key: f"{space} (log)" if axis.log else space}, results)
     else:
         say_facts({name: as_arguments(settings) for name, settings in trials.items()}, results)
     checked = "Each choice and both ends of each interval are" if plan.sampler == "tpe" else "Every config is"
@@ -137,7 +149,7 @@ def show_sweep(sweep: Run, as_json: bool) -> None:
         return
     facts = {
         "sweep": short_path(sweep.dir),
-        "status": f"{status}: {accumulator(state)}",
+        "status": f"{status}: {status_counts(state)}",
         "trials": describe(state.plan),
         "command": sweep.record.command,
     }
@@ -150,3 +162,20 @@ def show_sweep(sweep: Run, as_json: bool) -> None:
     results.line()
     print_leaderboard(state, results, limit=20)
     print_errors(state, results, limit=50)
+
+
+def finish_sweep(ending: "Ending", as_json: bool) -> None:
+    state, status, folder = ending.state, ending.status, short_path(ending.state.folder)
+    if status in LIVE:
+        say_left_running(folder)
+    else:
+        print_leaderboard(state, messages, limit=20)
+        print_errors(state, messages, limit=10)
+        say(f"{status_counts(state)}. The results are in {folder}", "green" if status == "completed" else "")
+        say_facts(next_steps(state, status))
+    if as_json:
+        print_json(document(state, status, Queue()))
+    if status == "failed" or (status == "interrupted" and not ending.signal and any(t.error for t in state.trials)):
+        raise typer.Exit(1)
+    if status == "interrupted" or (status in LIVE and ending.signal):
+        raise typer.Exit(128 + (ending.signal or signal.SIGTERM))

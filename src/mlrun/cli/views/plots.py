@@ -34,9 +34,10 @@ def plot(
         points, style = list(zip(across, down, strict=True)), _STYLES.get(split, "")
         for (row, column), dots in _line(points).items():
             cells[row][column] = chr(0x2800 + dots) if unicode else ".", style
-        for x, y in points if split == "val" and len(points) < width / 2 else ():
-            cells[y // 4][x // 2] = "o", style
-    text = labelled(title, " (log scale)" * logarithmic)
+        if split == "val" and len(points) < width / 2:
+            for x, y in points:
+                cells[y // 4][x // 2] = "o", style
+    text = labelled(title, " (log scale)" if logarithmic else "")
     for split, curve in curves.items():
         mark = "o" if split == "val" and len(curve.steps) < width / 2 else "⠒" if unicode else "."
         text += plain(f"   {mark} {split} {number(curve.values[-1])}", _STYLES.get(split, ""))

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
+from mlrun.cli.arguments import Json, RunsDir, flag
 from mlrun.cli.completion import run_names
-from mlrun.cli.terminal import Json, RunsDir, flag, print_json, reporting, say, short_path
+from mlrun.cli.terminal import print_json, reporting, say, short_path
 from mlrun.errors import InputError
 from mlrun.launchers.submissions import job_home, submission_path
 from mlrun.reporting.removal import remove, size_of
@@ -42,9 +43,8 @@ def rm(
 
 
 def _agrees(count: int) -> bool:
-    print(
-        f"Delete {'this' if count == 1 else f'these {count:,}'} for good? [y/N] ", end="", file=sys.stderr, flush=True
-    )
+    these = "this" if count == 1 else f"these {count:,}"
+    print(f"Delete {these} for good? [y/N] ", end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline() if sys.stdin else ""
     if not answer:
         say("")

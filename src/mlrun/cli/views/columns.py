@@ -11,6 +11,7 @@ from mlrun.cli.terminal import plain, results, status_text
 
 Rows = Sequence[Sequence[str]]
 _GAP, _NARROWEST = 2, 8
+_WIDEST = 24
 
 
 def natural_width(rows: Rows) -> int:
@@ -48,3 +49,29 @@ def print_columns(rows: Rows, optional: Sequence[str] = ()) -> None:
 
 def _widths(rows: Rows) -> list[int]:
     return [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+
+def print_fitting(cells: list[list[str]]) -> None:
+    """A row for each run if that fits. Otherwise a column for each, in as many blocks as it takes."""
+    if results.is_terminal and natural_width(cells) > results.width:
+        # The first column also tells the count, and one long path should not cost a block.
+        header = cells[0]
+        kept = [place for place, name in enumerate(header) if name != "count"]
+        cells = [
+            [row[n] if len(row[n]) <= _WIDEST or not n else f"…{row[n][1 - _WIDEST :]}" for n in kept]
+            for row in cells[1:]
+        ]
+        cells.insert(0, [name for name in header if name != "count"])
+    if not results.is_terminal or natural_width(cells) <= results.width:
+        print_columns(cells)
+        return
+    names, *rows = cells
+    if len(rows) > 6:  # many runs read better as rows, so the columns go into blocks instead
+        names, *rows = map(list, zip(*cells, strict=True))
+    while rows:
+        count = 1
+        while count < len(rows) and natural_width([*zip(names, *rows[: count + 1], strict=True)]) <= results.width:
+            count += 1
+        print_columns([*zip(names, *rows[:count], strict=True)])
+        rows = rows[count:]
+        results.line(bool(rows))

@@ -1,0 +1,61 @@
+"""`mlrun compare`."""
+
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mlrun.cli.arguments import Json, Runs, RunsDir, Sort, Status, Tag, Where, chosen_runs, flag
+from mlrun.cli.terminal import plain, print_json, reporting, say
+from mlrun.cli.views.columns import print_fitting
+from mlrun.errors import InputError
+from mlrun.outputs.overwriting import require_safe_output
+from mlrun.outputs.writing import format_of, writing
+
+
+class Form(enum.StrEnum):
+    csv = "csv"
+    markdown = "markdown"
+
+
+def compare(
+    runs: Runs = None,
+    status: Status = None,
+    tag: Tag = None,
+    where: Where = None,
+    sort: Sort = None,
+    metric: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Show only this metric; may be repeated.")
+    ] = None,
+    group: Annotated[bool, flag(help="Average over seeds and folds.")] = True,
+    form: Annotated[Form | None, typer.Option("--format", help="Print this instead of a table.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Write a .csv or .md file.")] = None,
+    runs_dir: RunsDir = Path("runs"),
+    as_json: Json = False,
+) -> None:
+    """Put runs side by side: the keys that differ, and the best scores."""
+    from mlrun.reporting.comparison import compare
+    from mlrun.reporting.query import require_known
+
+    with reporting(as_json):
+        if form and (out or as_json):
+            raise InputError("--format is for printing. With --out the extension decides, and --json prints JSON.")
+        entries = chosen_runs(runs, runs_dir, status, tag, where)
+        require_known([*(metric or ()), *([sort.removeprefix("-")] if sort else ())], entries)
+        comparison = compare(entries, metric or (), group, sort)
+        if out:
+            text = comparison.csv() if format_of(out, (".csv", ".md")) == ".csv" else comparison.markdown()
+            require_safe_output(out, [], [entry.run for entry in entries], runs_dir)
+            with writing(out) as file:
+                file.write(text.encode(errors="replace"))
+            say(f"Wrote {out}.", "green")
+    if as_json:
+        print_json(comparison.document())
+    elif form:
+        text = comparison.csv() if form is Form.csv else comparison.markdown()
+        print(plain(text.replace("\r\n", "\n")).plain, end="")
+    elif not out:
+        print_fitting(comparison.cells())
+    for note in comparison.notes:
+        say(f"Note: {note}", "yellow")

@@ -1,0 +1,37 @@
+"""Predictions on stdout: a preview on a terminal, and all of them in a pipe."""
+
+import csv
+import io
+import itertools
+import shutil
+import sys
+from typing import IO
+
+from mlrun.cli.terminal import new_table, plain, print_table, results, say
+
+_PREVIEW_ROWS, _PREVIEW_COLUMNS = 20, 7
+
+
+def print_predictions(spool: IO[bytes], rows: int, as_json: bool) -> None:
+    spool.seek(0)
+    if as_json or not results.is_terminal:
+        shutil.copyfileobj(spool, sys.stdout.buffer)
+        return
+    header, *lines = itertools.islice(csv.reader(io.TextIOWrapper(spool, "utf-8", newline="")), _PREVIEW_ROWS + 1)
+    table = new_table(*header[:_PREVIEW_COLUMNS])
+    for line in lines:
+        cells = zip(header[:_PREVIEW_COLUMNS], line, strict=False)
+        table.add_row(
+            *(plain(f"{float(cell):.3f}" if name[:2] == "p_" and _is_float(cell) else cell) for name, cell in cells)
+        )
+    print_table(table)
+    if rows > _PREVIEW_ROWS or len(header) > _PREVIEW_COLUMNS:
+        say(f"There are {rows:,} rows of {len(header):,} columns in all. Use --out or a pipe to get them.")
+
+
+def _is_float(cell: str) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return True
