@@ -31,7 +31,7 @@ def test_a_table_that_is_not_unicode_shows_how_it_was_read(caplog):
     assert "it has 'ZŸrich'. If that is garbled, set data.encoding" in caplog.text
 
 
-@pytest.mark.parametrize("lines_before", [0, 500])
+@pytest.mark.parametrize("lines_before", [0, 512])
 def test_any_text_that_is_not_unicode_shows_how_it_was_read(lines_before, caplog):
     path = write(("plain words\n" * lines_before + "A symphony by Dvořák was played at the end.\n").encode("cp1250"))
     list(TextFile(path, size=64).blocks())
