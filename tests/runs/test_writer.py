@@ -94,7 +94,7 @@ def test_saving_several_at_once_leaves_what_saving_each_does(tmp_path_factory, t
         for step, (improves, flush) in enumerate([*turns, (False, True)]):
             best = {"step": step} if improves else best
             waiting.append(Checkpoint({"w": np.array(step)}, {"step": step, "best": best}))
-            each.save(waiting[-1], keep)
+            each.save_all(waiting[-1:], keep)
             if flush:
                 together.save_all(waiting, keep)
                 waiting = []

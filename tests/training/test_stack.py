@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlrun.config.schema import load_config
-from mlrun.experiment.stacked import seats_at
+from mlrun.experiment.stacked import slots_at
 from mlrun.tasks.assemble import assemble
 from mlrun.training.loop import state_of
 from mlrun.training.stack import Stack, stack_states
@@ -83,13 +83,13 @@ def test_a_stack_matches_single_runs_and_resumes_to_its_own_bytes(shared, own, d
         assert resumed.checkpoints[-1].encode() == whole.checkpoints[-1].encode()
 
 
-def test_seats_are_given_up_once_half_of_them_are_idle():
+def test_slots_are_given_up_once_half_of_them_are_idle():
     ends = [10, math.inf, 30, 20, math.inf, 40]
-    assert [seats_at(step, ends) for step in (0, 29, 30, 40)] == [[*range(6)], [*range(6)], [1, 4, 5], [1, 4, 5]]
+    assert [slots_at(step, ends) for step in (0, 29, 30, 40)] == [[*range(6)], [*range(6)], [1, 4, 5], [1, 4, 5]]
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=9), st.integers(0, 9))
-def test_the_seats_at_a_step_hold_every_trial_that_goes_on_and_depend_on_no_later_ending(ends, step):
-    seated = seats_at(step, ends)
-    assert {seat for seat, end in enumerate(ends) if end > step} <= set(seated)
-    assert seated == seats_at(step, [end if end <= step else math.inf for end in ends])
+def test_the_slots_at_a_step_hold_every_trial_that_goes_on_and_depend_on_no_later_ending(ends, step):
+    active = slots_at(step, ends)
+    assert {slot for slot, end in enumerate(ends) if end > step} <= set(active)
+    assert active == slots_at(step, [end if end <= step else math.inf for end in ends])

@@ -29,7 +29,7 @@ def sweep(
         with stdout_to_stderr():
             plan, first = make_plan(*split_conf(settings))
             if dry_run:
-                driver.rehearse(plan, first)
+                driver.check_first_trial(plan, first)
             else:
                 ending = driver.start_sweep(plan, first, f"mlrun sweep {shlex.join(settings)}", SweepDisplay(), detach)
         if dry_run:

@@ -58,9 +58,11 @@ def allowed_changes(old: Config, new: Config, folder: Path) -> list[Change]:
     changes = find_changes(old, new, folder)
     # A torch optimizer or scheduler restores its settings from its own state.
     own_scheduler = isinstance(old.scheduler, Target) or isinstance(new.scheduler, Target)
-    restored = ("optimizer*", "scheduler*") if own_scheduler else ("optimizer*",) * isinstance(old.optimizer, Target)
+    restored = ["scheduler*"] if own_scheduler else []
+    if own_scheduler or isinstance(old.optimizer, Target):
+        restored.append("optimizer*")
     for change in changes:
-        if change.matches(_FIXED + restored):
+        if change.matches((*_FIXED, *restored)):
             raise refusal(folder, f"{change.key} cannot change within a run: it is {change.old}, not {change.new}.")
     return changes
 

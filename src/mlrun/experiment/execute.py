@@ -22,6 +22,7 @@ from mlrun.runs.writer import RunWriter
 from mlrun.tasks.task import Task
 from mlrun.training.engine import ENGINE_STATE, Session
 from mlrun.training.loop import Loop, ScoringInterrupted, state_of
+from mlrun.wording import plural
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ Listener = Callable[[Record], None]
 
 
 class Observer:
-    """Shows a run as it goes. This one shows nothing."""
+    """Is told of a run's progress. This base class shows nothing."""
 
     def announce(self, facts: dict[str, str]) -> None:
         pass
@@ -40,7 +41,7 @@ class Observer:
 
 
 class Recorder:
-    """The Loop's journal: writes its records and checkpoints to the run folder."""
+    """The Loop's Logger: writes its records and checkpoints to the run folder."""
 
     def __init__(self, writer: RunWriter, keep: int, checkpoint: Checkpoint | None) -> None:
         self._writer, self.keep = writer, keep
@@ -130,8 +131,9 @@ def conclude(
     if not loop.finished:
         return {"status": "interrupted", "signal": stop.number}
     if loop.stopped_early:
-        count = progress.since_best
-        log.info("Stopped early: %s has not improved in %d validation%s.", settings.monitor, count, "s" * (count > 1))
+        log.info(
+            "Stopped early: %s has not improved in %s.", settings.monitor, plural(progress.since_best, "validation")
+        )
     if progress.best is None:
         log.warning("%s was never finite, so there is no best checkpoint; use the last.", settings.monitor)
     if "test" in settings.scored_splits:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.description import checksum, restore_description
 from mlrun.runs.metric_log import read_records
 from mlrun.runs.provenance import versions
-from mlrun.runs.record import Code, RunRecord, damaged
+from mlrun.runs.record import RunRecord, code_record, damaged
 from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter, write_files
 from mlrun.settings import build
@@ -210,10 +210,6 @@ def _rewind(folder: Path, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     log.warning("The best checkpoint, of step %s, is damaged; later ones will take its place.", checkpoint.best_step)
     return Checkpoint(checkpoint.arrays, {**checkpoint.record, "best": None, "since_best": 0})
-
-
-def code_record(roots: Sequence[Path], files: Mapping[str, Path]) -> Code:
-    return Code(roots=list(map(str, roots)), files={name: str(path) for name, path in files.items()})
 
 
 def _replace_code(writer: RunWriter, roots: Sequence[Path]) -> list[Change]:

@@ -15,7 +15,7 @@ from mlrun.runs.writer import RunWriter
 from mlrun.tasks.portable.task import PortableTask
 from mlrun.tasks.task import Task
 from mlrun.training.loop import Divergence
-from mlrun.training.stack import Stack, seat_of, stack_states
+from mlrun.training.stack import Stack, slot_of, stack_states
 from mlrun.training.stackable import stack_programs
 
 # A small trial's epoch takes less time than writing its checkpoint. Saving changes no number.
@@ -26,19 +26,19 @@ class StackError(RunError):
     """The engine failed, and it cannot be told which trial is the cause."""
 
 
-class _PatientRecorder(Recorder):
+class _BufferedRecorder(Recorder):
     """Holds checkpoints in memory, and writes those that the folder would by then have kept."""
 
-    def __init__(self, writer: RunWriter, keep: int, checkpoint: Checkpoint | None, patience: float) -> None:
+    def __init__(self, writer: RunWriter, keep: int, checkpoint: Checkpoint | None, interval: float) -> None:
         super().__init__(writer, keep, checkpoint)
-        self._patience, self._written_at = patience, time.monotonic() if checkpoint else -math.inf
+        self._interval, self._written_at = interval, time.monotonic() if checkpoint else -math.inf
         self._waiting: list[Checkpoint] = []
 
     def save(self, checkpoint: Checkpoint) -> None:
         kept = [*self._waiting, checkpoint][-1 - self.keep :]
         steps = {step for each in kept for step in (each.step, each.best_step)}
         self._waiting = [each for each in (*self._waiting, checkpoint) if each.step in steps]
-        if time.monotonic() - self._written_at >= self._patience:
+        if time.monotonic() - self._written_at >= self._interval:
             self.flush()
 
     def flush(self) -> None:
@@ -48,8 +48,8 @@ class _PatientRecorder(Recorder):
         self._written_at = time.monotonic()
 
 
-class Member:
-    """A trial in a stack. `ended` is given its run, and gives that back with any verdict of the sweep's."""
+class StackedTrial:
+    """A trial in a stack. `ended` is given its run, and returns it with the status that the sweep gives it."""
 
     def __init__(
         self,
@@ -63,9 +63,9 @@ class Member:
         self.program = task.program
         self.task, self._writer, self._ended = task, writer, ended
         self.state, trainer = starting_state(task, checkpoint), task.config.trainer
-        patience = 0 if trainer.checkpoint_every_steps else WRITE_EVERY_SECONDS
+        interval = 0 if trainer.checkpoint_every_steps else WRITE_EVERY_SECONDS
         with contextlib.ExitStack() as exits:
-            self._recorder = _PatientRecorder(writer, trainer.keep_checkpoints, checkpoint, patience)
+            self._recorder = _BufferedRecorder(writer, trainer.keep_checkpoints, checkpoint, interval)
             exits.callback(self._recorder.close)
             self.loop = task.start_loop(self._recorder, checkpoint)
             writer.on_stop = self.loop.request_stop
@@ -75,7 +75,7 @@ class Member:
             self._exits = exits.pop_all()
 
     def end(self, stop: StopRequest) -> float:
-        """Closes the run. Returns the step after which its seat is not needed, if a repeat would end there too."""
+        """Closes the run. Returns the step after which its slot is not needed, if a repeat would end there too."""
         with contextlib.closing(self._writer):
             run = finishing(self._writer, stop, lambda: self._conclude(stop))
         failure, status = self.loop.failure, self._ended(run).status
@@ -102,10 +102,10 @@ class Member:
             return conclude(task, self.loop, self._recorder, stop, alone)
 
 
-def train_together(seats: Sequence[Member | float], stop: StopRequest) -> None:
-    """Closes every Member, however it goes. A seat without one holds what `Member.end` gave for it."""
-    members = {seat: each for seat, each in enumerate(seats) if isinstance(each, Member)}
-    ends = [math.inf if isinstance(each, Member) else each for each in seats]
+def train_together(slots: Sequence[StackedTrial | float], stop: StopRequest) -> None:
+    """Closes every StackedTrial, however it goes. A slot without one holds what `StackedTrial.end` gave for it."""
+    members = {slot: each for slot, each in enumerate(slots) if isinstance(each, StackedTrial)}
+    ends = [math.inf if isinstance(each, StackedTrial) else each for each in slots]
 
     def interrupt() -> None:
         for member in list(members.values()):
@@ -116,7 +116,7 @@ def train_together(seats: Sequence[Member | float], stop: StopRequest) -> None:
         if stop.number:
             interrupt()
         while _end_those_done(members, ends, stop):
-            _train_seated(members, ends, stop)
+            _train_slots(members, ends, stop)
     except Exception as error:
         raise StackError(explain(error)) from error
     finally:
@@ -125,39 +125,39 @@ def train_together(seats: Sequence[Member | float], stop: StopRequest) -> None:
             member.abandon(stop)
 
 
-def seats_at(step: int, ends: Sequence[float]) -> list[int]:
-    """The seats that are computed from `step` on. Those of ended trials are given up whenever they are half of all.
+def slots_at(step: int, ends: Sequence[float]) -> list[int]:
+    """The slots that are computed from `step` on. Those of ended trials are given up whenever they are half of all.
 
     Rounding may depend on the size of a stack, so this follows from nothing but the steps at which trials ended.
     """
-    seated = list(range(len(ends)))
+    active = list(range(len(ends)))
     for moment in sorted({end for end in ends if end <= step}):
-        going = [seat for seat in seated if ends[seat] > moment]
-        seated = going if 2 * len(going) <= len(seated) else seated
-    return seated
+        going = [slot for slot in active if ends[slot] > moment]
+        active = going if 2 * len(going) <= len(active) else active
+    return active
 
 
-def _train_seated(members: dict[int, Member], ends: list[float], stop: StopRequest) -> None:
-    """Until all have ended, or fewer seats will do."""
-    seated, filler = seats_at(_step(members), ends), next(iter(members.values()))
-    sitting = [members.get(seat, filler) for seat in seated]
-    program = stack_programs([member.program for member in sitting])
-    with filler.task.engine.open(program, stack_states([member.state for member in sitting])) as session:
-        while members and seats_at(step := _step(members), ends) == seated:
-            loops = [members[seat].loop if seat in members else None for seat in seated]
+def _train_slots(members: dict[int, StackedTrial], ends: list[float], stop: StopRequest) -> None:
+    """Until all have ended, or fewer slots will do."""
+    active, filler = slots_at(_step(members), ends), next(iter(members.values()))
+    occupants = [members.get(slot, filler) for slot in active]
+    program = stack_programs([member.program for member in occupants])
+    with filler.task.engine.open(program, stack_states([member.state for member in occupants])) as session:
+        while members and slots_at(step := _step(members), ends) == active:
+            loops = [members[slot].loop if slot in members else None for slot in active]
             session.fit(Stack(loops, until=min((end for end in ends if end > step), default=math.inf)))
             _end_those_done(members, ends, stop)
         state = session.state() if members else {}
-    for seat, member in members.items():
-        member.state = seat_of(state, seated.index(seat))
+    for slot, member in members.items():
+        member.state = slot_of(state, active.index(slot))
 
 
-def _end_those_done(members: dict[int, Member], ends: list[float], stop: StopRequest) -> bool:
+def _end_those_done(members: dict[int, StackedTrial], ends: list[float], stop: StopRequest) -> bool:
     """Whether any are left."""
-    for seat in [seat for seat, member in members.items() if member.loop.done]:
-        ends[seat] = members.pop(seat).end(stop)
+    for slot in [slot for slot, member in members.items() if member.loop.done]:
+        ends[slot] = members.pop(slot).end(stop)
     return bool(members)
 
 
-def _step(members: dict[int, Member]) -> int:
+def _step(members: dict[int, StackedTrial]) -> int:
     return min(member.loop.progress.step for member in members.values())

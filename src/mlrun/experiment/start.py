@@ -15,12 +15,13 @@ from mlrun.errors import InputError, users_code
 from mlrun.experiment.data_facts import data_facts
 from mlrun.experiment.execute import Observer, execute
 from mlrun.experiment.ranks import on_every_rank, require_launcher
-from mlrun.experiment.resume import code_record, continue_run, launch_facts, saved_config
+from mlrun.experiment.resume import continue_run, launch_facts, saved_config
 from mlrun.experiment.signals import catching_signals
 from mlrun.experiment.source_checksum import source_checksum
 from mlrun.files import to_json
 from mlrun.runs import notes
 from mlrun.runs.provenance import git_state
+from mlrun.runs.record import code_record
 from mlrun.runs.run import Run, read_or_unstarted, read_run
 from mlrun.runs.writer import RunWriter, new_id, require_vacant
 from mlrun.tasks.assemble import assemble
@@ -28,14 +29,14 @@ from mlrun.tasks.task import Task
 from mlrun.training.loop import NullLogger
 
 
-def start_run(config: Config, roots: Sequence[Path], observer: Observer, folder: Path | None = None) -> Run:
-    """`roots` are the folders that the user's code is imported from. A sweep gives each trial its `folder`."""
-    return on_every_rank(lambda: config, lambda: _start_run(config, roots, observer, folder))
+def start_run(config: Config, roots: Sequence[Path], observer: Observer) -> Run:
+    """`roots` are the folders that the user's code is imported from."""
+    return on_every_rank(lambda: config, lambda: _start_run(config, roots, observer))
 
 
 @notes.collecting()
-def _start_run(config: Config, roots: Sequence[Path], observer: Observer, folder: Path | None) -> Run:
-    folder = folder or Path(config.runs_dir, config.run_id or new_id())
+def _start_run(config: Config, roots: Sequence[Path], observer: Observer) -> Run:
+    folder = Path(config.runs_dir, config.run_id or new_id())
     if os.path.exists(folder / "run.json"):
         return continue_run(folder, _under_stored_rules(config, folder), observer)
     require_vacant(folder, "run")

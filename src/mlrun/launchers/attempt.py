@@ -62,7 +62,7 @@ def attempt(folder: Path, train: Callable[[], Result], stop: StopRequest) -> Res
 
 
 def or_failed(folder: Path, work: Callable[[], Result]) -> Result | Run:
-    """What `work` returns, or else the run, marked as failed with the cause."""
+    """What `work` returns, or else the run, recorded as failed with the cause."""
     try:
         return work()
     except (Exception, SystemExit) as error:

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from mlrun.errors import MlrunError
-from mlrun.experiment.signals import StopRequest, catching_signals
+from mlrun.experiment.signals import StopRequest
 from mlrun.launchers.submissions import is_cancelled
 from mlrun.runs.run import Run, read_or_unstarted
 from mlrun.settings import Count, Index
@@ -47,28 +48,29 @@ class Job:
     @property
     def command(self) -> list[str]:
         """Runs the job on any machine that has this Python environment and these folders at the same paths."""
-        kind, fields = type(self), json.dumps(dataclasses.asdict(self), default=str)
         # -P keeps the working directory, and so the user's later edits, off the import path.
-        return [sys.executable, "-P", "-m", "mlrun.launchers", f"{kind.__module__}:{kind.__name__}", fields]
+        return [sys.executable, "-P", "-m", "mlrun.launchers", self.encode()]
 
-    def run(self, on_end: Callable[[Run, int | None], None] | None = None) -> None:
-        """Trains in this process. `on_end` is given the run, and the signal that stopped it, on the first rank."""
-        with catching_signals() as stop:
-            from mlrun.experiment.ranks import on_every_rank  # slow enough for a signal to come meanwhile
+    def encode(self) -> str:
+        return json.dumps([f"{type(self).__module__}:{type(self).__name__}", dataclasses.asdict(self)], default=str)
 
-            logging.basicConfig(format="%(message)s")
-            logging.getLogger("mlrun").setLevel(logging.INFO)
-            os.chdir(self.directory)
-            # Rank 0 alone reads the folder and decides, so the ranks cannot disagree on whether to train.
-            run = on_every_rank(
-                self._config, lambda: read_or_unstarted(self.folder) if is_cancelled(self.folder) else self._train(stop)
-            )
-            if run.record.followed:
-                return
-            if on_end:
-                on_end(run, run.record.signal or stop.number)
-            with contextlib.suppress(OSError, MlrunError):  # `mlrun resume` writes the same
-                self._conclude()
+    def run(self, stop: StopRequest, on_end: Callable[[Run], None] | None = None) -> None:
+        """Trains in this process. Only the first rank calls `on_end`."""
+        from mlrun.experiment.ranks import on_every_rank  # which listings need not load
+
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("mlrun").setLevel(logging.INFO)
+        os.chdir(self.directory)
+        # Rank 0 alone reads the folder and decides, so the ranks cannot disagree on whether to train.
+        run = on_every_rank(
+            self._config, lambda: read_or_unstarted(self.folder) if is_cancelled(self.folder) else self._train(stop)
+        )
+        if run.record.followed:
+            return
+        if on_end:
+            on_end(run)
+        with contextlib.suppress(OSError, MlrunError):  # `mlrun resume` writes the same
+            self._conclude()
         if run.error:
             print(f"Error: {run.error}", flush=True)
             raise SystemExit(1)
@@ -82,3 +84,10 @@ class Job:
 
     def _conclude(self) -> None:
         pass
+
+
+def decode_job(text: str) -> Job:
+    """This imports the job's class, which is slow enough that the caller should be catching signals already."""
+    kind, fields = json.loads(text)
+    fields.update(folder=Path(fields["folder"]), log=Path(fields["log"]), resources=Resources(**fields["resources"]))
+    return pkgutil.resolve_name(kind)(**fields)

@@ -5,24 +5,25 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import check_call, imported_files, importing_from
+from mlrun.runs.record import Code, code_record
 from mlrun.settings import SettingError
 from mlrun.tasks.init_from import weights_file
 from mlrun.tasks.user_data import arguments_of
 
 
-class Preflight:
-    def __init__(self, roots: Sequence[Path], stack: contextlib.ExitStack) -> None:
-        self._roots, self._stack, self._importing = roots, stack, False
+class Preflight(contextlib.ExitStack):
+    def __init__(self, roots: Sequence[Path]) -> None:
+        super().__init__()
+        self._roots, self._importing = roots, False
         self.weights: dict[str, str] = {}
 
     def check(self, config: Config) -> None:
         if not self._importing and config.uses_own_code:
             self._importing = True
-            self._stack.enter_context(importing_from(self._roots))
+            self.enter_context(importing_from(self._roots))
         sections = {key: (getattr(config, key), 0) for key in ("model", "data")} | {"loss": (config.loss, 2)}
         for key, (section, takes) in sections.items():
             if isinstance(section, Target):
@@ -37,16 +38,8 @@ class Preflight:
         if (reference := config.trainer.init_from) and reference not in self.weights:
             self.weights[reference] = str(weights_file(reference, Path(config.runs_dir)).absolute())
 
-    def code(self) -> dict[str, Any]:
-        """Where the user's modules are, as in a run's run.json."""
-        files = imported_files(self._roots) if self._importing else {}
-        return {"roots": list(map(str, self._roots)), "files": {name: str(path) for name, path in files.items()}}
-
-
-@contextlib.contextmanager
-def preflight(roots: Sequence[Path]) -> Iterator[Preflight]:
-    with contextlib.ExitStack() as stack:
-        yield Preflight(roots, stack)
+    def code(self) -> Code:
+        return code_record(self._roots, imported_files(self._roots) if self._importing else {})
 
 
 @contextlib.contextmanager

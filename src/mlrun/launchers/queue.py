@@ -24,8 +24,7 @@ class Queue:
 
     def __init__(self) -> None:
         self.taken = time.time()
-        self.pending: dict[Path, tuple[Run, JobStatus]] = {}  # of the runs that have been observed
-        self.unknown: dict[Path, Submission] = {}  # of the queued runs whose jobs could not be asked about
+        self.messages: set[str] = set()  # about the runs that have been observed, for one who waits for them
         self._caches: defaultdict[str, dict[Any, Any]] = defaultdict(dict)
         self._cluster = functools.cache(lambda launcher: launcher.cluster())
 
@@ -52,7 +51,10 @@ class Queue:
         job = self.status(submission)
         if job is None:
             if run.status == "queued":
-                self.unknown[run.dir] = submission
+                cluster = submission.cluster or f"The {submission.launcher} launcher"
+                self.messages.add(
+                    f"{cluster} does not answer here, so a lost job will not show. Waiting by the folder."
+                )
             return run
         if job.state == "ended":
             # Read again, since the job may have ended well after the first reading.
@@ -60,8 +62,10 @@ class Queue:
             return amended(run, error=run.error or _cause(run.dir, submission)) if run.status == "lost" else run
         if submission.cancelled:
             return run
-        if job.state == "queued":
-            self.pending[run.dir] = run, job
+        if job.state == "queued" and job.requeued and run.step:
+            self.messages.add(f"{run.id} is back in the queue, and will go on from step {run.step:,}.")
+        if job.state == "queued" and job.reason:
+            self.messages.add(f"Waiting in the queue. {job.reason}")
         return amended(run, run.record.current_status(run.dir, job_is_live=True))
 
 

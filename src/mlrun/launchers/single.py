@@ -4,21 +4,23 @@ import dataclasses
 import logging
 import shutil
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from mlrun.config.schema import Config, Target
+from mlrun.config.schema import Config, Target, load_config
 from mlrun.errors import InputError
 from mlrun.experiment.changes import allowed_changes
 from mlrun.experiment.execute import Observer
 from mlrun.experiment.resume import resume_run, saved_config
+from mlrun.experiment.signals import StopRequest
 from mlrun.experiment.start import start_run
+from mlrun.launchers.attempt import JobObserver, attempt
 from mlrun.launchers.base import Launcher
-from mlrun.launchers.job import Resources
-from mlrun.launchers.preflight import preflight
+from mlrun.launchers.job import Job, Resources
+from mlrun.launchers.preflight import Preflight
 from mlrun.launchers.queue import Queue
-from mlrun.launchers.resources import record_names, resources_of
-from mlrun.launchers.run_job import RunJob
+from mlrun.launchers.resources import record_names, resources_of, with_threads
 from mlrun.launchers.snapshot import snapshot
 from mlrun.launchers.submissions import job_home, read_submission, submission_path
 from mlrun.launchers.submitting import submit
@@ -32,6 +34,32 @@ from mlrun.tasks.kinds import PORTABLE, kind_of
 log = logging.getLogger(__name__)
 
 Submitted = Callable[[Run], Run]  # given a run whose job is queued, it may wait for the job
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunJob(Job):
+    config: str | None  # the file as it was submitted, or None to go on under the run's own
+    roots: list[str]  # that the user's code is imported from
+    overrides: list[str]
+    completed_by: str | None  # the owner in the record of a run that had completed
+
+    def _config(self) -> Config:
+        return load_config(self.config or str(self.folder / "config.yaml"), self.overrides)[0]
+
+    def _train(self, stop: StopRequest) -> Run:
+        def train() -> Run:
+            observer = JobObserver(self.folder, stop, verbose=True)
+            if self.config is None:
+                return resume_run(self.folder, self.overrides, observer)
+            config = dataclasses.replace(self._config(), runs_dir=str(self.folder.parent), run_id=self.folder.name)
+            if not (self.folder / "run.json").exists():
+                config = with_threads(config, self.threads)
+            return start_run(config, list(map(Path, self.roots)), observer)
+
+        run = attempt(self.folder, train, stop)
+        if run.record.owner == self.completed_by:  # a refused change leaves the run as it was
+            return set_status(self.folder, "completed", run.error)
+        return run
 
 
 def for_one_run(config: Config, overrides: Sequence[str]) -> Config:
@@ -90,7 +118,7 @@ def _submit_new(config: Config, roots: Sequence[Path]) -> Run:
     home, begun, files = job_home(folder), (folder / "run.json").exists(), {}
     if not begun:
         require_vacant(folder, "run")
-        with preflight(roots) as checks:
+        with Preflight(roots) as checks:
             checks.check(config)
             launcher.check(resources_of(config, kind_of(config)), folder)
             if launcher.code_globs is not None:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mlrun.errors import MlrunError
@@ -27,10 +27,9 @@ def wait_for(look: Callable[[Queue], Sequence[str]]) -> Queue:
         if doubted or start - queue.taken > min(_LONGEST_PAUSE, 1 + (start - began) / 10):
             queue = Queue()
         statuses = set(look(queue))
-        for line in _news(queue):
-            if line not in told:
-                told.add(line)
-                log.info(line)
+        for line in sorted(queue.messages - told):
+            told.add(line)
+            log.info(line)
         if statuses & {"queued", "running"}:
             doubted = False
             time.sleep(max(0.3, 10 * (time.time() - start)))
@@ -39,17 +38,6 @@ def wait_for(look: Callable[[Queue], Sequence[str]]) -> Queue:
         else:
             doubted = True
             time.sleep(_SETTLING)
-
-
-def _news(queue: Queue) -> Iterator[str]:
-    for run, job in queue.pending.values():
-        if job.requeued and run.step:
-            yield f"{run.id} is back in the queue, and will go on from step {run.step:,}."
-        if job.reason:
-            yield f"Waiting in the queue. {job.reason}"
-    for submission in queue.unknown.values():
-        cluster = submission.cluster or f"The {submission.launcher} launcher"
-        yield f"{cluster} does not answer here, so a lost job will not show. Waiting by the folder, and asking again."
 
 
 def record_loss(run: Run) -> None:

@@ -18,9 +18,6 @@ class Checkpoints:
         self.folder = run_folder / "checkpoints"
         self.last, self.best = self.folder / "last.safetensors", self.folder / "best.safetensors"
 
-    def save(self, checkpoint: Checkpoint, keep: int) -> None:
-        self.save_all([checkpoint], keep)
-
     def save_all(self, checkpoints: Sequence[Checkpoint], keep: int) -> None:
         """Leaves the folder as saving each in turn would. They come in order of step.
 
@@ -43,7 +40,7 @@ class Checkpoints:
 
     def newest(self) -> Checkpoint | None:
         """The newest whole checkpoint, or None if none was ever saved. Changes nothing."""
-        others = [*self._earlier(), *[self.best] * self.best.exists()]
+        others = [path for path in (*self._earlier(), self.best) if path.exists()]
         if not self.last.exists() and not others:
             return None
         try:
@@ -86,18 +83,14 @@ class Checkpoints:
         return sorted(self.folder.glob("step-*.safetensors"), reverse=True)
 
     def _replace(self, path: Path, content: bytes, step: int) -> None:
-        self._retire(path, step)
+        """Keeps the old one as a fallback, unless it is of the same step, as after a signal within a validation."""
+        old = _step_in(path)
+        if old not in (-1, step) and not self._numbered(old).exists():
+            try:
+                os.link(path, self._numbered(old))  # so that `path` is never absent
+            except OSError:
+                path.rename(self._numbered(old))
         write_atomically(path, content)
-
-    def _retire(self, path: Path, successor: int) -> None:
-        """A step is saved twice where a signal cut its validation short. The first is then no fallback."""
-        step = _step_in(path)
-        if step in (-1, successor) or self._numbered(step).exists():
-            return
-        try:
-            os.link(path, self._numbered(step))  # so that `path` is never absent
-        except OSError:
-            path.rename(self._numbered(step))
 
     def _prune(self, newest: Checkpoint, keep: int) -> None:
         earlier = self._earlier()

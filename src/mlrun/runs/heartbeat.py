@@ -1,4 +1,4 @@
-"""One background thread that attends to every run that this process holds, however many they are."""
+"""One background thread that keeps the heartbeat of every run that this process holds, however many they are."""
 
 import os
 import threading

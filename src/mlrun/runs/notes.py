@@ -54,7 +54,7 @@ def keeping(writer: RunWriter) -> Iterator[None]:
 
     def keep(*notes: str) -> None:
         before = writer.record.notes
-        # A launcher may mark a run that has ended, and a late write would undo that.
+        # A launcher may set the status of a run that has ended, and a late write would undo that.
         if writer.record.status == "running" and (after := merged(before, notes)) != before:
             writer.update(notes=after)
 

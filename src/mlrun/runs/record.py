@@ -4,6 +4,7 @@ import contextlib
 import json
 import socket
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -147,6 +148,10 @@ class RunRecord:
     @property
     def engine_label(self) -> str:
         return engine_label(self.engine, self.simulated)
+
+
+def code_record(roots: Sequence[Path], files: Mapping[str, Path]) -> Code:
+    return Code(roots=list(map(str, roots)), files={name: str(path) for name, path in files.items()})
 
 
 def engine_label(name: str, simulated: bool) -> str:

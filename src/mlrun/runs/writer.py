@@ -104,7 +104,7 @@ class RunWriter:
         writer._signing = True  # until `claim`, since loading the data may take long
         lock.unsign()
         lock.sign()
-        HEARTBEAT.add(writer._sign)
+        HEARTBEAT.add(writer._beat)
         return writer
 
     def claim(self, **facts: Any) -> None:
@@ -133,7 +133,7 @@ class RunWriter:
                 self.record = self.record.updated(status="failed", error=f"Cannot finish {self.folder}: {cause}")
             else:
                 self.record = self.record.updated(**facts)
-        self._write_at = math.inf  # a launcher may now mark the run, and a heartbeat would undo that
+        self._write_at = math.inf  # a launcher may now set the run's status, and a heartbeat would undo that
         return Run(self.folder, self.record.status, RunRecord.of(json.loads(to_json(self.record.document()))))
 
     def require_ownership(self) -> None:
@@ -155,13 +155,7 @@ class RunWriter:
                 self._closed = True
                 self._lock.release()
 
-    def _sign(self) -> None:
-        with self._writing:
-            if self._signing:
-                self._lock.sign()
-
     def _stop_signing(self) -> None:
-        HEARTBEAT.remove(self._sign)
         with self._writing:
             if self._signing:
                 self._signing = False
@@ -187,6 +181,9 @@ class RunWriter:
 
     def _beat(self) -> None:
         with self._writing, contextlib.suppress(OSError):
+            if self._signing:
+                self._lock.sign()
+                return
             self._write_if_due()
             if not self._closed and (self.folder / _STOP).read_text(errors="replace") == self.record.owner:
                 self.on_stop()
@@ -199,9 +196,10 @@ def _terminate() -> None:
 
 def _publish(staging: Path, folder: Path, named: bool) -> Path:
     # The user's code may already have written to ${run:dir}.
-    for path in [] if not folder.is_dir() or (folder / "run.json").exists() else list(folder.iterdir()):
-        if not (staging / path.name).exists():
-            path.rename(staging / path.name)
+    if folder.is_dir() and not (folder / "run.json").exists():
+        for path in list(folder.iterdir()):
+            if not (staging / path.name).exists():
+                path.rename(staging / path.name)
     while True:
         try:
             return staging.rename(folder)  # fails where a run already has the name

@@ -1,1 +1,1 @@
-"""Internal: many runs from one config, on this machine or on Slurm. The sweep's folder is its only state."""
+"""Internal: many runs from one config, in local workers or as jobs. The sweep's folder is its only state."""

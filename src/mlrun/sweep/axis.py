@@ -4,7 +4,9 @@ import math
 import random
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
+
+from mlrun.settings import conforms
 
 Position = int | float
 CASES = "sweep.cases"
@@ -13,8 +15,8 @@ CASES = "sweep.cases"
 @dataclass(frozen=True)
 class Axis:
     key: str
-    kind: str  # choice: `values` are the choices; range: start, step and count; interval: the two ends
-    values: list[Any]
+    kind: Literal["choice", "range", "interval"]
+    values: list[Any]  # the choices; a range's start, step and count; or an interval's two ends
     log: bool = False
     place: str = ""  # where it was written
     folder: str = ""  # where its relative paths start
@@ -36,6 +38,18 @@ class Axis:
     def size(self) -> float:
         """How many different values there are."""
         return self.count or (self.values[1] - self.values[0] + 1 if self.is_whole else math.inf)
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether its values fit its kind, which those in a damaged file may not."""
+        values = self.values
+        if self.kind == "choice":
+            return bool(values) and (self.key != CASES or conforms(values, list[dict[str, Any]]))
+        if self.key == CASES or not conforms(values, list[float]):
+            return False
+        if self.kind == "range":
+            return len(values) == 3 and type(values[2]) is int and values[2] > 0
+        return len(values) == 2 and values[0] <= values[1] and (values[0] > 0 or not self.log)
 
     def value(self, position: Any) -> Any:
         if self.kind == "range":

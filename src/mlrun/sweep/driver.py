@@ -32,7 +32,7 @@ from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter, new_id, require_vacant, write_files
 from mlrun.settings import SettingError, build
 from mlrun.sweep.configs import launcher_of, runs_dir_of
-from mlrun.sweep.jobs import await_trials, submit_rest
+from mlrun.sweep.jobs import ResumedTrialJob, await_trials, submit_rest
 from mlrun.sweep.leaderboard import conclude, publish, republish
 from mlrun.sweep.local.machine import describe_shares, divide, find_gpus
 from mlrun.sweep.local.pool import Pool
@@ -43,7 +43,6 @@ from mlrun.sweep.relocation import following_project, names_data, with_data_at
 from mlrun.sweep.same_data import SameData
 from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
-from mlrun.sweep.trial_job import ResumedTrialJob
 from mlrun.tasks.assemble import assemble
 from mlrun.training.machine import count_cores
 
@@ -51,7 +50,7 @@ log = logging.getLogger(__name__)
 
 
 class SweepObserver:
-    """Shows a sweep as it goes. This one shows nothing."""
+    """Is told of a sweep's progress. This base class shows nothing."""
 
     def announce(self, state: SweepState, launch: str) -> None:
         pass
@@ -67,8 +66,8 @@ class Ending(NamedTuple):
     signal: int | None = None
 
 
-def rehearse(plan: Plan, first: Config) -> None:
-    """Finds what only the data can tell, where that runs none of the user's code and takes no device."""
+def check_first_trial(plan: Plan, first: Config) -> None:
+    """Assembles the first trial, where that runs none of the user's code and takes no device."""
     if not plan.has_queue and not first.uses_own_code and engine_keys(first)["name"] in ("auto", "numpy"):
         with quietly():
             monitor = assemble(first, Path(first.runs_dir)).loop_settings.monitor
@@ -84,7 +83,7 @@ def start_sweep(plan: Plan, first: Config, command: str, observer: SweepObserver
         return _continue(folder, lambda saved: _same_sweep(saved, plan, folder), observer, detach)
     require_vacant(folder, "sweep")
     _require_launchable(plan, folder, detach)
-    rehearse(plan, first)
+    check_first_trial(plan, first)
     facts = {
         "kind": "sweep",
         **record_names(first),
@@ -152,12 +151,12 @@ def _continue(folder: Path, change: Callable[[Plan], Plan], observer: SweepObser
 
 
 def _same_sweep(saved: Plan, plan: Plan, folder: Path) -> Plan:
-    def essence(each: Plan) -> Any:
+    def definition(each: Plan) -> Any:
         axes = [(axis.key, axis.kind, axis.values, axis.log) for axis in (*each.axes, *each.repeated)]
         trees = {name: {**frozen["tree"], "launcher": None} for name, frozen in each.compositions.items()}
         return axes, each.sampler, each.search, trees
 
-    if essence(saved) != essence(plan) or plan.points < saved.points:
+    if definition(saved) != definition(plan) or plan.points < saved.points:
         raise InputError(f"run_id: {folder} is a sweep with other settings. Choose another run_id.")
     return dataclasses.replace(saved, points=plan.points, launcher=plan.launcher)
 

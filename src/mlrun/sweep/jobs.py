@@ -1,25 +1,61 @@
-"""A sweep's trials as jobs of a launcher that has a queue: submitting them, and waiting for them."""
+"""A sweep's trials as jobs of a launcher that has a queue."""
 
 import logging
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
+from mlrun.config.schema import Config
+from mlrun.experiment.signals import StopRequest
 from mlrun.launchers.backlog import Backlog
 from mlrun.launchers.base import QueueFull
+from mlrun.launchers.job import Job
 from mlrun.launchers.queue import Queue
+from mlrun.launchers.single import RunJob
 from mlrun.launchers.submitting import submit
 from mlrun.launchers.waiting import record_loss, wait_for
-from mlrun.runs.record import has_record
-from mlrun.runs.run import set_status
-from mlrun.sweep.configs import launcher_of
-from mlrun.sweep.plan import trial_name
+from mlrun.runs.record import LIVE, has_record
+from mlrun.runs.run import Run, set_status
+from mlrun.sweep.configs import config_at, launcher_of
+from mlrun.sweep.leaderboard import conclude, republish
+from mlrun.sweep.plan import read_plan, trial_name, trial_number
 from mlrun.sweep.state import SweepState
-from mlrun.sweep.trial_job import TrialJob
+from mlrun.sweep.trial import Trials
 
 log = logging.getLogger(__name__)
 
 SEARCH_PARALLEL = 4  # TPE learns only from trials that have ended, so by default few run at once
 _SECONDS_BETWEEN_SUBMISSIONS = 30  # while the user's other jobs fill the queue
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialJob(Job):
+    _in_sweep: ClassVar = True
+
+    def _config(self) -> Config:
+        plan = read_plan(self.folder.parent)
+        return config_at(plan, tuple(axis.extremes()[0] for axis in plan.axes), 0)
+
+    def _train(self, stop: StopRequest) -> Run:
+        state, number = SweepState(self.folder.parent), trial_number(self.folder.name)
+        if state.point(number // state.plan.repeats) is None:
+            state.refresh()
+        return Trials(state).run(number, self.threads, stop)
+
+    def _conclude(self) -> None:
+        """The last job to end writes the leaderboard, since no driver need be left."""
+        state = SweepState(self.folder.parent)
+        # From the end, where a trial that has yet to run is soonest found.
+        if not any(state.run(number).status in LIVE for number in reversed(range(state.plan.trials))):
+            conclude(state.refresh())
+
+
+class ResumedTrialJob(RunJob):
+    """Of a trial that is resumed by its own folder."""
+
+    def _conclude(self) -> None:
+        republish(self.folder)
 
 
 def submit_rest(state: SweepState) -> str:

@@ -4,6 +4,7 @@ A point is one position on each searched axis. It is trained once for each repea
 those runs is a trial: trial `n` is repeat `n % repeats` of point `n // repeats`.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -12,38 +13,58 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Final, Literal
 
+from typing_extensions import TypedDict
+
+from mlrun.config.launching import MAX_TRIALS
 from mlrun.config.options import option_class
 from mlrun.errors import InputError
 from mlrun.files import read_regular
 from mlrun.launchers import Resources
+from mlrun.runs.record import Code
+from mlrun.settings import Count, Index, conforms, validated
 from mlrun.sweep.axis import Axis, Position
-from mlrun.sweep.plan_form import is_sound
 
 Point = tuple[Position, ...]
-FORMAT = 2
+FORMAT: Final = 2
+
+
+class Tuning(TypedDict):
+    """Of the sampler and the pruner."""
+
+    pruner: Literal["median", "halving"] | None
+    seed: Index
+    startup_trials: Index
+    warmup_validations: Count
+    reduction_factor: Count
+
+
+class _Composition(TypedDict):
+    tree: dict[str, Any]
+    origins: dict[str, list[str | bool | None]]
+    picked: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Plan:
     axes: list[Axis]
     repeated: list[Axis]
-    points: int
-    sampler: str
-    search: dict[str, Any]  # the pruner, the seed and their tuning
+    points: Count
+    sampler: Literal["grid", "random", "tpe"]
+    search: Tuning
     launcher: dict[str, Any]
     picks: list[str]  # the swept keys that choose config files
     compositions: dict[str, Any]  # the config for each combination of those, so that no file is read again
     directory: str  # the working directory
-    weights: dict[str, str] = dataclasses.field(default_factory=dict)  # the file that each `init_from` meant
-    layout: Resources = dataclasses.field(default_factory=Resources)  # what a trial needs of the machine
-    code: dict[str, Any] = dataclasses.field(default_factory=dict)  # roots and files, as in a run's run.json
+    weights: dict[str, str]  # the file that each `init_from` meant
+    layout: Resources  # of a trial
+    code: Code
     stack: bool = False  # whether the local launcher may train several trials as one model
     monitor: str | None = None  # given to every trial, where their losses are not comparable
     needs_validation: bool = False  # whether a trial that would be ranked by its training loss is refused
     moved: bool = False  # whether the paths differ from those that its first trials recorded
-    format: int = 1  # in 1, nothing made sure that the trials are ranked by a score that they share
+    format: Literal[1, 2] = 1  # in 1, nothing made sure that the trials are ranked by a score that they share
 
     @functools.cached_property
     def repeats(self) -> int:
@@ -89,15 +110,20 @@ class Plan:
 
 
 def read_plan(folder: Path) -> Plan:
+    """Checks all that readers take for granted, so that one damaged sweep cannot break a listing."""
     path = folder / "plan.json"
-    try:
-        saved = json.loads(read_regular(path))
-        if not is_sound(saved):
-            raise ValueError
-        saved["layout"] = Resources(**saved["layout"])
-        return Plan(**saved | {key: [Axis(**axis) for axis in saved[key]] for key in ("axes", "repeated")})
-    except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
-        raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
+    with contextlib.suppress(OSError, ValueError, OverflowError, RecursionError):
+        plan: Plan = validated(Plan, json.loads(read_regular(path)), strict=False)
+        gridded = [*plan.repeated, *plan.axes] if plan.sampler == "grid" else plan.repeated
+        if (
+            all(axis.is_valid for axis in (*plan.axes, *plan.repeated))
+            and size_of(gridded) < math.inf
+            and plan.trials <= MAX_TRIALS
+            and isinstance(plan.launcher.get("name"), str)
+            and conforms(plan.compositions, dict[str, _Composition])
+        ):
+            return plan
+    raise InputError(f"{path} is missing or damaged. Restore it from a copy.")
 
 
 def trial_name(number: int) -> str:

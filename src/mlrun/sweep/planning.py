@@ -19,12 +19,13 @@ from mlrun.config.user_code import roots_for
 from mlrun.data.holdout import DataSettings
 from mlrun.errors import InputError
 from mlrun.launchers import Resources
-from mlrun.launchers.preflight import Preflight, preflight
+from mlrun.launchers.preflight import Preflight
 from mlrun.launchers.resources import resources_of
-from mlrun.settings import Origin, SettingError, build, check, origin_of
+from mlrun.runs.record import Code
+from mlrun.settings import Origin, SettingError, build, check, origin_of, validated
 from mlrun.sweep.axis import CASES, Axis
 from mlrun.sweep.configs import config_at, name_of, overrides_at
-from mlrun.sweep.plan import FORMAT, Plan, Point, as_arguments, size_of, trial_name
+from mlrun.sweep.plan import FORMAT, Plan, Point, Tuning, as_arguments, size_of, trial_name
 from mlrun.sweep.ranking import no_validation, shared_monitor
 from mlrun.sweep.spaces import flatten, read_space
 from mlrun.tasks.kinds import kind_of, trains_on_rollouts
@@ -44,9 +45,9 @@ def make_plan(conf: str | None, arguments: Sequence[str]) -> tuple[Plan, Config]
     section = check(dict[str, Any] | None, base.tree.get("sweep"), "sweep", base.origins) or {}
     settings = build(SweepSettings, {k: v for k, v in section.items() if v is not None}, "sweep", base.origins)
     axes = _all_axes(settings, base, typed, fixed)
-    searched, repeated = ([axis for axis in axes if (axis.key in REPEATED) == flag] for flag in (False, True))
+    searched = [axis for axis in axes if axis.key not in REPEATED]
+    repeated = [axis for axis in axes if axis.key in REPEATED]
     sampler, points = _sampling(settings, searched, repeated)
-    tuning = ("seed", "startup_trials", "warmup_validations", "reduction_factor")
     pruner = None if settings.pruner == "none" else settings.pruner
     _refuse_unused(settings, sampler, pruner)
     if (pruner or sampler == "tpe") and not importlib.util.find_spec("optuna"):
@@ -59,16 +60,19 @@ def make_plan(conf: str | None, arguments: Sequence[str]) -> tuple[Plan, Config]
         repeated=repeated,
         points=points,
         sampler=sampler,
-        search={"pruner": pruner, **{key: getattr(settings, key) for key in tuning}},
+        search=validated(Tuning, vars(settings) | {"pruner": pruner}),
         launcher={},
         picks=[key for axis in axes for key in axis.keys if picks_a_file(key, search)],
         compositions={},
         directory=str(Path.cwd()),
+        weights={},
+        layout=Resources(),
+        code=Code(roots=[], files={}),
         stack=bool(settings.stack),
         format=FORMAT,
     )
-    with preflight(roots_for(search.own)) as checks:
-        return _validated(plan, conf, fixed, checks)
+    with Preflight(roots_for(search.own)) as checks:
+        return _with_checked_trials(plan, conf, fixed, checks)
 
 
 def _refuse_unused(settings: SweepSettings, sampler: str, pruner: str | None) -> None:
@@ -130,7 +134,7 @@ def _all_axes(settings: SweepSettings, base: Composition, typed: list[Axis], fix
     return list(axes.values())
 
 
-def _sampling(settings: SweepSettings, searched: list[Axis], repeated: list[Axis]) -> tuple[str, int]:
+def _sampling(settings: SweepSettings, searched: list[Axis], repeated: list[Axis]) -> tuple[Any, int]:
     """The sampler, and the number of points."""
     for axis in repeated:
         if not axis.count:
@@ -163,7 +167,7 @@ def require_size(points: int, searched: list[Axis], repeated: list[Axis]) -> Non
         )
 
 
-def _validated(plan: Plan, conf: str | None, fixed: list[Override], checks: Preflight) -> tuple[Plan, Config]:
+def _with_checked_trials(plan: Plan, conf: str | None, fixed: list[Override], checks: Preflight) -> tuple[Plan, Config]:
     first, needs = None, set[Resources]()
     unlike: dict[str, Config] = {}  # one config for each way of scoring
     if plan.sampler == "random":  # more trials may be asked for later, when the files have changed
@@ -244,5 +248,6 @@ def _corners(plan: Plan, only_picks: bool = False) -> Iterator[Point]:
     for start in itertools.product(*options):
         yield start
         for index, axis in enumerate(plan.axes):
-            for position in () if picking[index] or only_picks else axis.extremes()[1:]:
-                yield (*start[:index], position, *start[index + 1 :])
+            if not picking[index] and not only_picks:
+                for position in axis.extremes()[1:]:
+                    yield (*start[:index], position, *start[index + 1 :])

@@ -1,4 +1,4 @@
-"""Whether a run or a sweep may be deleted, going by its folder and by Slurm's queue."""
+"""Whether a run or a sweep may be deleted, going by its folder and by its launcher."""
 
 import os
 from pathlib import Path

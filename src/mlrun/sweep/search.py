@@ -102,7 +102,7 @@ def _distribution(axis: Axis) -> BaseDistribution:
 
 
 class Pruner:
-    """Judges the first repeat of each point against those of the others, so that like is compared with like."""
+    """Compares the first repeat of each point with those of the others, which have the same seed and fold."""
 
     def __init__(self, state: SweepState) -> None:
         search = state.plan.search
@@ -116,11 +116,11 @@ class Pruner:
         self._open: dict[int, tuple[optuna.Trial, int]] = {}  # with how many values each has reported
         self._closed: set[int] = set()
 
-    def should_prune(self, number: int, look_around: bool = True) -> bool:
-        """Called once the trial has logged a validation. To `look_around` is to read the others' logs again."""
-        if look_around:
+    def should_prune(self, number: int, refresh: bool = True) -> bool:
+        """Called once the trial has logged a validation. With `refresh`, the others' logs are read again."""
+        if refresh:
             self._catch_up(number)
-        return self._report(number, judge=True)
+        return self._report(number, decide=True)
 
     def _catch_up(self, number: int) -> None:
         state = self._state
@@ -137,12 +137,12 @@ class Pruner:
                 self._study.tell(self._open.pop(other)[0], value, TrialState.COMPLETE if whole else TrialState.PRUNED)
                 self._closed.add(other)
 
-    def _report(self, number: int, judge: bool = False) -> bool:
+    def _report(self, number: int, decide: bool = False) -> bool:
         trial, reported = self._open.get(number) or (self._study.ask(), 0)
-        curve, verdict = losses(self._state, number), False
+        curve, prune = losses(self._state, number), False
         for count in range(reported + 1, len(curve) + 1):
             trial.report(curve[count - 1], count)
-            if self._halving or (judge and count == len(curve)):  # asking is what enters a trial in a rung
-                verdict = trial.should_prune()
+            if self._halving or (decide and count == len(curve)):  # asking is what enters a trial in a rung
+                prune = trial.should_prune()
         self._open[number] = trial, max(reported, len(curve))
-        return verdict
+        return prune

@@ -37,8 +37,8 @@ if TYPE_CHECKING:
 class Trials:
     def __init__(self, state: SweepState) -> None:
         self.state, self._plan = state, state.plan
-        self._judged: tuple[int, int] | None = None  # the last trial, and its step
-        self._condemned: set[int] = set()  # pruned here, though their records may not say so yet
+        self._last_checked: tuple[int, int] | None = None  # the last trial, and its step
+        self._pruned: set[int] = set()  # pruned here, though their records may not say so yet
 
     def point(self, number: int) -> Point:
         """The trial's point. A search that has not reached it chooses it now, from what the state holds."""
@@ -61,18 +61,18 @@ class Trials:
         def train() -> Run:
             if run := self.settled(number):
                 return run
-            judge = TrialObserver(self, number, stop)
+            observer = TrialObserver(self, number, stop)
             if (folder / "run.json").exists():  # under its own config, which keeps the thread count that it had
-                return judge.verdict(continue_run(folder, self.moved_config(number), judge))
+                return observer.finish(continue_run(folder, self.moved_config(number), observer))
             config = self.config(number, threads)
-            return judge.verdict(on_every_rank(lambda: config, lambda: begin(config, judge)))
+            return observer.finish(on_every_rank(lambda: config, lambda: begin(config, observer)))
 
-        def begin(config: Config, judge: TrialObserver) -> Run:
+        def begin(config: Config, observer: TrialObserver) -> Run:
             if not is_vacant(folder):
                 raise InputError(f"{folder} has lost its run.json. Restore it, or remove the folder to train it again.")
             roots = self.roots
             with importing_from(roots if config.uses_own_code else []):
-                return begin_run(self.assemble(number, config), folder, roots, judge)
+                return begin_run(self.assemble(number, config), folder, roots, observer)
 
         return attempt(folder, train, stop)
 
@@ -92,13 +92,13 @@ class Trials:
     def should_prune(self, number: int, step: int) -> bool:
         if number % self._plan.repeats:
             return self._follows_pruned(number)
-        # A stack's trials are judged one after another at one step, and one look at the other workers serves all.
-        follows = self._judged is not None and self._judged[0] < number and self._judged[1] == step
+        # A stack's trials are checked one after another at one step, and one look at the other workers serves all.
+        follows = self._last_checked is not None and self._last_checked[0] < number and self._last_checked[1] == step
         in_stack = follows and number in self.state.trials[number].stack
-        self._judged = number, step
-        if verdict := self._pruner.should_prune(number, look_around=not in_stack):
-            self._condemned.add(number)
-        return verdict
+        self._last_checked = number, step
+        if prune := self._pruner.should_prune(number, refresh=not in_stack):
+            self._pruned.add(number)
+        return prune
 
     @property
     def roots(self) -> list[Path]:
@@ -111,7 +111,7 @@ class Trials:
         first = number - number % self._plan.repeats
         if first == number or not self._plan.search["pruner"]:
             return False
-        return first in self._condemned or self.state.run(first).status == "pruned"
+        return first in self._pruned or self.state.run(first).status == "pruned"
 
     @functools.cached_property
     def _sampler(self) -> "Sampler":
@@ -127,28 +127,31 @@ class Trials:
 
 
 class TrialObserver(JobObserver):
+    """Stops a trial that the pruner rejects."""
+
     def __init__(self, trials: Trials, number: int, stop: StopRequest) -> None:
         plan = trials.state.plan
         super().__init__(trials.state.trial_folder(number), stop, verbose=plan.has_queue)
         self._trials, self._number = trials, number
         self._prunes = bool(plan.search["pruner"])
         self._pruned = False
-        # A resume may repeat validations. Their verdicts stand, whatever has become known of other trials since.
+        # A resume may repeat validations. The pruner's decisions stand, whatever other trials have done since.
         earlier = read_records(self._folder) if self._prunes else ()
-        self._judged_until = max((record["step"] for record in earlier if record.get("split") == "val"), default=0)
+        self._checked_until = max((record["step"] for record in earlier if record.get("split") == "val"), default=0)
 
-    def verdict(self, run: Run) -> Run:
+    def finish(self, run: Run) -> Run:
+        """Records the run as pruned, if that is why it stopped."""
         if not self._pruned or run.status != "interrupted":
             return run
         run = set_status(run.dir, "pruned")
-        self._sentence(run.step).unlink(missing_ok=True)
+        self._prune_marker(run.step).unlink(missing_ok=True)
         return run
 
     @contextlib.contextmanager
     def watching(self, loop: Loop) -> Iterator[Listener]:
         if self._prunes and not (loop.settings.monitor or "").startswith("val/"):
             raise SettingError("sweep.pruner", "needs a validation split. Set data.val_fraction, or drop the pruner.")
-        if self._prunes and self._sentence(loop.progress.step).exists():
+        if self._prunes and self._prune_marker(loop.progress.step).exists():
             self._prune(loop)
         with super().watching(loop) as listener:
             yield listener
@@ -158,17 +161,17 @@ class TrialObserver(JobObserver):
         step = record["step"]
         if not self._prunes or record["split"] != "val" or step >= loop.total_steps:
             return
-        if self._sentence(step).exists() or (
-            step > self._judged_until and self._trials.should_prune(self._number, step)
+        if self._prune_marker(step).exists() or (
+            step > self._checked_until and self._trials.should_prune(self._number, step)
         ):
             self._prune(loop)
 
     def _prune(self, loop: Loop) -> None:
         with contextlib.suppress(OSError):  # the save that follows meets the same trouble, and reports it
-            self._sentence(loop.progress.step).touch()
+            self._prune_marker(loop.progress.step).touch()
         self._pruned = True
         loop.request_stop()
 
-    def _sentence(self, step: int) -> Path:
-        """Exists until the record says pruned, so that a kill just after the save does not reprieve the trial."""
+    def _prune_marker(self, step: int) -> Path:
+        """Exists until the record says pruned, so that a kill just after the save does not undo the pruning."""
         return self._folder / f".pruned-at-{step}"

@@ -24,14 +24,14 @@ Scored = Sequence[tuple[Microbatch, Arrays]]
 
 
 class Stack:
-    """A seat without a Loop is computed and thrown away, so that the others keep their places and their rounding.
+    """A slot without a Loop is computed and thrown away, so that the others keep their positions and their rounding.
 
     It is done as soon as any Loop is, or at the end of the span that reaches step `until`.
     """
 
-    def __init__(self, seats: Sequence[StepLoop | None], until: float = math.inf) -> None:
-        self._size, self._until = len(seats), until
-        self._loops = {seat: loop for seat, loop in enumerate(seats) if loop}
+    def __init__(self, slots: Sequence[StepLoop | None], until: float = math.inf) -> None:
+        self._size, self._until = len(slots), until
+        self._loops = {slot: loop for slot, loop in enumerate(slots) if loop}
         self._span: _Span | None = None
 
     @property
@@ -50,7 +50,7 @@ class Stack:
         if not self._span:
             # After a kill some checkpoints are newer than others. Those trials wait for the rest to catch up.
             first = self._step
-            level = {seat: loop for seat, loop in self._loops.items() if loop.progress.step == first}
+            level = {slot: loop for slot, loop in self._loops.items() if loop.progress.step == first}
             ahead = (loop.progress.step for loop in self._loops.values() if loop.progress.step > first)
             lead = next(iter(level.values()))
             end = min(lead.next_event(first), first + _SPAN - first % lead.steps_per_epoch % _SPAN, *ahead)
@@ -72,27 +72,27 @@ class Stack:
 
     def after_validation(self, scored: Iterable[tuple[Microbatch, Arrays]]) -> None:
         loops, remaining = self._validating(), iter(scored)
-        scores = {seat: Scores(loop.feed.accumulator()) for seat, loop in loops.items()}
+        scores = {slot: Scores(loop.feed.accumulator()) for slot, loop in loops.items()}
         while part := list(itertools.islice(remaining, _SPAN)):
-            for seat, batch, outputs in _by_seat(part, loops):
-                with _alone(loops[seat]):
-                    scores[seat].add(batch, outputs)
-        for seat, loop in self._validating().items():
+            for slot, batch, outputs in _by_slot(part, loops):
+                with _alone(loops[slot]):
+                    scores[slot].add(batch, outputs)
+        for slot, loop in self._validating().items():
             with _alone(loop):
-                loop.validated(scores[seat].values())
+                loop.validated(scores[slot].values())
 
     def save(self, state: State) -> None:
-        for seat, loop in self._loops.items():
+        for slot, loop in self._loops.items():
             if loop.save_due:
                 with _alone(loop):
-                    loop.save(seat_of(state, seat))
+                    loop.save(slot_of(state, slot))
 
     @property
     def _step(self) -> int:
         return min(loop.progress.step for loop in self._loops.values())
 
     def _validating(self) -> dict[int, StepLoop]:
-        return {seat: loop for seat, loop in self._loops.items() if loop.validation_due and not loop.failure}
+        return {slot: loop for slot, loop in self._loops.items() if loop.validation_due and not loop.failure}
 
 
 class _Span:
@@ -104,8 +104,8 @@ class _Span:
         self._readers, self._places = _distinct(loops, size, _seed)
         self._scored: list[tuple[Microbatch, Arrays]] = []
         self._reports: Arrays = {}
-        pacers, places = _distinct(loops, size, lambda loop: loop.pace)
-        values = [[loop.hyperparameters(step) for loop in pacers] for step in steps]
+        distinct, places = _distinct(loops, size, lambda loop: loop.hyperparameter_key)
+        values = [[loop.hyperparameters(step) for loop in distinct] for step in steps]
         self._hyper = {
             name: np.array([[each[name] for each in row] for row in values])[:, places] for name in values[0][0]
         }
@@ -125,16 +125,16 @@ class _Span:
             self._scored.append((batch._replace(arrays=targets), outputs))
         finite = outcome.reports["finite"]
         if not finite.all():
-            for seat in np.flatnonzero(self._active & ~finite).tolist():
-                self._loops.pop(seat).diverge(step.number + 1)
+            for slot in np.flatnonzero(self._active & ~finite).tolist():
+                self._loops.pop(slot).diverge(step.number + 1)
             self._active = self._active & finite
 
     def report(self) -> None:
-        for seat, batch, outputs in _by_seat(self._scored, self._loops):
-            with _alone(self._loops[seat]):
-                reports = {name: values[seat] for name, values in self._reports.items()}
-                rate = float(self._hyper["hyper/lr"][-1, seat])
-                self._loops[seat].count(self._taken, [(batch, outputs)], rate, reports)
+        for slot, batch, outputs in _by_slot(self._scored, self._loops):
+            with _alone(self._loops[slot]):
+                reports = {name: values[slot] for name, values in self._reports.items()}
+                rate = float(self._hyper["hyper/lr"][-1, slot])
+                self._loops[slot].count(self._taken, [(batch, outputs)], rate, reports)
 
     def _step(self, step: int) -> Step:
         draws = zip(*(loop.feed.draw(step).microbatches for loop in self._readers), strict=True)
@@ -146,9 +146,9 @@ def stack_states(states: Sequence[State]) -> State:
     return {name: np.array([state[name] for state in states]) for name in states[0]}
 
 
-def seat_of(state: State, seat: int) -> State:
+def slot_of(state: State, slot: int) -> State:
     """A copy, since a view would keep all the trials' arrays in memory."""
-    return {name: array[seat, ...].copy() for name, array in state.items()}
+    return {name: array[slot, ...].copy() for name, array in state.items()}
 
 
 def _seed(loop: StepLoop) -> int:
@@ -160,11 +160,11 @@ def _seed(loop: StepLoop) -> int:
 def _distinct(
     loops: dict[int, StepLoop], size: int, key: Callable[[StepLoop], Any]
 ) -> tuple[list[StepLoop], np.ndarray]:
-    """One Loop for each value of `key`, and which of them stands for each seat."""
+    """One Loop for each value of `key`, and which of them stands for each slot."""
     found: dict[Hashable, tuple[int, StepLoop]] = {}
     places = np.zeros(size, int)
-    for seat, loop in loops.items():
-        places[seat] = found.setdefault(key(loop), (len(found), loop))[0]
+    for slot, loop in loops.items():
+        places[slot] = found.setdefault(key(loop), (len(found), loop))[0]
     return [loop for _, loop in found.values()], places
 
 
@@ -173,8 +173,8 @@ def _stacked(batches: Sequence[Microbatch], places: np.ndarray) -> Microbatch:
     return batches[0]._replace(arrays=arrays)
 
 
-def _by_seat(scored: Scored, seats: Iterable[int]) -> Iterator[tuple[int, Microbatch, Arrays]]:
-    """For each seat, the real rows of all the microbatches as one, with the targets and what the Loop reads."""
+def _by_slot(scored: Scored, slots: Iterable[int]) -> Iterator[tuple[int, Microbatch, Arrays]]:
+    """For each slot, the real rows of all the microbatches as one, with the targets and what the Loop reads."""
 
     def joined(parts: Sequence[Arrays], kinds: tuple[str, ...]) -> Arrays:
         return {
@@ -188,9 +188,9 @@ def _by_seat(scored: Scored, seats: Iterable[int]) -> Iterator[tuple[int, Microb
     targets = joined([batch.arrays for batch, _ in scored], ("y", "w"))
     outputs = joined([each for _, each in scored], ("term", "count", "prediction"))
     real, key = sum(batch.real for batch, _ in scored), scored[0][0].key
-    for seat in seats:
-        own_targets, own = ({name: array[seat] for name, array in each.items()} for each in (targets, outputs))
-        yield seat, Microbatch(own_targets, real, key), own
+    for slot in slots:
+        own_targets, own = ({name: array[slot] for name, array in each.items()} for each in (targets, outputs))
+        yield slot, Microbatch(own_targets, real, key), own
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ class StepLoop(Loop):
             self._epoch.restore(checkpoint.record["epoch"], arrays)
 
     @property
-    def pace(self) -> Hashable:
+    def hyperparameter_key(self) -> Hashable:
         """Equal for Loops whose hyperparameters are, until the next validation."""
         feed, trainer = self.feed, self.settings.trainer
         extras = trainer.clip_norm, trainer.clip_value, trainer.ema_decay

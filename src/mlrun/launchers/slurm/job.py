@@ -16,9 +16,10 @@ from pathlib import Path
 from submitit.helpers import DelayedSubmission
 
 from mlrun.errors import MlrunError
+from mlrun.experiment.signals import catching_signals
 from mlrun.files import read_regular, write_json
 from mlrun.launchers.backlog import Backlog
-from mlrun.launchers.job import Job
+from mlrun.launchers.job import decode_job
 from mlrun.launchers.slurm import commands
 from mlrun.launchers.submissions import is_cancelled, read_submission, write_submission
 from mlrun.runs.run import Run, set_status
@@ -26,40 +27,39 @@ from mlrun.runs.run import Run, set_status
 
 @dataclass(frozen=True)
 class SlurmJob:
-    job: Job
+    encoded: str
     max_requeues: int
-    earlier_restarts: int = 0  # those that it spent on other trials
 
     def __call__(self) -> None:
         # submitit's handlers would requeue without saving, and they ignore the TERM that pre-emption sends.
-        # `Job.run` replaces the others.
-        signal.signal(signal.SIGCONT, signal.SIG_DFL)
-        logging.getLogger("submitit").setLevel(logging.WARNING)
-        logging.getLogger("submitit").propagate = False
-        current = self
-        if self.job._in_sweep and self._assignment.exists():
-            name, restarts = json.loads(read_regular(self._assignment))
-            job = dataclasses.replace(self.job, folder=self.job.folder.with_name(name))
-            current = SlurmJob(job, self.max_requeues, restarts)
-        current.job.run(current._on_end)
+        with catching_signals() as stop:
+            signal.signal(signal.SIGCONT, signal.SIG_DFL)
+            logging.getLogger("submitit").setLevel(logging.WARNING)
+            logging.getLogger("submitit").propagate = False
+            job, earlier_restarts = decode_job(self.encoded), 0  # those that it spent on other trials
+            if job._in_sweep and _assignment(job.folder).exists():
+                name, earlier_restarts = json.loads(read_regular(_assignment(job.folder)))
+                job = dataclasses.replace(job, folder=job.folder.with_name(name))
+
+            def on_end(run: Run) -> None:
+                if run.status == "interrupted":
+                    self._requeue(run, run.record.signal or stop.number, _restarts() - earlier_restarts)
+                elif job._in_sweep and run.status in ("completed", "pruned", "failed"):
+                    with contextlib.suppress(OSError, MlrunError):  # `mlrun resume` submits what is left
+                        self._take_another(run.dir)
+
+            job.run(stop, on_end)
 
     def checkpoint(self) -> DelayedSubmission:
         """For a signal that comes before `__call__`, when there is nothing to save: submitit requeues."""
         return DelayedSubmission(self)
 
-    def _on_end(self, run: Run, received: int | None) -> None:
-        if run.status == "interrupted":
-            self._requeue(run, received)
-        elif self.job._in_sweep and run.status in ("completed", "pruned", "failed"):
-            with contextlib.suppress(OSError, MlrunError):  # `mlrun resume` submits what is left
-                self._take_another(run.dir)
-
-    def _requeue(self, run: Run, received: int | None) -> None:
+    def _requeue(self, run: Run, received: int | None, requeues: int) -> None:
         print(f"Saved at step {run.step:,} on signal {received}.", flush=True)
         job = commands.own_job()
         if is_cancelled(run.dir) or received == signal.SIGINT or not commands.is_running(job):
             return
-        if _restarts() - self.earlier_restarts >= self.max_requeues:
+        if requeues >= self.max_requeues:
             set_status(run.dir, "interrupted", f"The job has used its launcher.max_requeues of {self.max_requeues}.")
             return
         set_status(run.dir, "queued")
@@ -73,17 +73,17 @@ class SlurmJob:
             return
         if (name := next(filter(backlog.take, backlog.names()), None)) is None:
             return
-        write_json(self._assignment, [name, _restarts() + 1])
+        write_json(_assignment(ended), [name, _restarts() + 1])
         write_submission(ended.with_name(name), submission._replace(submitted=time.time()))
         write_submission(ended, submission._replace(cancelled=True))  # the job is no longer that trial's
         print(f"Requeueing job {submission.job} for {name}.", flush=True)
         if not commands.requeue(submission.job):
             backlog.add(name)
 
-    @property
-    def _assignment(self) -> Path:
-        """The file that names the trial which this job has taken, and its count of restarts as it begins that."""
-        return Backlog(self.job.folder.parent).folder / f"job-{commands.own_job()}.json"
+
+def _assignment(trial: Path) -> Path:
+    """The file that names the trial which this job has taken, and its count of restarts as it begins that."""
+    return Backlog(trial.parent).folder / f"job-{commands.own_job()}.json"
 
 
 def _restarts() -> int:

@@ -126,7 +126,7 @@ class Slurm(SlurmSettings, Launcher):
         executor = submitit.SlurmExecutor(jobs[0].log.parent, max_num_timeout=self.max_requeues, python=python)
         parameters = _parameters(self, jobs[0], after) | {"array_parallelism": parallel}
         executor.update_parameters(**parameters)
-        wrapped = [SlurmJob(dataclasses.replace(job, threads=self.cpus), self.max_requeues) for job in jobs]
+        wrapped = [SlurmJob(dataclasses.replace(job, threads=self.cpus).encode(), self.max_requeues) for job in jobs]
         # submitit repeats sbatch's reason on stderr.
         with _only_site_defaults(parameters), contextlib.redirect_stderr(io.StringIO()):
             return [each.job_id for each in executor.submit_array(wrapped)]

@@ -18,8 +18,8 @@ from mlrun.experiment.signals import StopRequest
 from mlrun.runs.notes import RELAYED
 from mlrun.runs.record import FINISHED
 from mlrun.runs.run import set_status
-from mlrun.sweep.local.agenda import Agenda, Order
 from mlrun.sweep.local.machine import Share
+from mlrun.sweep.local.scheduling import Assignment, Scheduler
 from mlrun.sweep.plan import trial_name
 from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
@@ -32,10 +32,10 @@ _LOOK_SECONDS = 0.5
 class _Worker:
     def __init__(self, state: SweepState, share: Share) -> None:
         self.share = share
-        self.holds: list[int] = []  # the trials of its order that have not ended
+        self.trials: list[int] = []  # the trials of its assignment that have not ended
         self.at, self.alone = -1, True  # the trial that it is working on, unless as the first of a stack
         self.read_at = 0.0  # when those trials' records were last read
-        self.unfit = False  # a failure may have left it so, as a CUDA error does
+        self.needs_restart = False  # a failure may leave it unusable, as a CUDA error does
         self.pipe, theirs = Pipe()
         arguments = map(str, (state.folder, theirs.fileno(), share.threads))
         # -P, so that a file such as random.py in the working directory is not taken for the library.
@@ -66,22 +66,22 @@ class Pool:
         self._busy: list[_Worker] = []
         self._said: set[str] = set()
         self._deaths: Counter[int] = Counter()  # of workers, while each trial was in a stack
-        self._agenda = Agenda(state, numbers, len(shares))
+        self._scheduler = Scheduler(state, numbers, len(shares))
         self._show_as("queued", numbers)
 
     def run(self, show: Callable[[], None]) -> None:
-        waiting, stopping = self._agenda, False
+        waiting, stopping = self._scheduler, False
         try:
             while self._busy or (waiting and not self._stop.number):
                 while waiting and (self._idle or self._vacant) and not self._stop.number:
-                    self._hand_out(waiting.pop())
+                    self._assign(waiting.pop())
                 if self._stop.number and not stopping:
                     stopping = True
                     for worker in self._busy:
                         worker.process.terminate()
                 wait([worker.pipe for worker in self._busy], timeout=_LOOK_SECONDS)
                 for worker in list(self._busy):
-                    self._hear(worker)
+                    self._poll(worker)
                 show()
         except KeyboardInterrupt:  # the second one, which does not wait for a save
             for worker in self._busy:
@@ -92,81 +92,81 @@ class Pool:
             for worker in (*self._idle, *self._busy):
                 worker.end()
 
-    def _hand_out(self, order: Order) -> None:
-        self._trials.point(order.trials[0])
+    def _assign(self, assignment: Assignment) -> None:
+        self._trials.point(assignment.trials[0])
         worker = self._idle.pop() if self._idle else _Worker(self._state, self._vacant.pop())
-        if worker.process.poll() is not None and worker.at >= 0:  # it died between orders
+        if worker.process.poll() is not None and worker.at >= 0:  # it died between assignments
             worker.end()
             worker = _Worker(self._state, worker.share)
-        worker.holds, worker.at, worker.alone = list(order.trials), order.trials[0], True
+        worker.trials, worker.at, worker.alone = list(assignment.trials), assignment.trials[0], True
         self._busy.append(worker)
-        with contextlib.suppress(OSError):  # `_hear` finds it dead
-            worker.pipe.send_bytes(json.dumps(order).encode())
+        with contextlib.suppress(OSError):  # `_poll` finds it dead
+            worker.pipe.send_bytes(json.dumps(assignment).encode())
 
-    def _hear(self, worker: _Worker) -> None:
+    def _poll(self, worker: _Worker) -> None:
         done, dead = False, worker.process.poll() is not None  # a child of its own may keep the pipe open
         try:
             while not done and worker.pipe.poll():
-                done = self._take_in(worker, json.loads(worker.pipe.recv_bytes()))
+                done = self._handle_message(worker, json.loads(worker.pipe.recv_bytes()))
         except (EOFError, OSError):
             dead = True
         if not done and not dead:
             if time.monotonic() > worker.read_at + _LOOK_SECONDS:
                 worker.read_at = time.monotonic()
-                self._state.refresh(worker.holds)
-            self._show_as("running", worker.holds)
+                self._state.refresh(worker.trials)
+            self._show_as("running", worker.trials)
             return
         self._busy.remove(worker)
-        if done and not worker.unfit:
+        if done and not worker.needs_restart:
             self._idle.append(worker)
         else:
             code = worker.end()
             self._vacant.append(worker.share)
             if not done and not self._stop.number:
-                self._lay_blame(worker, code)
-        self._take_back(worker, worker.holds, singly=False)
+                self._handle_death(worker, code)
+        self._reschedule(worker, worker.trials, singly=False)
 
-    def _take_in(self, worker: _Worker, news: dict[str, Any]) -> bool:
-        """Whether the worker is done with its order."""
-        if "at" in news:
-            worker.at, worker.alone = news["at"], news["alone"]
-        elif "ended" in news:
-            worker.holds.remove(number := news["ended"])
-            if news["error"]:
-                worker.unfit, self._state.failures[number] = True, news["error"]
+    def _handle_message(self, worker: _Worker, message: dict[str, Any]) -> bool:
+        """Whether the worker is done with its assignment."""
+        if "at" in message:
+            worker.at, worker.alone = message["at"], message["alone"]
+        elif "ended" in message:
+            worker.trials.remove(number := message["ended"])
+            if message["error"]:
+                worker.needs_restart, self._state.failures[number] = True, message["error"]
             self._state.refresh([number])
-        elif "back" in news:
-            if news["singly"]:
-                self._agenda.never_stack_like(worker.at)
-            self._take_back(worker, news["back"], news["singly"])
-        elif "notice" in news and news["notice"] not in self._said:
-            self._said.add(news["notice"])
-            named = re.match(r"t\d{4} ", news["notice"])
-            log.warning("%s", news["notice"] if named else f"{trial_name(worker.at)}: {news['notice']}", extra=RELAYED)
-        return "done" in news
+        elif "back" in message:
+            if message["singly"]:
+                self._scheduler.never_stack_like(worker.at)
+            self._reschedule(worker, message["back"], message["singly"])
+        elif (notice := message.get("notice")) and notice not in self._said:
+            self._said.add(notice)
+            named = re.match(r"t\d{4} ", notice)
+            log.warning("%s", notice if named else f"{trial_name(worker.at)}: {notice}", extra=RELAYED)
+        return "done" in message
 
-    def _lay_blame(self, worker: _Worker, code: int) -> None:
+    def _handle_death(self, worker: _Worker, code: int) -> None:
         """A stack gets a second try. Then its trials go one at a time, which takes less memory and finds the cause."""
-        number, state = worker.at, self._state.refresh(worker.holds)
-        if worker.alone and number in worker.holds:
-            worker.holds.remove(number)
+        number, state = worker.at, self._state.refresh(worker.trials)
+        if worker.alone and number in worker.trials:
+            worker.trials.remove(number)
             if state.trials[number].status not in FINISHED:
                 state.failures[number] = _cause(code, number)
                 with contextlib.suppress(OSError, MlrunError):
                     set_status(state.trial_folder(number), "failed", state.failures[number])
             state.refresh([number])
-        elif worker.holds and not worker.alone:
-            self._deaths.update(worker.holds)
-            again = self._deaths[worker.holds[0]] > 1
+        elif worker.trials and not worker.alone:
+            self._deaths.update(worker.trials)
+            again = self._deaths[worker.trials[0]] > 1
             how = "one at a time, so rounding may differ" if again else "from their checkpoints"
             log.warning("The worker of %s's stack %s. Its trials go on %s.", trial_name(number), _death(code), how)
-            self._take_back(worker, worker.holds, singly=again)
+            self._reschedule(worker, worker.trials, singly=again)
 
-    def _take_back(self, worker: _Worker, numbers: Sequence[int], singly: bool) -> None:
-        worker.holds, state = [number for number in worker.holds if number not in numbers], self._state
+    def _reschedule(self, worker: _Worker, numbers: Sequence[int], singly: bool) -> None:
+        worker.trials, state = [number for number in worker.trials if number not in numbers], self._state
         left = [number for number in numbers if state.refresh([number]).trials[number].status not in FINISHED]
         if left and not self._stop.number:
-            (self._agenda.add_singly if singly else self._agenda.add)(left)
+            (self._scheduler.add_singly if singly else self._scheduler.add)(left)
             self._show_as("queued", left)
 
     def _show_as(self, status: str, numbers: Sequence[int]) -> None:

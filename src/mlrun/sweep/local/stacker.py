@@ -1,4 +1,4 @@
-"""A worker's side of an order of several trials: builds them, finds which can share a stack, and trains those."""
+"""A worker's side of an assignment of several trials: builds them, finds which can share a stack, and trains those."""
 
 import contextlib
 import functools
@@ -7,7 +7,6 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from mlrun.config.schema import Config
 from mlrun.config.user_code import importing_from
@@ -20,7 +19,7 @@ from mlrun.experiment.resume import (
     take_over,
 )
 from mlrun.experiment.signals import StopRequest
-from mlrun.experiment.stacked import Member, StackError, train_together
+from mlrun.experiment.stacked import StackedTrial, StackError, train_together
 from mlrun.experiment.start import begin_run, create_run
 from mlrun.launchers.attempt import attempt, or_failed
 from mlrun.runs import notes
@@ -28,7 +27,8 @@ from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.record import FINISHED
 from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter
-from mlrun.sweep.local.agenda import Order
+from mlrun.sweep.local.channel import DriverChannel
+from mlrun.sweep.local.scheduling import Assignment
 from mlrun.sweep.plan import trial_name
 from mlrun.sweep.trial import TrialObserver, Trials
 from mlrun.tasks.assemble import assemble
@@ -39,18 +39,8 @@ from mlrun.training.stackable import MIN_TRIALS
 log = logging.getLogger(__name__)
 
 
-class Driver(Protocol):
-    """What the worker tells the process that gave it the order."""
-
-    def working_on(self, number: int, alone: bool = True) -> contextlib.AbstractContextManager[None]: ...
-
-    def ended(self, number: int, run: Run) -> None: ...
-
-    def hand_back(self, numbers: Sequence[int], singly: bool) -> None: ...
-
-
 @dataclass
-class _Entrant:
+class _Assembled:
     task: Task
     writer: RunWriter | None = None  # if it has begun before
     checkpoint: Checkpoint | None = None
@@ -58,66 +48,70 @@ class _Entrant:
     notes: Sequence[str] = ()  # given while it was assembled
 
     @functools.cached_property
-    def kind(self) -> Hashable | None:
+    def stack_key(self) -> Hashable | None:
         engine, trackers = self.task.engine, self.task.config.trackers
         # Aim and W&B keep threads and processes for each open run.
         if not engine.stack_bytes or any(tracker.name != "tensorboard" for tracker in trackers):
             return None
-        kind = self.task.stack_key()
-        return kind and (str(engine), self.task.fingerprint, kind)
+        key = self.task.stack_key()
+        return key and (str(engine), self.task.fingerprint, key)
 
 
 class Stacker:
-    def __init__(self, trials: Trials, order: Order, threads: int, stop: StopRequest, driver: Driver) -> None:
-        self._trials, self._order, self._threads, self._stop, self._driver = trials, order, threads, stop, driver
+    def __init__(
+        self, trials: Trials, assignment: Assignment, threads: int, stop: StopRequest, driver: DriverChannel
+    ) -> None:
+        self._trials, self._assignment, self._threads = trials, assignment, threads
+        self._stop, self._driver = stop, driver
         self._state, self._shared, self._exits = trials.state, Shared(), contextlib.ExitStack()
         self._roots: Sequence[Path] = ()
+        self._git = read_run(trials.state.folder).record.git
         self._ended: set[int] = set()
 
     def run(self) -> None:
         with self._exits:
-            kinds: dict[Hashable, dict[int, _Entrant]] = {}
-            for number, entrant in self._entrants().items():
-                kinds.setdefault(entrant.kind or number, {})[number] = entrant
-            for position, group in enumerate(kinds.values()):
-                seats = self._order.stack if position == 0 and self._order.stack else list(group)
-                if len(seats) >= MIN_TRIALS and not self._stop.number:
-                    self._train_stack(group, seats)
+            groups: dict[Hashable, dict[int, _Assembled]] = {}
+            for number, trial in self._assemble_all().items():
+                groups.setdefault(trial.stack_key or number, {})[number] = trial
+            for position, group in enumerate(groups.values()):
+                slots = self._assignment.stack if position == 0 and self._assignment.stack else list(group)
+                if len(slots) >= MIN_TRIALS and not self._stop.number:
+                    self._train_stack(group, slots)
                     continue
-                for number, entrant in group.items():
+                for number, trial in group.items():
                     if not self._stop.number:
-                        self._train_alone(number, entrant)
+                        self._train_alone(number, trial)
 
-    def _entrants(self) -> dict[int, _Entrant]:
+    def _assemble_all(self) -> dict[int, _Assembled]:
         """As many as one stack should hold. The rest go back at once, for other workers."""
-        entrants: dict[int, _Entrant] = {}
+        assembled: dict[int, _Assembled] = {}
         # Those that have begun go first, since the others need their thread count.
-        waiting = sorted(self._order.trials, key=lambda number: not self._has_begun(number))
+        waiting = sorted(self._assignment.trials, key=lambda number: not self._has_begun(number))
         while waiting and not self._stop.number:
             number = waiting.pop(0)
             with self._driver.working_on(number), notes.collecting() as given:
-                entrant = attempt(self._state.trial_folder(number), functools.partial(self._enter, number), self._stop)
-            if isinstance(entrant, Run):
-                self._end(number, entrant)
+                trial = attempt(self._state.trial_folder(number), functools.partial(self._assemble, number), self._stop)
+            if isinstance(trial, Run):
+                self._end(number, trial)
                 continue
-            entrant.notes = given
-            entrants[number], task = entrant, entrant.task
+            trial.notes = given
+            assembled[number], task = trial, trial.task
             # Trials that each load data of their own must not all hold it at once.
-            stacks = task.data is next(iter(entrants.values())).task.data and entrant.kind
+            stacks = task.data is next(iter(assembled.values())).task.data and trial.stack_key
             limit = task.stack_limit() if stacks else 1
-            if len(entrants) >= limit and not self._order.stack:
+            if len(assembled) >= limit and not self._assignment.stack:
                 self._driver.hand_back(waiting, singly=limit == 1)
                 break
-        return entrants
+        return assembled
 
-    def _enter(self, number: int) -> _Entrant | Run:
+    def _assemble(self, number: int) -> _Assembled | Run:
         folder = self._state.trial_folder(number)
         if settled := self._trials.settled(number):
             return settled
         if not self._has_begun(number):
             config = self._trials.config(number, self._threads)
             self._import_for(config)
-            return _Entrant(self._trials.assemble(number, config, self._shared))
+            return _Assembled(self._trials.assemble(number, config, self._shared))
         writer = RunWriter.reopen(folder)
         with contextlib.ExitStack() as undo:
             undo.callback(writer.close)
@@ -129,58 +123,58 @@ class Stacker:
             require_continuable(task, writer, checkpoint, changes)
             self._exits.push(undo.pop_all())
         self._threads = task.engine.threads or self._threads
-        return _Entrant(task, writer, checkpoint, changes)
+        return _Assembled(task, writer, checkpoint, changes)
 
     def _import_for(self, config: Config) -> None:
         if config.uses_own_code and not self._roots:
             self._roots = self._trials.roots
             self._exits.enter_context(importing_from(self._roots))
 
-    def _train_alone(self, number: int, entrant: _Entrant) -> None:
-        if entrant.writer:
-            entrant.writer.close()
+    def _train_alone(self, number: int, trial: _Assembled) -> None:
+        if trial.writer:
+            trial.writer.close()
             self._driver.hand_back([number], singly=True)
             return
-        folder, judge = self._state.trial_folder(number), TrialObserver(self._trials, number, self._stop)
-        with self._driver.working_on(number), notes.collecting(entrant.notes):
-            begin = functools.partial(begin_run, entrant.task, folder, self._trials.roots, judge)
-            self._end(number, attempt(folder, lambda: judge.verdict(begin()), self._stop))
+        folder, observer = self._state.trial_folder(number), TrialObserver(self._trials, number, self._stop)
+        with self._driver.working_on(number), notes.collecting(trial.notes):
+            begin = functools.partial(begin_run, trial.task, folder, self._trials.roots, observer)
+            self._end(number, attempt(folder, lambda: observer.finish(begin()), self._stop))
 
-    def _train_stack(self, group: dict[int, _Entrant], seats: Sequence[int]) -> None:
+    def _train_stack(self, group: dict[int, _Assembled], slots: Sequence[int]) -> None:
         with self._driver.working_on(min(group), alone=False):
             try:
-                seated = [self._seat(n, group[n], seats) if n in group else self._last_step(n) for n in seats]
-                train_together(seated, self._stop)
+                members = [self._join(n, group[n], slots) if n in group else self._last_step(n) for n in slots]
+                train_together(members, self._stop)
             except StackError as error:
                 log.warning("Its stack failed (%s), so those trials go on one at a time.", error)
                 self._driver.hand_back([number for number in group if number not in self._ended], singly=True)
 
-    def _seat(self, number: int, entrant: _Entrant, seats: Sequence[int]) -> Member | float:
-        folder, judge = self._state.trial_folder(number), TrialObserver(self._trials, number, self._stop)
+    def _join(self, number: int, trial: _Assembled, slots: Sequence[int]) -> StackedTrial | float:
+        folder, observer = self._state.trial_folder(number), TrialObserver(self._trials, number, self._stop)
 
         def on_end(run: Run) -> Run:
-            run = or_failed(folder, lambda: judge.verdict(run))
+            run = or_failed(folder, lambda: observer.finish(run))
             self._end(number, run)
             return run
 
-        def begin() -> Member:
-            task, writer, checkpoint = entrant.task, entrant.writer, entrant.checkpoint
-            facts = {"stack": list(map(trial_name, seats)), "git": self._git}
-            with contextlib.ExitStack() as undo, notes.collecting(entrant.notes):
+        def begin() -> StackedTrial:
+            task, writer, checkpoint = trial.task, trial.writer, trial.checkpoint
+            facts = {"stack": list(map(trial_name, slots)), "git": self._git}
+            with contextlib.ExitStack() as undo, notes.collecting(trial.notes):
                 if writer:
                     undo.callback(writer.close)
                     writer.record = writer.record.updated(stack=facts["stack"])
-                    checkpoint = take_over(task, writer, checkpoint, entrant.changes, [])
+                    checkpoint = take_over(task, writer, checkpoint, trial.changes, [])
                 else:
                     writer = undo.enter_context(contextlib.closing(create_run(task, folder, self._roots, facts)))
                     writer.claim()
                 with notes.keeping(writer):
-                    member = Member(task, writer, checkpoint, judge, on_end)
+                    member = StackedTrial(task, writer, checkpoint, observer, on_end)
                 undo.pop_all()
             return member
 
         member = or_failed(folder, begin)
-        if isinstance(member, Member):
+        if isinstance(member, StackedTrial):
             return member
         self._end(number, member)
         return math.inf
@@ -195,7 +189,3 @@ class Stacker:
 
     def _has_begun(self, number: int) -> bool:
         return (self._state.trial_folder(number) / "run.json").exists()
-
-    @functools.cached_property
-    def _git(self) -> object:
-        return read_run(self._state.folder).record.git

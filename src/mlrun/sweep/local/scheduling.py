@@ -1,4 +1,4 @@
-"""What is left for the workers, in orders: one trial, or several that may train as one stack."""
+"""What is left for the workers, in assignments: one trial, or several that may train as one stack."""
 
 import heapq
 import math
@@ -12,16 +12,16 @@ from mlrun.training.stackable import MAX_TRIALS, MIN_TRIALS, OWN_SETTINGS
 _NEVER_SHAPES = ("seed", *(f"trainer.{name}" for name in OWN_SETTINGS))
 
 
-class Order(NamedTuple):
+class Assignment(NamedTuple):
     trials: Sequence[int]
     stack: Sequence[int] = ()  # all the members, where these trials have been in a stack before
 
 
-class Agenda:
+class Scheduler:
     """Goes by the swept values alone. The worker has the last word, since only it builds the models."""
 
     def __init__(self, state: SweepState, numbers: Sequence[int], workers: int) -> None:
-        self._state, self._orders = state, list[Order]()
+        self._state, self._assignments = state, list[Assignment]()
         self._unstackable: set[Hashable] = set()
         # Whole rounds of equal stacks, so that no worker idles at the end.
         rounds = math.ceil(len(numbers) / (workers * MAX_TRIALS))
@@ -29,15 +29,19 @@ class Agenda:
         self.add(numbers)
 
     def __bool__(self) -> bool:
-        return bool(self._orders)
+        return bool(self._assignments)
 
-    def pop(self) -> Order:
+    def pop(self) -> Assignment:
         """Trials begin in the order of their numbers, as far as stacks allow."""
-        order = heapq.heappop(self._orders)
-        if len(order.trials) > 1 and not order.stack and self._likeness(order.trials[0]) in self._unstackable:
-            self.add_singly(order.trials)
+        assignment = heapq.heappop(self._assignments)
+        if (
+            len(assignment.trials) > 1
+            and not assignment.stack
+            and self._stack_group(assignment.trials[0]) in self._unstackable
+        ):
+            self.add_singly(assignment.trials)
             return self.pop()
-        return order
+        return assignment
 
     def add(self, numbers: Iterable[int]) -> None:
         trials = self._state.trials
@@ -47,25 +51,25 @@ class Agenda:
         for number in numbers:
             begun = bool(trials[number].total_steps)
             stack = trials[number].stack if begun else stacks.get(number, ())
-            likeness = None if stack else number if begun or self._size < MIN_TRIALS else self._likeness(number)
-            groups.setdefault((stack, likeness), []).append(number)
+            stack_group = None if stack else number if begun or self._size < MIN_TRIALS else self._stack_group(number)
+            groups.setdefault((stack, stack_group), []).append(number)
         for (stack, _), group in groups.items():
             parts = 1 if stack else math.ceil(len(group) / self._size)
             for part in range(parts):
                 members = group[len(group) * part // parts : len(group) * (part + 1) // parts]
                 if stack or len(members) >= MIN_TRIALS:
-                    heapq.heappush(self._orders, Order(members, stack))
+                    heapq.heappush(self._assignments, Assignment(members, stack))
                 else:
                     self.add_singly(members)
 
     def add_singly(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            heapq.heappush(self._orders, Order([number]))
+            heapq.heappush(self._assignments, Assignment([number]))
 
     def never_stack_like(self, number: int) -> None:
-        self._unstackable.add(self._likeness(number))
+        self._unstackable.add(self._stack_group(number))
 
-    def _likeness(self, number: int) -> Hashable:
+    def _stack_group(self, number: int) -> Hashable:
         """Equal for trials that seem to differ only in numbers, and that need not wait for one another's results."""
         plan, index = self._state.plan, number // self._state.plan.repeats
         if plan.sampler == "tpe":
