@@ -24,6 +24,10 @@ def main_output(output: Any) -> Any:
     return main_output(output[0]) if isinstance(output, tuple) else output
 
 
+class Summary(dict[str, np.ndarray]):
+    """A microbatch's outputs as ranks exchange them: sums and counts, and rows only for a metric that needs all."""
+
+
 class Means:
     """Running means by name, in the order in which the names first came."""
 
@@ -59,6 +63,9 @@ class MetricAccumulator:
     def add(self, batch: Microbatch, outputs: Arrays) -> None:
         if not self._metrics:
             return
+        if isinstance(outputs, Summary):
+            self._add_summary(outputs)
+            return
         both = (*outputs.items(), *batch.arrays.items())
         arrays = {name: array[: batch.real] for name, array in both if _is_scored(name)}
         if self._decode:
@@ -78,6 +85,27 @@ class MetricAccumulator:
         if self._keeps:
             for name, array in arrays.items():
                 self._kept.setdefault(name, []).append(array.copy())
+
+    def summarize(self, batch: Microbatch, outputs: Arrays) -> Summary:
+        """What `add` and `Means.add_terms` take in the place of these outputs, with the same result."""
+        alone = MetricAccumulator(self._metrics, self._decode, self._ignore_index)
+        alone.add(batch, outputs)
+        summary = Summary({f"metric/{name}": np.array(sums) for name, *sums in alone._means.saved()})
+        summary.update({f"rows/{name}": array for name, (array,) in alone._kept.items()})
+        for name, values in outputs.items():
+            if name == "count" or name.startswith("term/"):
+                summary[name] = np.add.reduce(values[: batch.real], dtype=float, keepdims=True)
+            elif name in ("objective", "divisor"):
+                summary[name] = values
+        return summary
+
+    def _add_summary(self, summary: Summary) -> None:
+        for key, array in summary.items():
+            kind, _, name = key.partition("/")
+            if kind == "metric":
+                self._means.add(name, *array.tolist())
+            elif kind == "rows":
+                self._kept.setdefault(name, []).append(array)
 
     def values(self) -> dict[str, float]:
         means, whole = self._means.values(), self._whole()
