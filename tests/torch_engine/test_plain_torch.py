@@ -123,9 +123,10 @@ def test_a_compiled_model_is_counted_too(monkeypatch):
     check([], "weighted within", "{name:adam,lr:0.03}", 3, None, ["engine.compile=true"])
 
 
-def test_sparse_gradients_reach_an_optimizer_that_needs_them():
-    frozen = "optimizer={_target_:torch.optim.Adagrad,lr:0.1}"
-    run = mlrun.train(None, [*COMMON, "model.sparse=true", frozen, "trainer.microbatch_size=3"])
+@pytest.mark.parametrize("devices", [1, pytest.param(3, marks=pytest.mark.long)])
+def test_sparse_gradients_reach_an_optimizer_that_needs_them(devices):
+    overrides = ["optimizer={_target_:torch.optim.Adagrad,lr:0.1}", f"engine.devices={devices}"]
+    run = mlrun.train(None, [*COMMON, "model.sparse=true", *overrides, "trainer.microbatch_size=2"])
     assert_as_plain_loop(run, plain.Tagger(sparse=True), plain.mean, lambda each: torch.optim.Adagrad(each, 0.1))
 
 

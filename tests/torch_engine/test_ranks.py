@@ -11,7 +11,6 @@ import pytest
 import torch.distributed as dist
 
 import mlrun
-from mlrun.engines.torch.launchers import launched_place
 from mlrun.runs.run import read_run
 from support import assert_same_run, history, launch, logged_step, saved, wait_until
 from torch_engine.runs import assert_close_runs, line_of, start, stopped_at
@@ -82,8 +81,9 @@ def test_a_callback_that_would_wait_for_ever_is_stopped():
 
 
 def under_srun(rank, port):
-    slurm = {"PROCID": rank, "LOCALID": 0, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2, "LAUNCH_NODE_IPADDR": "127.0.0.1"}
-    return {f"SLURM_{name}": str(value) for name, value in slurm.items()} | {"MASTER_PORT": str(port)}
+    slurm = {"PROCID": rank, "LOCALID": 0, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2}
+    master = {"MASTER_ADDR": "localhost.localdomain", "MASTER_PORT": str(port)}
+    return {f"SLURM_{name}": str(value) for name, value in slurm.items()} | master
 
 
 def under_torchrun(rank, port):
@@ -121,7 +121,9 @@ def test_two_nodes_match_one_process(user, variables):
 
 
 LAYOUTS = {"alone": [], "workers": ["data.num_workers=2"], "ranks": ["engine.devices=2"]}
-QUICK = [("portable", "alone"), ("torch", "workers"), ("torch", "ranks")]
+# Only from three ranks on does the order of a sum over them change its rounding.
+LAYOUTS["3 ranks"] = ["engine.devices=3", "trainer.microbatch_size=4"]
+QUICK = [("portable", "alone"), ("torch", "workers"), ("torch", "3 ranks")]
 KILLS = [(*each, 1) for each in QUICK] + [
     pytest.param(tier, layout, 4, marks=pytest.mark.long) for tier in ("portable", "torch") for layout in LAYOUTS
 ]
@@ -129,14 +131,14 @@ KILLS = [(*each, 1) for each in QUICK] + [
 
 @pytest.mark.parametrize(("tier", "layout", "kills"), KILLS)
 def test_sigkill_at_any_moment_resumes_to_the_same_bytes(user, tier, layout, kills):
-    overrides = [*LAYOUTS[layout], "trainer.epochs=16", "trainer.checkpoint_every_steps=1"]
+    overrides = [*LAYOUTS[layout], "trainer.epochs=12", "trainer.checkpoint_every_steps=1"]
     whole = mlrun.train(f"{tier}.yaml", overrides)
     (user / "slow").touch()
     for step in sorted(random.Random(tier + layout).sample(range(2, 45, 6), kills)):
         with launched("train", f"conf={tier}.yaml", *overrides, "run_id=r") as process:
             wait_for_step(max(step, logged_step("runs/r") + 1), process)
             family = children(process.pid)
-            assert len(family) == {"alone": 0, "workers": 2, "ranks": 1}[layout]
+            assert len(family) == {"alone": 0, "workers": 2, "ranks": 1, "3 ranks": 2}[layout]
             assert listening([process.pid, *family]) <= set(LOOPBACK)
         wait_until(lambda family=family: not any(map(is_alive, family)))
         assert read_run(user / "runs/r").status == "lost"
@@ -187,11 +189,3 @@ def test_a_launcher_that_disagrees_with_the_config_is_refused(monkeypatch):
         monkeypatch.setenv(name, value)
     with pytest.raises(mlrun.InputError, match="torchrun has started 2 processes"):
         mlrun.train("torch.yaml")
-
-
-def test_where_slurm_has_placed_a_rank():
-    assert launched_place({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}) is None
-    step = {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "4", "SLURM_JOB_ID": "7"}
-    place = launched_place(step | {"SLURM_STEP_NODELIST": "gpu[03-05,9],cpu1"})
-    assert (place.rank, place.size, place.local_rank, place.address, place.on_loopback) == (3, 4, 1, "gpu03", False)
-    assert launched_place(step | {"SLURM_STEP_NUM_NODES": "1"}).on_loopback

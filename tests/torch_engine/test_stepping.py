@@ -11,7 +11,8 @@ import torch
 import mlrun
 from mlrun.autograd.stacking import stack_graphs
 from mlrun.config.schema import load_config
-from mlrun.engines.torch import session as handles
+from mlrun.engines.torch import accumulation
+from mlrun.engines.torch import session as sessions
 from mlrun.engines.torch.networks import GraphNetwork
 from mlrun.engines.torch.queueing import MOST_STEPS, steps_to_queue
 from mlrun.engines.torch.session import TorchSession
@@ -54,10 +55,10 @@ def test_fused_adam_makes_the_graphs_update(project, optimizer, dtype, tolerance
     settings = [f"optimizer={optimizer}", "optimizer.lr=0.1", "scheduler=onecycle", f"dtype={dtype}"]
     task, steps = prepared(project, *settings, count=12)
     fused, graph = opened(task), opened(task)
-    assert fused._fused
-    graph._fused = None
+    assert fused.optimizer.fused
     for step in steps:
         graph.load(fused.state())
+        graph.optimizer.fused = None
         fused.train([step])
         graph.train([step])
         for name, expected in graph.state().items():
@@ -76,7 +77,7 @@ def test_fused_adam_makes_the_graphs_update(project, optimizer, dtype, tolerance
     ],
 )
 def test_any_other_update_runs_as_its_graph(project, setting):
-    assert not opened(prepared(project, setting, count=0)[0])._fused
+    assert not opened(prepared(project, setting, count=0)[0]).optimizer.fused
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "lamb"])
@@ -101,8 +102,9 @@ def test_an_inactive_step_changes_nothing(project, optimizer):
 def test_steps_are_queued_without_reading_from_the_device(project, monkeypatch):
     """Torch's meta device has no values, so reading one raises. It stands in for a GPU, where that would wait."""
     waits = []
-    monkeypatch.setattr(handles, "fetch", lambda tensor: np.ones(tensor.shape))
-    monkeypatch.setattr(handles, "wait", waits.append)
+    for module in (accumulation, sessions):
+        monkeypatch.setattr(module, "fetch", lambda tensor: np.ones(tensor.shape))
+        monkeypatch.setattr(module, "wait", waits.append)
     settings = [
         "trainer.clip_norm=1",
         "trainer.ema_decay=0.9",
@@ -123,8 +125,10 @@ def test_slow_or_large_steps_are_not_queued(project):
     assert steps_to_queue(step, small, 1.0) == steps_to_queue(step, large, 1e-4) == 1
 
 
-def test_lightning_is_imported_only_when_a_trainer_has_work(user):
-    code = "import mlrun, sys; mlrun.train('portable.yaml'); sys.exit('pytorch_lightning' in sys.modules)"
+def test_lightning_is_not_imported_without_callbacks(user):
+    (user / "bare.py").write_text("import torch\ndef net(): return torch.nn.Linear(4, 3)")
+    overrides = ["model._target_=bare.net", "optimizer._target_=torch.optim.SGD", "engine.trainer_args.benchmark=true"]
+    code = f"import mlrun, sys; mlrun.train('torch.yaml', {overrides}); sys.exit('pytorch_lightning' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -1,9 +1,7 @@
-"""Data-parallel runs. Rank 0 owns the folder and decides; the other ranks train beside it and write nothing."""
+"""Rank 0 of a run on several processes. It holds the folder and decides; the other ranks only train beside it."""
 
 import contextlib
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from mlrun.config.schema import AutoEngine, Config
 from mlrun.config.user_code import ROOTS
+from mlrun.engines.torch.cluster import ClusterEnvironment, detect_cluster
 from mlrun.engines.torch.engine import require_torch
-from mlrun.engines.torch.launchers import Place, launched_place
 from mlrun.errors import MlrunError, RunError, explain
-from mlrun.experiment.follower import Job, follow, train_share
 from mlrun.experiment.signals import StopRequest
+from mlrun.experiment.worker_rank import Job, run_launched_worker, training_together
 from mlrun.graph import State
 from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.run import Run, amended
@@ -25,40 +23,39 @@ from mlrun.settings import SettingError
 from mlrun.tasks.task import Task
 from mlrun.training.engine import Session
 from mlrun.training.loop import Loop
+from mlrun.wording import plural
 
 if TYPE_CHECKING:
-    from mlrun.engines.torch.rendezvous import Meeting
+    from mlrun.engines.torch.rank_store import RankStore
 
-_ARRIVAL_SECONDS = 1800  # for the other ranks to load the data and build the model
-_LAUNCHED: ContextVar["Meeting | None"] = ContextVar("meeting", default=None)
+_READY_SECONDS = 1800  # for the other ranks to load the data and build the model
+_LAUNCHED: ContextVar["RankStore | None"] = ContextVar("store", default=None)  # set under torchrun or srun
 
 
-def on_every_rank(config: Callable[[], Config], lead: Callable[[], Run]) -> Run:
-    """Calls `lead`, unless a launcher has made this process another rank: that one returns rank 0's result."""
-    place = None if _LAUNCHED.get() else launched_place()
-    if place is None or not _trains_together(config(), place):
-        return lead()
+def on_every_rank(config: Callable[[], Config], on_rank_zero: Callable[[], Run]) -> Run:
+    """Calls `on_rank_zero`, unless a launcher has made this process another rank: that one returns rank 0's result."""
+    cluster = None if _LAUNCHED.get() else detect_cluster()
+    if cluster is None or not _is_one_run(config(), cluster):
+        return on_rank_zero()
     require_torch()
-    from mlrun.engines.torch.rendezvous import Meeting
+    from mlrun.engines.torch.rank_store import RankStore
 
-    meeting = Meeting.through_network(place)
-    if place.rank:
-        return amended(follow(meeting), followed=True)
-    token = _LAUNCHED.set(meeting)
-    ending: Run | MlrunError = RunError("Rank 0 has stopped.")
+    store = RankStore.of_launcher(cluster)
+    if cluster.rank:
+        return amended(run_launched_worker(store), followed=True)
+    token = _LAUNCHED.set(store)
+    result: Run | MlrunError = RunError("Rank 0 has stopped.")
     try:
-        ending = lead()
+        result = on_rank_zero()
     except Exception as error:
-        ending = error if isinstance(error, MlrunError) else RunError(explain(error))
+        result = error if isinstance(error, MlrunError) else RunError(explain(error))
         raise
     finally:
         _LAUNCHED.reset(token)
-        with contextlib.suppress(RunError):
-            meeting.post("ending", ending)
-            # The store lives in this process. Ranks that have arrived read it at once, or are dead.
-            seconds = 5 if meeting.has(*meeting.from_followers("arrived")) else 120
-            meeting.wait(lambda: meeting.has(*meeting.from_followers("left")), seconds)
-    return ending
+        with contextlib.suppress(RuntimeError):
+            store.set("result", result)
+            store.wait_for(lambda: store.all_arrived("left"), 5)  # since the store may live in this process
+    return result
 
 
 def require_launcher(task: Task) -> None:
@@ -75,76 +72,57 @@ def fit_on_all_ranks(
     task: Task,
     folder: Path,
     start: tuple[State, Checkpoint | None],
-    handle: Session,
+    session: Session,
     loop: Loop,
     stop: StopRequest,
 ) -> None:
     size = task.engine.processes
     if size == 1 or loop.done:
         with task.serving():
-            handle.fit(loop)
+            session.fit(loop)
         return
     launched = _LAUNCHED.get()
-    with contextlib.nullcontext(launched) if launched else _local_followers(size) as meeting:
-        meeting.post("job", Job(task.config, folder.absolute(), list(ROOTS.get()), task.fingerprint))
-        ready = meeting.from_followers("ready")
-        if not meeting.wait(lambda: loop.done or meeting.trouble() or meeting.has(*ready), _ARRIVAL_SECONDS):
-            raise RunError(f"Not all {size} ranks were ready after {_ARRIVAL_SECONDS} seconds. See their output.")
+    with contextlib.nullcontext(launched) if launched else _local_workers(size) as store:
+        store.set("job", Job(task.config, folder.absolute(), list(ROOTS.get()), task.fingerprint))
+        if not store.wait_for(lambda: loop.done or store.failure() or store.all_arrived("ready"), _READY_SECONDS):
+            raise RunError(f"Not all {size} ranks were ready after {_READY_SECONDS} seconds. See their output.")
         if loop.done:
             return
-        if meeting.trouble():
-            raise meeting.ranks.lost()
-        meeting.post("go")
-        with train_share(task, meeting, stop) as ranks:
-            ranks.from_leader(start)
-            handle.fit(loop)
+        if store.failure():
+            raise store.lost_rank()
+        store.set("go")
+        with training_together(task, store, stop) as ranks:
+            ranks.broadcast(start)
+            session.fit(loop)
 
 
-def _trains_together(config: Config, place: Place) -> bool:
+def _is_one_run(config: Config, cluster: ClusterEnvironment) -> bool:
     keys = config.engine.keys if isinstance(config.engine, AutoEngine) else vars(config.engine)
     devices, nodes = int(keys.get("devices", 1)), int(keys.get("num_nodes", 1))
-    if devices * nodes == 1 and place.launcher == "srun":  # tasks may well be separate runs
+    if devices * nodes == 1 and cluster.launcher == "srun":  # tasks may well be separate runs
         return False
-    if devices * nodes != place.size:
+    if devices * nodes != cluster.world_size:
         raise SettingError(
             "engine.devices",
-            f"is {devices} on {nodes} node{'s' * (nodes > 1)}, but {place.launcher} has started {place.size} "
+            f"is {devices} on {plural(nodes, 'node')}, but {cluster.launcher} has started {cluster.world_size} "
             "processes. Use engine=torch, with one process for each device of engine.devices x engine.num_nodes.",
         )
     return True
 
 
 @contextlib.contextmanager
-def _local_followers(size: int) -> Iterator["Meeting"]:
-    from mlrun.engines.torch.rendezvous import Meeting
+def _local_workers(size: int) -> Iterator["RankStore"]:
+    from mlrun.engines.torch.local_ranks import LocalRanks
+    from mlrun.engines.torch.rank_store import RankStore
 
-    processes: list[subprocess.Popen[bytes]] = []
-    own = set(map(str, ROOTS.get()))
-    search = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry not in own)
+    roots = set(map(str, ROOTS.get()))
+    search = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry not in roots)
     with tempfile.TemporaryDirectory(prefix="mlrun-ranks-") as scratch:
-        meeting = Meeting.through_file(Path(scratch), 0, size)
-        meeting.check_processes = lambda: _first_death(processes)
-        try:
-            for rank in map(str, range(1, size)):
-                command = [sys.executable, "-P", "-m", "mlrun.experiment.follower", scratch, str(os.getpid())]
-                environment = os.environ | {"PYTHONPATH": search, "WORLD_SIZE": str(size)}
-                environment |= {"RANK": rank, "LOCAL_RANK": rank}
-                # In a session of its own, so that Ctrl-C reaches only the rank that saves.
-                processes.append(
-                    subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
-                )
-            yield meeting
-            if meeting.has("go"):
-                meeting.wait(lambda: all(each.poll() is not None for each in processes), 30)
-        finally:
-            for process in processes:
-                process.kill()
-                process.wait()
-
-
-def _first_death(processes: list[subprocess.Popen[bytes]]) -> str | None:
-    for rank, process in enumerate(processes, 1):
-        if status := process.poll():
-            how = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-            return f"Rank {rank} {how}."
-    return None
+        store = RankStore.in_folder(Path(scratch), 0, size)
+        arguments = ["-P", "-m", "mlrun.experiment.worker_rank", scratch, str(os.getpid())]
+        with contextlib.closing(LocalRanks(size, arguments, {"PYTHONPATH": search})) as workers:
+            workers.start()
+            store.dead_process = workers.first_death
+            yield store
+            if store.has("go"):
+                workers.wait(30, period=0.02)

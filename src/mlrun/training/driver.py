@@ -1,29 +1,61 @@
-"""The training loop, for every engine that does not bring a loop of its own."""
+"""The training loop of every task whose steps mlrun takes itself, on any engine and any number of ranks."""
 
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from mlrun.graph import State
 from mlrun.training.engine import Outcome, Session, Step, Stepping
 from mlrun.training.loop import ScoringInterrupted
 
-Surroundings = Callable[[], contextlib.AbstractContextManager[None]]
-
 
 class Stepper(Session, Protocol):
+    """A Session that the driver can train."""
+
     steps_per_call: int
 
     def train(self, steps: Sequence[Step]) -> list[Outcome]: ...
 
 
-def drive(loop: Stepping, device: Stepper, validating: Surroundings = contextlib.nullcontext) -> None:
-    """`validating` surrounds each validation, and sees a ScoringInterrupted pass."""
-    while not loop.done:
+class Hooks:
+    """Where an engine adds ranks, schedulers and callbacks to the loop. These add nothing."""
+
+    def agreed(self, decision: bool) -> bool:
+        """The decision that all ranks follow, given this one's."""
+        return decision
+
+    def before_step(self) -> None:
+        pass
+
+    def before_update(self, steps: list[Step]) -> list[Step]:
+        return steps
+
+    def after_update(self, outcomes: Sequence[Outcome]) -> None:
+        pass
+
+    def validating(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a validation, and sees the ScoringInterrupted that a signal raises in it."""
+        return contextlib.nullcontext()
+
+    def after_step(self) -> None:
+        """Called after a step's update and validation, and before its checkpoint."""
+
+    def checkpoint(self, state: Callable[[], State]) -> State:
+        return state()
+
+
+def drive(loop: Stepping, session: Stepper, hooks: Hooks | None = None) -> None:
+    hooks = hooks or Hooks()
+    while not hooks.agreed(loop.done):
+        hooks.before_step()
         if not loop.validation_due:  # which it is at once, where a signal cut a validation short
-            steps = loop.next_steps(device.steps_per_call, device.state)
-            loop.after_steps(steps, device.train(steps))
+            steps = hooks.before_update(loop.next_steps(session.steps_per_call, session.state))
+            outcomes = session.train(steps)
+            loop.after_steps(steps, outcomes)
+            hooks.after_update(outcomes)
         if loop.validation_due:
-            with contextlib.suppress(ScoringInterrupted), validating():
-                loop.after_validation(device.forward_all(loop.scoring("val")))
-        if loop.save_due:
-            loop.save(device.state())
+            with contextlib.suppress(ScoringInterrupted), hooks.validating():
+                loop.after_validation(session.forward_all(loop.scoring("val")))
+        hooks.after_step()
+        if hooks.agreed(loop.save_due):
+            loop.save(hooks.checkpoint(session.state))

@@ -1,28 +1,94 @@
-"""Putting together what a step's microbatches, on all ranks, have left: their gradients and their buffers."""
+"""The forward and backward passes of a step: one for each microbatch, with their gradients added up."""
 
 from collections.abc import Sequence
 
 import torch
 
+from mlrun.data.source import Microbatch
+from mlrun.engines.torch.buffers import merged_buffers
+from mlrun.engines.torch.data_parallel import DataParallel
+from mlrun.engines.torch.devices import autocast, fetch, to_tensor, wait
 from mlrun.engines.torch.lowering import Tensors
-from mlrun.engines.torch.ranks import Ranks
-from mlrun.errors import RunError
+from mlrun.engines.torch.networks import Network
+from mlrun.engines.torch.ranks import RANKS
+from mlrun.engines.torch.settings import TorchSettings
+from mlrun.graph import Arrays, UpdateProgram
+
+_TOTALS = ("objective", "divisor")
 
 
-def add_up_gradients(parameters: Sequence[torch.Tensor], ranks: Ranks) -> None:
-    """Sums `.grad` over the ranks. It stays None where no rank has one, and sparse where it is."""
-    if ranks.size == 1:
-        return
-    grads = [each.grad for each in parameters]
-    flags = ranks.decide(
-        [], [*(each is not None for each in grads), *(bool(each is not None and each.is_sparse) for each in grads)]
-    )
-    used = [(each, sparse) for each, has, sparse in zip(parameters, flags, flags[len(grads) :], strict=False) if has]
-    for (parameter, sparse), total in zip(used, ranks.add_up([dense_gradient(each) for each, _ in used]), strict=True):
-        parameter.grad = total.to_sparse(1) if sparse else total
+class GradientAccumulator:
+    def __init__(self, engine: TorchSettings, program: UpdateProgram, network: Network, device: torch.device) -> None:
+        self._engine, self._program, self._network, self._device = engine, program, network, device
+        self._written = [name.removeprefix("written/") for name in program.update.inputs if name.startswith("written/")]
+        self.parallel: DataParallel | None = None  # during a fit on several ranks
+        self.wants_predictions = True  # they can be far larger than all else that leaves the device
+
+    @torch.enable_grad()
+    def accumulate(self, batches: Sequence[Microbatch], scale: float | None) -> tuple[list[Arrays], Tensors]:
+        """Every microbatch's outputs, and the update's inputs. The whole batch's gradients are left in `.grad`."""
+        ranks, parameters = RANKS.get(), self.zero_grad()
+        own, whole = batches[ranks.rank :: ranks.size], len(batches) == ranks.size == 1
+        reported, written, totals = [], list[Tensors](), list[Tensors]()
+        for index, batch in enumerate(own, 1):
+            carried = {name: written[-1][name] for name in self._program.carried} if written else {}
+            outputs, loss = self.forward(batch, carried, scale, divide=whole)
+            if self.parallel and index == len(own):
+                self.parallel.last_backward(loss)
+            elif loss is not None:
+                loss.backward()
+            # Copies, since one may be a view of a weight that the update overwrites.
+            written.append({name: outputs.pop(name).detach().clone() for name in self._written})
+            reported.append(self.fetched(outputs))
+            totals.append({name: outputs[name].detach() for name in _TOTALS if name in outputs})
+        if self.parallel:
+            if not own:
+                self.parallel.last_backward(None)
+            wait(self._device)
+            reported = self.parallel.exchange(batches, reported)
+            totals = [
+                {name: to_tensor(each[name], self._device) for name in _TOTALS if name in each} for each in reported
+            ]
+        total = {name: sum((each[name] for each in totals[1:]), first) for name, first in totals[0].items()}
+        if "divisor" in total and not whole:
+            _divide_gradients(parameters, _nonzero(total["divisor"]) * (scale or 1))
+        elif scale:
+            _divide_gradients(parameters, torch.tensor(scale))
+        tensors = self._network.tensors()
+        before = {name: tensors[name] for name in self._written}
+        merged = merged_buffers(before, written, self._program.carried, len(batches), ranks)
+        return reported, {"objective": total["objective"], **{f"written/{name}": each for name, each in merged.items()}}
+
+    @torch.enable_grad()
+    def forward(
+        self, batch: Microbatch, carried: Tensors, scale: float | None = None, divide: bool = False
+    ) -> tuple[Tensors, torch.Tensor | None]:
+        """A microbatch's outputs, and the number to differentiate, if it has a gradient."""
+        with autocast(self._engine, self._device):
+            outputs = self._network.run("train", batch, carried)
+        objective = outputs["objective"]
+        if not objective.requires_grad:
+            return outputs, None
+        if divide and "divisor" in outputs:
+            objective = objective / _nonzero(outputs["divisor"])
+        # A stack has an objective for each trial, and no weight affects another trial's.
+        total = objective.sum() if objective.ndim else objective
+        return outputs, total * scale if scale else total
+
+    def fetched(self, outputs: Tensors) -> Arrays:
+        wanted = self.wants_predictions
+        return {name: fetch(value) for name, value in outputs.items() if wanted or not name.startswith("prediction")}
+
+    def zero_grad(self) -> list[torch.Tensor]:
+        """Returns the trained parameters."""
+        tensors = self._network.tensors()
+        parameters = [tensors[name] for name in self._program.trainable]
+        for parameter in parameters:
+            parameter.grad = None
+        return parameters
 
 
-def divide_gradients(parameters: Sequence[torch.Tensor], divisor: torch.Tensor) -> None:
+def _divide_gradients(parameters: Sequence[torch.Tensor], divisor: torch.Tensor) -> None:
     """A stack has a divisor for each trial."""
     for parameter in parameters:
         if parameter.grad is not None:
@@ -30,42 +96,6 @@ def divide_gradients(parameters: Sequence[torch.Tensor], divisor: torch.Tensor) 
             parameter.grad = parameter.grad / by_trial
 
 
-def dense_gradient(parameter: torch.Tensor) -> torch.Tensor:
-    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-
-
-def merged_buffers(
-    before: Tensors, written: Sequence[Tensors], carried: Sequence[str], count: int, ranks: Ranks
-) -> Tensors:
-    """The buffers after all `count` microbatches, given what this rank's have written."""
-    if count == 1 and ranks.size == 1:
-        return written[0]
-    last = {name: (written[-1] if written else before)[name] for name in carried}
-    if ranks.size > 1 and (changed := changed_tensors(before, last)):
-        raise RunError(cannot_carry(changed[0]))
-    return last | _means({name: each for name, each in before.items() if name not in last}, written, count, ranks)
-
-
-def changed_tensors(before: Tensors, after: Tensors) -> list[str]:
-    return [name for name, each in after.items() if not ((each == before[name]) | each.isnan()).all()]
-
-
-def cannot_carry(name: str) -> str:
-    return (
-        f"The model changes {name.removeprefix('model/')} as it runs, and several processes cannot pass that from "
-        "each microbatch to the next. Use engine.devices=1, with trainer.microbatch_size to save memory."
-    )
-
-
-def _means(before: Tensors, written: Sequence[Tensors], count: int, ranks: Ranks) -> Tensors:
-    floats = [name for name, buffer in before.items() if buffer.is_floating_point()]
-    # The mean of the changes, so that a buffer that nothing wrote keeps its every bit.
-    changes = [torch.zeros_like(before[name]) for name in floats]
-    for each in written:
-        for name, change in zip(floats, changes, strict=True):
-            change += torch.where(each[name] == before[name], 0, each[name] - before[name])
-    means = {name: before[name] + total / count for name, total in zip(floats, ranks.add_up(changes), strict=True)}
-    if counters := [name for name in before if name not in means]:  # they have no mean
-        first = [written[0][name].long() if ranks.rank == 0 else before[name].long() * 0 for name in counters]
-        means |= {name: each.to(before[name]) for name, each in zip(counters, ranks.add_up(first), strict=True)}
-    return means
+def _nonzero(divisor: torch.Tensor) -> torch.Tensor:
+    """A batch whose every target is ignored has no gradient to divide."""
+    return torch.where(divisor > 0, divisor, 1)

@@ -1,4 +1,4 @@
-"""What a checkpoint keeps of callbacks beside their `state_dict`, in the portable and torch tiers."""
+"""What a checkpoint keeps of the callbacks of a portable or torch model."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -34,14 +34,15 @@ def is_trainers(value: Any) -> bool:
 
 
 class CallbackState:
-    """One rank's: the callbacks' plain attributes, and the sums of what they have logged in this epoch."""
+    """One rank's callbacks, with their plain attributes and the sums of what they have logged in this epoch."""
 
     def __init__(self, callbacks: Sequence[Any], model: torch.nn.Module, device: torch.device) -> None:
         def skip(owner: Any, name: str, value: Any) -> bool:
             attached = name in ("log", "log_dict") and package_of(owner) is not None
             return owner is model or attached or is_trainers(value)
 
-        self.log, self.should_stop = CallbackLog(), False  # the latter, while a validation is owed
+        self.callbacks, self.log = list(callbacks), CallbackLog()
+        self.should_stop = False  # a callback's request to stop, while it waits for a validation
         self._model, self._device, self._loaded = model, device, dict[str, Any]()
         watched = users_callbacks(callbacks)
         # The model is there so that a callback's references to its parts are known as such.
@@ -49,6 +50,14 @@ class CallbackState:
         hooks = ("on_validation_start", "on_validation_epoch_start")
         self._may_swap_weights = any(defines_hook(each, hook) for each in watched.values() for hook in hooks)
         self._named: set[str] = set()
+
+    def state_dicts(self) -> dict[str, Any]:
+        return {each.state_key: saved for each in self.callbacks if (saved := each.state_dict())}
+
+    def load_state_dicts(self, state_dicts: dict[str, Any]) -> None:
+        for callback in self.callbacks:
+            if saved := state_dicts.get(callback.state_key):
+                callback.load_state_dict(saved)
 
     def changes(self) -> dict[str, Any] | None:
         parts = {"attributes": self._attributes.changes(), "log": self.log.saved(), "should_stop": self.should_stop}
@@ -58,13 +67,13 @@ class CallbackState:
         self._loaded = changes or {}
 
     def restore_loaded(self) -> None:
-        """Once the hooks that start a fit have made what they make."""
+        """Applies what `load` was given. That must wait until the hooks that start a fit have built their objects."""
         if self._loaded:
             self._restore(self._loaded)
         self._loaded = {}
 
     def accept(self) -> None:
-        """After hooks that a resume runs again."""
+        """Notes that what exists now was made by hooks that a resume runs again, and so need not be saved."""
         self._attributes.accept()
 
     def say_unsaved(self) -> None:

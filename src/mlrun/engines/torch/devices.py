@@ -3,24 +3,22 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from mlrun.data.keys import reseed_globals
 from mlrun.engines.torch.ranks import RANKS
+from mlrun.engines.torch.settings import TorchSettings
 from mlrun.settings import SettingError
 from mlrun.training.allocator import keep_freed_memory
-
-if TYPE_CHECKING:
-    from mlrun.engines.torch.engine import TorchEngine
 
 HALVES = (torch.float16, torch.bfloat16)
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
-def choose_accelerator(engine: "TorchEngine") -> Literal["cpu", "cuda", "mps"]:
+def choose_accelerator(engine: TorchSettings) -> Literal["cpu", "cuda", "mps"]:
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     asked = engine.accelerator
     if asked == "cpu" or (asked == "auto" and not any(counts.values())):
@@ -42,7 +40,7 @@ def choose_accelerator(engine: "TorchEngine") -> Literal["cpu", "cuda", "mps"]:
 
 
 @contextlib.contextmanager
-def occupying(engine: "TorchEngine") -> Iterator[torch.device]:
+def occupying(engine: TorchSettings) -> Iterator[torch.device]:
     """Gives this process's device. Torch's global switches are put back afterwards, for the next run in it."""
     kind = choose_accelerator(engine)
     device = torch.device("cpu") if kind == "cpu" else torch.device(kind, RANKS.get().local_rank)
@@ -77,7 +75,23 @@ def occupying(engine: "TorchEngine") -> Iterator[torch.device]:
             torch.use_deterministic_algorithms(strict, warn_only=warns)
 
 
-def autocast(engine: "TorchEngine", device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def apply_trainer_switches(engine: TorchSettings) -> contextlib.AbstractContextManager[Any]:
+    """Sets torch's switches as a Trainer would for `trainer_args`. Leaving the result and `occupying` undoes that."""
+    deterministic, benchmark = engine.trainer_args.get("deterministic"), engine.trainer_args.get("benchmark")
+    if deterministic is not None:
+        torch.use_deterministic_algorithms(bool(deterministic), warn_only=deterministic == "warn")
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if deterministic or benchmark is not None:
+        torch.backends.cudnn.benchmark = bool(benchmark)
+    return (
+        torch.autograd.set_detect_anomaly(True)
+        if engine.trainer_args.get("detect_anomaly")
+        else contextlib.nullcontext()
+    )
+
+
+def autocast(engine: TorchSettings, device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(device.type, _AUTOCAST[engine.precision]) if engine.precision else contextlib.nullcontext()
 
 

@@ -1,82 +1,29 @@
-"""The `engine: torch` section. This module imports without torch, since `engine: auto` checks keys against it."""
+"""The torch Engine. This module imports without torch, since `engine: auto` checks keys against it."""
 
 import contextlib
 import dataclasses
 import importlib.util
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Self
 
+from mlrun.engines.torch.settings import TorchSettings
 from mlrun.errors import InputError
 from mlrun.graph import Program, State
-from mlrun.settings import Range, SettingError
-from mlrun.training.engine import Engine, Session
+from mlrun.settings import SettingError
+from mlrun.training.engine import Session
 from mlrun.training.settings import LIGHTNING_KEYS
+from mlrun.wording import plural
 
-Processes = Annotated[int, Range(at_least=1, at_most=4096)]
-
-# Trainer arguments that mlrun sets, and what to write instead.
-_OWNED = {
-    **{name: ours for name, ours in LIGHTNING_KEYS.items() if name != "accumulate_grad_batches"},
-    **{name: f"engine.{name}" for name in ("accelerator", "devices", "num_nodes", "precision", "callbacks")},
-    "max_steps": "trainer.max_steps",
-    "logger": "trackers",
-    "strategy": "engine.devices and engine.num_nodes",
-    "plugins": "engine.precision",
-    "max_time": "trainer.max_steps, or stop the run with a signal and resume it",
-    "min_epochs": "trainer.early_stop_patience",
-    "min_steps": "trainer.early_stop_patience",
-    "enable_checkpointing": "trainer.checkpoint_every_steps",
-    "enable_progress_bar": "mlrun's own progress display",
-    "barebones": "mlrun's own progress display",
-}
-# The others steer loaders, validation and optimizers, which only a LightningModule leaves to the Trainer.
-_FOR_EVERY_TIER = ("deterministic", "benchmark", "detect_anomaly", "profiler", "enable_model_summary")
+# Trainer arguments that only set one of torch's switches, and their values. Most others steer loaders, validation and
+# optimizers, which only a LightningModule leaves to the Trainer.
+_SWITCHES = {"deterministic": (True, False, "warn"), "benchmark": (True, False), "detect_anomaly": (True, False)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class TorchEngine(Engine):
-    name = "torch"
-    hints: ClassVar = {
-        **{name: f"Use {ours}." for name, ours in (LIGHTNING_KEYS | _OWNED).items()},
-        "gpus": "Use engine.accelerator=cuda and engine.devices.",
-        "num_workers": "Use data.num_workers.",
-    }
-
-    accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"] = "auto"
-    devices: Processes = 1  # on each node
-    num_nodes: Processes = 1
-    precision: Literal["bf16-mixed", "16-mixed"] | None = None
-    compile: bool = False
-    deterministic: bool = True
-    callbacks: tuple[dict[str, Any], ...] | dict[str, Any] = ()
-    trainer_args: dict[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        for name, value in self.trainer_args.items():
-            if name in _OWNED and not isinstance(value, Path):  # which only `in_folder` can give
-                raise SettingError(f"trainer_args.{name}", f"is set by mlrun. Use {_OWNED[name]}.")
-        for name, keys in self.callback_sections.items():
-            if not isinstance(keys, dict) or not isinstance(keys.get("_target_"), str):
-                raise SettingError(f"callbacks.{name}", "needs a _target_ that names a Lightning Callback.")
-
-    @property
-    def callback_sections(self) -> dict[Any, Any]:
-        """By position or name. As in Hydra projects, a named one is switched off with null."""
-        listed = self.callbacks.items() if isinstance(self.callbacks, dict) else enumerate(self.callbacks)
-        return {name: keys for name, keys in listed if keys is not None}
-
-    @property
-    def processes(self) -> int:
-        return self.devices * self.num_nodes
-
-    @property
-    def needs_trainer(self) -> bool:
-        """Without callbacks, Trainer arguments or ranks a Trainer has nothing to do, and takes seconds to import."""
-        return bool(self.callback_sections or self.trainer_args.keys() - {"default_root_dir"}) or self.processes > 1
-
+class TorchEngine(TorchSettings):
     @property
     def stack_bytes(self) -> int:
         # Ranks, callbacks and a loss scale each belong to one run.
@@ -132,9 +79,13 @@ class TorchEngine(Engine):
 
         self.check_dtype(dtype)
         for name in self.trainer_args:
-            if name not in (*_FOR_EVERY_TIER, "default_root_dir"):
+            if name not in (*_SWITCHES, "profiler", "enable_model_summary", "default_root_dir"):
                 hint = f"Use {LIGHTNING_KEYS[name]}." if name in LIGHTNING_KEYS else "Remove it."
                 raise SettingError(f"engine.trainer_args.{name}", f"acts only on a LightningModule. {hint}")
+        for name, allowed in _SWITCHES.items():
+            if self.trainer_args.get(name) not in (None, *allowed):
+                choices = " or ".join(str(each).lower() for each in allowed)
+                raise SettingError(f"engine.trainer_args.{name}", f"must be {choices}.")
         if self.needs_trainer:
             check_extras(self, stepped=True)
 
@@ -148,11 +99,11 @@ class TorchEngine(Engine):
             yield TorchSession(self, program, GraphNetwork(program, state, device, self.compile), state, device)
 
     def __str__(self) -> str:
-        each = f"{self.threads} thread{'s' * (self.threads != 1)}"
-        nodes = f" on {self.num_nodes} nodes" * (self.num_nodes > 1)
+        each = plural(self.threads or 0, "thread")
+        nodes = f" on {self.num_nodes} nodes" if self.num_nodes > 1 else ""
         layout = f"{self.processes} processes{nodes} of {each}" if self.processes > 1 else each
-        extras = [*filter(None, [self.precision]), *["compiled"] * self.compile]
-        return ", ".join([f"torch on {self.accelerator}", layout, *extras])
+        parts = [f"torch on {self.accelerator}", layout, self.precision, "compiled" if self.compile else None]
+        return ", ".join(filter(None, parts))
 
 
 def require_torch() -> None:

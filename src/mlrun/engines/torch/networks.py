@@ -22,6 +22,8 @@ class Network(Protocol):
 
 
 class GraphNetwork:
+    """A portable model: its Graphs as torch calls, over tensors of its weights."""
+
     def __init__(self, program: Program, state: State, device: torch.device, compiled: bool) -> None:
         self._device = device
         weights = [name for name in state if name.startswith("model/")]

@@ -1,19 +1,17 @@
-"""The processes of one run, and what they say to each other. A process on its own says nothing."""
+"""This process's rank, and the collectives that mlrun uses. On one process they return their input."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import io
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from mlrun.errors import RunError
-
-
-class LostRank(RunError):
-    pass
+from mlrun.graph import Arrays
 
 
 @dataclass(frozen=True)
@@ -21,60 +19,66 @@ class Ranks:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    # Why another rank has gone, where that is known, and its traceback.
-    cause_of_loss: Callable[[], tuple[str, str] | None] = lambda: None
 
-    def owns(self, microbatch: int) -> bool:
-        return microbatch % self.size == self.rank
-
-    def decide(self, leaders: Sequence[bool], anyones: Sequence[bool] = ()) -> list[bool]:
-        """Rank 0's flags, then for each of `anyones` whether any rank has it set."""
+    def decide(self, of_rank_zero: Sequence[bool], of_any_rank: Sequence[bool] = ()) -> list[bool]:
+        """Rank 0's values of the first flags, and then for each of the others whether any rank has it set."""
         if self.size == 1:
-            return [*leaders, *anyones]
-        flags = torch.tensor([*(flag and self.rank == 0 for flag in leaders), *anyones], dtype=torch.int32)
-        with self.talking():
-            dist.all_reduce(flags)
+            return [*of_rank_zero, *of_any_rank]
+        flags = torch.tensor([*(flag and self.rank == 0 for flag in of_rank_zero), *of_any_rank], dtype=torch.int32)
+        dist.all_reduce(flags)
         return flags.bool().tolist()
 
     def gather(self, value: Any) -> list[Any]:
+        """Each rank's value, by way of pickle."""
         if self.size == 1:
             return [value]
         values = [None] * self.size
-        with self.talking():
-            dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value)
         return values
 
-    def from_leader(self, value: Any) -> Any:
+    def gather_arrays(self, own: Sequence[Arrays]) -> list[list[Arrays]]:
+        """Each rank's arrays. Their names and shapes are pickled, and their values cross as one tensor."""
+        layouts = self.gather([[(name, a.dtype, a.shape, a.nbytes) for name, a in each.items()] for each in own])
+        size = max(sum(nbytes for each in layout for *_, nbytes in each) for layout in layouts)
+        content = bytearray().join(array.tobytes() for each in own for array in each.values())
+        parts = [torch.empty(size + 1, dtype=torch.uint8) for _ in layouts]  # `frombuffer` takes no empty buffer
+        dist.all_gather(parts, torch.frombuffer(content.ljust(size + 1), dtype=torch.uint8))
+        streams = (io.BytesIO(part.numpy().tobytes()) for part in parts)
+        return [[_read(stream, each) for each in layout] for stream, layout in zip(streams, layouts, strict=True)]
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value, by way of pickle."""
         held = [value]
-        with self.talking():
-            dist.broadcast_object_list(held, 0)
+        dist.broadcast_object_list(held, 0)
         return held[0]
 
     def add_up(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Sums tensors over the ranks, in one message for each dtype."""
         totals = list(tensors)
-        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors if self.size > 1):
-            places = [place for place, tensor in enumerate(tensors) if tensor.dtype == dtype]
-            flat = torch.cat([tensors[place].reshape(-1) for place in places])
-            with self.talking():
-                dist.all_reduce(flat)
-            for place, part in zip(places, flat.split([tensors[place].numel() for place in places]), strict=True):
-                totals[place] = part.view(tensors[place].shape)
+        if self.size == 1:
+            return totals
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            indices = [index for index, tensor in enumerate(tensors) if tensor.dtype == dtype]
+            flat = torch.cat([tensors[index].reshape(-1) for index in indices])
+            dist.all_reduce(flat)
+            for index, part in zip(indices, flat.split([tensors[index].numel() for index in indices]), strict=True):
+                totals[index] = part.view(tensors[index].shape)
         return totals
 
-    @contextlib.contextmanager
-    def talking(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            raise self.lost() from error
 
-    def lost(self) -> LostRank:
-        cause, remote = self.cause_of_loss() or ("Another rank has died or cannot be reached.", "")
-        error = LostRank(f"{cause}\nAll ranks have stopped, and the last checkpoint is whole.")
-        error.add_note(remote)
-        return error
+def _read(stream: io.BytesIO, layout: Sequence[Any]) -> Arrays:
+    return {name: np.frombuffer(stream.read(nbytes), dtype).reshape(shape) for name, dtype, shape, nbytes in layout}
 
 
 _ALONE = Ranks()
 RANKS: ContextVar[Ranks] = ContextVar("ranks", default=_ALONE)
+
+
+@contextlib.contextmanager
+def on_local_device(local_rank: int) -> Iterator[None]:
+    """Meanwhile this process works alone, as before there is a process group, but on its own rank's device."""
+    token = RANKS.set(Ranks(local_rank=local_rank))
+    try:
+        yield
+    finally:
+        RANKS.reset(token)

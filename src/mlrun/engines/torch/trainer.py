@@ -6,13 +6,11 @@ import inspect
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from mlrun.engines.torch.settings import TorchSettings
 from mlrun.errors import InputError, suggest, users_code
 from mlrun.settings import SettingError
-
-if TYPE_CHECKING:
-    from mlrun.engines.torch.engine import TorchEngine
 
 PACKAGES = ("pytorch_lightning", "lightning.pytorch")
 _LOGGERS = (*PACKAGES, "lightning_fabric", "lightning.fabric")
@@ -65,11 +63,11 @@ def mixed(mixin: type, base: type) -> Any:
     return type(mixin.__name__, (mixin, base), {"__module__": mixin.__module__})
 
 
-def make_callbacks(engine: "TorchEngine") -> list[Any]:
+def make_callbacks(engine: TorchSettings) -> list[Any]:
     return [_instantiate(keys) for keys in engine.callback_sections.values()]
 
 
-def check_extras(engine: "TorchEngine", stepped: bool = False) -> None:
+def check_extras(engine: TorchSettings, stepped: bool = False) -> None:
     """Refuses callbacks and Trainer arguments that cannot work. `stepped` is for a model that is no LightningModule."""
     with users_code("engine.callbacks"):
         callbacks = make_callbacks(engine)
@@ -92,7 +90,7 @@ def check_extras(engine: "TorchEngine", stepped: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def running(pl: Any, engine: "TorchEngine", **arguments: Any) -> Iterator[Any]:
+def running(pl: Any, engine: TorchSettings, **arguments: Any) -> Iterator[Any]:
     """A Trainer to call within the block."""
     with _quiet():
         given: dict[str, Any] = {"enable_model_summary": False, "logger": False, "devices": 1, "plugins": []}

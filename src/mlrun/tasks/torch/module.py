@@ -19,10 +19,10 @@ from mlrun.engines.torch.arrays import convert_module, input_dtype, to_numpy
 from mlrun.engines.torch.attributes import Attributes
 from mlrun.engines.torch.devices import reseed, to_tensor
 from mlrun.engines.torch.lowering import Lowered, Tensors
-from mlrun.engines.torch.torch_optimizer import TorchOptimizerSpec
 from mlrun.graph import State
 from mlrun.tasks.calling import Loss, call_model, predictions
 from mlrun.tasks.torch.counting import Counting
+from mlrun.tasks.torch.torch_optimizer import TorchOptimizerSpec
 from mlrun.training.modes import kept_in_eval, set_mode
 from mlrun.training.scores import main_output
 from mlrun.training.terms import Reducer, Weighted, is_plain_mean, named_terms, objective
@@ -33,7 +33,7 @@ class UserModule:
 
     def __init__(self, module: torch.nn.Module, loss: Loss | None, dtype: str, ignore_index: int | None) -> None:
         self.dtype: torch.dtype = getattr(torch, dtype)
-        self.module, self.loss, self.own = convert_module(module, self.dtype), loss, TorchOptimizerSpec()
+        self.module, self.loss, self.optimizer_spec = convert_module(module, self.dtype), loss, TorchOptimizerSpec()
         if isinstance(loss, torch.nn.Module):
             convert_module(loss, self.dtype)
         self.row_is_leftover = False  # whether a microbatch of one row is the exception

@@ -9,9 +9,9 @@ from torch.optim import lr_scheduler
 
 from mlrun.config.schema import Target
 from mlrun.config.user_code import instantiate
-from mlrun.engines.torch.torch_optimizer import TorchOptimizerSpec
 from mlrun.errors import users_code
 from mlrun.settings import SettingError, check
+from mlrun.tasks.torch.torch_optimizer import TorchOptimizerSpec
 
 _BY_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 # Their rate comes from the user's own function or schedulers, which may count either.

@@ -1,59 +1,37 @@
-"""A torch.nn.Module, open on the torch engine. Unlike a Graph, it has attributes and may leave parameters unused."""
+"""A torch.nn.Module, open on the torch engine. Unlike a Graph, it keeps state outside its weights."""
 
-import dataclasses
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from mlrun.engines.torch.arrays import to_numpy
-from mlrun.engines.torch.devices import to_tensor
-from mlrun.engines.torch.engine import TorchEngine
-from mlrun.engines.torch.lowering import Tensors
+from mlrun.engines.torch.optimizer import Optimizer
 from mlrun.engines.torch.session import TorchSession
-from mlrun.engines.torch.torch_optimizer import TorchOptimization
-from mlrun.engines.torch.updating import GraphUpdate
-from mlrun.graph import State, UpdateProgram
+from mlrun.graph import State
 from mlrun.tasks.torch.module import UserModule
-from mlrun.training.engine import Step
+from mlrun.tasks.torch.optimizer import ModuleOptimizer
 
 
 class ModuleSession(TorchSession):
-    def __init__(
-        self, engine: TorchEngine, program: UpdateProgram, module: UserModule, state: State, device: torch.device
-    ) -> None:
-        self._module = module
-        super().__init__(engine, program, module, state, device)
+    network: UserModule
 
-    def attributes(self) -> Any:
-        return self._module.attributes.changes()
+    def _attributes(self) -> Any:
+        return self.network.attributes.changes()
 
     def _restore_attributes(self, changes: Any) -> None:
-        self._module.attributes.restore(changes, self.device)
+        self.network.attributes.restore(changes, self.device)
 
-    def _load_weights(self, state: State) -> None:
-        super()._load_weights(state)
-        self._module.place(self.device, self.engine.compile)
+    def _extra_state(self) -> dict[str, Any]:
+        return {path: module.get_extra_state() for path, module in self._with_extra_state()}
 
-    def _own_optimization(self) -> TorchOptimization | None:
-        parts = self._module.own
-        return TorchOptimization(parts, self._trained) if parts.optimizer or parts.scheduler else None
+    def _load_extra_state(self, saved: dict[str, Any]) -> None:
+        for path, module in self._with_extra_state():
+            if path in saved:
+                module.set_extra_state(saved[path])
 
-    def _used(self) -> list[bool]:
-        return [each.grad is not None for each in self._trained.values()]
+    def _make_optimizer(self, state: State, state_dict: Any) -> Optimizer:
+        self.network.place(self.device, self.engine.compile)  # first, since it may replace the parameters
+        return ModuleOptimizer(self._program, self.network, state, state_dict)
 
-    def _apply_graph(self, step: Step, weights: Tensors, inputs: Tensors, used: Sequence[bool]) -> Tensors:
-        if not self._missed.any(used):
-            return super()._apply_graph(step, weights, inputs, used)
-        each = self._missed.inputs(step, used, self._program.dtype)
-        inputs |= {name: to_tensor(array, self.device) for name, array in each.items()}
-        return self._uneven_update.apply(weights, self._slots, inputs)
-
-    @functools.cached_property
-    def _uneven_update(self) -> GraphUpdate:
-        """Traced when a parameter first goes unused, since it is the slower."""
-        assert self._module.own.update is not None
-        update = dataclasses.replace(self._module.own.update, uneven=True)
-        state = {name: to_numpy(tensor) for name, tensor in (self.network.tensors() | self._slots).items()}
-        return GraphUpdate(update.graph(dict(sorted(state.items())), self._program.dtype), self.device)
+    def _with_extra_state(self) -> list[tuple[str, torch.nn.Module]]:
+        stock, modules = torch.nn.Module.get_extra_state, self.network.module.named_modules()
+        return [(path, each) for path, each in modules if type(each).get_extra_state is not stock]

@@ -16,12 +16,11 @@ from mlrun.checks.report import Report
 from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import instantiate
 from mlrun.data.source import Batches, Microbatch
-from mlrun.engines.torch.accumulation import cannot_carry, changed_tensors
 from mlrun.engines.torch.arrays import load_weights, to_numpy
 from mlrun.engines.torch.attributes import say_unsaved
+from mlrun.engines.torch.buffers import cannot_carry, changed_tensors
 from mlrun.engines.torch.devices import HALVES, autocast, occupying, snapshot
 from mlrun.engines.torch.engine import TorchEngine
-from mlrun.engines.torch.torch_optimizer import TorchOptimizerSpec, rate_holder
 from mlrun.errors import InputError, users_code
 from mlrun.graph import Arrays, State
 from mlrun.optim.rules import SGD, Rule
@@ -37,6 +36,7 @@ from mlrun.tasks.task import BATCH_STATISTICS, CANNOT_CHECK, Examine, SteppedTas
 from mlrun.tasks.torch.module import BuiltInLoss, UserModule
 from mlrun.tasks.torch.schedulers import torch_scheduler
 from mlrun.tasks.torch.session import ModuleSession
+from mlrun.tasks.torch.torch_optimizer import TorchOptimizerSpec, rate_holder
 from mlrun.training.engine import Session
 from mlrun.training.modes import carried_buffers
 from mlrun.training.updating import plan_update, update_program
@@ -88,7 +88,7 @@ class TorchTask(SteppedTask):
         return Widening(noting=False)
 
     def _schedule_name(self) -> str:
-        spec = self.module.own
+        spec = self.module.optimizer_spec
         return f"{self.config.scheduler} by {spec.interval}" if spec.scheduler else super()._schedule_name()
 
 
@@ -97,7 +97,7 @@ def torch_task(given: TaskParts) -> TorchTask:
     module = _wrap(parts.model, parts.loss, parts.source, parts.config)
     config, weights = starting_weights(parts.config, module.weights(), parts.fresh, parts.model)
     compiled = _compile(module, weights, parts.source, with_cycled_momentum(config), parts.runtime, parts.fresh)
-    return TorchTask(**parts.task_fields(config, compiled, module.own.plateau_mode), module=module)
+    return TorchTask(**parts.task_fields(config, compiled, module.optimizer_spec.plateau_mode), module=module)
 
 
 def _wrap(model: Any, loss: Loss | None, source: Batches, config: Config) -> UserModule:
@@ -138,7 +138,7 @@ def _compile(
     if isinstance(config.scheduler, Target):
         epochs = math.ceil(config.trainer.total_steps(source.steps_per_epoch) / source.steps_per_epoch)
         parts = torch_scheduler(config.scheduler, sample_optimizer, runtime, epochs if fresh else None)
-    module.own = dataclasses.replace(parts, optimizer=optimizer, update=update)
+    module.optimizer_spec = dataclasses.replace(parts, optimizer=optimizer, update=update)
     program, state = update_program(update, weights, config.dtype)
     return Compiled(program, update, state, sample)
 

@@ -1,4 +1,4 @@
-"""The Lightning strategy of one rank, for the tiers in which the Session reduces gradients itself."""
+"""`trainer.strategy` for the callbacks of a portable or torch model, through which they reach the other ranks."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ def reduction_named(given: Any) -> str:
 
 
 class OneRank:
-    """Each rank's Trainer has one device. Callbacks still reach the other ranks through it, as they do under DDP."""
+    """A single-device strategy whose collectives work as DDP's do."""
 
     accelerator: Any
     root_device: torch.device
@@ -34,9 +34,6 @@ class OneRank:
     @property
     def is_global_zero(self) -> bool:
         return RANKS.get().rank == 0
-
-    def teardown(self) -> None:
-        """The model stays on its device, for the test split."""
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:

@@ -1,0 +1,104 @@
+"""Training on several ranks: DDP sums the gradients while backward runs, and the ranks exchange sums and counts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from mlrun.data.source import Microbatch
+from mlrun.engines.torch.ranks import Ranks
+from mlrun.graph import Arrays
+from mlrun.training.scores import Summary
+
+
+class DataParallel:
+    """Microbatch i of a step, or of a scored split, belongs to rank i modulo the number of ranks."""
+
+    def __init__(
+        self, ranks: Ranks, parameters: Sequence[torch.Tensor], summarize: Callable[[Microbatch, Arrays], Summary]
+    ) -> None:
+        self._ranks, self._parameters, self._summarize = ranks, parameters, summarize
+        self._was_sparse: set[torch.Tensor] = set()
+        self._hooks = [each.register_post_accumulate_grad_hook(self._densify) for each in parameters]
+        # Looking for unused parameters also keeps DDP from regrouping its buckets after a process's first step, so
+        # that sums round alike after a resume. All ranks have loaded the same weights.
+        self._ddp = DistributedDataParallel(_Anchored(parameters), find_unused_parameters=True, init_sync=False)
+        self._ddp.register_comm_hook(None, _sum_bucket)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._ddp._remove_autograd_hooks()
+        del self._ddp  # gloo's sockets close, which tells the other ranks of a failure, only once nothing holds them
+
+    def last_backward(self, loss: torch.Tensor | None) -> None:
+        """Ends a step's backward passes. `.grad` is then the sum over all ranks, or None if none used the parameter.
+
+        `loss` is None on a rank that has no microbatch in this step, or none with a gradient.
+        """
+        if loss is not None and _may_reenter(loss, len(self._parameters)):
+            loss.backward()
+            loss = None
+        self._ddp(loss).backward()
+        sparse = self._ranks.decide([], [each in self._was_sparse for each in self._parameters])
+        self._was_sparse.clear()
+        for parameter, was_sparse in zip(self._parameters, sparse, strict=True):
+            if was_sparse and parameter.grad is not None:
+                parameter.grad = parameter.grad.to_sparse(1)
+
+    def exchange(self, batches: Sequence[Microbatch], own_outputs: Sequence[Arrays]) -> list[Arrays]:
+        """A Summary of each microbatch, given the outputs of this rank's."""
+        rank, size = self._ranks.rank, self._ranks.size
+        own = [self._summarize(*scored) for scored in zip(batches[rank::size], own_outputs, strict=True)]
+        by_rank = self._ranks.gather_arrays(own)
+        return [Summary(by_rank[index % size][index // size]) for index in range(len(batches))]
+
+    def _densify(self, parameter: torch.Tensor) -> None:
+        """DDP takes a sparse gradient only from an Embedding that every rank uses in every step."""
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            self._was_sparse.add(parameter)
+            parameter.grad = parameter.grad.to_dense()
+
+
+class _Anchored(torch.nn.Module):
+    """What DDP wraps: the parameters, and one more that every loss reaches, so that every rank joins the reduction.
+
+    DDP reduces only a backward pass that starts from its output, and this is given only a step's last loss.
+    """
+
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.trained = torch.nn.ParameterList(parameters)
+        self.anchor = torch.nn.Parameter(parameters[0].real.new_zeros(()))
+        self.unused = torch.nn.Parameter(parameters[0].real.new_zeros(()))  # or DDP prints advice not to look for any
+
+    def forward(self, loss: torch.Tensor | None) -> torch.Tensor:
+        self.anchor.grad = None
+        return self.anchor + (0 if loss is None else loss)
+
+
+def _sum_bucket(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """DDP would average, but each loss is weighted for the whole batch already."""
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+
+
+def _may_reenter(loss: torch.Tensor, parameter_count: int) -> bool:
+    """Whether backward may start another within it, as reentrant checkpointing and reversible layers do.
+
+    DDP cannot see the parameters that such a pass reaches, so it must reduce after it.
+    """
+    nodes = list(_graph_of(loss))
+    custom = [node.name() for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)]
+    hides_parameters = sum(hasattr(node, "variable") for node in nodes) < parameter_count
+    return any(hides_parameters or "Checkpoint" in name for name in custom)
+
+
+def _graph_of(loss: torch.Tensor) -> Iterator[Any]:
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            yield node

@@ -1,0 +1,69 @@
+"""The keys of the `engine: torch` section. This module imports without torch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from mlrun.settings import Range, SettingError
+from mlrun.training.engine import Engine
+from mlrun.training.settings import LIGHTNING_KEYS
+
+Processes = Annotated[int, Range(at_least=1, at_most=4096)]
+
+# Trainer arguments that mlrun sets, and what to write instead.
+_OWNED = {
+    **{name: ours for name, ours in LIGHTNING_KEYS.items() if name != "accumulate_grad_batches"},
+    **{name: f"engine.{name}" for name in ("accelerator", "devices", "num_nodes", "precision", "callbacks")},
+    "max_steps": "trainer.max_steps",
+    "logger": "trackers",
+    "strategy": "engine.devices and engine.num_nodes",
+    "plugins": "engine.precision",
+    "max_time": "trainer.max_steps, or stop the run with a signal and resume it",
+    "min_epochs": "trainer.early_stop_patience",
+    "min_steps": "trainer.early_stop_patience",
+    "enable_checkpointing": "trainer.checkpoint_every_steps",
+    "enable_progress_bar": "mlrun's own progress display",
+    "barebones": "mlrun's own progress display",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchSettings(Engine):
+    name = "torch"
+    hints: ClassVar = {
+        **{name: f"Use {ours}." for name, ours in (LIGHTNING_KEYS | _OWNED).items()},
+        "gpus": "Use engine.accelerator=cuda and engine.devices.",
+        "num_workers": "Use data.num_workers.",
+    }
+
+    accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"] = "auto"
+    devices: Processes = 1  # on each node
+    num_nodes: Processes = 1
+    precision: Literal["bf16-mixed", "16-mixed"] | None = None
+    compile: bool = False
+    deterministic: bool = True
+    callbacks: tuple[dict[str, Any], ...] | dict[str, Any] = ()
+    trainer_args: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, value in self.trainer_args.items():
+            if name in _OWNED and not isinstance(value, Path):  # which only `in_folder` can give
+                raise SettingError(f"trainer_args.{name}", f"is set by mlrun. Use {_OWNED[name]}.")
+        for name, keys in self.callback_sections.items():
+            if not isinstance(keys, dict) or not isinstance(keys.get("_target_"), str):
+                raise SettingError(f"callbacks.{name}", "needs a _target_ that names a Lightning Callback.")
+
+    @property
+    def callback_sections(self) -> dict[Any, Any]:
+        """By position or name. As in Hydra projects, a named one is switched off with null."""
+        listed = self.callbacks.items() if isinstance(self.callbacks, dict) else enumerate(self.callbacks)
+        return {name: keys for name, keys in listed if keys is not None}
+
+    @property
+    def processes(self) -> int:
+        return self.devices * self.num_nodes
+
+    @property
+    def needs_trainer(self) -> bool:
+        """Whether there are callbacks, or a model summary or profiler, which Lightning runs in the same way."""
+        return bool(self.callback_sections) or any(map(self.trainer_args.get, ("enable_model_summary", "profiler")))
