@@ -42,7 +42,7 @@ def on_every_rank(config: Callable[[], Config], on_rank_zero: Callable[[], Run])
 
     store = RankStore.of_launcher(cluster)
     if cluster.rank:
-        return amended(run_launched_worker(store), followed=True)
+        return amended(run_launched_worker(store), on_worker_rank=True)
     token = _LAUNCHED.set(store)
     result: Run | MlrunError = RunError("Rank 0 has stopped.")
     try:

@@ -65,7 +65,7 @@ class Job:
         run = on_every_rank(
             self._config, lambda: read_or_unstarted(self.folder) if is_cancelled(self.folder) else self._train(stop)
         )
-        if run.record.followed:
+        if run.record.on_worker_rank:
             return
         if on_end:
             on_end(run)

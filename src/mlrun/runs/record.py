@@ -96,7 +96,7 @@ class RunRecord:
     pid: int | None = None
     owner: str = ""  # differs for each process that has held the run
     signal: Annotated[int, Range(above=0, below=128)] | None = None  # the one that interrupted it
-    followed: bool = False  # whether this process was a rank other than 0; never stored
+    on_worker_rank: bool = False  # whether this process was a rank other than 0; never stored
     stack: list[str] = field(default_factory=list)  # the trials that this one trains with, itself among them
     command: str = ""  # of a sweep
     winner: str | None = None  # of a sweep

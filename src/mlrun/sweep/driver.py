@@ -116,7 +116,7 @@ def resume_trial(
     if not (run.dir / "run.json").exists():
         raise InputError(f"{run.id} never began. Resume its sweep: mlrun resume {run.dir.parent}")
     resumed = single.resume(run, overrides, current_code, detach, observer, submitted, ResumedTrialJob)
-    if not resumed.record.followed:
+    if not resumed.record.on_worker_rank:
         republish(run.dir)
     return resumed
 

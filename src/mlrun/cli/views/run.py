@@ -30,7 +30,7 @@ def follow_job(run: Run, detach: bool) -> Run:
 
 
 def finish_run(run: Run, as_json: bool) -> None:
-    if not run.record.followed:  # of a launcher's ranks, only the first speaks
+    if not run.record.on_worker_rank:  # of a launcher's ranks, only the first speaks
         _report(run, as_json)
     if run.error or run.status in ("failed", "lost"):
         raise typer.Exit(1)

@@ -16,7 +16,7 @@ from mlrun.engines.torch.callback_strategy import OneRank
 from mlrun.engines.torch.devices import reseed, to_tensor
 from mlrun.engines.torch.hooks import TorchHooks
 from mlrun.engines.torch.model_state import ModelState
-from mlrun.engines.torch.trainer import Interrupted, lightning_for, mixed, running
+from mlrun.engines.torch.trainer import Interrupted, lightning_for, open_trainer, with_mixin
 from mlrun.graph import Arrays
 from mlrun.training.engine import Outcome, Step
 from mlrun.training.loop import ScoringInterrupted
@@ -29,14 +29,14 @@ def calling_callbacks(model: ModelState, loop: StepLoop) -> Iterator["CallbackHo
     callbacks = model.callback_state.callbacks
     pl = lightning_for(callbacks)
     arguments = {
-        "strategy": mixed(OneRank, pl.strategies.SingleDeviceStrategy)(model.device),
+        "strategy": with_mixin(OneRank, pl.strategies.SingleDeviceStrategy)(model.device),
         "accelerator": model.device.type,
         "callbacks": list(callbacks),
         "max_epochs": math.ceil(loop.total_steps / loop.steps_per_epoch),
         "num_sanity_val_steps": 0,
     }
-    with running(pl, model.engine, **arguments) as trainer:
-        module = mixed(CallbackModule, pl.LightningModule)(model.network.module, model.callback_state.log)
+    with open_trainer(pl, model.engine, **arguments) as trainer:
+        module = with_mixin(CallbackModule, pl.LightningModule)(model.network.module, model.callback_state.log)
         _set_up(pl, trainer, module.to(model.device), loop.steps_per_epoch)
         hooks = CallbackHooks(model, loop, trainer)
         try:

@@ -40,7 +40,7 @@ def choose_accelerator(engine: TorchSettings) -> Literal["cpu", "cuda", "mps"]:
 
 
 @contextlib.contextmanager
-def occupying(engine: TorchSettings) -> Iterator[torch.device]:
+def use_device(engine: TorchSettings) -> Iterator[torch.device]:
     """Gives this process's device. Torch's global switches are put back afterwards, for the next run in it."""
     kind = choose_accelerator(engine)
     device = torch.device("cpu") if kind == "cpu" else torch.device(kind, RANKS.get().local_rank)
@@ -76,7 +76,7 @@ def occupying(engine: TorchSettings) -> Iterator[torch.device]:
 
 
 def apply_trainer_switches(engine: TorchSettings) -> contextlib.AbstractContextManager[Any]:
-    """Sets torch's switches as a Trainer would for `trainer_args`. Leaving the result and `occupying` undoes that."""
+    """Sets torch's switches as a Trainer would for `trainer_args`. Leaving the result and `use_device` undoes that."""
     deterministic, benchmark = engine.trainer_args.get("deterministic"), engine.trainer_args.get("benchmark")
     if deterministic is not None:
         torch.use_deterministic_algorithms(bool(deterministic), warn_only=deterministic == "warn")

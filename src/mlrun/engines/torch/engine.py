@@ -75,7 +75,7 @@ class TorchEngine(TorchSettings):
 
     def check_stepping(self, dtype: str) -> None:
         """Refuses what cannot act on a model whose steps mlrun takes itself."""
-        from mlrun.engines.torch.trainer import check_extras
+        from mlrun.engines.torch.trainer import check_trainer_settings
 
         self.check_dtype(dtype)
         for name in self.trainer_args:
@@ -87,15 +87,15 @@ class TorchEngine(TorchSettings):
                 choices = " or ".join(str(each).lower() for each in allowed)
                 raise SettingError(f"engine.trainer_args.{name}", f"must be {choices}.")
         if self.needs_trainer:
-            check_extras(self, stepped=True)
+            check_trainer_settings(self, stepped=True)
 
     @contextlib.contextmanager
     def open(self, program: Program, state: State) -> Iterator[Session]:
-        from mlrun.engines.torch.devices import occupying
+        from mlrun.engines.torch.devices import use_device
         from mlrun.engines.torch.networks import GraphNetwork
         from mlrun.engines.torch.session import TorchSession
 
-        with occupying(self) as device:
+        with use_device(self) as device:
             yield TorchSession(self, program, GraphNetwork(program, state, device, self.compile), state, device)
 
     def __str__(self) -> str:

@@ -58,7 +58,7 @@ def plain_environment(pl: Any) -> Any:
     return importlib.import_module(f"{pl.__name__}.plugins.environments").LightningEnvironment
 
 
-def mixed(mixin: type, base: type) -> Any:
+def with_mixin(mixin: type, base: type) -> Any:
     """A class of mlrun's, as a subclass of one from the Lightning package in use."""
     return type(mixin.__name__, (mixin, base), {"__module__": mixin.__module__})
 
@@ -67,7 +67,7 @@ def make_callbacks(engine: TorchSettings) -> list[Any]:
     return [_instantiate(keys) for keys in engine.callback_sections.values()]
 
 
-def check_extras(engine: TorchSettings, stepped: bool = False) -> None:
+def check_trainer_settings(engine: TorchSettings, stepped: bool = False) -> None:
     """Refuses callbacks and Trainer arguments that cannot work. `stepped` is for a model that is no LightningModule."""
     with users_code("engine.callbacks"):
         callbacks = make_callbacks(engine)
@@ -85,12 +85,12 @@ def check_extras(engine: TorchSettings, stepped: bool = False) -> None:
     for name in engine.trainer_args:
         if name not in known:
             raise SettingError(f"engine.trainer_args.{name}", f"is no Trainer argument. {suggest(name, known)}")
-    with users_code("engine.trainer_args"), running(pl, engine, accelerator="cpu"):
+    with users_code("engine.trainer_args"), open_trainer(pl, engine, accelerator="cpu"):
         pass
 
 
 @contextlib.contextmanager
-def running(pl: Any, engine: TorchSettings, **arguments: Any) -> Iterator[Any]:
+def open_trainer(pl: Any, engine: TorchSettings, **arguments: Any) -> Iterator[Any]:
     """A Trainer to call within the block."""
     with _quiet():
         given: dict[str, Any] = {"enable_model_summary": False, "logger": False, "devices": 1, "plugins": []}

@@ -10,7 +10,7 @@ import torch
 from mlrun.engines.torch.arrays import to_torch
 from mlrun.engines.torch.packing import pack, unpack
 from mlrun.engines.torch.ranks import RANKS
-from mlrun.engines.torch.trainer import mixed
+from mlrun.engines.torch.trainer import with_mixin
 from mlrun.graph import State
 from mlrun.redaction import conceal_in
 from mlrun.tasks.lightning.position import Position
@@ -29,7 +29,7 @@ class Store:
 
     def __init__(self, project: Project, state: State) -> None:
         self.state, self._run = state, project.folder.parent
-        self.io = mixed(MemoryIO, project.lightning.plugins.io.TorchCheckpointIO)()
+        self.io = with_mixin(MemoryIO, project.lightning.plugins.io.TorchCheckpointIO)()
 
     @property
     def has_checkpoint(self) -> bool:

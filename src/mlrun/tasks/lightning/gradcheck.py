@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from mlrun.checks.report import Report
-from mlrun.engines.torch.devices import occupying, reseed
+from mlrun.engines.torch.devices import reseed, use_device
 from mlrun.engines.torch.engine import TorchEngine
-from mlrun.engines.torch.trainer import Interrupted, mixed, running
+from mlrun.engines.torch.trainer import Interrupted, open_trainer, with_mixin
 from mlrun.tasks.lightning.parameters import train_pretrained_parts
 from mlrun.tasks.lightning.project import Project, keep_dtypes
 from mlrun.tasks.task import Examine, Unsupported
@@ -25,10 +25,10 @@ def examine_lightning(project: Project, engine: TorchEngine, examine: Examine) -
             "Under manual optimization, training_step changes the weights itself and returns no loss to check."
         )
     pl = project.lightning
-    with occupying(engine) as device:
-        first = mixed(_AtFirstBatch, pl.Callback)(examine, lambda: reseed(device, project.seed, "gradcheck"))
+    with use_device(engine) as device:
+        first = with_mixin(_AtFirstBatch, pl.Callback)(examine, lambda: reseed(device, project.seed, "gradcheck"))
         arguments = project.trainer_arguments(engine, TrainerSettings(epochs=1)) | {"num_sanity_val_steps": 0}
-        with running(pl, engine, **arguments, callbacks=[first], enable_checkpointing=True) as trainer:
+        with open_trainer(pl, engine, **arguments, callbacks=[first], enable_checkpointing=True) as trainer:
             keep_dtypes(trainer)
             reseed(device, project.seed, "setup")
             trainer.fit(project.module, datamodule=project.datamodule)

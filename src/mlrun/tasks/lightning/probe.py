@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from mlrun.engines.torch.attributes import Attributes
-from mlrun.engines.torch.devices import occupying, reseed
+from mlrun.engines.torch.devices import reseed, use_device
 from mlrun.engines.torch.engine import TorchEngine
-from mlrun.engines.torch.trainer import lightning_for, make_callbacks, mixed, running
+from mlrun.engines.torch.trainer import lightning_for, make_callbacks, open_trainer, with_mixin
 from mlrun.errors import InputError
 from mlrun.tasks.lightning.parameters import train_pretrained_parts
 from mlrun.tasks.lightning.project import Project, keep_dtypes
@@ -36,16 +36,16 @@ class Findings:
 def probe(project: Project, engine: TorchEngine, settings: TrainerSettings) -> Findings:
     pl, callbacks = project.lightning, make_callbacks(engine)
     lightning_for([project.module, *callbacks])
-    observer, records = mixed(_Observer, pl.Callback)(), mixed(Records, pl.loggers.Logger)(pl, project.folder)
+    observer, records = with_mixin(_Observer, pl.Callback)(), with_mixin(Records, pl.loggers.Logger)(pl, project.folder)
     kept = [each for each in callbacks if not isinstance(each, pl.callbacks.Checkpoint)]
-    with occupying(engine) as device:
+    with use_device(engine) as device:
         strategy = pl.strategies.SingleDeviceStrategy(device)
         strategy.world_size = engine.processes  # DataModules divide their batch by it
         arguments = project.trainer_arguments(engine, settings)
         arguments |= {"strategy": strategy, "logger": records, "callbacks": [observer, *kept], "profiler": None}
         arguments |= {"limit_val_batches": 2 * project.has_split("val"), "num_sanity_val_steps": 0}
         arguments |= {"enable_model_summary": False}
-        with running(pl, engine, **arguments) as trainer:
+        with open_trainer(pl, engine, **arguments) as trainer:
             records.trainer = trainer
             keep_dtypes(trainer)
             reseed(device, project.seed, "probe")

@@ -11,7 +11,7 @@ from mlrun.data.source import Microbatch
 from mlrun.engines.torch.attributes import Attributes
 from mlrun.engines.torch.devices import reseed
 from mlrun.engines.torch.engine import TorchEngine
-from mlrun.engines.torch.trainer import make_callbacks, mixed, running
+from mlrun.engines.torch.trainer import make_callbacks, open_trainer, with_mixin
 from mlrun.errors import InputError
 from mlrun.graph import Arrays, State
 from mlrun.tasks.lightning.bridge import Bridge
@@ -41,7 +41,7 @@ class LightningSession(Session):
         if not isinstance(loop, Loop):
             raise InputError("A LightningModule trains one run at a time. Set sweep.stack=false.")
         self._loop, project, records = loop, self._project, self._records()
-        bridge = mixed(Bridge, project.lightning.Callback)(project, loop, records, self._store)
+        bridge = with_mixin(Bridge, project.lightning.Callback)(project, loop, records, self._store)
         if not bridge.going:
             return
         with self._trainer(loop.settings.trainer, records, bridge) as trainer:
@@ -101,7 +101,9 @@ class LightningSession(Session):
             raise ScoringInterrupted
 
     def _records(self) -> Any:
-        return mixed(Records, self._project.lightning.loggers.Logger)(self._project.lightning, self._project.folder)
+        return with_mixin(Records, self._project.lightning.loggers.Logger)(
+            self._project.lightning, self._project.folder
+        )
 
     @contextlib.contextmanager
     def _trainer(self, settings: TrainerSettings, records: Any, *first: Any) -> Iterator[Any]:
@@ -115,7 +117,7 @@ class LightningSession(Session):
         # On a resume, the sanity check would disturb what callbacks have restored.
         if self._store.has_checkpoint:
             arguments["num_sanity_val_steps"] = 0
-        with running(pl, engine, **arguments) as trainer:
+        with open_trainer(pl, engine, **arguments) as trainer:
             records.trainer = trainer
             keep_dtypes(trainer)
             yield trainer

@@ -6,18 +6,18 @@ import torch
 
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.engines.torch.ranks import RANKS
-from mlrun.engines.torch.trainer import mixed, plain_environment
+from mlrun.engines.torch.trainer import plain_environment, with_mixin
 from mlrun.tasks.lightning.workers import KeepingWorkers
 
 
 def strategy_for(pl: Any, engine: TorchEngine, device: torch.device, seed: int) -> dict[str, Any]:
     """Trainer arguments."""
     if RANKS.get().size == 1:
-        return {"strategy": mixed(KeepingWorkers, pl.strategies.SingleDeviceStrategy)(device)}
-    environment = mixed(_Launched, plain_environment(pl))()
+        return {"strategy": with_mixin(KeepingWorkers, pl.strategies.SingleDeviceStrategy)(device)}
+    environment = with_mixin(_Launched, plain_environment(pl))()
     environment.devices = engine.devices
     # Stock DDP fails on a parameter that a step leaves unused, as each half of a GAN does.
-    kind = mixed(_Unfreezing, mixed(_WholeValidation, mixed(KeepingWorkers, pl.strategies.DDPStrategy)))
+    kind = with_mixin(_Unfreezing, with_mixin(_WholeValidation, with_mixin(KeepingWorkers, pl.strategies.DDPStrategy)))
     strategy = kind(cluster_environment=environment, find_unused_parameters=True)
     strategy.seed = seed
     return {"strategy": strategy, "devices": engine.devices, "num_nodes": engine.num_nodes}

@@ -17,9 +17,9 @@ from mlrun.config.schema import Config, Target, load_config
 from mlrun.data.dataset import DataRequest, Dataset
 from mlrun.data.keys import Key
 from mlrun.engines.torch.attributes import say_unsaved
-from mlrun.engines.torch.devices import occupying
+from mlrun.engines.torch.devices import use_device
 from mlrun.engines.torch.engine import TorchEngine
-from mlrun.engines.torch.trainer import check_extras, lightning_for, mixed
+from mlrun.engines.torch.trainer import check_trainer_settings, lightning_for, with_mixin
 from mlrun.errors import suggest, users_code
 from mlrun.graph import State
 from mlrun.nn.metrics import METRICS
@@ -80,7 +80,7 @@ class LightningTask(Task):
 
     @contextlib.contextmanager
     def open(self, state: State) -> Iterator[Session]:
-        with occupying(self.engine) as device:
+        with use_device(self.engine) as device:
             yield LightningSession(self.engine, self.project, state, device)
 
     def evaluate(self, session: Session, split: str, loop: Loop | None = None, watch: Any = None) -> dict[str, float]:
@@ -140,7 +140,7 @@ def lightning_task(parts: TaskParts) -> LightningTask:
         config = dataclasses.replace(config, engine=engine, trainer=sized)
         probing = with_callbacks(engine, rehearsal)
         probing.check_dtype(config.dtype)
-        check_extras(probing)
+        check_trainer_settings(probing)
         with users_code("The LightningModule cannot take a first step"):
             found = probe(_project(config, module, data, user_data, rehearsal), probing, sized)
     if found.steps_per_epoch is None and not sized.max_steps:
@@ -184,7 +184,7 @@ def _project(
         assert trainer.batch_size
         if trainer.batch_size % processes:
             raise SettingError("trainer.batch_size", f"must divide evenly among {processes} devices. Change it.")
-        loaders = mixed(Loaders, lightning_for([module]).LightningDataModule)
+        loaders = with_mixin(Loaders, lightning_for([module]).LightningDataModule)
         datamodule = loaders(data, config, trainer.batch_size // processes, user_data.workers if user_data else 0)
     return Project(module, datamodule, config.seed, config.dtype, Path(runtime["run:dir"], "lightning").absolute())
 

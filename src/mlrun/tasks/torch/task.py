@@ -19,7 +19,7 @@ from mlrun.data.source import Batches, Microbatch
 from mlrun.engines.torch.arrays import load_weights, to_numpy
 from mlrun.engines.torch.attributes import say_unsaved
 from mlrun.engines.torch.buffers import cannot_carry, changed_tensors
-from mlrun.engines.torch.devices import HALVES, autocast, occupying, snapshot
+from mlrun.engines.torch.devices import HALVES, autocast, snapshot, use_device
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.errors import InputError, users_code
 from mlrun.graph import Arrays, State
@@ -58,7 +58,7 @@ class TorchTask(SteppedTask):
 
     @contextlib.contextmanager
     def open(self, state: State) -> Iterator[Session]:
-        with occupying(self.engine) as device:
+        with use_device(self.engine) as device:
             yield ModuleSession(self.engine, self.feed.program, self.module, state, device)
 
     @users_code(CANNOT_CHECK)
@@ -118,7 +118,7 @@ def _compile(
     module: UserModule, weights: State, source: Batches, config: Config, runtime: Mapping[str, Any], fresh: bool
 ) -> Compiled:
     assert isinstance(config.engine, TorchEngine)
-    with users_code(_CANNOT_RUN), occupying(config.engine) as device, autocast(config.engine, device):
+    with users_code(_CANNOT_RUN), use_device(config.engine) as device, autocast(config.engine, device):
         module.place(device)
         load_weights(module.tensors(), weights, module.dtype)
         sample = _rehearse(module, source, weights, config.engine)
