@@ -1,5 +1,6 @@
 """`mlrun resume`."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -9,9 +10,9 @@ import typer
 from mlrun.cli.arguments import Detach, Json, RunName, RunsDir, flag
 from mlrun.cli.terminal import reporting, stdout_to_stderr
 from mlrun.cli.views.run import finish_run, follow_job
-from mlrun.cli.views.sweep import finish_sweep
 from mlrun.errors import InputError
 from mlrun.launchers.queue import find_run_or_sweep
+from mlrun.runs.run import Run
 
 
 def resume(
@@ -26,20 +27,26 @@ def resume(
 ) -> None:
     """Continue a run or a sweep in its folder, from its last checkpoints."""
     from mlrun.cli.views.progress import Display
-    from mlrun.cli.views.sweep_progress import SweepDisplay
     from mlrun.launchers import single
-    from mlrun.sweep import driver
 
     with reporting(as_json):
         overrides = [each for each in settings or () if not each.startswith("runs_dir=")]
         places = [Path(each.partition("=")[2]).expanduser() for each in settings or () if each not in overrides]
         found = find_run_or_sweep(run, [runs_dir, *places][-1])
         if found.record.is_sweep:
+            from mlrun.cli.views.sweep import finish_sweep
+            from mlrun.cli.views.sweep_progress import SweepDisplay
+            from mlrun.sweep.driver import resume_sweep
+
             if current_code:
                 raise InputError("A sweep keeps its code, so that its trials stay comparable. Start another sweep.")
-            finish_sweep(driver.resume_sweep(found.dir, overrides, SweepDisplay(), detach), as_json)
+            finish_sweep(resume_sweep(found.dir, overrides, SweepDisplay(), detach), as_json)
             return
-        resume_one = driver.resume_trial if (found.dir.parent / "plan.json").is_file() else single.resume
+        resume_one: Callable[..., Run] = single.resume
+        if (found.dir.parent / "plan.json").is_file():
+            from mlrun.sweep.driver import resume_trial
+
+            resume_one = resume_trial
         with stdout_to_stderr():
             resumed = resume_one(found, overrides, current_code, detach, Display(), partial(follow_job, detach=detach))
     finish_run(resumed, as_json)

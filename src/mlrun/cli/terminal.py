@@ -101,11 +101,19 @@ def _json_pieces(value: Any, margin: str) -> Iterator[str]:
 
 
 class _Notices(logging.Handler):
+    """Prints the log. A warning is printed once, although a sweep may meet its cause for each trial."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            say(f"Note: {record.getMessage()}", "yellow")
-        else:
-            say(record.getMessage())
+        message = record.getMessage()
+        if record.levelno < logging.WARNING:
+            say(message)
+        elif message not in self._warned:
+            self._warned.add(message)
+            say(f"Note: {message}", "yellow")
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from mlrun.data.decoding import find_encoding
+from mlrun.data.decoding import find_encoding, warn_if_not_unicode
 from mlrun.errors import InputError
 from mlrun.settings import Origin, join_key
 
@@ -124,6 +124,7 @@ def _decode(path: Path) -> str:
     encoding = "utf-8" if path.is_relative_to(SHIPPED) else find_encoding(raw)
     if encoding is None:
         raise InputError(f"{path} is not text in an encoding that mlrun knows. Save it as UTF-8.")
+    warn_if_not_unicode(path, raw, encoding, "save it as UTF-8")
     return re.sub(r"\r\n?", "\n", raw.decode(encoding)).removeprefix("\ufeff").removesuffix("\x1a")
 
 

@@ -150,9 +150,8 @@ def follow_run(run: Run) -> Run:
             record = newest_record(run.dir)
             values = [f"{record.get('split')}/{name} {number(record[name])}" for name in list(record)[4:8]]
             total = run.record.total_steps or 0
-            line = "  ".join(
-                [f"{run.status}  step {record.get('step', 0):,} of {total:,}" if total else run.status, *values]
-            )
+            status = f"{run.status}  step {record.get('step', 0):,} of {total:,}" if total else run.status
+            line = "  ".join([status, *values])
             if line != last and time.monotonic() >= due:
                 last, began = line, time.monotonic()
                 if messages.is_terminal:

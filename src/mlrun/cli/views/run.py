@@ -48,10 +48,8 @@ def _report(run: Run, as_json: bool) -> None:
         if messages.is_terminal:
             say(f"For its curves: mlrun show {shlex.quote(folder)}", "dim")
     else:
-        say(
-            f"Error: {run.error}" if run.error else f"Stopped, with step {run.step:,} saved.",
-            "red" if run.error else "",
-        )
+        ending = f"Error: {run.error}" if run.error else f"Stopped, with step {run.step:,} saved."
+        say(ending, "red" if run.error else "")
         say(f"To continue: mlrun resume {shlex.quote(folder)}")
     if as_json:
         print_json(summary(run))
