@@ -7,10 +7,7 @@ to read a value depends on where it was written, and pydantic does not tell a va
 import contextlib
 import dataclasses
 import functools
-import math
-import numbers
 import os
-import re
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -61,8 +58,6 @@ class Origin:
 
 Origins = Mapping[str, Origin]
 ONE_VALUE = "A run takes one value. Write a list as [a,b] and text with a comma in 'quotes', or use `mlrun sweep`."
-_DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_BOOLEANS = {"true": True, "false": False, "yes": True, "on": True, "no": False, "off": False}
 
 
 class SettingError(InputError, ValueError):
@@ -152,27 +147,21 @@ def check(kind: Any, value: Any, key: str, origins: Origins) -> Any:
 def _readings(value: Any, origin: Origin) -> Iterator[Any]:
     """The value, and then what else its writer may have meant: `'3'` as a number, or `1.10` as text."""
     yield value
+    if not isinstance(value, bool):
+        with contextlib.suppress(ValueError):
+            number = validated(float, value, strict=False)
+            yield int(number) if number.is_integer() else number
     if isinstance(value, str):
-        if _DECIMAL.fullmatch(value):  # in quotes, or from ${oc.env:...}
-            yield from _as_number(float(value))
-        elif value.lower() in _BOOLEANS:
-            yield _BOOLEANS[value.lower()]
-    elif value is not None:
-        if isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's scalars included
-            yield from _as_number(value)
-        if origin.text is not None:
-            yield origin.text
-        if isinstance(value, int | float):
-            yield str(value)
-
-
-def _as_number(value: Any) -> Iterator[int | float]:
-    if abs(value) < math.inf:
-        yield int(value) if value == math.floor(value) else float(value)
+        with contextlib.suppress(ValueError):
+            yield validated(bool, value, strict=False)
+    elif value is not None and origin.text is not None:
+        yield origin.text
+    if isinstance(value, int | float):
+        yield str(value)
 
 
 def validated(kind: Any, value: Any, strict: bool = True) -> Any:
-    """Raises pydantic's ValidationError, which is a ValueError. Unless `strict`, dicts become dataclasses."""
+    """The value as pydantic validates it, or its ValueError. Unless `strict`, pydantic may convert it."""
     return _adapter(kind).validate_python((value,), strict=strict)[0]
 
 

@@ -23,10 +23,6 @@ class Override:
     typed: str = ""  # the whole argument, if it came from a command line
 
 
-class _Malformed(Exception):
-    """A value that was meant as a list or a section."""
-
-
 def parse_override(argument: str) -> Override:
     key, equals, text = argument.partition("=")
     text = conceal_secrets(text)  # which a shell has put in place of $TOKEN
@@ -42,7 +38,7 @@ def parse_override(argument: str) -> Override:
         raise InputError(f"{name} is nested more than {MAX_DEPTH} deep. Flatten it.")
     try:
         value, several = _read(text)
-    except _Malformed as error:
+    except ValueError as error:
         raise InputError(f"'{argument[:80]}' {error}. Correct it, or put it in quotes if it is text.") from None
     return Override(name, value, Origin(text=text, several=several), remove=key.startswith("~"), typed=argument)
 
@@ -76,11 +72,11 @@ def _read_literally(text: str) -> Any:
     if re.fullmatch(r"\[[^\[\]{}'\"]*\]", text):  # such as [größe,*.bias]
         items = [item.strip() for item in text[1:-1].split(",")]
         if "" in items:
-            raise _Malformed("has a comma with no value beside it")
+            raise ValueError("has a comma with no value beside it")
         return [_read(item)[0] for item in items]
     if text.startswith(("[", "{")):
         if text.count("[") != text.count("]") or text.count("{") != text.count("}"):
-            raise _Malformed("has a bracket without its pair")
+            raise ValueError("has a bracket without its pair")
         if text.endswith(("]", "}")) and re.search("[,:]", text):
-            raise _Malformed("is not a list such as [1,2], or a section such as {a:1}")
+            raise ValueError("is not a list such as [1,2], or a section such as {a:1}")
     return text
