@@ -1,4 +1,4 @@
-"""The commands, as processes."""
+"""The commands, as processes where that matters."""
 
 import json
 import os
@@ -70,17 +70,18 @@ def test_a_terminal_gets_a_live_bar_and_rows_that_fit(project):
     assert all(part in shown for part in ("━", "100%", "left", "step 900", "lr ", "The results are in runs/"))
 
 
-def test_a_dry_run_takes_a_step_and_writes_nothing(project):
-    result = command("train", "conf=digits_cnn", "--dry-run", "--json")
-    assert json.loads(result.stdout)["metrics"]["train/loss"] == pytest.approx(2.3, abs=0.1)
+def test_a_dry_run_takes_a_step_and_writes_nothing(project, cli):
+    assert cli("train", "conf=digits_cnn", "--dry-run", "--json")["metrics"]["train/loss"] == pytest.approx(
+        2.3, abs=0.1
+    )
     assert list(project.iterdir()) == []
 
 
-def test_config_prints_what_train_takes(project):
-    printed = command("config", "conf=digits_cnn", "optimizer=sgd").stdout
+def test_config_prints_what_train_takes(project, cli):
+    printed = cli("config", "conf=digits_cnn", "optimizer=sgd").stdout
     assert yaml.safe_load(printed)["optimizer"]["momentum"] == 0
     (project / "copy.yaml").write_text(printed)
-    assert command("config", "conf=copy.yaml").stdout == printed
+    assert cli("config", "conf=copy.yaml").stdout == printed
 
 
 @pytest.mark.parametrize(
@@ -93,9 +94,9 @@ def test_config_prints_what_train_takes(project):
         (["resume", "latest"], "no run 'latest'"),
     ],
 )
-def test_bad_input_gets_a_short_message_and_status_2(project, arguments, message):
-    result = command(*arguments)
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+def test_bad_input_gets_a_short_message_and_status_2(project, cli, arguments, message):
+    result = cli(*arguments, status=2)
+    assert (result.stdout, result.stderr.count("\n")) == ("", 1)
     assert message in result.stderr
     assert list(project.iterdir()) == []
 
@@ -105,19 +106,25 @@ def test_a_setting_typed_as_an_option_is_explained(project):
     assert (result.returncode, "as in optimizer.lr=1e-3" in result.stderr) == (2, True)
 
 
-def test_show_does_not_promise_to_repeat_a_run_that_was_changed(project):
+def test_show_does_not_promise_to_repeat_a_run_that_was_changed(cli):
     run = mlrun.train("digits_mlp", ["trainer.epochs=1"])
-    assert "\nrepeat " in command("show", "latest").stdout
+    assert "\nrepeat " in cli("show", "latest").stdout
     mlrun.resume(run, ["trainer.epochs=2"])
-    shown = command("show", "latest").stdout
+    shown = cli("show", "latest").stdout
     assert ("\nrepeat " in shown, "its numbers may differ" in shown) == (False, True)
 
 
-def test_stacking_is_told_by_the_sweep_and_by_each_trial(project):
+def test_stacking_is_told_by_the_sweep_and_by_each_trial(cli):
     settings = ["model.hidden=[4]", "trainer.max_steps=2", "seed=0,1,2,3", "launcher.workers=1"]
     assert "4 of 4 trials; sweep.stack=false" in command("sweep", *settings).stderr
-    shown = command("show", "latest/t0001").stdout
+    shown = cli("show", "latest/t0001").stdout
     assert all(part in shown for part in ("one of 4 stacked trials", "outside its stack"))
+
+
+def test_a_config_that_is_not_unicode_is_noted_once(project, cli):
+    (project / "old.yaml").write_bytes("tags: [été]".encode("cp1252"))
+    said = cli("sweep", "conf=old.yaml", "optimizer=sgd,adam", "--dry-run").stderr
+    assert said.count("Read as Windows-1252, it has 'été'") == 1
 
 
 def test_text_that_the_locale_lacks_is_escaped(project):
@@ -134,14 +141,13 @@ def test_a_failed_run_has_status_1_and_still_prints_its_json(project):
     assert "Traceback" not in result.stderr
 
 
-def test_listing_survives_other_folders_and_shows_text_as_text(project):
+def test_listing_survives_other_folders_and_shows_text_as_text(project, cli):
     (project / "tags.yaml").write_text('tags: ["[red]", "\\e[2J"]\ntrainer: {max_steps: 1}')
     run = mlrun.train("tags.yaml", ["run_id=[bold]x"])
     for name, content in {"torn": "{", "newer": '{"format": 99}'}.items():
         (project / "runs" / name).mkdir()
         (project / "runs" / name / "run.json").write_text(content)
-    listing = command("ls")
-    assert listing.returncode == 0
+    listing = cli("ls")
     assert run.id in listing.stdout
     assert all(note in listing.stderr for note in ("damaged", "Upgrade mlrun"))
-    assert "[red], \\x1b[2J" in command("show", "latest").stdout
+    assert "[red], \\x1b[2J" in cli("show", "latest").stdout

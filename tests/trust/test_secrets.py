@@ -68,16 +68,16 @@ def saved_again(config):
     return load_config("saved.yaml")[0]
 
 
-def test_a_run_and_all_that_shows_it(planted):
+def test_a_run_and_all_that_shows_it(planted, cli):
     remote = f"https://me:{MARKER}c@example.invalid/repo.git"
     for words in (["init", "-q"], ["remote", "add", "origin", remote], ["commit", "-qm", "first", "--allow-empty"]):
         subprocess.run(["git", "-c", "user.name=a", "-c", "user.email=a@example.invalid", *words], check=True)
     succeed("train", "conf=my.yaml", "run_id=a", "trackers=[tensorboard]", f"vars.typed={MARKER}b")
     succeed("resume", "a", "trainer.epochs=2", f"vars.later={MARKER}b", "vars.more=${oc.env:PLANTED}")
-    assert "user:${oc.env:PLANTED}@host" in succeed("show", "a", "--json").stdout
+    shown = json.dumps([cli("show", "a", "--json"), cli("ls", "--json")])
+    assert "user:${oc.env:PLANTED}@host" in shown
     succeed("report", "a", "--out", "runs/report.html")
-    succeed("export", "a", "--out", "runs/weights.safetensors")
-    succeed("ls", "--json")
+    assert MARKER not in shown + cli("export", "a", "--out", "runs/weights.safetensors").output
     assert leaks(planted / "runs") == []
 
 

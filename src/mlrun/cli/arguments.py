@@ -1,11 +1,10 @@
 """The arguments and options that several commands share."""
 
-import enum
 import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -63,12 +62,7 @@ Sort = Annotated[
 ]
 
 
-class Which(enum.StrEnum):
-    best = "best"
-    last = "last"
-
-
-Checkpoint = Annotated[Which, typer.Option("--checkpoint", help="Which weights to use.")]
+Checkpoint = Annotated[Literal["best", "last"], typer.Option("--checkpoint", help="Which weights to use.")]
 FileAndSettings = Annotated[
     list[str] | None,
     typer.Argument(metavar="FILE key=value", help="New data, and keys to override.", show_default=False),

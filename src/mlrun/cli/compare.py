@@ -1,8 +1,7 @@
 """`mlrun compare`."""
 
-import enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -12,11 +11,6 @@ from mlrun.cli.views.columns import print_fitting
 from mlrun.errors import InputError
 from mlrun.outputs.overwriting import require_safe_output
 from mlrun.outputs.writing import format_of, writing
-
-
-class Form(enum.StrEnum):
-    csv = "csv"
-    markdown = "markdown"
 
 
 def compare(
@@ -29,7 +23,9 @@ def compare(
         list[str] | None, typer.Option(metavar="NAME", help="Show only this metric; may be repeated.")
     ] = None,
     group: Annotated[bool, flag(help="Average over seeds and folds.")] = True,
-    form: Annotated[Form | None, typer.Option("--format", help="Print this instead of a table.")] = None,
+    form: Annotated[
+        Literal["csv", "markdown"] | None, typer.Option("--format", help="Print this instead of a table.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="Write a .csv or .md file.")] = None,
     runs_dir: RunsDir = Path("runs"),
     as_json: Json = False,
@@ -53,7 +49,7 @@ def compare(
     if as_json:
         print_json(comparison.document())
     elif form:
-        text = comparison.csv() if form is Form.csv else comparison.markdown()
+        text = comparison.csv() if form == "csv" else comparison.markdown()
         print(plain(text.replace("\r\n", "\n")).plain, end="")
     elif not out:
         print_fitting(comparison.cells())

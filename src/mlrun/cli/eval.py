@@ -5,16 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mlrun.cli.arguments import (
-    Checkpoint,
-    FileAndSettings,
-    Json,
-    RunName,
-    RunsDir,
-    Which,
-    file_and_settings,
-    trained_run,
-)
+from mlrun.cli.arguments import Checkpoint, FileAndSettings, Json, RunName, RunsDir, file_and_settings, trained_run
 from mlrun.cli.terminal import new_table, number, plain, print_json, print_table, reporting, say_facts, stdout_to_stderr
 from mlrun.cli.views.run import describe_weights
 from mlrun.errors import InputError
@@ -26,7 +17,7 @@ def eval(
     split: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="train, val or test. By default, val and test.")
     ] = None,
-    checkpoint: Checkpoint = Which.best,
+    checkpoint: Checkpoint = "best",
     runs_dir: RunsDir = Path("runs"),
     as_json: Json = False,
 ) -> None:
@@ -47,7 +38,7 @@ def eval(
         reading = [each for each in settings if file and each.startswith("data")]
         saved = read_saved(trained_run(run, runs_dir), checkpoint, [each for each in settings if each not in reading])
         found = evaluate_file(saved, file, reading) if file else evaluate_splits(saved, split or ())
-        if not file and checkpoint is Which.best:
+        if not file and checkpoint == "best":
             keep_outcomes(saved.run, saved.checkpoint.step, found.outcomes)
     baseline = {"answer": found.answer, "metrics": found.baseline} if found.baseline else None
     facts = {"run": describe_weights(saved), "engine": str(found.engine)}

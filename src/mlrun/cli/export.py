@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mlrun.cli.arguments import Checkpoint, Json, RunName, RunsDir, Which, trained_run
+from mlrun.cli.arguments import Checkpoint, Json, RunName, RunsDir, trained_run
 from mlrun.cli.terminal import print_json, reporting, say, stdout_to_stderr
 from mlrun.cli.views.run import describe_weights
 from mlrun.outputs.overwriting import require_safe_output
@@ -14,7 +14,7 @@ from mlrun.outputs.overwriting import require_safe_output
 def export(
     run: RunName,
     out: Annotated[Path, typer.Option(help="A .safetensors or .onnx file.", show_default=False)],
-    checkpoint: Checkpoint = Which.best,
+    checkpoint: Checkpoint = "best",
     runs_dir: RunsDir = Path("runs"),
     as_json: Json = False,
 ) -> None:

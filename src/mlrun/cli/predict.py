@@ -9,16 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mlrun.cli.arguments import (
-    Checkpoint,
-    FileAndSettings,
-    Json,
-    RunName,
-    RunsDir,
-    Which,
-    file_and_settings,
-    trained_run,
-)
+from mlrun.cli.arguments import Checkpoint, FileAndSettings, Json, RunName, RunsDir, file_and_settings, trained_run
 from mlrun.cli.terminal import labelled, print_json, reporting, results, say, stdout_to_stderr
 from mlrun.cli.views.predictions import print_predictions
 from mlrun.cli.views.run import describe_weights
@@ -42,7 +33,7 @@ def predict(
     length: Annotated[int | None, typer.Option(help="How many tokens to add.", show_default="200")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 takes the likeliest.", show_default="0.8")] = None,
     seed: Annotated[int | None, typer.Option(help="For the choice of tokens.", show_default="0")] = None,
-    checkpoint: Checkpoint = Which.best,
+    checkpoint: Checkpoint = "best",
     runs_dir: RunsDir = Path("runs"),
     as_json: Json = False,
 ) -> None:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from mlrun.verify import Report
 
 _COLOURS = {"passed": "green", "failed": "red", "skipped": "dim"}
+_FIGURES = {"error": ".0e", "kinks": ""}
 
 
 def finish_checks(report: "Report", as_json: bool) -> None:
@@ -24,15 +25,12 @@ def finish_checks(report: "Report", as_json: bool) -> None:
 
 
 def _print(report: "Report") -> None:
-    figures = [name for name in ("error", "kinks") if any(name in check.facts for check in report.checks)]
+    figures = [name for name in _FIGURES if any(name in check.facts for check in report.checks)]
     table = Table(box=None, pad_edge=False, header_style="bold")
     for heading in ("check", "status", *figures):
         table.add_column(heading, overflow="fold", justify="right" if heading in figures else "left")
     for check in report.checks:
-        shown = [
-            format(check.facts[name], ".0e" if name == "error" else "") if name in check.facts else ""
-            for name in figures
-        ]
+        shown = [format(check.facts[name], _FIGURES[name]) if name in check.facts else "" for name in figures]
         table.add_row(plain(check.name), plain(check.status, _COLOURS.get(check.status, "yellow")), *shown)
     results.print(table)
     # Below the table and unbroken, so that a file and line can be clicked or copied.

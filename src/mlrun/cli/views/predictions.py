@@ -21,17 +21,15 @@ def print_predictions(spool: IO[bytes], rows: int, as_json: bool) -> None:
     table = new_table(*header[:_PREVIEW_COLUMNS])
     for line in lines:
         cells = zip(header[:_PREVIEW_COLUMNS], line, strict=False)
-        table.add_row(
-            *(plain(f"{float(cell):.3f}" if name[:2] == "p_" and _is_float(cell) else cell) for name, cell in cells)
-        )
+        table.add_row(*(plain(_shortened(name, cell)) for name, cell in cells))
     print_table(table)
     if rows > _PREVIEW_ROWS or len(header) > _PREVIEW_COLUMNS:
         say(f"There are {rows:,} rows of {len(header):,} columns in all. Use --out or a pipe to get them.")
 
 
-def _is_float(cell: str) -> bool:
+def _shortened(column: str, cell: str) -> str:
+    """A probability to three places. A column that was kept from the input may also start with p_."""
     try:
-        float(cell)
+        return f"{float(cell):.3f}" if column.startswith("p_") else cell
     except ValueError:
-        return False
-    return True
+        return cell
