@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from mlrun.redaction import conceal
+from mlrun.redaction import redact
 
 _PACKAGE = f"{Path(__file__).parent}/"
 _ENDLESS_WORD = re.compile(r"(\S{60})\S{340,}")
@@ -25,8 +25,8 @@ class InputError(MlrunError):
 
     def __str__(self) -> str:
         text = super().__str__()
-        # Concealed first, since a secret that has been cut short would no longer be recognised.
-        return _ENDLESS_WORD.sub(r"\1...", conceal(text)) if _ENDLESS_WORD.search(text) else text
+        # Redacted first, since a secret that has been cut short would no longer be recognised.
+        return _ENDLESS_WORD.sub(r"\1...", redact(text)) if _ENDLESS_WORD.search(text) else text
 
 
 class RunError(MlrunError):
@@ -50,13 +50,13 @@ def explain(error: BaseException) -> str:
     text = str(error) if isinstance(error, MlrunError) else f"{type(error).__name__}: {error}"
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if is_users_file(frame.filename):
-            return conceal(f"{text}\n  at {frame.filename}, line {frame.lineno}: {frame.line}")
-    return conceal(text)
+            return redact(f"{text}\n  at {frame.filename}, line {frame.lineno}: {frame.line}")
+    return redact(text)
 
 
 def trace() -> str:
     """The traceback of the error that is being handled, fit to be recorded."""
-    return conceal(traceback.format_exc())
+    return redact(traceback.format_exc())
 
 
 def is_users_file(path: str) -> bool:

@@ -31,28 +31,28 @@ def is_secret(name: str) -> bool:
 
 
 def keep_private(names: Iterable[str]) -> None:
-    """A config refers to these variables, so `conceal` is to hide them too, whatever they are called."""
+    """A config refers to these variables, so `redact` is to hide them too, whatever they are called."""
     _referred.update(names)
 
 
-def conceal_secrets(text: str) -> str:
+def redact_secrets(text: str) -> str:
     return _replace(text, _secrets()) if len(text) >= _SHORTEST_SECRET else text
 
 
-def conceal(text: str) -> str:
+def redact(text: str) -> str:
     referred = [name for name in sorted(_referred) if len(os.environ.get(name, "")) >= _SHORTEST_REFERRED]
     return _replace(text, [*_secrets(), *referred])
 
 
-def conceal_in(value: Any) -> Any:
+def redact_in(value: Any) -> Any:
     """A copy of nested dicts, lists and tuples. Other objects stay as they are."""
     if isinstance(value, dict):
         copied = value.copy()
-        copied.update({name: conceal_in(item) for name, item in value.items()})
+        copied.update({name: redact_in(item) for name, item in value.items()})
         return copied
     if type(value) in (list, tuple):
-        return type(value)(map(conceal_in, value))
-    return conceal(value) if type(value) is str else value
+        return type(value)(map(redact_in, value))
+    return redact(value) if type(value) is str else value
 
 
 def for_sharing(key: str, value: Any) -> Any:

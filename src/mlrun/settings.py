@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from mlrun.errors import InputError, suggest
-from mlrun.redaction import conceal
+from mlrun.redaction import redact
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class SettingError(InputError, ValueError):
     def __init__(self, key: str, problem: str, origins: Origins | None = None) -> None:
         self.key, self.problem = key, problem
         place = origin_of(key, origins or {}).place
-        text = conceal(f"{key} {problem}")
+        text = redact(f"{key} {problem}")
         super().__init__(f"{place}: {text}" if place else text)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -134,7 +134,7 @@ def check(kind: Any, value: Any, key: str, origins: Origins) -> Any:
                 return checked
             if checked and "\0" not in checked:
                 return absolute_path(checked, origin.folder)
-    shown = "null" if value is None else conceal(repr(list(value) if isinstance(value, tuple) else value))[:80]
+    shown = "null" if value is None else redact(repr(list(value) if isinstance(value, tuple) else value))[:80]
     problem = f"must be {describe(kind)}, not {shown}."
     words = [str(word) for member in members if typing.get_origin(member) is Literal for word in member.__args__]
     if origin.several:

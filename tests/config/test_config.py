@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import mlrun
 from mlrun.config.compose import Composition, compose
-from mlrun.config.files import SHIPPED
+from mlrun.config.files import CONF_DIR
 from mlrun.config.options import OPTIONS
 from mlrun.config.schema import check_config, load_config
 from mlrun.sweep.planning import make_plan
@@ -32,7 +32,7 @@ def write(project):
     return write
 
 
-@pytest.mark.parametrize("path", sorted((SHIPPED / "experiment").iterdir()), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted((CONF_DIR / "experiment").iterdir()), ids=lambda path: path.stem)
 def test_a_shipped_experiment_survives_being_saved(write, path):
     config = load(path.stem)
     assert load(write(config.to_yaml())) == config
@@ -40,7 +40,7 @@ def test_a_shipped_experiment_survives_being_saved(write, path):
 
 def test_every_option_has_its_file():
     for group, options in OPTIONS.items():
-        assert {path.stem for path in (SHIPPED / group).iterdir()} - {"auto"} == options.keys() - {"auto"}
+        assert {path.stem for path in (CONF_DIR / group).iterdir()} - {"auto"} == options.keys() - {"auto"}
 
 
 def test_an_exponent_is_a_float_everywhere(write):
@@ -187,9 +187,9 @@ def test_any_text_survives_being_saved(tmp_path_factory, text):
 def test_whole_number_keys_stay_numbers_when_saved_and_in_a_sweeps_plan(write):
     conf = write("model: {_target_: a.b, names: {0: cat, '1': dog, on: x}}")
     composition = compose(conf, ["model.names.0=cow", "model.rates={2:0.5}"])
-    config, planned = check_config(composition), json.loads(json.dumps(composition.frozen()))
+    config, planned = check_config(composition), json.loads(json.dumps(composition.to_json()))
     assert config.model.keys == {"_target_": "a.b", "names": {0: "cow", "1": "dog", "on": "x"}, "rates": {2: 0.5}}
-    assert load(write(config.to_yaml())) == check_config(Composition.thawed(planned)) == config
+    assert load(write(config.to_yaml())) == check_config(Composition.from_json(planned)) == config
 
 
 def test_hydras_own_interpolations_work_and_the_callers_resolvers_are_left_alone(project, write):

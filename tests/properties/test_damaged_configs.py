@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import mlrun
-from mlrun.config.files import SHIPPED
+from mlrun.config.files import CONF_DIR
 from mlrun.config.interpolation import leaves
 from mlrun.config.schema import load_config
 from mlrun.sweep.planning import make_plan
@@ -47,7 +47,7 @@ NAMES = [
 REFERENCES = ["${seed}", "${vars}", "${model}", "${run:dir}", "${oc.env:HOME}", "${oc.decode:'[1,a]'}", "???", "${.}"]
 VALUES = [*ODD_VALUES, *NAMES, *REFERENCES, *({"name": name} for name in ("adam", None, [], {})), {"_target_": 1}]
 VALUES += [[{"model": "wide"}], [{"model": None}], [{"model": ["wide"]}], [{1: 2}], [{"override a": "${b}"}], ["/"]]
-EXPERIMENTS = sorted(path.stem for path in (SHIPPED / "experiment").iterdir())
+EXPERIMENTS = sorted(path.stem for path in (CONF_DIR / "experiment").iterdir())
 
 
 def check(conf, overrides=()):

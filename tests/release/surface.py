@@ -15,7 +15,7 @@ from pathlib import Path
 import typer
 
 from mlrun.cli.app import app
-from mlrun.config.files import SHIPPED, read_layer
+from mlrun.config.files import CONF_DIR, read_layer
 from mlrun.config.options import OPTIONS, TRACKERS, option_class
 from mlrun.config.schema import Config
 from mlrun.inference.model import TrainedModel
@@ -139,16 +139,16 @@ def _parts(hint):
 
 
 def config_lines():
-    top = read_layer(SHIPPED / "config.yaml").tree
+    top = read_layer(CONF_DIR / "config.yaml").tree
     yield from _keys("", Config, top)
     for group, options in OPTIONS.items():
         yield f"{group} = {json.dumps(top[group])}"
         for option in sorted(options):
-            shipped = read_layer(SHIPPED / group / f"{option}.yaml").tree
+            shipped = read_layer(CONF_DIR / group / f"{option}.yaml").tree
             yield from _keys(f"{group}={option}: ", option_class(group, option), shipped)
     for name in TRACKERS:
         yield from (f"trackers=[{name}]", *_keys(f"trackers=[{name}]: ", option_class("tracker", name), {}))
-    yield from sorted(f"{path.parent.name}={path.stem}" for path in SHIPPED.glob("*/*.yaml"))
+    yield from sorted(f"{path.parent.name}={path.stem}" for path in CONF_DIR.glob("*/*.yaml"))
 
 
 def describe():

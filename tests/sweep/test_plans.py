@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlrun.config.schema import load_config
-from mlrun.config.search import Search
+from mlrun.config.search import SearchPath
 from mlrun.errors import InputError
 from mlrun.launchers import Resources
 from mlrun.launchers.snapshot import snapshot
@@ -42,7 +42,7 @@ def configs_of(plan):
 
 
 def values(text, key="vars.x"):
-    axis = read_space(key, text, Origin(), Search())
+    axis = read_space(key, text, Origin(), SearchPath())
     return axis and [axis.value(index) for index in range(axis.count)]
 
 

@@ -17,7 +17,7 @@ class Net(nn.Module):
         {}
         return self.layer(x)
 """
-SHIPPED = ["digits_mlp", "digits_cnn", "fashion_mlp", "fashion_cnn", "fashion_resnet", "text_gpt"]
+CONF_DIR = ["digits_mlp", "digits_cnn", "fashion_mlp", "fashion_cnn", "fashion_resnet", "text_gpt"]
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_a_lightning_module_resumes_to_the_same_weights(project):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("conf", [*SHIPPED, "poisson", "corridor", "variational"])
+@pytest.mark.parametrize("conf", [*CONF_DIR, "poisson", "corridor", "variational"])
 def test_the_shipped_experiments_pass(project, conf):
     assert verify(conf)
 

@@ -37,12 +37,12 @@ def settings(incomplete: str) -> list[str]:
 
 
 def _settings(incomplete: str) -> list[str]:
-    from mlrun.config.search import GROUPS, Search
+    from mlrun.config.search import GROUPS, SearchPath
 
     key, equals, start = incomplete.partition("=")
     if not equals:
         return [f"{name}=" for name in ("conf", *GROUPS) if name.startswith(key)]
-    values = Search().options("experiment" if key == "conf" else key) if key in ("conf", *GROUPS) else []
+    values = SearchPath().options("experiment" if key == "conf" else key) if key in ("conf", *GROUPS) else []
     if key == "conf":
         folder = os.path.dirname(start)
         with contextlib.suppress(OSError):

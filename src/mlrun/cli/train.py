@@ -27,14 +27,14 @@ def train(
         return
     from mlrun.cli.views.progress import Display
     from mlrun.config.schema import load_config
-    from mlrun.config.search import Search
+    from mlrun.config.search import SearchPath
     from mlrun.config.user_code import roots_for
     from mlrun.experiment import start
     from mlrun.launchers import single
 
     with reporting(as_json), stdout_to_stderr():
         if not settings:
-            shipped = ", ".join(Search().options("experiment"))
+            shipped = ", ".join(SearchPath().options("experiment"))
             raise InputError(f"Say what to train: conf=FILE, {TABLE_SETTINGS}, or conf=NAME for one of {shipped}.")
         checked, folder = load_config(*split_conf(settings))
         checked = single.for_one_run(checked, settings)

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from mlrun.config.environment import check_values
-from mlrun.config.files import MAX_DEPTH, MAX_INCLUSIONS, SHIPPED, Layer, read_layer
+from mlrun.config.files import CONF_DIR, MAX_DEPTH, MAX_INCLUSIONS, Layer, read_layer
 from mlrun.config.interpolation import children, place_in
 from mlrun.config.overrides import Override, parse_override
-from mlrun.config.search import GROUPS, Search, find_config
+from mlrun.config.search import GROUPS, SearchPath, find_config
 from mlrun.data.holdout import RULES, with_first_rules
 from mlrun.errors import InputError, suggest
 from mlrun.settings import ONE_VALUE, Origin, Origins, SettingError, join_key, origin_of
@@ -21,13 +21,13 @@ from mlrun.settings import ONE_VALUE, Origin, Origins, SettingError, join_key, o
 class Composition:
     """A config so far: not yet interpolated or checked."""
 
-    search: Search
+    search: SearchPath
     tree: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, Origin] = field(default_factory=dict)
     _picked: dict[str, str] = field(default_factory=dict)  # the option file behind each group
     _included: int = 0
 
-    def frozen(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         """The composition as a sweep's plan stores it: JSON that does not depend on the working directory."""
         origins = {key: [o.place, str(o.folder.absolute()), o.text, o.several] for key, o in self.origins.items()}
         # A sweep's later trials read the environment again, and so can notice that it has changed.
@@ -42,12 +42,12 @@ class Composition:
         }
 
     @classmethod
-    def thawed(cls, frozen: dict[str, Any]) -> "Composition":
-        origins = {key: Origin(place, Path(folder), *rest) for key, (place, folder, *rest) in frozen["origins"].items()}
-        tree = {"environment": frozen.get("environment", {})} | frozen["tree"]
-        tree = tree if "data_rules" in frozen else with_first_rules(tree)
+    def from_json(cls, stored: dict[str, Any]) -> "Composition":
+        origins = {key: Origin(place, Path(folder), *rest) for key, (place, folder, *rest) in stored["origins"].items()}
+        tree = {"environment": stored.get("environment", {})} | stored["tree"]
+        tree = tree if "data_rules" in stored else with_first_rules(tree)
         return cls(
-            Search(), _with_numbered_keys(tree, set(frozen.get("numbered", ()))), origins, dict(frozen["picked"])
+            SearchPath(), _with_numbered_keys(tree, set(stored.get("numbered", ()))), origins, dict(stored["picked"])
         )
 
     def include(self, path: Path, group: str = "", hydra_overrides: Sequence[str] = ()) -> None:
@@ -175,7 +175,7 @@ def compose(conf: str | None, arguments: Sequence[str | Override] = ()) -> Compo
     composition = Composition(search_beside(path))
     overrides = [parse_override(each) if isinstance(each, str) else each for each in arguments]
     for_hydra = [each for each in overrides if path and _is_user_group(each.key, composition.search)]
-    composition.include(SHIPPED / "config.yaml")
+    composition.include(CONF_DIR / "config.yaml")
     if path:
         composition.include(path, hydra_overrides=[each.typed or f"{each.key}={each.value}" for each in for_hydra])
         if path.name == "config.yaml" and path.with_name("run.json").exists():
@@ -184,16 +184,16 @@ def compose(conf: str | None, arguments: Sequence[str | Override] = ()) -> Compo
     return composition
 
 
-def search_beside(path: Path | None) -> Search:
-    return Search(path.absolute().parent if path and not path.is_relative_to(SHIPPED) else None)
+def search_beside(path: Path | None) -> SearchPath:
+    return SearchPath(path.absolute().parent if path and not path.is_relative_to(CONF_DIR) else None)
 
 
-def picks_a_file(key: str, search: Search) -> bool:
+def picks_a_file(key: str, search: SearchPath) -> bool:
     """Whether setting this key may read a config file. No other override does."""
     return _precedence(key) < 2 or _is_user_group(key, search)
 
 
-def _is_user_group(key: str, search: Search) -> bool:
+def _is_user_group(key: str, search: SearchPath) -> bool:
     """A group of the user's own, or one that is put elsewhere with @, is Hydra's to swap."""
     return key not in (*GROUPS, "experiment") and search.is_group(key.partition("@")[0])
 

@@ -23,7 +23,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mlrun.config.files import MAX_INCLUSIONS, Layer, read_layer
-from mlrun.config.search import GROUPS, Search
+from mlrun.config.search import GROUPS, SearchPath
 from mlrun.errors import InputError
 
 _HYDRA = threading.Lock()  # its state is global
@@ -45,7 +45,7 @@ class _Header(dict[str, Any]):
 class _Source(ConfigSource):
     """Shows Hydra each file's defaults list and header, and keeps the rest."""
 
-    search: ClassVar[Search]
+    search: ClassVar[SearchPath]
     primary: ClassVar[tuple[str, Path]]
     layers: ClassVar[dict[str, list[Layer]]]
 
@@ -107,7 +107,7 @@ def _split_defaults(path: Path, layer: Layer, top_level: bool) -> tuple[list[Any
     return left, [before, after, layer, after]
 
 
-def expand(path: Path, group: str, search: Search, overrides: Sequence[str]) -> list[Layer]:
+def expand(path: Path, group: str, search: SearchPath, overrides: Sequence[str]) -> list[Layer]:
     """The layers of a file with a defaults list. `group` is the one that the file is an option of, if any."""
     name = f"{group}/{_PRIMARY}" if group else _PRIMARY
     with _HYDRA, warnings.catch_warnings():

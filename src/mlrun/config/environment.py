@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlrun.config.interpolation import WAITING, Written, is_waiting, leaves, map_leaves, place_in, written
+from mlrun.config.interpolation import DEFERRED, Written, is_deferred, leaves, map_leaves, place_in, written
 from mlrun.config.resolving import Resolved, variable_of, with_variables
 from mlrun.redaction import is_secret, keep_private, named_like_a_secret
 from mlrun.runs import notes
@@ -47,13 +47,13 @@ class References:
             return {name: self.restored(item, join_key(key, name)) for name, item in tree.items()}
         if isinstance(tree, list):
             return [self.restored(item, join_key(key, index)) for index, item in enumerate(tree)]
-        return written(tree) if is_waiting(tree) else tree
+        return written(tree) if is_deferred(tree) else tree
 
 
 def defer_to_shell(resolved: Resolved) -> Resolved:
     """A job's script is kept beside its run, so in `launcher.setup` it is the job's shell that reads a variable."""
     symbolic = {inner: each for key, value in resolved.symbolic.items() for inner, each in leaves(value, key)}
-    lines = {key: text for key, text in symbolic.items() if _SHELL_LINE.fullmatch(key) and is_waiting(text)}
+    lines = {key: text for key, text in symbolic.items() if _SHELL_LINE.fullmatch(key) and is_deferred(text)}
     if not lines:
         return resolved
     tree = map_leaves(resolved.tree, lambda key, value: _for_shell(lines[key]) if key in lines else value)
@@ -67,7 +67,7 @@ def _for_shell(line: str) -> str:
         in_single_quotes = before and before[-1][1]
         return match[0] if name is None else f"""'"${{{name}:?}}"'""" if in_single_quotes else f"${{{name}:?}}"
 
-    return WAITING.sub(expansion, line)
+    return DEFERRED.sub(expansion, line)
 
 
 def find_references(resolved: Resolved, checked: dict[str, Any], origins: Origins) -> References:
@@ -112,7 +112,7 @@ def _value_at(tree: dict[str, Any], key: str, flat: dict[str, Any]) -> Any:
 
 
 def _variables_in(symbolic: Any) -> set[str]:
-    return {name for each in WAITING.findall(str(symbolic)) if (name := variable_of(each))}
+    return {name for each in DEFERRED.findall(str(symbolic)) if (name := variable_of(each))}
 
 
 def _is_passed_on(key: str, owners: tuple[str, ...]) -> bool:

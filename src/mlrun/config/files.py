@@ -23,7 +23,7 @@ MAX_INCLUSIONS = 200
 
 _PACKAGE = Path(__file__).parents[1]
 # An editable install reads the checkout's conf/, and so sees edits to it.
-SHIPPED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 
 _WORDS: dict[str, Any] = {"": None, "~": None, "null": None, ".inf": math.inf, "-.inf": -math.inf, ".nan": math.nan}
 _WORDS |= dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
@@ -57,7 +57,7 @@ class Layer:
 
 
 def read_layer(path: Path) -> Layer:
-    folder = Path() if path.is_relative_to(SHIPPED) else path.absolute().parent
+    folder = Path() if path.is_relative_to(CONF_DIR) else path.absolute().parent
     layer = _parse_once(_decode(path), path, folder)
     return Layer(copy.deepcopy(layer.tree), dict(layer.origins), layer.package)
 
@@ -121,7 +121,7 @@ def _decode(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is larger than the {MAX_BYTES:,} bytes that a config may have. Is it the right file?")
-    encoding = "utf-8" if path.is_relative_to(SHIPPED) else find_encoding(raw)
+    encoding = "utf-8" if path.is_relative_to(CONF_DIR) else find_encoding(raw)
     if encoding is None:
         raise InputError(f"{path} is not text in an encoding that mlrun knows. Save it as UTF-8.")
     warn_if_not_unicode(path, raw, encoding, "save it as UTF-8")

@@ -10,7 +10,7 @@ from typing import Any
 
 from mlrun.settings import SettingError, join_key
 
-WAITING = re.compile("\ue000((?:data|run|oc\\.env):[^\ue000\ue001]+)\ue001")
+DEFERRED = re.compile("\ue000((?:data|run|oc\\.env):[^\ue000\ue001]+)\ue001")
 
 
 class Written(str):
@@ -48,12 +48,12 @@ def map_text(value: Any, change: Callable[[str], Any]) -> Any:
     return map_leaves(value, lambda _, leaf: change(leaf) if isinstance(leaf, str) else leaf)
 
 
-def waiting(name: str) -> str:
+def deferred(name: str) -> str:
     return f"\ue000{name}\ue001"
 
 
-def is_waiting(value: Any) -> bool:
-    return isinstance(value, str) and WAITING.search(value) is not None
+def is_deferred(value: Any) -> bool:
+    return isinstance(value, str) and DEFERRED.search(value) is not None
 
 
 def escape(text: str) -> str:
@@ -64,7 +64,7 @@ def escape(text: str) -> str:
 def written(text: str) -> Written:
     if isinstance(text, Written):
         return text
-    marks = rf"(?<!\\)(\\*){WAITING.pattern}"
+    marks = rf"(?<!\\)(\\*){DEFERRED.pattern}"
     return Written(re.sub(marks, lambda match: f"{match[1] * 2}${{{match[2]}}}", escape(text)))
 
 
@@ -82,7 +82,7 @@ def fill_in(tree: Any, known: Mapping[str, Any], key: str) -> Any:
         return known[name]
 
     def fill(text: str) -> Any:
-        whole = WAITING.fullmatch(text)
-        return look_up(whole[1]) if whole else WAITING.sub(lambda match: str(look_up(match[1])), text)
+        whole = DEFERRED.fullmatch(text)
+        return look_up(whole[1]) if whole else DEFERRED.sub(lambda match: str(look_up(match[1])), text)
 
     return map_text(tree, fill)

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlrun.config.files import MAX_DEPTH
 from mlrun.errors import InputError
-from mlrun.redaction import conceal_secrets
+from mlrun.redaction import redact_secrets
 from mlrun.settings import Origin
 
 MAX_LENGTH = 20_000
@@ -25,7 +25,7 @@ class Override:
 
 def parse_override(argument: str) -> Override:
     key, equals, text = argument.partition("=")
-    text = conceal_secrets(text)  # which a shell has put in place of $TOKEN
+    text = redact_secrets(text)  # which a shell has put in place of $TOKEN
     argument = key + equals + text
     name = key.lstrip("+~")
     if key.startswith("~") and not equals:

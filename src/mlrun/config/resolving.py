@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlrun.config.interpolation import WAITING, Written, children, leaves, map_text, waiting
+from mlrun.config.interpolation import DEFERRED, Written, children, deferred, leaves, map_text
 from mlrun.errors import suggest
 from mlrun.settings import Origins, SettingError, join_key
 
@@ -22,7 +22,7 @@ _NO_DEFAULT = object()
 @dataclass
 class Resolved:
     tree: dict[str, Any]
-    # For each key whose value came from the environment: that value with its variables left waiting, or else, where
+    # For each key whose value came from the environment: that value with its variables deferred, or else, where
     # they were decoded or named a key, as it was written. And their names.
     symbolic: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, set[str]] = field(default_factory=dict)
@@ -115,7 +115,7 @@ class _Resolver:
         """The resolver for `oc.env`, which notes each variable that is read."""
         if name in os.environ:
             self._read.add(name)
-            return waiting(f"oc.env:{name}") if self._symbolic else os.environ[name]
+            return deferred(f"oc.env:{name}") if self._symbolic else os.environ[name]
         if default is _NO_DEFAULT:
             self.unset = name
             raise KeyError(name)
@@ -127,7 +127,7 @@ def variable_of(reference: str) -> str | None:
 
 
 def with_variables(text: str) -> str:
-    return WAITING.sub(lambda match: os.environ.get(variable_of(match[1]) or "", match[0]), text)
+    return DEFERRED.sub(lambda match: os.environ.get(variable_of(match[1]) or "", match[0]), text)
 
 
 def _looked_up(holder: Any, name: Any) -> Any:
@@ -140,7 +140,7 @@ def _looked_up(holder: Any, name: Any) -> Any:
 def _late(name: str) -> str:
     if name not in LATE:
         raise ValueError(f"there is no ${{{name}}}. {suggest(name, LATE)}")
-    return waiting(name)
+    return deferred(name)
 
 
 def _hydra_value(name: str) -> str:

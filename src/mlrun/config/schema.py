@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Literal
 
 from mlrun.config.compose import Composition, compose
 from mlrun.config.environment import References, check_values, defer_to_shell, find_references, warn_of_changes
-from mlrun.config.files import SHIPPED, to_yaml
-from mlrun.config.interpolation import as_written, is_waiting, leaves
+from mlrun.config.files import CONF_DIR, to_yaml
+from mlrun.config.interpolation import as_written, is_deferred, leaves
 from mlrun.config.launching import LauncherSettings, SweepSettings
 from mlrun.config.options import is_option, option_class, option_names
 from mlrun.config.resolving import resolve
@@ -108,7 +108,7 @@ class Config:
         return self._given
 
     @property
-    def uses_own_code(self) -> bool:
+    def uses_user_code(self) -> bool:
         return any(key.endswith("._target_") and not key.startswith(_NOT_RUN) for key, _ in leaves(_plain(self)))
 
     def with_trainer(self, **changes: Any) -> "Config":
@@ -126,7 +126,7 @@ class Config:
 def load_config(conf: str | None, overrides: Sequence[str] = ()) -> tuple[Config, Path | None]:
     """The checked config, and the folder of the user's file if there is one."""
     composition = compose(conf, overrides)
-    return check_config(composition), composition.search.own
+    return check_config(composition), composition.search.user_folder
 
 
 def check_config(composition: Composition) -> Config:
@@ -138,7 +138,7 @@ def check_config(composition: Composition) -> Config:
     }
     resolved = defer_to_shell(resolve(composition.tree, origins))
     values = dict(resolved.tree)
-    _refuse_waiting(values, origins)
+    _refuse_deferred(values, origins)
     for group in GROUPS:
         values[group] = _section(group, values.get(group) or {}, origins)
     if values.get("metrics", "auto") != "auto":
@@ -148,7 +148,7 @@ def check_config(composition: Composition) -> Config:
     if config.trainer.init_from:
         found = _existing_path(config.trainer.init_from, "trainer.init_from", origins)
         config = config.with_trainer(init_from=found)
-    set_by_user = [key for key, origin in origins.items() if not origin.place.startswith(f"{SHIPPED}/")]
+    set_by_user = [key for key, origin in origins.items() if not origin.place.startswith(f"{CONF_DIR}/")]
     given = frozenset(key.partition(".")[0] for key in set_by_user)
     warn_of_changes(config.environment, resolved)
     references = find_references(resolved, _plain(config), origins) if resolved.variables else References()
@@ -230,11 +230,11 @@ def _trackers(listed: Any, origins: Origins) -> list[Tracker]:
     return list(trackers.values())
 
 
-def _refuse_waiting(tree: dict[str, Any], origins: Origins) -> None:
+def _refuse_deferred(tree: dict[str, Any], origins: Origins) -> None:
     flat = dict(leaves(tree))
     owners = (*_NOT_RUN, *(key.removesuffix("_target_") for key in flat if key.endswith("._target_")))
     for key, value in flat.items():
-        if is_waiting(value) and not key.startswith(owners) and key.partition(".")[0] in field_types(Config):
+        if is_deferred(value) and not key.startswith(owners) and key.partition(".")[0] in field_types(Config):
             raise SettingError(
                 key, "cannot use ${data:...} or ${run:...}: only the arguments of a _target_ can.", origins
             )

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlrun.config.files import SHIPPED
+from mlrun.config.files import CONF_DIR
 from mlrun.config.options import is_option, option_names
 from mlrun.errors import InputError, suggest
 
@@ -13,14 +13,14 @@ _SUFFIXES = (".yaml", ".yml")
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchPath:
     """The search path for config files."""
 
-    own: Path | None = None  # the folder of the user's config
+    user_folder: Path | None = None  # where the user's config is
 
     @property
     def _folders(self) -> list[Path]:
-        return [self.own, SHIPPED] if self.own else [SHIPPED]
+        return [self.user_folder, CONF_DIR] if self.user_folder else [CONF_DIR]
 
     def find(self, name: str, other_than: Path | None = None) -> Path | None:
         for folder in self._folders:
@@ -51,11 +51,11 @@ def find_config(conf: str) -> Path:
     for candidate in (given, *(given + suffix for suffix in _SUFFIXES)):
         if os.path.isfile(candidate):
             return Path(candidate)
-    if shipped := Search().find(f"experiment/{conf}"):
+    if shipped := SearchPath().find(f"experiment/{conf}"):
         return shipped
     if conf and os.path.isfile(os.path.join(given, "config.yaml")):
         return Path(given, "config.yaml")
     if conf.endswith(_SUFFIXES) or os.sep in conf:
         raise InputError(f"conf: there is no file {conf}. Check the path, which starts at {Path.cwd()}.")
-    hint = suggest(conf, Search().options("experiment"), "shipped experiments")
+    hint = suggest(conf, SearchPath().options("experiment"), "shipped experiments")
     raise InputError(f"conf: '{conf}' is neither a file nor a shipped experiment. {hint}")

@@ -56,7 +56,7 @@ def _continue_run(folder: Path, config: Config | None, observer: Observer, curre
         completed = writer.record.status == "completed" and checkpoint and checkpoint.step == writer.record.step
         if completed and checkpoint and config is None and not find_changes(saved, saved, folder):
             return _leave_completed(folder, checkpoint)
-        roots = roots_on_resume(folder, writer.record.code, current_code) if saved.uses_own_code else []
+        roots = roots_on_resume(folder, writer.record.code, current_code) if saved.uses_user_code else []
         with importing_from(roots):
             task = assemble(_inherit(config or saved, saved), folder, fresh=checkpoint is None)
             changes = allowed_changes(saved, task.config, folder)

@@ -40,7 +40,7 @@ def _start_run(config: Config, roots: Sequence[Path], observer: Observer) -> Run
     if os.path.exists(folder / "run.json"):
         return continue_run(folder, _under_stored_rules(config, folder), observer)
     require_vacant(folder, "run")
-    with importing_from(roots if config.uses_own_code else []):
+    with importing_from(roots if config.uses_user_code else []):
         return begin_run(assemble(config, folder), folder, roots, observer)
 
 
@@ -64,7 +64,7 @@ def begin_run(task: Task, folder: Path, roots: Sequence[Path], observer: Observe
 
 
 def create_run(task: Task, folder: Path, roots: Sequence[Path], facts: Mapping[str, Any]) -> RunWriter:
-    roots = roots if task.config.uses_own_code else []
+    roots = roots if task.config.uses_user_code else []
     code = imported_files(roots)
     files = {
         "config.yaml": task.config_file(),
@@ -92,7 +92,7 @@ def _notes_at_submission(folder: Path) -> list[str]:
 
 def dry_run(config: Config, roots: Sequence[Path], observer: Observer) -> dict[str, Any]:
     """Assembles the experiment, then takes one step and validates briefly."""
-    with importing_from(roots if config.uses_own_code else []), tempfile.TemporaryDirectory() as scratch:
+    with importing_from(roots if config.uses_user_code else []), tempfile.TemporaryDirectory() as scratch:
         task = assemble(config, Path(scratch))
         observer.announce(task.describe())
         loop = task.for_dry_run().start_loop(NullLogger())

@@ -21,7 +21,7 @@ class Preflight(contextlib.ExitStack):
         self.weights: dict[str, str] = {}
 
     def check(self, config: Config) -> None:
-        if not self._importing and config.uses_own_code:
+        if not self._importing and config.uses_user_code:
             self._importing = True
             self.enter_context(importing_from(self._roots))
         sections = {key: (getattr(config, key), 0) for key in ("model", "data")} | {"loss": (config.loss, 2)}

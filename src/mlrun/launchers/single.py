@@ -24,7 +24,7 @@ from mlrun.launchers.resources import record_names, resources_of, with_threads
 from mlrun.launchers.snapshot import snapshot
 from mlrun.launchers.submissions import job_home, read_submission, submission_path
 from mlrun.launchers.submitting import submit
-from mlrun.redaction import conceal
+from mlrun.redaction import redact
 from mlrun.runs import notes
 from mlrun.runs.record import LIVE, has_record, pending_path
 from mlrun.runs.run import Run, read_or_unstarted, read_run, set_status
@@ -157,7 +157,7 @@ def _submit(
         directory=str(Path.cwd()),
         config=None if roots is None else str(home / "config.yaml"),
         roots=list(map(str, roots or ())),
-        overrides=list(map(conceal, overrides)),  # the job is stored beside the run
+        overrides=list(map(redact, overrides)),  # the job is stored beside the run
         completed_by=run.record.owner if run.status == "completed" else None,
     )
     if refusal := submit(cast(Launcher, config.launcher), [job])[1]:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
 
-from mlrun.redaction import conceal
+from mlrun.redaction import redact
 from mlrun.runs.writer import RunWriter
 
 # As a warning's `extra`: another process gave it, and that one's run keeps it.
@@ -82,7 +82,7 @@ def merged(kept: Iterable[str], new: Iterable[str]) -> list[str]:
 
 
 def _as_kept(note: str) -> str:
-    note = conceal(note)  # first, since half of a secret would not be recognised
+    note = redact(note)  # first, since half of a secret would not be recognised
     return note if len(note) <= MAX_LENGTH else note[: MAX_LENGTH - 1] + "…"
 
 

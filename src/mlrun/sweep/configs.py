@@ -33,7 +33,7 @@ def name_of(picks: list[Override]) -> str:
 def config_at(plan: Plan, point: Point, number: int) -> Config:
     """What `mlrun train` would make of the same file and overrides."""
     picks, others = overrides_at(plan, point, number)
-    composition = Composition.thawed(plan.compositions[name_of(picks)])
+    composition = Composition.from_json(plan.compositions[name_of(picks)])
     composition.override(others)
     config = check_config(composition)
     return config.with_trainer(monitor=plan.monitor) if plan.monitor else config
@@ -54,7 +54,7 @@ def launcher_of(plan: Plan) -> Launcher:
 
 def runs_dir_of(plan: Plan) -> Path | None:
     """The folder that the sweep was made in, unless an interpolation decided that."""
-    composition = Composition.thawed(next(iter(plan.compositions.values())))
+    composition = Composition.from_json(next(iter(plan.compositions.values())))
     written = composition.tree.get("runs_dir")
     if not isinstance(written, str) or "${" in written:
         return None

@@ -24,7 +24,7 @@ from mlrun.launchers.queue import Queue
 from mlrun.launchers.resources import engine_keys, record_names
 from mlrun.launchers.snapshot import snapshot
 from mlrun.launchers.submissions import submission_path
-from mlrun.redaction import conceal
+from mlrun.redaction import redact
 from mlrun.runs import notes
 from mlrun.runs.provenance import git_state, versions
 from mlrun.runs.record import has_record
@@ -68,7 +68,7 @@ class Ending(NamedTuple):
 
 def check_first_trial(plan: Plan, first: Config) -> None:
     """Assembles the first trial, where that runs none of the user's code and takes no device."""
-    if not plan.has_queue and not first.uses_own_code and engine_keys(first)["name"] in ("auto", "numpy"):
+    if not plan.has_queue and not first.uses_user_code and engine_keys(first)["name"] in ("auto", "numpy"):
         with quietly():
             monitor = assemble(first, Path(first.runs_dir)).loop_settings.monitor
         if plan.search["pruner"] and not monitor:
@@ -89,7 +89,7 @@ def start_sweep(plan: Plan, first: Config, command: str, observer: SweepObserver
         **record_names(first),
         "simulated": plan.layout.simulated,
         "tags": list(first.tags),
-        "command": conceal(command),
+        "command": redact(command),
         "versions": versions(),
         "git": git_state(Path(plan.code["roots"][0])),
     }
@@ -172,7 +172,7 @@ def _changed(plan: Plan, arguments: Sequence[str]) -> Plan:
                 "cannot change within a sweep, whose trials must stay comparable: only launcher, sweep.trials and the "
                 "data's place can. Start another sweep, or resume one trial by its folder.",
             )
-    composition = Composition.thawed(
+    composition = Composition.from_json(
         {"tree": {"launcher": plan.launcher}, "origins": {}, "picked": {"launcher": plan.launcher["name"]}}
     )
     composition.override(overrides)

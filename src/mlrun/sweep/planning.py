@@ -14,7 +14,7 @@ from mlrun.config.compose import Composition, compose, picks_a_file, search_besi
 from mlrun.config.launching import MAX_TRIALS, SweepSettings
 from mlrun.config.overrides import Override, parse_override
 from mlrun.config.schema import Config
-from mlrun.config.search import Search, find_config
+from mlrun.config.search import SearchPath, find_config
 from mlrun.config.user_code import roots_for
 from mlrun.data.holdout import DataSettings
 from mlrun.errors import InputError
@@ -71,7 +71,7 @@ def make_plan(conf: str | None, arguments: Sequence[str]) -> tuple[Plan, Config]
         stack=bool(settings.stack),
         format=FORMAT,
     )
-    with Preflight(roots_for(search.own)) as checks:
+    with Preflight(roots_for(search.user_folder)) as checks:
         return _with_checked_trials(plan, conf, fixed, checks)
 
 
@@ -87,7 +87,7 @@ def _refuse_unused(settings: SweepSettings, sampler: str, pruner: str | None) ->
             raise SettingError(f"sweep.{key}", f"does nothing without {what}. Remove it.")
 
 
-def _read_arguments(arguments: Sequence[str], search: Search) -> tuple[list[Axis], list[Override]]:
+def _read_arguments(arguments: Sequence[str], search: SearchPath) -> tuple[list[Axis], list[Override]]:
     axes: dict[str, Axis] = {}
     fixed: list[Override] = []
     for override in map(parse_override, arguments):
@@ -224,7 +224,7 @@ def _freeze(plan: Plan, point: Point, number: int, conf: str | None, fixed: list
         composition.tree.pop("sweep", None)
         origins = composition.origins
         composition.origins = {key: origins[key] for key in origins if not key.startswith("sweep.")}
-        plan.compositions[name_of(picks)] = composition.frozen()
+        plan.compositions[name_of(picks)] = composition.to_json()
 
 
 def _to_check(plan: Plan) -> Iterator[tuple[Point, int]]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from mlrun.config.launching import MAX_TRIALS
 from mlrun.config.overrides import parse_override
-from mlrun.config.search import Search
+from mlrun.config.search import SearchPath
 from mlrun.settings import Origin, SettingError, join_key
 from mlrun.sweep.axis import CASES, Axis
 
@@ -28,7 +28,7 @@ def flatten(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield join_key(prefix, name), value
 
 
-def read_space(key: str, space: Any, origin: Origin, search: Search) -> Axis | None:
+def read_space(key: str, space: Any, origin: Origin, search: SearchPath) -> Axis | None:
     """None for a single value. In a file, a YAML list is a list of choices."""
     try:
         axis = _read(key, space, origin, search)
@@ -47,7 +47,7 @@ def _is_case(value: Any) -> bool:
     return isinstance(value, dict) and all(isinstance(key, str) for key in value)
 
 
-def _read(key: str, space: Any, origin: Origin, search: Search) -> Axis | None:
+def _read(key: str, space: Any, origin: Origin, search: SearchPath) -> Axis | None:
     if isinstance(space, list):
         return Axis(key, "choice", space)
     if not isinstance(space, str) or os.path.lexists(origin.folder / os.path.expanduser(space)):
@@ -78,7 +78,7 @@ def _split(text: str) -> list[str]:
     return [item.strip() for item in items]
 
 
-def _from_function(key: str, text: str, search: Search) -> Axis | None:
+def _from_function(key: str, text: str, search: SearchPath) -> Axis | None:
     from hydra.core.override_parser import types
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException

@@ -71,7 +71,7 @@ class Trials:
             if not is_vacant(folder):
                 raise InputError(f"{folder} has lost its run.json. Restore it, or remove the folder to train it again.")
             roots = self.roots
-            with importing_from(roots if config.uses_own_code else []):
+            with importing_from(roots if config.uses_user_code else []):
                 return begin_run(self.assemble(number, config), folder, roots, observer)
 
         return attempt(folder, train, stop)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlrun.config.interpolation import is_waiting, leaves
+from mlrun.config.interpolation import is_deferred, leaves
 from mlrun.config.schema import Config, Target
 from mlrun.data.dataset import DataRequest, Dataset
 from mlrun.models.builtin import CNN, MLP, ResNet
@@ -99,7 +99,7 @@ def _recorded_classes(folder: Path) -> list[Any]:
 
 
 def waits_for(resolver: str, section: Target) -> bool:
-    return any(is_waiting(value) and resolver in value for _, value in leaves(section.keys))
+    return any(is_deferred(value) and resolver in value for _, value in leaves(section.keys))
 
 
 def read_data(config: Config, user_data: UserData | None, request: DataRequest) -> Dataset:

@@ -87,7 +87,7 @@ class Saved:
 
         Data modules often read what lies beside them, so those may prefer the originals while they are unchanged.
         """
-        if not self.config.uses_own_code:
+        if not self.config.uses_user_code:
             yield
             return
         copy, code = self.run.dir / "code", self.run.record.code

@@ -46,7 +46,7 @@ def gradcheck(conf: str | os.PathLike[str] | None = None, overrides: Sequence[st
 
 
 def check_model(config: Config, roots: Sequence[Path], full: bool = False, rows: int | None = ROWS) -> Report:
-    with importing_from(roots if config.uses_own_code else []), tempfile.TemporaryDirectory() as scratch:
+    with importing_from(roots if config.uses_user_code else []), tempfile.TemporaryDirectory() as scratch:
         try:
             return _check(config, Path(scratch), full, rows)
         except InputError as error:

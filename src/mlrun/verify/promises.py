@@ -41,7 +41,7 @@ def verify(conf: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) -
     config, roots = dataclasses.replace(config, trackers=()), roots_for(folder)
     with tempfile.TemporaryDirectory(prefix="mlrun-verify-") as scratch:
         try:
-            with importing_from(roots if config.uses_own_code else []):
+            with importing_from(roots if config.uses_user_code else []):
                 task = assemble(config, Path(scratch, "trial"))
         except InputError as error:
             if not isinstance(error.__cause__, UnrepeatableError):
@@ -124,7 +124,7 @@ class _Verification:
                 if found:
                     return _conclude(name, found, "", f"That is between numpy and {engine.name}, in float64.")
             else:
-                with quietly(), importing_from(self._runs.roots if self._config.uses_own_code else []):
+                with quietly(), importing_from(self._runs.roots if self._config.uses_user_code else []):
                     task = assemble(self._on(engine, self._config.dtype), self._runs.scratch / "trial")
                     check = compare_with_numpy(task)
                 if check.status != "passed":

@@ -13,7 +13,7 @@ import torch
 
 from mlrun.engines.torch.attribute_tree import Node, Place, Reader, Skip
 from mlrun.engines.torch.attribute_writer import Writer
-from mlrun.redaction import conceal_secrets
+from mlrun.redaction import redact_secrets
 
 log = logging.getLogger(__name__)
 
@@ -155,4 +155,4 @@ def _lost(old: Node | None, new: Node, place: Place) -> Iterator[tuple[Place, st
 
 
 def _is_secret(node: Node) -> bool:
-    return isinstance(node.value, str) and conceal_secrets(node.value) != node.value
+    return isinstance(node.value, str) and redact_secrets(node.value) != node.value

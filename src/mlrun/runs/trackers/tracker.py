@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from mlrun.errors import InputError
-from mlrun.redaction import conceal
+from mlrun.redaction import redact
 from mlrun.runs.metric_log import Record, read_records
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def tracking(trackers: Sequence[Tracker], folder: Path, config: Mapping[str, Any
             yield
         except (Exception, SystemExit) as error:
             senders.pop(name, None)
-            cause = conceal(f"{type(error).__name__}: {error}")
+            cause = redact(f"{type(error).__name__}: {error}")
             log.warning("The %s tracker failed (%s). The run goes on.", name, cause)
 
     def send(record: Record) -> None:

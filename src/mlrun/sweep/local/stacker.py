@@ -126,7 +126,7 @@ class Stacker:
         return _Assembled(task, writer, checkpoint, changes)
 
     def _import_for(self, config: Config) -> None:
-        if config.uses_own_code and not self._roots:
+        if config.uses_user_code and not self._roots:
             self._roots = self._trials.roots
             self._exits.enter_context(importing_from(self._roots))
 

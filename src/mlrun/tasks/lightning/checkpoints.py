@@ -12,7 +12,7 @@ from mlrun.engines.torch.packing import pack, unpack
 from mlrun.engines.torch.ranks import RANKS
 from mlrun.engines.torch.trainer import with_mixin
 from mlrun.graph import State
-from mlrun.redaction import conceal_in
+from mlrun.redaction import redact_in
 from mlrun.tasks.lightning.position import Position
 from mlrun.tasks.lightning.project import Project, weights_of
 from mlrun.training.engine import ENGINE_STATE
@@ -118,7 +118,7 @@ class MemoryIO:
             self.held = checkpoint
         else:
             arguments = {
-                name: conceal_in(part) for name, part in checkpoint.items() if name.endswith("hyper_parameters")
+                name: redact_in(part) for name, part in checkpoint.items() if name.endswith("hyper_parameters")
             }
             super().save_checkpoint(checkpoint | arguments, path, storage_options)  # type: ignore[misc]
 
