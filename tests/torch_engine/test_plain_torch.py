@@ -29,6 +29,7 @@ LOSSES = {
     "built-in weighted": ([f"loss.class_weights={plain.WEIGHTS}", "loss.label_smoothing=0.1"], plain.weighted),
     "per token": (["loss._target_=plain.per_token"], plain.mean),
     "stated": (["loss._target_=plain.stated"], lambda logits, y: plain.stated(logits, y)["loss"]),
+    **{name: ([f"loss._target_=plain.{name}"], getattr(plain, name)) for name in ("reciprocal", "not_nan")},
     **{
         f"{name} {where}": (overrides, getattr(plain, name))
         for name in ("weighted", "shifted", "masked", "selected")
@@ -158,13 +159,48 @@ def test_metrics_leave_out_the_padding():
 
 
 @pytest.mark.parametrize(
-    ("loss", "message"), [("two_means", "not one mean over the batch's labels"), ("hidden_count", "loss_count")]
+    ("loss", "message"),
+    [
+        ("two_means", "different things"),
+        ("hidden_count", "loss_count"),
+        ("two_heads", "different things"),
+    ],
 )
 def test_a_loss_that_cannot_be_cut_is_refused_only_where_it_would_be(loss, message):
     overrides = [*COMMON, f"loss._target_=plain.{loss}"]
     with pytest.raises(mlrun.InputError, match=message):
         mlrun.train(None, [*overrides, "trainer.microbatch_size=4"])
     assert mlrun.train(None, overrides).status == "completed"
+
+
+def test_means_whose_counts_part_ways_later_stop_the_run():
+    with pytest.raises(mlrun.RunError, match="adds up means over different things"):
+        mlrun.train(None, [*COMMON, "loss._target_=plain.rarely_two", "trainer.microbatch_size=4"])
+
+
+def test_a_loss_that_looks_across_its_batch_is_said_to(caplog):
+    mlrun.train(None, [*COMMON, "loss._target_=plain.root", "trainer.microbatch_size=4"])
+    assert "computed on 4 rows at a time" in caplog.text
+
+
+def test_freezing_and_unfreezing_as_the_model_runs():
+    check(["Thawing"], "built-in", "{name:adam,lr:0.03}", BATCH, None)
+    overrides = [*COMMON, "model.blocks=[Thawing]"]
+    assert_same_run(mlrun.resume(stopped_at(2, None, overrides)).dir, mlrun.train(None, overrides).dir)
+    with pytest.raises(mlrun.RunError, match=r"blocks\.0\.weight has been unfrozen"):
+        mlrun.train(None, [*COMMON, "model.blocks=[BuiltFrozen]"])
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("scheduler={_target_:torch.optim.lr_scheduler.CyclicLR,base_lr:0.1,max_lr:1}", "cycle_momentum acts only"),
+        ("optimizer._target_=transformers.Adafactor", r"optimizer\.lr is needed"),
+    ],
+)
+def test_what_mlruns_schedule_cannot_steer_is_refused(override, message):
+    with pytest.raises(mlrun.InputError, match=message):
+        mlrun.train(None, [*COMMON, override])
 
 
 def test_an_in_batch_loss_sees_one_microbatch():

@@ -54,6 +54,9 @@ class Scale(nn.Module):
 def contrastive(output, y):
     return nn.cross_entropy(output @ output.T / 10, np.arange(len(y)), reduction="none")
 
+def masked(output, y):
+    return ((output[:, 0] - y).square() * (y > 0)).sum() / (y > 0).to(output.dtype).sum().clip(min=1e-9)
+
 def paired(output, y):
     return (output - y).square().mean()
 
@@ -168,6 +171,13 @@ def test_f1_is_about_the_rarer_class(loss, outputs):
     done = command("train", *run, "--json")
     assert '"val/f1": 0.0' in done.stdout and "of the class 'bad'" in done.stderr
     assert mlrun.train(None, [*run, "data.positive=good"]).metrics["val/f1"] == pytest.approx(38 / 39)
+
+
+@pytest.mark.parametrize("trace", ["true", "false"])
+def test_a_masked_mean_is_over_its_mask(trace):
+    own = ["model={_target_:own.Zeros,outputs:1}", "loss._target_=own.masked", "optimizer.lr=0", "trainer.epochs=1"]
+    run = mlrun.train(None, [*settings(x=X, y=X[:, 0]), *own, "trainer.microbatch_size=5", f"engine.trace={trace}"])
+    assert run.metrics["val/loss"] == pytest.approx((X[X[:, 0] > 0, 0] ** 2).mean(), rel=1e-5)
 
 
 def test_a_mean_over_every_pair_of_rows_is_refused():

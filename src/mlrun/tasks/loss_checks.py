@@ -14,7 +14,35 @@ from mlrun.training.terms import is_column_against_vector, named_terms, paired_r
 
 log = logging.getLogger(__name__)
 
-_PAIRS = 3
+_ROWS = 12
+_ACROSS = "looks across its batch"  # as a contrastive or a Dice loss does, which sees one microbatch
+_MIXED = "adds up means over different things"
+_FIX = "Return one mean as `loss`, with the number of its items as `loss_count`"
+
+
+def cannot_cut(fault: str) -> str:
+    return (
+        f"The loss {fault}, so training in microbatches or on several devices would change it. {_FIX}, or set "
+        "trainer.microbatch_size to the whole batch."
+    )
+
+
+class Proportions:
+    """One count can stand for the several means in a loss only while their counts keep the same proportions."""
+
+    def __init__(self, exempt: Sequence[bool]) -> None:
+        self._exempt = np.array(exempt, bool)  # counts that do not add up over rows, as of a penalty on the weights
+        self._first: np.ndarray | None = None
+
+    def fault(self, parts: Sequence[Any]) -> str | None:
+        if len(parts) != len(self._exempt) or (~self._exempt).sum() < 2:
+            return None
+        counts = np.array([float(part) for part in parts])[~self._exempt]
+        if not counts.sum():
+            return None
+        shares = counts / counts.sum()
+        self._first = shares if self._first is None else self._first
+        return None if np.allclose(shares, self._first, atol=1e-4) else _MIXED
 
 
 def require_rows_apart(loss: Callable[[np.ndarray, np.ndarray], Any], sample: Arrays) -> None:
@@ -33,14 +61,18 @@ def require_rows_apart(loss: Callable[[np.ndarray, np.ndarray], Any], sample: Ar
 class _Mean(NamedTuple):
     value: float
     items: float
+    parts: Sequence[float] = ()
 
 
 class LossProbe:
-    """Scores a few training rows alone and together. `score` gives the eval outputs of a microbatch."""
+    """Scores a few training rows alone and together. `score` gives the eval outputs of a microbatch.
+
+    They also hold `parts`: the count of each mean in the loss.
+    """
 
     def __init__(self, score: Callable[[Microbatch], Arrays], source: Batches, tolerance: float = 1e-3) -> None:
         self._score, self._source, self._tolerance = score, source, tolerance
-        self._batch = source.spread(2 * _PAIRS)
+        self._batch = source.spread(_ROWS)
         self._pairs = [(row, row + 1) for row in range(0, self._batch.rows - 1, 2)]
 
     def counts_add_up(self) -> bool:
@@ -49,20 +81,28 @@ class LossProbe:
             for a, b in self._pairs
         )
 
-    def check(self) -> None:
-        """A loss that looks across its batch, such as a contrastive one, passes: it sees one microbatch."""
-        fault = next(filter(None, (self._fault(a, b) for a, b in self._pairs)), None)
-        if fault and self._source.microbatch_size < self._source.batch_size:
-            raise InputError(
-                f"loss: {fault}, so training in microbatches would change it. Return one mean as `loss`, with the "
-                "number of its items as `loss_count`, or set trainer.microbatch_size to the whole batch."
-            )
+    def check(self) -> Proportions | None:
+        """Where the batch is cut, returns what the counts of later microbatches must keep to."""
+        one, twice = self._mean([0]).parts, self._mean([0, 0]).parts
+        proportions = Proportions([not math.isclose(2 * a, b, rel_tol=1e-3) for a, b in zip(one, twice, strict=False)])
+        rows = range(self._batch.rows if len(one) > 1 else 0)
+        faults = [
+            *(proportions.fault(self._mean([row]).parts) for row in rows),
+            *(self._fault(*each) for each in self._pairs),
+        ]
+        fault = next((each for each in faults if each and each != _ACROSS), None)
+        is_cut = self._source.microbatch_size < self._source.batch_size
+        if fault and is_cut:
+            raise InputError(cannot_cut(fault))
         if fault:
+            log.warning("The loss %s, so its logged value depends on the batch size. %s.", fault, _FIX)
+        elif _ACROSS in faults:
             log.warning(
-                "The loss %s, so its logged value depends on the batch size. Return one mean as `loss`, with the "
-                "number of its items as `loss_count`.",
-                fault.removeprefix("it "),
+                "The loss looks across its batch, so it is computed on %d rows at a time, and then averaged. "
+                "It depends on trainer.microbatch_size.",
+                self._source.microbatch_size,
             )
+        return proportions if is_cut else None
 
     def _fault(self, a: int, b: int) -> str | None:
         first, second, both = self._mean([a]), self._mean([b]), self._mean([a, b])
@@ -71,19 +111,19 @@ class LossProbe:
             return None
         if first.value * second.value > 0 and math.isclose(both.value, first.value + second.value, rel_tol=0.2):
             if self._close(self._mean([a, a]).value, 2 * first.value) or self._is_random([a, b], both):
-                return "it is a sum over the batch"
-            return None
+                return "is a sum over the batch"
+            return _ACROSS
         expected = (first.value * first.items + second.value * second.items) / (first.items + second.items)
         if self._close(both.value, expected) or self._is_random([a, b], both):
             return None
         if not self._close(first.items, second.items):
-            return "it is not one mean over the batch's labels"
+            return "is not one mean over the batch's labels"
         # A weighted mean lies between its parts, and the same weights then predict it for any other mixture.
         share = (both.value - second.value) / (first.value - second.value) if first.value != second.value else -1
         doubled = (2 * share * first.value + (1 - share) * second.value) / (1 + share) if share > 0 else math.nan
         if share < 1 and math.isclose(self._mean([a, a, b]).value, doubled, rel_tol=self._tolerance / 30):
-            return "it is a mean over something other than rows"
-        return None
+            return "is a mean over something other than rows"
+        return _ACROSS
 
     def _is_random(self, rows: Sequence[int], seen: _Mean) -> bool:
         return self._mean(rows, step=1).value != seen.value
@@ -99,4 +139,4 @@ class LossProbe:
         except Exception:  # a model need not take so few rows, and then nothing can be told
             return _Mean(math.nan, math.nan)
         total, count = (float(outputs[name].sum(dtype=float)) for name in ("term/loss", "count"))
-        return _Mean(total / count if count else math.nan, count)
+        return _Mean(total / count if count else math.nan, count, list(outputs["parts"]))

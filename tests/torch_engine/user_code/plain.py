@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-VOCABULARY, LENGTH = 7, 6
+VOCABULARY, LENGTH, RARE = 7, 6, 13
 
 
 def tokens(rows, seed):
@@ -74,7 +74,23 @@ class Recurrent(nn.Module):
         return self.norm(self.cell(h)[0])
 
 
+class Thawing(nn.Linear):
+    """Frozen from its first training batch to its fifth, or from when it was built."""
+
+    def __init__(self, built_frozen=False):
+        super().__init__(4, 4)
+        self.requires_grad_(not built_frozen)
+        self.seen = 0
+
+    def forward(self, h, x):
+        self.seen += self.training
+        if self.training and self.seen in (1, 5):
+            self.requires_grad_(self.seen == 5)
+        return super().forward(h)
+
+
 BLOCKS = {each.__name__: each for each in (Experts, Rotary, Frozen, Spectral, Recurrent)}
+THAWING = {"Thawing": Thawing, "BuiltFrozen": lambda: Thawing(True)}
 WEIGHTS = [0.5, 1, 2, 0, 4, 1, 9]
 
 
@@ -82,7 +98,7 @@ class Tagger(nn.Module):
     def __init__(self, blocks=(), loss=None, sparse=False):
         super().__init__()
         self.embedding, self.out = nn.Embedding(VOCABULARY, 4, sparse=sparse), nn.Linear(4, VOCABULARY)
-        self.blocks, self.loss = nn.ModuleList(BLOCKS[name]() for name in blocks), loss
+        self.blocks, self.loss = nn.ModuleList({**BLOCKS, **THAWING}[name]() for name in blocks), loss
 
     def forward(self, x, y=None):
         h = self.embedding(x)
@@ -111,6 +127,29 @@ def masked(logits, y):
 
 def selected(logits, y):
     return functional.mse_loss(logits[y > 1][:, 0], y[y > 1].to(logits.dtype)) / 3
+
+
+def reciprocal(logits, y):
+    return ((logits[..., 0] - y).square() * (y > 1)).sum() * (1 / (y > 1).sum().to(logits.dtype))
+
+
+def not_nan(logits, y):
+    return (logits[..., 0].square() + torch.where(y > 1, 0, torch.nan)).nanmean()
+
+
+def two_heads(logits, y):
+    return mean(logits, y) + 1e-3 * functional.cross_entropy(logits[:, 0], y[:, 0].clamp(min=0))
+
+
+def rarely_two(logits, y):
+    """The two counts differ only in the row whose tokens are RARE, which the launch does not look at."""
+    first = y[:, 0].clamp(min=0)
+    second = first.masked_fill((y == data()["train"][1][RARE]).all(1), -100)
+    return functional.cross_entropy(logits[:, 0], first) + functional.cross_entropy(logits[:, 1], second)
+
+
+def root(logits, y):
+    return functional.mse_loss(logits[:, 0, 0], y[:, 0].clamp(min=0).to(logits.dtype)).sqrt()
 
 
 def per_token(logits, y):

@@ -21,7 +21,7 @@ from mlrun.nn.normalization import LEFTOVER_ROW
 from mlrun.nn.random import NOISE
 from mlrun.tasks.calling import Loss, call_model, predictions
 from mlrun.training.modes import kept_in_eval, set_mode
-from mlrun.training.terms import Reducer, is_plain_mean, objective
+from mlrun.training.terms import Reducer, is_plain_mean, named_terms, objective
 
 Declare = Callable[[str, Tensor], Tensor]
 
@@ -39,6 +39,8 @@ class Forward:
         # Of the last call: whether the loss was one mean with no stated count, and what its cross-entropy predicted.
         self.count_is_inferred = False
         self.predicted: Tensor | None = None
+        self.parts: list[Tensor] = []  # the count of each of its cross-entropies
+        self.follows_ratios = True  # whether the n of a loss `sum / n` may give its count
 
     def weights(self) -> State:
         return {f"model/{path}": array for path, array in self.model.state_dict().items()}
@@ -56,7 +58,7 @@ class Forward:
         for name, tensor in self._tensors().items():
             tensor.data, tensor.grad = state[name], None
         reseed_globals(*batch.key, "forward")
-        with contextlib.nullcontext() if wanted else no_grad():
+        with contextlib.nullcontext() if wanted or self.count_is_inferred else no_grad():
             outputs = self._call(mode, batch, lambda name, tensor: tensor)
         if wanted and outputs["objective"].requires_grad:
             outputs["objective"].backward()
@@ -109,6 +111,16 @@ class Forward:
 
     def _terms(self, returned: Any, inputs: dict[str, Tensor], means: list[tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
         self.predicted, observed = max(means, key=lambda mean: mean[0].size, default=(None, None))
+        self.parts = [count for _, count in means]
         outputs = self._reducer.outputs(returned, inputs, observed)
         self.count_is_inferred = is_plain_mean(returned)
+        if self.count_is_inferred and self.follows_ratios and observed is None:
+            return self._reducer.outputs(returned, inputs, _denominator(named_terms(returned)["loss"]))
         return outputs
+
+
+def _denominator(loss: Tensor) -> Tensor | None:
+    """Of a loss that is a quotient, as the tape has it."""
+    call = loss._call
+    is_ratio = call is not None and call.primitive.name == "div" and not call.inputs[1].requires_grad
+    return call.inputs[1] if call and is_ratio else None

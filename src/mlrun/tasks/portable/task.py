@@ -5,6 +5,8 @@ import functools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from mlrun import nn
 from mlrun.autograd import Tensor
 from mlrun.checks.report import Report
@@ -13,7 +15,7 @@ from mlrun.data.dataset import SPLITS
 from mlrun.data.source import Batches, Microbatch
 from mlrun.engines.numpy.engine import NumpyEngine
 from mlrun.errors import users_code
-from mlrun.graph import Program, State
+from mlrun.graph import Arrays, Program, State
 from mlrun.optim.rules import Rule
 from mlrun.settings import SettingError
 from mlrun.tasks.batched import Compiled, sample_of, with_batches
@@ -111,10 +113,16 @@ def _compile(forward: Forward, weights: State, source: Batches, config: Config, 
         if forward.count_is_inferred:
             if loss := forward.loss:
                 require_rows_apart(lambda output, y: loss(Tensor(output), Tensor(y)), sample)
-            LossProbe(lambda part: forward.run("eval", weights, part)[0], source).check()
+            probe = LossProbe(functools.partial(_probed, forward, weights), source)
+            forward.follows_ratios = probe.counts_add_up()
+            probe.check()
         samples = functools.partial(_samples, source, config)
         built = traced_program(forward, samples, rule, trainer) if trace else untraced_program(forward, rule, trainer)
     return Compiled(*built, sample)
+
+
+def _probed(forward: Forward, weights: State, batch: Microbatch) -> Arrays:
+    return forward.run("eval", weights, batch)[0] | {"parts": np.array([part.item() for part in forward.parts])}
 
 
 def _fillable(forward: Forward, config: Config) -> tuple[str, ...]:

@@ -11,18 +11,26 @@ from torch.overrides import TorchFunctionMode
 _CLASS_LOSSES = (functional.cross_entropy, functional.nll_loss)
 _MEANS = (
     *(torch.mean, Tensor.mean, functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss),
-    *(functional.huber_loss, functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits),
+    *(
+        functional.kl_div,
+        functional.huber_loss,
+        functional.binary_cross_entropy,
+        functional.binary_cross_entropy_with_logits,
+    ),
 )
 _SUMS = (torch.sum, Tensor.sum)
 _DIVISIONS = (torch.div, torch.true_divide, Tensor.div, Tensor.__truediv__, Tensor.div_, Tensor.__itruediv__)
+_PRODUCTS = (torch.mul, Tensor.mul, Tensor.__mul__)
+_RECIPROCALS = (torch.reciprocal, Tensor.reciprocal, Tensor.__rtruediv__)
 # Where a loss combines several numbers, the count of the highest kind stands for all.
-_SUM, _MEAN, _RATIO, _LABELS = range(4)
+_RECIPROCAL, _SUM, _MEAN, _RATIO, _LABELS = range(5)
 
 
 class _Scalar(NamedTuple):
     tensor: Tensor
     kind: int
     count: Any  # a number or a tensor; None for a sum
+    parts: tuple[Any, ...] = ()  # the count of every mean that went into it
 
 
 class Counting(TorchFunctionMode):
@@ -36,7 +44,11 @@ class Counting(TorchFunctionMode):
 
     def count_of(self, loss: Any) -> Any:
         found = self._find(loss)
-        return None if found is None else found.count
+        return None if found is None or found.kind == _RECIPROCAL else found.count
+
+    def parts_of(self, loss: Any) -> tuple[Any, ...]:
+        found = self._find(loss)
+        return () if found is None else found.parts
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -56,21 +68,34 @@ class Counting(TorchFunctionMode):
                 self.predicted = target
         if not result.ndim:
             is_mean = options["reduction"] == "mean"
-            self._scalars.append(_Scalar(result, _LABELS, count) if is_mean else _Scalar(result, _SUM, None))
+            self._scalars.append(_Scalar(result, _LABELS, count, (count,)) if is_mean else _Scalar(result, _SUM, None))
 
     def _follow(self, result: Tensor, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
         sources = [found for each in args if (found := self._find(each)) is not None]
         first = args[0]
         if self._means and func in _DIVISIONS and sources and sources[0].tensor is first and sources[0].kind == _SUM:
             if not (isinstance(args[1], Tensor) and args[1].requires_grad):
-                self._scalars.append(_Scalar(result, _RATIO, args[1]))
+                self._scalars.append(_Scalar(result, _RATIO, args[1], (args[1],)))
+        elif self._means and func in _PRODUCTS and (count := self._reciprocal_in(sources)) is not None:
+            self._scalars.append(_Scalar(result, _RATIO, count, (count,)))
+        elif func in _RECIPROCALS and not first.requires_grad and (len(args) == 1 or args[1] == 1):
+            self._scalars.append(_Scalar(result, _RECIPROCAL, first))
         elif sources:
             best = max(sources, key=lambda source: source.kind)
-            self._scalars.append(_Scalar(result, best.kind, best.count))
+            parts = tuple(part for source in sources for part in source.parts)
+            self._scalars.append(_Scalar(result, best.kind, best.count, parts))
         elif func in _SUMS or (func in _MEANS and kwargs.get("reduction") == "sum"):
             self._scalars.append(_Scalar(result, _SUM, None))
+        elif self._means and func in (torch.nanmean, Tensor.nanmean):
+            count = (~first.isnan()).sum()
+            self._scalars.append(_Scalar(result, _RATIO, count, (count,)))
         elif self._means and func in _MEANS:
-            self._scalars.append(_Scalar(result, _MEAN, first.numel()))
+            self._scalars.append(_Scalar(result, _MEAN, first.numel(), (first.numel(),)))
+
+    def _reciprocal_in(self, factors: list[_Scalar]) -> Any:
+        """The n of `sum * (1 / n)`."""
+        kinds = {factor.kind: factor for factor in factors}
+        return kinds[_RECIPROCAL].count if kinds.keys() == {_SUM, _RECIPROCAL} else None
 
     def _find(self, value: Any) -> _Scalar | None:
         if isinstance(value, Tensor) and not value.ndim:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -19,8 +19,10 @@ from mlrun.engines.torch.arrays import convert_module, input_dtype, to_numpy
 from mlrun.engines.torch.attributes import Attributes
 from mlrun.engines.torch.devices import reseed, to_tensor
 from mlrun.engines.torch.lowering import Lowered, Tensors
+from mlrun.errors import RunError
 from mlrun.graph import State
 from mlrun.tasks.calling import Loss, call_model, predictions
+from mlrun.tasks.loss_checks import Proportions, cannot_cut
 from mlrun.tasks.torch.counting import Counting
 from mlrun.tasks.torch.torch_optimizer import TorchOptimizerSpec
 from mlrun.training.modes import kept_in_eval, set_mode
@@ -42,6 +44,11 @@ class UserModule:
         # Of the last call: whether it gave such a mean, and the targets of its cross-entropy.
         self.last_was_plain_mean = False
         self.predicted: Tensor | None = None
+        self.parts: tuple[Any, ...] = ()  # the count of each mean in it
+        self.proportions: Proportions | None = None
+        self._untrained: Tensors | None = None
+        # Trained parameters that the user's code has frozen for now: as a checkpoint holds them, and as they are.
+        self._paused, self._paused_now = list[str](), list[str]()
         self._reducer = Reducer(Tensor, self.dtype, torch.where, ignore_index)
         self._kept_in_eval = kept_in_eval(module)
         self.device, self._mode = torch.device("cpu"), ""
@@ -65,6 +72,12 @@ class UserModule:
             self._find_tensors()
             self._watch_attributes()
 
+    def train_only(self, names: Collection[str]) -> None:
+        """Freezing the others spares their backward pass."""
+        self._untrained = {
+            name: each.requires_grad_(False) for name, each in self.parameters.items() if name not in names
+        }
+
     def tensors(self) -> Tensors:
         return {**self.parameters, **self._buffers()}
 
@@ -80,10 +93,12 @@ class UserModule:
         reseed(self.device, *batch.key, "forward")
         counting = Counting(self.follows_means)
         watching = counting if self.count_is_inferred and mode != "predict" else contextlib.nullcontext()
-        with self._surroundings(instead) as written, self._leftover_norms(mode, batch):
+        with self._surroundings(instead) as written, self._leftover_norms(mode, batch), self._freezing():
             terms, predicted = self.call(mode, inputs, watching)
         outputs = predicted if mode == "predict" else self._terms(terms, inputs, counting) | predicted
         if mode == "train":
+            if self.proportions and (fault := self.proportions.fault(self.parts)):
+                raise RunError(cannot_cut(fault))
             outputs |= objective(outputs, inputs["weight"]) | written
             # A mean over nothing is NaN, and so may its gradient be.
             if "divisor" in outputs and not isinstance(terms, Weighted) and not outputs["divisor"]:
@@ -97,8 +112,8 @@ class UserModule:
         return terms, predictions(output, Tensor, inputs["weight"].shape[0])
 
     def _terms(self, returned: Any, inputs: Tensors, counting: Counting) -> Tensors:
-        observed = None if isinstance(returned, Weighted) else counting.count_of(named_terms(returned)["loss"])
-        outputs = self._reducer.outputs(returned, inputs, observed)
+        loss = None if isinstance(returned, Weighted) else named_terms(returned)["loss"]
+        outputs, self.parts = self._reducer.outputs(returned, inputs, counting.count_of(loss)), counting.parts_of(loss)
         self.predicted, self.last_was_plain_mean = counting.predicted, is_plain_mean(returned)
         return outputs
 
@@ -118,10 +133,30 @@ class UserModule:
 
     def _watch_attributes(self) -> None:
         self.roots = {"model": self.module} | ({} if isinstance(self.loss, BuiltInLoss | None) else {"loss": self.loss})
-        self.attributes = Attributes(self.roots, skip=lambda owner, name, value: name == "training")
+        self.attributes = Attributes(
+            self.roots | {"paused": self._paused}, skip=lambda owner, name, value: name == "training"
+        )
 
     def _buffers(self) -> Tensors:
         return {name: getattr(*place) for name, place in self._buffer_places.items()}
+
+    @contextlib.contextmanager
+    def _freezing(self) -> Iterator[None]:
+        """Keeps track of the parameters that the user's code freezes and unfreezes as it runs."""
+        if self._untrained is None:
+            yield
+            return
+        trained = {name: each for name, each in self.parameters.items() if name not in self._untrained}
+        if self._paused != self._paused_now:  # a checkpoint has been loaded
+            for name, parameter in trained.items():
+                parameter.requires_grad_(name not in self._paused)
+        yield
+        self._paused[:] = self._paused_now = [name for name, each in trained.items() if not each.requires_grad]
+        if thawed := next((name for name, each in self._untrained.items() if each.requires_grad), None):
+            raise RunError(
+                f"{thawed.removeprefix('model/')} has been unfrozen, but it was frozen at launch and has no optimizer "
+                "state. Build it trainable, and freeze it in `forward` until it is to train."
+            )
 
     @contextlib.contextmanager
     def _leftover_norms(self, mode: str, batch: Microbatch) -> Iterator[None]:

@@ -43,7 +43,6 @@ from mlrun.training.updating import plan_update, update_program
 
 log = logging.getLogger(__name__)
 
-_SCORED = ("term/loss", "count")
 _CANNOT_RUN = "The model cannot run on a batch of this data"
 
 
@@ -118,17 +117,18 @@ def _compile(
     module: UserModule, weights: State, source: Batches, config: Config, runtime: Mapping[str, Any], fresh: bool
 ) -> Compiled:
     assert isinstance(config.engine, TorchEngine)
+    trained = {name: tensor.requires_grad for name, tensor in module.parameters.items()}  # as built
     with users_code(_CANNOT_RUN), use_device(config.engine) as device, autocast(config.engine, device):
         module.place(device)
         load_weights(module.tensors(), weights, module.dtype)
         sample = _rehearse(module, source, weights, config.engine)
         module.attributes.restore(None, device)
-    trained = {name: tensor.requires_grad for name, tensor in module.parameters.items()}
+    for name, parameter in module.parameters.items():
+        parameter.requires_grad_(trained[name])
     optimizer, sample_optimizer = _torch_optimizer(config, module, runtime)
     rule = config.optimizer if isinstance(config.optimizer, Rule) else SGD(lr=float(sample_optimizer.defaults["lr"]))
     update = plan_update(rule, config.trainer, weights, trained, [name for name in weights if name not in trained])
-    for path in {name.removeprefix("model/") for name in trained} - update.trained.keys():
-        module.parameters[f"model/{path}"].requires_grad_(False)  # which spares their backward pass
+    module.train_only({f"model/{path}" for path in update.trained})
     if any(module.parameters[f"model/{path}"].dtype in HALVES for path in update.trained):
         log.warning(
             "The model's weights are trained in half precision, as it was built, where small updates are rounded away. "
@@ -181,7 +181,9 @@ def _require_no_state(module: UserModule, outputs: Mapping[str, torch.Tensor], w
 def _probe_loss(module: UserModule, source: Batches, sample: Arrays, engine: TorchEngine) -> None:
     def score(batch: Microbatch) -> Arrays:
         with torch.no_grad():
-            return {name: snapshot(each) for name, each in module.run("eval", batch, {}).items() if name in _SCORED}
+            outputs = module.run("eval", batch, {})
+        parts = np.array([float(each) for each in module.parts])
+        return {name: snapshot(outputs[name]) for name in ("term/loss", "count")} | {"parts": parts}
 
     def loss(output: np.ndarray, y: np.ndarray) -> Any:
         assert module.loss is not None
@@ -192,7 +194,7 @@ def _probe_loss(module: UserModule, source: Batches, sample: Arrays, engine: Tor
     rounded = engine.precision or any(each.dtype in HALVES for each in module.parameters.values())
     probe = LossProbe(score, source, tolerance=3e-2 if rounded else 1e-3)
     module.follows_means = probe.counts_add_up()
-    probe.check()
+    module.proportions = probe.check()
 
 
 def _torch_optimizer(config: Config, module: UserModule, runtime: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -207,6 +209,11 @@ def _torch_optimizer(config: Config, module: UserModule, runtime: Mapping[str, A
         optimizer = make([each for each in module.parameters.values() if each.requires_grad])
     if not isinstance(optimizer, torch.optim.Optimizer) or "lr" not in optimizer.defaults:
         raise SettingError("optimizer._target_", f"must give a torch optimizer, not {type(optimizer).__name__}.")
+    if optimizer.defaults["lr"] is None:
+        raise SettingError(
+            "optimizer.lr",
+            f"is needed, and {config.optimizer} has none. Set it, with relative_step=false for Adafactor.",
+        )
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure and closure.default is closure.empty:
         raise SettingError("optimizer._target_", "needs a closure. Use it from a LightningModule.")

@@ -24,7 +24,7 @@ class TorchOptimizerSpec:
 
 def rate_holder(lr: float) -> Optimizer:
     """Stands in for mlrun's optimizer, so that a torch scheduler has a rate to set."""
-    return _RateHolder([torch.zeros(())], {"lr": lr})
+    return _RateHolder([torch.zeros(())], {"lr": lr, "momentum": 0.0})
 
 
 class _RateHolder(Optimizer):
