@@ -32,9 +32,10 @@ trainer: {epochs: 3, log_every_steps: 1}
 @pytest.mark.parametrize(
     ("overrides", "stops"),
     [
-        ([], (2, 4, 6)),
-        ([f"{RELOAD}=2", "model._target_=restless.Manual"], (7, 10)),
+        ([], (4, 6)),
+        ([f"{RELOAD}=2", "model._target_=restless.Manual"], (7,)),
         pytest.param([], range(1, 12), marks=long),
+        pytest.param([f"{RELOAD}=2", "model._target_=restless.Manual"], (10,), marks=long),
         pytest.param(["model._target_=restless.Manual"], range(1, 12), marks=long),
         pytest.param([f"{RELOAD}=1", "trainer.validate_every_steps=3"], range(1, 12), marks=long),
         pytest.param([f"{RELOAD}=2", "trainer.validate_every_epochs=2"], range(1, 12), marks=long),
@@ -67,7 +68,7 @@ def signalled(user, place, run):
     ("overrides", "place", "step"),
     [
         ([], "val 8 0 0", 8),
-        (["trainer.max_steps=6", "trainer.epochs=null"], "val 6 0 0", 6),
+        pytest.param(["trainer.max_steps=6", "trainer.epochs=null"], "val 6 0 0", 6, marks=long),
         ([], "test 0 0", 12),
         pytest.param([], "val 12 1 0", 12, marks=long),
         pytest.param([f"{RELOAD}=1", "trainer.validate_every_steps=3"], "val 6 0 0", 6, marks=long),

@@ -25,11 +25,13 @@ CASES = {
     "reloaded": ("Curriculum", {}, {"reload_dataloaders_every_n_epochs": 1}),
     "seldom_reloaded": ("Curriculum", {}, {"reload_dataloaders_every_n_epochs": 2}),
 }
-QUICK = ("plain", "accumulation", "seldom_reloaded")
+QUICK = [("plain", (5,)), ("accumulation", (3,)), ("seldom_reloaded", (7,))]
 
 
-@pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.long] * (case not in QUICK)) for case in CASES])
-def test_a_run_ends_where_a_stock_trainer_does(user, case):
+@pytest.mark.parametrize(
+    ("case", "stops"), [*QUICK, *(pytest.param(case, (3, 5, 7), marks=pytest.mark.long) for case in CASES)]
+)
+def test_a_run_ends_where_a_stock_trainer_does(user, case, stops):
     kind, callbacks, arguments = CASES[case]
     named = {name: {"_target_": f"pytorch_lightning.callbacks.{name}", **keys} for name, keys in callbacks.items()}
     config = {"model": {"_target_": f"habits.{kind}"}, "trainer": {"epochs": 4, "log_every_steps": 1}}
@@ -42,7 +44,7 @@ def test_a_run_ends_where_a_stock_trainer_does(user, case):
         stock = pl.Trainer(max_epochs=4, callbacks=made, **quiet, **arguments)
         stock.fit(model)
     whole = mlrun.train("c.yaml")
-    for run in (whole, *(mlrun.resume(stopped_at(step, "c.yaml")) for step in (3, 5, 7))):
+    for run in (whole, *(mlrun.resume(stopped_at(step, "c.yaml")) for step in stops)):
         assert (run.status, run.step) == ("completed", stock.global_step)
         for name, tensor in model.state_dict().items():
             np.testing.assert_array_equal(saved(run.dir)[f"model/{name}"], tensor, err_msg=name)

@@ -54,12 +54,13 @@ def test_a_resumed_run_ends_where_a_stock_trainer_does(user, overrides, module, 
         ["data=digits", "model.features=64", "data.val_fraction=0.95", "trainer.batch_size=16", "dtype=float64"],
     ],
 )
-def test_shuffling_augmentation_and_dropout_resume_to_the_same_bytes(user, overrides):
+@pytest.mark.parametrize("stops", [(12,), pytest.param((3, 5), marks=pytest.mark.long)])
+def test_shuffling_augmentation_and_dropout_resume_to_the_same_bytes(user, overrides, stops):
     (user / "nets.py").write_text((user / "nets.py").read_text().replace("nn.Linear(8, 3)", "nn.Linear(8, 10)"))
     overrides = [*overrides, "trainer.max_val_batches=2"]
     whole = mlrun.train("lightning.yaml", overrides)
     assert history(whole.dir, "val")[-1]["step"] == whole.step
-    for step in (3, 5, 12):
+    for step in stops:
         assert_same_run(mlrun.resume(stopped_at(step, "lightning.yaml", overrides)).dir, whole.dir)
 
 

@@ -88,7 +88,7 @@ def test_verify_passes_a_sound_model(name, kind, unpassed):
     assert rest.keys() == unpassed.keys() and all(said in rest[check] for check, said in unpassed.items()), report
 
 
-@pytest.mark.parametrize("overrides", [["engine=torch"], ["engine.accelerator=mps"], ["engine.accelerator=gpu"]])
+@pytest.mark.parametrize("overrides", [[], ["engine=torch"], ["engine.accelerator=mps"], ["engine.accelerator=gpu"]])
 def test_gradcheck_keeps_off_mps_which_has_no_float64(monkeypatch, overrides):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert gradcheck("small.yaml", ["model.kind=padding", *overrides])

@@ -17,7 +17,7 @@ from mlrun.data.keys import Key
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.errors import InputError, suggest, users_code
 from mlrun.experiment.baseline import describe_answer, fit_answer, score_answer
-from mlrun.graph import Arrays, State
+from mlrun.graph import Arrays
 from mlrun.inference.labelled import read_labelled
 from mlrun.inference.outcomes import Outcomes
 from mlrun.settings import SettingError
@@ -162,7 +162,9 @@ def _score(saved: Saved, task: Task, names: dict[str, str]) -> Evaluation:
     found = Evaluation(task.engine, {}, {}, {}, words)
     if not names:
         return found
-    with users_code("Scoring failed"), task.open(_state(saved, task)) as session:
+    state = state_of(saved.checkpoint)
+    require_fit({name: each for name, each in task.state.items() if name.startswith("model/")}, state, saved)
+    with users_code("Scoring failed"), task.open(state) as session:
         for split, name in names.items():
             outcomes = Outcomes(saved)
             _warn_if_partial(task, split)
@@ -179,12 +181,6 @@ def _baseline_answer(saved: Saved, task: Task) -> np.ndarray | None:
     if "answer" in saved.statistics:
         return np.array(saved.statistics["answer"])
     return None if isinstance(task.config.data, _Given) else fit_answer(task.data)
-
-
-def _state(saved: Saved, task: Task) -> State:
-    stored = state_of(saved.checkpoint)
-    require_fit({name: each for name, each in task.state.items() if name.startswith("model/")}, stored, saved)
-    return stored
 
 
 def _warn_if_partial(task: Task, split: str) -> None:

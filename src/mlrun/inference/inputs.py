@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,10 +26,7 @@ from mlrun.training.losses import FromModel
 
 log = logging.getLogger(__name__)
 
-
-class Part(NamedTuple):
-    x: Arrays
-    kept: Mapping[str, Any]  # columns that go to the output as they are
+Part = tuple[Arrays, Mapping[str, Any]]  # the inputs, and columns that go to the output as they are
 
 
 def read_inputs(
@@ -80,7 +77,7 @@ def _image_parts(saved: Saved, source: Any, rows: int) -> Iterator[Part]:
     pixels = Pixels(saved.preprocessing, saved.config.dtype)
     while part := list(itertools.islice(files, rows)):
         names = [os.fsencode(file).decode(errors="replace") for file in part]
-        yield Part({"x": pixels.inputs(part)}, {"file": names})
+        yield {"x": pixels.inputs(part)}, {"file": names}
 
 
 def stored_arrays(path: Path) -> Arrays:
@@ -175,7 +172,5 @@ def _array_parts(saved: Saved, source: Any, rows: int, keep: Sequence[str]) -> I
         inputs = prepared(saved, {name: array[part] for name, array in x.items()}, source, start)
         check.add(inputs)
         kept = {name: stored[name][part] for name in keep}
-        yield Part(
-            inputs, {name: each if each.dtype.kind in "fiub" else each.astype(str) for name, each in kept.items()}
-        )
+        yield inputs, {name: each if each.dtype.kind in "fiub" else each.astype(str) for name, each in kept.items()}
     check.warn(source)

@@ -3,14 +3,13 @@
 import logging
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from mlrun.data.array_files import read_npy_set
 from mlrun.data.arrays import checked_weights, first_unusable_row
-from mlrun.data.dataset import ArraySplit, Split, digest_array, slabs
+from mlrun.data.dataset import ArraySplit, Split, slabs
 from mlrun.data.images.pixels import Pixels
 from mlrun.data.keys import Key
 from mlrun.data.listing import shown, some
@@ -39,25 +38,6 @@ def read_labelled(saved: Saved, path: Path, settings: Sequence[str]) -> Split:
     return _images(saved, path) if saved.kind == "images" else _arrays(saved, path)
 
 
-@dataclass(frozen=True)
-class _Images:
-    files: list[Path]
-    labels: np.ndarray
-    pixels: Pixels
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def take(self, rows: np.ndarray, key: Key) -> Arrays:
-        return {"x": self.pixels.inputs([self.files[row] for row in rows]), "y": self.labels[rows]}
-
-    def targets(self) -> np.ndarray:
-        return self.labels
-
-    def digest(self) -> bytes:
-        return digest_array(self.labels)
-
-
 def _images(saved: Saved, path: Path) -> Split:
     files, places = image_files(path), {name: place for place, name in enumerate(saved.classes)}
     folders = [unicodedata.normalize("NFC", (file.relative_to(path).parts or [""])[0]) for file in files]
@@ -66,8 +46,13 @@ def _images(saved: Saved, path: Path) -> Split:
             raise InputError(
                 f"{file} is not in a class's folder. Name the folder that has one for each of: {some(places, 20)}."
             )
-    labels = np.array([places[folder] for folder in folders])
-    return _Images(files, labels, Pixels(saved.preprocessing, saved.config.dtype))
+    pixels = Pixels(saved.preprocessing, saved.config.dtype)
+
+    def decode(batch: Arrays, key: Key) -> Arrays:
+        return batch | {"x": pixels.inputs([files[number] for number in batch["x"]])}
+
+    arrays = {"x": np.arange(len(files)), "y": np.array([places[folder] for folder in folders])}
+    return ArraySplit(arrays, saved.config.dtype, transform=decode)
 
 
 def _arrays(saved: Saved, path: Path) -> Split:

@@ -67,8 +67,8 @@ class TrainedModel:
         self._saved.require_inputs("predict from")
         outputs, rows = [], 0
         with self._running():
-            for part in read_inputs(self._saved, inputs, self._predictor.rows_at_once):
-                outputs.append(self._predictor(part.x, rows))
+            for x, _ in read_inputs(self._saved, inputs, self._predictor.rows_at_once):
+                outputs.append(self._predictor(x, rows))
                 rows += len(outputs[-1])
         if not outputs:
             raise InputError("The input has no rows. Give at least one.")

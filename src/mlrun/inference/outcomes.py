@@ -56,7 +56,7 @@ class Outcomes:
         few = len(classes) <= MAX_CLASSES
         kept = range(len(classes)) if few else sorted(number for number, _ in sizes.most_common(MAX_CLASSES - 1))
         places = {number: place for place, number in enumerate(kept) if 0 <= number < len(classes)}
-        labels = [str(classes[number]) for number in places] + ["(others)"] * (not few)
+        labels = [str(classes[number]) for number in places] + ([] if few else ["(others)"])
         matrix = np.zeros((len(labels), len(labels)), int)
         for (actual, predicted), count in self._counts.items():
             if not few or actual in places:

@@ -38,13 +38,13 @@ def write_predictions(
 
 def _tables(saved: Saved, source: Path, keep: Sequence[str], settings: Sequence[str]) -> Iterator[pa.Table]:
     predictor, rows = predictor_for(saved), 0
-    for part in read_inputs(saved, source, predictor.rows_at_once, keep, settings):
-        output = predictor(part.x, rows)
+    for x, kept in read_inputs(saved, source, predictor.rows_at_once, keep, settings):
+        output = predictor(x, rows)
         predicted = columns(saved, interpret(saved, output))
-        for name in part.kept.keys() & predicted.keys():
+        if name := next((name for name in kept if name in predicted), None):
             raise InputError(f"--keep: the output has its own column '{name}'. Rename it in {source}, or leave it out.")
         rows += len(output)
-        yield pa.table({**part.kept, **predicted})
+        yield pa.table({**kept, **predicted})
 
 
 def _gathered(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:

@@ -22,8 +22,9 @@ from mlrun.data.table.schema import listed
 from mlrun.data.table.settings import Table
 from mlrun.data.table.target import as_quantity, read_weights, warn_of_rows_without
 from mlrun.errors import InputError
-from mlrun.inference.inputs import Part
+from mlrun.graph import Arrays
 from mlrun.tasks.saved import Saved
+from mlrun.wording import plural
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +32,16 @@ _MOST_NOTES = 8
 _READING = ("separator", "encoding", "decimal", "header", "sheet", "day_first", "missing")
 
 
-def table_parts(saved: Saved, source: Any, rows: int, keep: Sequence[str], settings: Sequence[str]) -> Iterator[Part]:
+def table_parts(
+    saved: Saved, source: Any, rows: int, keep: Sequence[str], settings: Sequence[str]
+) -> Iterator[tuple[Arrays, dict[str, Any]]]:
+    """The inputs of `rows` rows at a time, with their cells in the columns to `keep`."""
     preprocessor = Preprocessor(saved.preprocessing, saved.config.dtype)
     gaps, waiting, kept = _Gaps(saved.preprocessing["columns"]), dict[str, np.ndarray](), dict[str, Any]()
 
-    def part(start: int) -> Part:
+    def part(start: int) -> tuple[Arrays, dict[str, Any]]:
         x = preprocessor.expand({name: array[start : start + rows] for name, array in waiting.items()})
-        return Part(x, {name: cells[start : start + rows] for name, cells in kept.items()})
+        return x, {name: cells[start : start + rows] for name, cells in kept.items()}
 
     # Rounding follows a batch's size, so batches are cut alike wherever the file's chunks happen to end.
     for chunk in _chunks(saved, preprocessor, source, keep, settings):
@@ -84,7 +88,7 @@ class _Gaps:
 
     def warn(self) -> None:
         for (name, what, taken), count in self._counts.most_common(_MOST_NOTES):
-            rows, first = "1 row" if count == 1 else f"{count:,} rows", self._first[name, what, taken]
+            rows, first = plural(count, "row"), self._first[name, what, taken]
             example = f", such as {shown(first)}" if first else ""
             log.warning("%s has %s in %s%s. That counts as %s.", shown(name), what, rows, example, taken)
         if len(self._counts) > _MOST_NOTES:
@@ -96,18 +100,19 @@ def labelled_table(saved: Saved, path: Path, settings: Sequence[str]) -> ArraySp
     parts: list[dict[str, np.ndarray]] = []
     weight, gaps = saved.preprocessing.get("weight"), _Gaps(saved.preprocessing["columns"])
     for chunk in _chunks(saved, preprocessor, path, target["names"], settings):
-        for name in target["names"] if not chunk.sparse else ():
-            chunk.require(name, "the run's data.target")
-        y, known = _classes(saved, chunk, target["names"][0]) if saved.classes else _quantities(chunk, target)
+        if not chunk.sparse:
+            for name in target["names"]:
+                chunk.require(name, "the run's data.target")
+        y, labelled = _classes(saved, chunk, target["names"][0]) if saved.classes else _quantities(chunk, target)
         arrays = {**preprocessor.compact([chunk]), "y": y}
         gaps.add(chunk, arrays["codes"])
         if weight and not parts and chunk.find(weight) is None:
             log.warning("%s has no column %s, so its rows all weigh the same.", path, shown(weight))
             weight = None
         if weight:
-            arrays["w"] = read_weights([chunk], weight, known, saved.config.dtype)
-        parts.append({name: array[known] for name, array in arrays.items()})
-        warn_of_rows_without(chunk, target["names"], known)
+            arrays["w"] = read_weights([chunk], weight, labelled, saved.config.dtype)
+        parts.append({name: array[labelled] for name, array in arrays.items()})
+        warn_of_rows_without(chunk, target["names"], labelled)
     gaps.warn()
     arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     if not len(arrays["y"]):
@@ -120,8 +125,8 @@ def labelled_table(saved: Saved, path: Path, settings: Sequence[str]) -> ArraySp
 def _classes(saved: Saved, chunk: Chunk, name: str) -> tuple[np.ndarray, np.ndarray]:
     labels = read_labels(chunk, name)
     y = numbered(labels, list(map(str, saved.classes)))
-    marks = (*chunk.reading.missing_marks, str(saved.preprocessing["target"].get("ignored", "")))
-    strange = (y < 0) & ~np.array([identity(label).lower() in marks for label in labels.typed])[labels.which]
+    missing = (*chunk.reading.missing_marks, str(saved.preprocessing["target"].get("ignored", "")))
+    strange = (y < 0) & ~np.array([identity(label).lower() in missing for label in labels.typed])[labels.which]
     if strange.any():
         problem = f"is none of the model's classes: {some(saved.classes, 20)}. Correct it or delete the row."
         raise chunk.fault(name, int(strange.argmax()), problem)

@@ -15,7 +15,7 @@ from mlrun.runs.record import PENDING, read_record
 from mlrun.runs.run import Run, list_runs
 
 # What mlrun keeps in the folder of a run or a sweep. Other names there are free for the user's results.
-_OWN_NAMES = {
+_RESERVED_NAMES = {
     "run.json", "config.yaml", "data.json", "metrics.jsonl", "evaluation.json", "traceback.txt",
     "plan.json", "leaderboard.csv", "best.yaml", "checkpoints", "code", "logs", "lightning", "tensorboard", "wandb",
 }  # fmt: skip
@@ -52,10 +52,10 @@ def owning_run(path: Path) -> Path | None:
         name = path.relative_to(folder).parts[0].lower()
         try:
             # What is older than the run's last sign of life came from the run, such as from the user's own code.
-            if _modified(path) < read_record(folder).heartbeat or name in _OWN_NAMES or name.startswith("."):
+            if _modified(path) < read_record(folder).heartbeat or name in _RESERVED_NAMES or name.startswith("."):
                 return folder
         except InputError:
-            if name in _OWN_NAMES and any(os.path.exists(folder / each) for each in ("checkpoints", "plan.json")):
+            if name in _RESERVED_NAMES and any(os.path.exists(folder / each) for each in ("checkpoints", "plan.json")):
                 return folder
     return None
 
@@ -74,11 +74,11 @@ def _use_of(file: Path, run: Run) -> str | None:
     """What the file is to the run, if it is anything."""
     from mlrun.config.interpolation import leaves
 
-    known, tree = run.record, _settings_of(run)
-    roots = [*map(Path, known.code["roots"]), Path.cwd()]
+    tree = _settings_of(run)
+    roots = [*map(Path, run.record.code["roots"]), Path.cwd()]
     for key, value in leaves(tree):
         if isinstance(value, str) and value and _READ.match(key) and _names(value, file, roots, run):
-            return f"an input of {run.id}" + ("" if known.is_sweep else f" ({key})")
+            return f"an input of {run.id}" + ("" if run.record.is_sweep else f" ({key})")
     quoted = re.compile(rb"""["'/]%s["']""" % re.escape(os.fsencode(file.name)))
     for module in (run.dir / "code").rglob("*.py"):
         with contextlib.suppress(OSError):

@@ -27,7 +27,8 @@ def format_of(out: Path, formats: Iterable[str]) -> str:
     """The extension, which must be one of `formats`."""
     *others, last = formats = list(formats)
     if out.suffix.lower() not in formats:
-        raise InputError(f"--out: {out} must end in {', '.join(others)}{' or ' * bool(others)}{last}.")
+        listed = f"{', '.join(others)} or {last}" if others else last
+        raise InputError(f"--out: {out} must end in {listed}.")
     return out.suffix.lower()
 
 

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import mlrun
+from mlrun.config.options import PLUGIN_GROUPS, entry_points, load_plugin
+from mlrun.errors import InputError
 
 _SECONDS = 120
 _EXTRAS = {
@@ -25,7 +27,7 @@ _TORCH = """
 import json, torch, pytorch_lightning
 gpus = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
 devices = [f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus]
-devices += ["Apple MPS"] * torch.mps.is_available()
+devices += ["Apple MPS"] if torch.mps.is_available() else []
 print(json.dumps({"devices": devices, "cuda": torch.version.cuda, "sum": torch.ones(2).sum().item()}))
 """
 
@@ -43,7 +45,27 @@ def examine(runs_dir: Path) -> list[Finding]:
         python = f"{mlrun.__version__} on Python {platform.python_version()}, {platform.system()} {platform.machine()}"
         extras = [_installed(name, extra, packages) for name, (extra, packages) in _EXTRAS.items()]
         engines = [_numpy(), *torch.result(), *_popxl()]
-        return [Finding("mlrun", "ok", python), *engines, slurm.result(), *extras, _folder(runs_dir)]
+        return [
+            Finding("mlrun", "ok", python),
+            *engines,
+            slurm.result(),
+            *extras,
+            *plugin_findings(),
+            _folder(runs_dir),
+        ]
+
+
+def plugin_findings() -> list[Finding]:
+    findings = []
+    for group in PLUGIN_GROUPS:
+        for entry in entry_points(group):
+            try:
+                load_plugin(group, entry)
+                status, detail = "ok", f"from {entry.dist.name} {entry.dist.version}"
+            except InputError as error:
+                status, detail = "broken", str(error)
+            findings.append(Finding(f"{group} {entry.name}", status, detail))
+    return findings
 
 
 def _installed(name: str, extra: str, packages: list[str]) -> Finding:

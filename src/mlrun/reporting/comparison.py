@@ -85,8 +85,8 @@ class Comparison:
     @property
     def _engines(self) -> dict[str, list[str]]:
         """A column for when a device was simulated, which is never left unsaid."""
-        known = [group.first.record for group in self.groups]
-        return {"engine": [each.engine_label for each in known]} if any(each.simulated for each in known) else {}
+        records = [group.first.record for group in self.groups]
+        return {"engine": [each.engine_label for each in records]} if any(each.simulated for each in records) else {}
 
     @property
     def _changes(self) -> dict[str, list[str]]:
@@ -114,12 +114,9 @@ class Comparison:
 
     def cells(self) -> list[list[str]]:
         """For reading, the header first. Columns that say nothing are left out."""
-        names = short_names([group.first for group in self.groups])
+        names, repeats = short_names([each.first for each in self.groups]), [each.entries[1:] for each in self.groups]
         columns = {
-            "run": [
-                name + f" +{len(g.entries) - 1}" * bool(g.entries[1:])
-                for name, g in zip(names, self.groups, strict=True)
-            ],
+            "run": [f"{name} +{len(more)}" if more else name for name, more in zip(names, repeats, strict=True)],
             "status": [group.first.run.status for group in self.groups],
             **self._engines,
             "tags": [", ".join(group.tags) for group in self.groups],
@@ -205,7 +202,7 @@ def headline_metrics(entries: Sequence[Entry]) -> list[str]:
     for entry in entries:
         held_out = [name for name in entry.scores if not name.startswith("train/")]
         trained = [name for name in entry.scores if not name.endswith("/lr") and "/grad_norm" not in name]
-        names |= dict.fromkeys([*[entry.monitor] * (entry.monitor in entry.scores), *(held_out or trained)])
+        names |= {name: None for name in (entry.monitor, *(held_out or trained)) if name in entry.scores}
     return sorted(names, key=lambda name: name.startswith("test/"))
 
 
@@ -266,9 +263,9 @@ def _grouped(ranking: Ranking, hidden: Hidden) -> list[Group]:
         changes = changes_of(entry.source)
         settings = _settings(entry.config) | hidden[entry.run.dir] | {each["key"]: None for each in changes}
         repeat = json.dumps([settings.pop(key, None) for key in REPEATS])
-        kind = json.dumps([settings or str(entry.run.dir), entry.run.status, changes], sort_keys=True)
-        taken[kind, repeat] = copy = taken.get((kind, repeat), -1) + 1
-        groups.setdefault((kind, copy), Group([], hidden[entry.run.dir], ranking.goal)).entries.append(entry)
+        setup = json.dumps([settings or str(entry.run.dir), entry.run.status, changes], sort_keys=True)
+        taken[setup, repeat] = copy = taken.get((setup, repeat), -1) + 1
+        groups.setdefault((setup, copy), Group([], hidden[entry.run.dir], ranking.goal)).entries.append(entry)
     return list(groups.values())
 
 

@@ -57,17 +57,17 @@ class Entry:
 
     @functools.cached_property
     def facts(self) -> dict[str, Any]:
-        known = self.record
+        record = self.record
         return {
             "id": self.name,
             "status": self.run.status,
             "created": self.run.record.created,
-            "engine": known.engine,
-            "model": known.model or None,
-            "data": known.data or None,
-            "tier": known.tier or None,
+            "engine": record.engine,
+            "model": record.model or None,
+            "data": record.data or None,
+            "tier": record.tier or None,
             "step": self.source.step,
-            "host": known.host,
+            "host": record.host,
         }
 
     def value(self, key: str) -> Any:

@@ -3,10 +3,9 @@
 import contextlib
 from collections.abc import Iterable, Mapping
 
+from mlrun.data.listing import some
 from mlrun.errors import InputError
 from mlrun.runs.run import Run, read_run
-
-_MOST_NAMES = 3
 
 
 def notes_of(runs: Mapping[str, Run]) -> list[str]:
@@ -15,7 +14,7 @@ def notes_of(runs: Mapping[str, Run]) -> list[str]:
     for name, run in runs.items():
         for note in run.record.notes:
             holders.setdefault(note, []).append(name)
-    return [note if len(names) == len(runs) else f"{_listed(names)}: {note}" for note, names in holders.items()]
+    return [note if len(names) == len(runs) else f"{some(names, 3)}: {note}" for note, names in holders.items()]
 
 
 def notes_of_sweeps(runs: Iterable[Run]) -> list[str]:
@@ -26,8 +25,3 @@ def notes_of_sweeps(runs: Iterable[Run]) -> list[str]:
             if (folder / "plan.json").is_file():
                 sweeps[folder.name] = read_run(folder)
     return notes_of(sweeps)
-
-
-def _listed(names: list[str]) -> str:
-    shown = ", ".join(names[:_MOST_NAMES])
-    return shown if len(names) <= _MOST_NAMES else f"{shown} and {len(names) - _MOST_NAMES:,} more"

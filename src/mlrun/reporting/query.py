@@ -9,8 +9,8 @@ from typing import Any
 
 from mlrun.errors import InputError, suggest
 from mlrun.reporting.entries import Entry, as_text, is_number
+from mlrun.runs.record import STATUSES
 
-STATUSES = ("queued", "running", "completed", "interrupted", "failed", "pruned", "lost")
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
@@ -79,9 +79,8 @@ class Query:
         ]
         if not self.sort_key:
             return chosen[-self.limit :] if self.limit else chosen
-        return ordered(chosen, [entry.value(self.sort_key) for entry in chosen], self.sort != self.sort_key)[
-            : self.limit
-        ]
+        values = [entry.value(self.sort_key) for entry in chosen]
+        return ordered(chosen, values, descending=self.sort != self.sort_key)[: self.limit]
 
 
 def ordered(items: Sequence[Any], values: Sequence[Any], descending: bool) -> list[Any]:
@@ -93,12 +92,12 @@ def ordered(items: Sequence[Any], values: Sequence[Any], descending: bool) -> li
 
 def require_known(keys: Sequence[str], entries: Sequence[Entry]) -> None:
     """A misspelt key would otherwise look like an empty result."""
-    for key in keys if entries else ():
-        if not any(entry.value(key) is not None or key in entry.keys() for entry in entries):  # noqa: SIM118
-            known = {each for entry in entries[-200:] for each in entry.keys()}  # noqa: SIM118
-            ending = sorted(each for each in known if each.endswith((f".{key}", f"/{key}")) and each[:5] != "last/")
+    for key in keys:
+        if entries and not any(entry.value(key) is not None or key in entry.keys() for entry in entries):  # noqa: SIM118
+            recent = {each for entry in entries[-200:] for each in entry.keys()}  # noqa: SIM118
+            ending = sorted(each for each in recent if each.endswith((f".{key}", f"/{key}")) and each[:5] != "last/")
             ending.sort(key=lambda each: each.startswith(("train/", "test/")))
-            hint = f"Did you mean '{ending[0]}'?" if ending else suggest(key, known)
+            hint = f"Did you mean '{ending[0]}'?" if ending else suggest(key, recent)
             hint = hint if hint.startswith("Did") else "Name a config key such as optimizer.lr, or a metric: val/loss."
             raise InputError(f"No run has '{key}'. {hint}")
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from mlrun import nn
 from mlrun.data.arrays import read_npz
 from mlrun.data.listing import some
 from mlrun.files import to_json
@@ -20,7 +21,6 @@ from mlrun.runs.checkpoint import read_weights
 from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.run import find_run
 from mlrun.settings import SettingError
-from mlrun.tasks.tied_weights import tied_names
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +57,16 @@ def transplant(weights: State, path: Path, skip: Sequence[str], module: Any = No
         )
     log.info("Starting from %s: %d of %d tensors.", path, len(taken), len(initial))
     return weights | {f"model/{name}": stored[name].astype(initial[name].dtype) for name in taken}
+
+
+def tied_names(module: Any) -> list[list[str]]:
+    """The paths of each tensor that has more than one, in a module of any tier. A checkpoint has it once."""
+    tensors = module._tensors() if isinstance(module, nn.Module) else module.state_dict(keep_vars=True).items()
+    paths: dict[int, list[str]] = {}
+    for path, tensor in list(tensors):
+        if hasattr(tensor, "shape"):
+            paths.setdefault(id(tensor), []).append(path)
+    return [names for names in paths.values() if len(names) > 1]
 
 
 def _as_tied(stored: Arrays, initial: Arrays, ties: Sequence[Sequence[str]]) -> Arrays:

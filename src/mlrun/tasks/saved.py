@@ -66,16 +66,12 @@ class Saved:
     def dataset(self, split: Split | None = None) -> Dataset:
         """The run's data as far as the folder describes it, with `split` or else zeros as its training rows."""
         split = split or ArraySplit(self.zeros("x", 1) | self.zeros("y", 1), self.config.dtype)
-        decode = self._decode if "std" in self.preprocessing.get("target", ()) else None
-        positive = self.described.get("positive")
-        return Dataset(
-            {"train": split}, self.described["task"], self.classes, self.preprocessing, decode, positive=positive
-        )
+        decode, task, positive = None, self.described["task"], self.described.get("positive")
+        if "std" in self.preprocessing.get("target", ()):
+            from mlrun.data.table.preprocessor import Preprocessor
 
-    def _decode(self, outputs: np.ndarray) -> np.ndarray:
-        from mlrun.data.table.preprocessor import Preprocessor
-
-        return Preprocessor(self.preprocessing).decode(outputs)
+            decode = Preprocessor(self.preprocessing).decode
+        return Dataset({"train": split}, task, self.classes, self.preprocessing, decode, positive=positive)
 
     def require_inputs(self, doing: str) -> None:
         if reason := self.task_kind.cannot_predict:

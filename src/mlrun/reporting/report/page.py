@@ -108,15 +108,15 @@ def _run(row: Group, name: str, keys: Sequence[str], runs: int) -> dict[str, Any
 
 
 def _facts(entry: Entry) -> dict[str, str]:
-    known, git = entry.record, entry.record.git
+    record, git = entry.record, entry.record.git
     facts = {
-        "model": known.model and f"{known.model} on {known.data}",
-        "engine": known.engine_label,
-        "started": f"{datetime.fromtimestamp(known.created):%Y-%m-%d %H:%M}",
-        "versions": ", ".join(f"{name} {version}" for name, version in known.versions.items()),
-        "commit": git and git["commit"][:12] + " with uncommitted changes" * git["dirty"],
+        "model": record.model and f"{record.model} on {record.data}",
+        "engine": record.engine_label,
+        "started": f"{datetime.fromtimestamp(record.created):%Y-%m-%d %H:%M}",
+        "versions": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
+        "commit": git and git["commit"][:12] + (" with uncommitted changes" if git["dirty"] else ""),
         "tags": ", ".join(entry.tags),
-        "positive": known.positive and f"f1 is of the class {known.positive}",
+        "positive": record.positive and f"f1 is of the class {record.positive}",
     }
     return {name: fact for name, fact in facts.items() if fact}
 

@@ -1,5 +1,6 @@
 """Lightning's checkpoint as a State, and its way into and out of a Trainer without a file."""
 
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,9 +14,13 @@ from mlrun.engines.torch.ranks import RANKS
 from mlrun.engines.torch.trainer import with_mixin
 from mlrun.graph import State
 from mlrun.redaction import redact_in
+from mlrun.runs.checkpoint import DamagedCheckpoint, read_checkpoint
+from mlrun.runs.checkpoints import Checkpoints
 from mlrun.tasks.lightning.position import Position
 from mlrun.tasks.lightning.project import Project, weights_of
 from mlrun.training.engine import ENGINE_STATE
+
+log = logging.getLogger(__name__)
 
 IN_MEMORY = "mlrun-checkpoint"
 # The Bridge keeps the position, and the config rebuilds the objects, whose arguments only pickle could hold.
@@ -39,14 +44,14 @@ class Store:
     def position(self) -> Position:
         return Position(**(unpack(self.state, "position") or {}))
 
-    def own_part(self) -> dict[str, Any] | None:
-        """This rank's. If there are more ranks than there were, they start as copies of the first."""
+    def rank_state(self) -> dict[str, Any] | None:
+        """What this rank saved beside Lightning's checkpoint. A rank that has been added starts as a copy."""
         parts = unpack(self.state, "ranks")
         return self._placed(parts[RANKS.get().rank % len(parts)]) if parts else None
 
-    def ending(self) -> Any:
+    def ending(self, from_disk: bool = False) -> Any:
         """What `on_train_end` changed in the attributes."""
-        return self._placed(unpack(self.state, "ending"))
+        return self._placed(stored_ending(self._run) if from_disk else unpack(self.state, "ending"))
 
     def offer(self, training: bool = False) -> str | None:
         """A `ckpt_path` for the Trainer."""
@@ -60,8 +65,8 @@ class Store:
         }
         return IN_MEMORY
 
-    def snapshot(self, trainer: Any, position: Position, own_part: Callable[[], dict[str, Any]]) -> State | None:
-        checkpoint, parts = self._dump(trainer), RANKS.get().gather(own_part())
+    def snapshot(self, trainer: Any, position: Position, rank_state: Callable[[], dict[str, Any]]) -> State | None:
+        checkpoint, parts = self._dump(trainer), RANKS.get().gather(rank_state())
         if checkpoint is None:
             return None
         weights = weights_of(checkpoint["state_dict"])
@@ -94,6 +99,15 @@ class Store:
 
     def _placed(self, value: Any) -> Any:
         return _rebased(value, _RUN_FOLDER, os.path.realpath(self._run))
+
+
+def stored_ending(run: Path) -> Any:
+    """Only the last checkpoint has what `on_train_end` changed in the attributes, but that holds for the best too."""
+    try:
+        return unpack(read_checkpoint(Checkpoints(run).last).arrays, "ending")
+    except DamagedCheckpoint as damage:
+        log.warning("%s The module is without any attribute that its on_train_end set.", damage)
+        return None
 
 
 def tensors_of(state: State) -> dict[str, torch.Tensor]:

@@ -1,7 +1,6 @@
 """A LightningModule's `training_step` as the subject of a gradient check."""
 
 import copy
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -44,19 +43,15 @@ class _AtFirstBatch:
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         module.log = module.log_dict = lambda *arguments, **options: None
-        batch, index = trainer.precision_plugin.convert_input(batch), [batch_idx] if _takes_index(module) else []
+        batch = trainer.precision_plugin.convert_input(batch)
+        arguments = list(trainer.fit_loop.epoch_loop._build_kwargs({}, batch, batch_idx).values())
 
         def loss() -> torch.Tensor:
             self._fix_noise()
             with trainer.precision_plugin.train_step_context():
-                returned = module.training_step(copy.deepcopy(batch), *index)
+                returned = module.training_step(*copy.deepcopy(arguments))
             return returned["loss"] if isinstance(returned, Mapping) else returned
 
         parameters = {f"model/{path}": each for path, each in module.named_parameters() if each.requires_grad}
         self.report = self._examine(ModuleSubject({"model": module}, parameters, loss))
         raise Interrupted
-
-
-def _takes_index(module: Any) -> bool:
-    parameters = inspect.signature(module.training_step).parameters.values()
-    return len(parameters) > 1 or any(each.kind == each.VAR_POSITIONAL for each in parameters)

@@ -7,6 +7,7 @@ import numpy as np
 from mlrun.engines.torch.attributes import Attributes
 from mlrun.errors import InputError
 from mlrun.graph import Arrays
+from mlrun.tasks.lightning.checkpoints import stored_ending
 from mlrun.tasks.torch.predictor import TorchPredictor
 
 
@@ -24,5 +25,8 @@ class LightningPredictor(TorchPredictor):
         if not model.state_dict():
             model.setup("predict")
         if "ranks" in kept:
-            for changes in (kept["ranks"][0]["now"]["objects"], kept.get("ending")):
+            for changes in (
+                kept["ranks"][0]["now"]["objects"],
+                kept.get("ending") or stored_ending(self.saved.run.dir),
+            ):
                 Attributes({"model": model}).restore(changes)

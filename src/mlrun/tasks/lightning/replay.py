@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 class Replay:
     def __init__(self, project: Project, store: Store, trainer: Any, device: torch.device) -> None:
         self._project, self._store, self._trainer, self._device = project, store, trainer, device
-        self._saved = store.own_part()  # until it has been restored
+        self._saved = store.rank_state()  # until it has been restored
         self._resuming, self._fitting = store.has_checkpoint, False
         self.watched: dict[str, Attributes] = {}  # the objects, and each split's loaders
         self._made: dict[str, dict[str, Any]] = {}  # how things stood when each split's loaders were made

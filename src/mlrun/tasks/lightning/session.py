@@ -57,8 +57,9 @@ class LightningSession(Session):
 
     def evaluate(self, split: str) -> dict[str, float]:
         """What the module logs over its `val` or `test` loader."""
-        project, records, part = self._project, self._records(), self._store.own_part()
+        project, records, part = self._project, self._records(), self._store.rank_state()
         trained = part and part["now"]["objects"]
+        ending = self._ending or (None if self._loop else self._store.ending(from_disk=True))
         if self._trained:  # as a new process would find it
             self._trained.restore(trained, self._device, only="model")
         with self._trainer(TrainerSettings(epochs=1), records) as trainer, warnings.catch_warnings():
@@ -69,7 +70,7 @@ class LightningSession(Session):
                     for path in set(part["late"]) - set(project.module.state_dict()):
                         self._store.io.held["state_dict"].pop(path, None)
                 load()
-                for changes in (trained, self._ending):
+                for changes in (trained, ending):
                     watch_objects(trainer).restore(changes, self._device)
 
             after_setup(trainer, loading)

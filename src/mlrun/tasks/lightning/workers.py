@@ -30,14 +30,14 @@ class KeepingWorkers:
 @dataclass(frozen=True)
 class _Start:
     owner: int
-    users_own: Callable[[int], None] | None
+    users_init: Callable[[int], None] | None
 
     def __call__(self, worker: int) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # for threads that a library has started already
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=self._await_owner, daemon=True).start()
-        if self.users_own:
-            self.users_own(worker)
+        if self.users_init:
+            self.users_init(worker)
 
     def _await_owner(self) -> None:
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != self.owner:

@@ -16,16 +16,14 @@ from mlrun.data.source import Batches, Microbatch
 from mlrun.engines.numpy.engine import NumpyEngine
 from mlrun.errors import users_code
 from mlrun.graph import Arrays, Program, State
-from mlrun.optim.rules import Rule
-from mlrun.settings import SettingError
 from mlrun.tasks.batched import Compiled, sample_of, with_batches
-from mlrun.tasks.building import starting_weights, with_cycled_momentum
+from mlrun.tasks.building import starting_weights
 from mlrun.tasks.kinds import PORTABLE
 from mlrun.tasks.loading import TaskParts
 from mlrun.tasks.loss_checks import LossProbe, require_rows_apart
 from mlrun.tasks.portable.eager import EagerSession
 from mlrun.tasks.portable.forward import Forward
-from mlrun.tasks.portable.tracing import traced_program, untraced_program
+from mlrun.tasks.portable.tracing import compile_model
 from mlrun.tasks.task import BATCH_STATISTICS, CANNOT_CHECK, Examine, SteppedTask, Unsupported
 from mlrun.training.engine import Session
 from mlrun.training.stackable import stack_key, stack_limit
@@ -93,17 +91,7 @@ def portable_task(given: TaskParts) -> PortableTask:
     return PortableTask(**parts.task_fields(config, compiled), forward=forward)
 
 
-def optimizer_rule(config: Config) -> Rule:
-    for section in ("optimizer", "scheduler"):
-        if isinstance(getattr(config, section), Target):
-            raise SettingError(f"{section}._target_", f"is only for a torch.nn.Module. Name one of mlrun's {section}s.")
-    rule = with_cycled_momentum(config).optimizer
-    assert isinstance(rule, Rule)
-    return rule
-
-
 def _compile(forward: Forward, weights: State, source: Batches, config: Config, trace: bool) -> Compiled:
-    rule, trainer = optimizer_rule(config), config.trainer
     source.filled, forward.row_is_leftover = _fillable(forward, config), source.microbatch_size > 1
     with users_code("The model cannot run on a batch of this data"):
         batch = source.draw(0).microbatches[0]
@@ -116,9 +104,7 @@ def _compile(forward: Forward, weights: State, source: Batches, config: Config, 
             probe = LossProbe(functools.partial(_probed, forward, weights), source)
             forward.follows_ratios = probe.counts_add_up()
             probe.check()
-        samples = functools.partial(_samples, source, config)
-        built = traced_program(forward, samples, rule, trainer) if trace else untraced_program(forward, rule, trainer)
-    return Compiled(*built, sample)
+        return Compiled(*compile_model(forward, functools.partial(_samples, source, config), config, trace), sample)
 
 
 def _probed(forward: Forward, weights: State, batch: Microbatch) -> Arrays:

@@ -5,10 +5,13 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 
 from mlrun.autograd.tracing import require_same
+from mlrun.config.schema import Config, Target
 from mlrun.data.source import Microbatch
 from mlrun.graph import Graph, Node, Program, State, UpdateProgram
 from mlrun.optim.rules import Rule
 from mlrun.optim.update import Update
+from mlrun.settings import SettingError
+from mlrun.tasks.building import with_cycled_momentum
 from mlrun.tasks.portable.forward import Forward
 from mlrun.training.settings import TrainerSettings
 from mlrun.training.updating import plan_update, update_program
@@ -19,15 +22,33 @@ log = logging.getLogger(__name__)
 Samples = Callable[[str], Iterable[tuple[Microbatch, Microbatch]]]
 
 
+def compile_model(
+    forward: Forward, samples: Samples, config: Config, trace: bool
+) -> tuple[UpdateProgram, Update, State]:
+    for section in ("optimizer", "scheduler"):
+        if isinstance(getattr(config, section), Target):
+            raise SettingError(f"{section}._target_", f"is only for a torch.nn.Module. Name one of mlrun's {section}s.")
+    rule, trainer, weights = with_cycled_momentum(config).optimizer, config.trainer, forward.weights()
+    assert isinstance(rule, Rule)
+    if trace:
+        return traced_program(forward, samples, rule, trainer)
+    parameters = {name: tensor.requires_grad for name, tensor in forward.parameters.items()}
+    update = plan_update(rule, trainer, weights, parameters, [name for name in weights if name not in parameters])
+    update = dataclasses.replace(update, uneven=True)
+    program, state = update_program(update, weights, forward.dtype.name)
+    return program, update, state
+
+
 def traced_program(
     forward: Forward, samples: Samples, rule: Rule, trainer: TrainerSettings
 ) -> tuple[Program, Update, State]:
     train, evaluate = (dict(_trace(forward, mode, *pair) for pair in samples(mode)) for mode in ("train", "eval"))
     wanted = [name for name, tensor in forward.parameters.items() if tensor.requires_grad]
-    paths = [(graph, graph.gradient_path("objective", wanted)) for graph in train.values()]
-    unused = [name for name in wanted if not any(graph.inputs.get(name) in path for graph, path in paths)]
+    reached = [(graph, graph.gradient_path("objective", wanted)) for graph in train.values()]
+    unused = [name for name in wanted if not any(graph.inputs.get(name) in path for graph, path in reached)]
     if unused and len(unused) < len(wanted):
-        log.warning("The loss does not depend on %s, which will not be trained.", ", ".join(map(_path, unused)))
+        paths = ", ".join(name.removeprefix("model/") for name in unused)
+        log.warning("The loss does not depend on %s, which will not be trained.", paths)
     parameters = {name: name in wanted and name not in unused for name in forward.parameters}
     written = list({name: 0 for graph in train.values() for name, _ in graph.outputs if name.startswith("model/")})
     train = {rows: _writing(graph, written, forward) for rows, graph in train.items()}
@@ -35,15 +56,6 @@ def traced_program(
     base, state = update_program(update, forward.weights(), forward.dtype.name)
     predict = {rows: pruned for rows, graph in evaluate.items() if (pruned := _without_labels(graph))}
     return Program(**vars(base), train=train, eval=evaluate, predict=predict, unused=tuple(unused)), update, state
-
-
-def untraced_program(forward: Forward, rule: Rule, trainer: TrainerSettings) -> tuple[UpdateProgram, Update, State]:
-    weights = forward.weights()
-    parameters = {name: tensor.requires_grad for name, tensor in forward.parameters.items()}
-    update = plan_update(rule, trainer, weights, parameters, [name for name in weights if name not in parameters])
-    update = dataclasses.replace(update, uneven=True)
-    program, state = update_program(update, weights, forward.dtype.name)
-    return program, update, state
 
 
 def _trace(forward: Forward, mode: str, first: Microbatch, second: Microbatch) -> tuple[int, Graph]:
@@ -67,7 +79,3 @@ def _without_labels(graph: Graph) -> Graph | None:
     """The predictions of an eval Graph, unless the model needs the labels to make them."""
     pruned = Graph.of(graph.nodes, {name: index for name, index in graph.outputs if name.startswith("prediction")})
     return pruned if pruned.outputs and not any(name.partition("/")[0] == "y" for name in pruned.inputs) else None
-
-
-def _path(name: str) -> str:
-    return name.removeprefix("model/")

@@ -18,10 +18,8 @@ from mlrun.config.user_code import instantiate
 from mlrun.data.keys import reseed_globals
 from mlrun.data.source import Microbatch
 from mlrun.errors import InputError, users_code
-from mlrun.graph import State, UpdateProgram
 from mlrun.models.programs import ProgramSettings
 from mlrun.optim.schedules import Plateau
-from mlrun.optim.update import Update
 from mlrun.settings import SettingError
 from mlrun.stochastic import Program
 from mlrun.stochastic.episodes import Episodes
@@ -33,8 +31,8 @@ from mlrun.tasks.kinds import ROLLOUTS
 from mlrun.tasks.loading import TaskParts
 from mlrun.tasks.metrics import choose_monitor
 from mlrun.tasks.portable.forward import Declare, Forward
-from mlrun.tasks.portable.task import PortableTask, optimizer_rule
-from mlrun.tasks.portable.tracing import traced_program, untraced_program
+from mlrun.tasks.portable.task import PortableTask
+from mlrun.tasks.portable.tracing import compile_model
 from mlrun.tasks.rollouts.settings import RolloutSettings
 from mlrun.tasks.task import Examine, loop_settings_for
 from mlrun.training.feed import Feed
@@ -63,7 +61,7 @@ def rollout_task(parts: TaskParts) -> RolloutTask:
     config, runtime, settings = parts.config, parts.runtime, parts.config.data
     assert isinstance(settings, RolloutSettings)
     _refuse_what_does_not_apply(config)
-    rule, engine = optimizer_rule(config), choose_engine(config, ROLLOUTS.default_engine)
+    engine = choose_engine(config, ROLLOUTS.default_engine)
     trainer = config.trainer
     batch_size = trainer.batch_size or max(DEFAULT_BATCH_SIZE, trainer.microbatch_size or 1)
     if batch_size < 2 and settings.baseline == "leave_one_out":
@@ -93,12 +91,7 @@ def rollout_task(parts: TaskParts) -> RolloutTask:
 
     with users_code("The program's modules cannot run on a batch"):
         pair = _two_microbatches(source)
-        built: tuple[UpdateProgram, Update, State]
-        if engine.traces:
-            built = traced_program(forward, lambda mode: [pair], rule, trainer)
-        else:
-            built = untraced_program(forward, rule, trainer)
-    program, update, state = built
+        program, update, state = compile_model(forward, lambda mode: [pair], config, engine.traces)
     run_schedule = run_schedule_for(config, update.rule.lr, settings.steps_per_epoch)
     monitor, mode = choose_monitor(config, list(episodes.logged), [], has_validation=False)
     feed = Feed(program, source, update, run_schedule, [])
@@ -130,13 +123,13 @@ def _refuse_what_does_not_apply(config: Config) -> None:
         "trainer.max_val_batches": trainer.max_val_batches,
         "trainer.ema_decay": trainer.ema_decay,
     }
-    for key in (key for key, is_set in unused.items() if is_set):
+    if key := next(filter(unused.get, unused), None):
         raise SettingError(key, "does not apply to a program, whose rollouts give its loss and metrics. Remove it.")
     monitored = {
         "scheduler": isinstance(config.scheduler, Plateau),
         **{f"trainer.{key}": getattr(trainer, key) for key in ("early_stop_patience", "mode")},
     }
-    for key in (key for key, is_set in monitored.items() if is_set and not trainer.monitor):
+    if not trainer.monitor and (key := next(filter(monitored.get, monitored), None)):
         raise SettingError(
             key, "needs a value to watch, and a program has no validation. Set trainer.monitor=train/loss."
         )

@@ -14,9 +14,9 @@ from mlrun.engines.torch.packing import unpack
 from mlrun.errors import InputError, users_code
 from mlrun.graph import Arrays
 from mlrun.runs.tensor_file import arrays_to_bytes
+from mlrun.tasks.init_from import tied_names
 from mlrun.tasks.predictor import Predictor, exported_weights, require_fit
 from mlrun.tasks.saved import Saved
-from mlrun.tasks.tied_weights import tied_names
 from mlrun.tasks.torch.module import UserModule
 
 log = logging.getLogger(__name__)

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
+from mlrun.data.listing import some
 from mlrun.engines.torch.attributes import Attributes
 from mlrun.engines.torch.callback_state import is_trainers
-
-_SHOWN = 3
 
 
 class ModuleState:
@@ -29,17 +28,13 @@ class ModuleState:
         for name, old in self._before.items():
             tensors[name].data = old.clone()
         if self._changed:
-            self._attributes.restore(
-                None, next((each.device for each in self._module.parameters()), torch.device("cpu"))
-            )
+            self._attributes.restore(None, next(self._module.parameters(), torch.empty(0)).device)
 
     def notes(self) -> list[str]:
         statistics = ("running_mean", "running_var", "num_batches_tracked")
         names = [*(self._changed or ()), *(f"model.{name}" for name in self._before if not name.endswith(statistics))]
-        if not names:
-            return []
-        more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-        return [f"The model keeps state in {', '.join(names[:_SHOWN])}{more}. Each pass started from its first value."]
+        note = f"The model keeps state in {some(names, 3)}. Each pass started from its first value."
+        return [note] if names else []
 
     def _untrained(self) -> dict[str, torch.Tensor]:
         named = self._module.state_dict(keep_vars=True).items()

@@ -10,12 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 import mlrun
+from mlrun.data.listing import some
 
 _WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64) | {
     torch.complex64: torch.complex128
 }
 _TORCH, _MLRUN = (f"{Path(package.__file__ or '').parent}/" for package in (torch, mlrun))
-_SHOWN = 3
 
 
 def widen_module(module: torch.nn.Module) -> list[str]:
@@ -46,12 +46,9 @@ class Widening(TorchDispatchMode):
         return func(*args[:written], *tree_map(self._widened, args[written:]), **options)
 
     def notes(self) -> list[str]:
-        places = [place for place in self.places if place]
-        more = f" and {len(places) - _SHOWN} more places" if len(places) > _SHOWN else ""
-        listed = "; ".join(places[:_SHOWN]) + more
-        return (
-            [f"The model casts to float32 or less at {listed}. The check computed in float64 there."] if places else []
-        )
+        places = some(filter(None, self.places), 3)
+        note = f"The model casts to float32 or less at {places}. The check computed in float64 there."
+        return [note] if places else []
 
     def _widened(self, value: Any) -> Any:
         dtype = value.dtype if isinstance(value, Tensor) else value if isinstance(value, torch.dtype) else None
