@@ -100,7 +100,7 @@ def file_and_settings(arguments: list[str] | None) -> tuple[Path | None, list[st
 
 
 def trained_run(reference: str, runs_dir: Path) -> "Run":
-    from mlrun.inference.saved import find_trained
+    from mlrun.inference.model import find_trained
 
     try:
         return find_trained(reference, runs_dir)

@@ -26,9 +26,9 @@ def eval(
     For example: `mlrun eval latest new.csv engine=torch`
     """
     from mlrun.inference.evaluate import check_overrides, evaluate_file, evaluate_splits
-    from mlrun.inference.saved import read_saved
     from mlrun.reporting.outcomes import keep_outcomes
     from mlrun.runs.run import summary
+    from mlrun.tasks.saved_run import read_saved
 
     with reporting(as_json) as notes, stdout_to_stderr():
         file, settings = file_and_settings(arguments)

@@ -23,7 +23,7 @@ def export(
     A JSON file beside it describes the preprocessing.
     """
     from mlrun.inference.export import description_path, export
-    from mlrun.inference.saved import read_saved
+    from mlrun.tasks.saved_run import read_saved
 
     with reporting(as_json), stdout_to_stderr():
         saved = read_saved(trained_run(run, runs_dir), checkpoint)

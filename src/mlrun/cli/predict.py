@@ -19,7 +19,7 @@ from mlrun.outputs.writing import format_of, writing
 from mlrun.wording import plural
 
 if TYPE_CHECKING:
-    from mlrun.inference.saved import Saved
+    from mlrun.tasks.saved_run import SavedRun
 
 
 def predict(
@@ -42,7 +42,7 @@ def predict(
     For example: `mlrun predict latest new.csv --keep id --out predictions.csv`
     """
     from mlrun.inference.predict import FORMATS, write_predictions
-    from mlrun.inference.saved import read_saved
+    from mlrun.tasks.saved_run import read_saved
 
     sampling = {"length": length, "temperature": temperature, "seed": seed}
     sampling = {name: value for name, value in sampling.items() if value is not None}
@@ -53,7 +53,7 @@ def predict(
             saved.require_inputs("predict from")
         if out:
             require_safe_output(out, [file] if file else [], [saved.run], runs_dir)
-        if saved.kind == "text":
+        if saved.data_kind == "text":
             if keep or settings or (file is None) == (prompt is None):
                 raise InputError("A text model continues either --prompt or a FILE, and takes no --keep or key=value.")
             _continue(saved, file, prompt, sampling, out, as_json)
@@ -81,7 +81,7 @@ def _names(options: list[str]) -> list[str]:
 
 
 def _continue(
-    saved: "Saved", file: Path | None, prompt: str | None, sampling: dict[str, Any], out: Path | None, as_json: bool
+    saved: "SavedRun", file: Path | None, prompt: str | None, sampling: dict[str, Any], out: Path | None, as_json: bool
 ) -> None:
     from mlrun.data.text import read_text
     from mlrun.inference.model import TrainedModel

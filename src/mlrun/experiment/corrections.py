@@ -40,7 +40,7 @@ def corrected(task: Task, folder: Path, checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _may_differ(task: SteppedTask) -> bool:
-    """Only a shipped model without BatchNorm, under a loss that counts each row once, is sure to be unaffected."""
+    """Only a built-in model without BatchNorm, under a loss that counts each row once, is sure to be unaffected."""
     source, graphs = task.feed.source, task.feed.program.graphs("train").values()
     if not isinstance(source, Batches):
         return False

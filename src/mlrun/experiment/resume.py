@@ -27,7 +27,7 @@ from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter, write_files
 from mlrun.settings import build
 from mlrun.tasks.assemble import assemble
-from mlrun.tasks.task import SteppedTask, Task
+from mlrun.tasks.task import Task
 from mlrun.training.loop import state_of
 
 log = logging.getLogger(__name__)
@@ -179,11 +179,7 @@ def take_over(
     for name, version in facts["versions"].items():
         if before.get(name, version) != version:
             log.warning("%s was %s and is now %s, so rounding may differ.", name, before[name], version)
-    if (
-        facts["total_steps"] != writer.record.total_steps
-        and isinstance(task, SteppedTask)
-        and task.feed.run_schedule.follows_length
-    ):
+    if facts["total_steps"] != writer.record.total_steps and task.schedule_follows_length:
         log.warning("The schedule now spans the new length, so the rate jumps at step %d.", step + 1)
     try:
         Checkpoints(folder).tidy()

@@ -12,7 +12,6 @@ from mlrun.experiment.signals import StopRequest
 from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.run import Run
 from mlrun.runs.writer import RunWriter
-from mlrun.tasks.portable.task import PortableTask
 from mlrun.tasks.task import Task
 from mlrun.training.loop import Divergence
 from mlrun.training.stack import Stack, slot_of, stack_states
@@ -59,8 +58,7 @@ class StackedTrial:
         observer: Observer,
         ended: Callable[[Run], Run],
     ) -> None:
-        assert isinstance(task, PortableTask) and task.program
-        self.program = task.program
+        self.program = task.stack_program()
         self.task, self._writer, self._ended = task, writer, ended
         self.state, trainer = starting_state(task, checkpoint), task.config.trainer
         interval = 0 if trainer.checkpoint_every_steps else WRITE_EVERY_SECONDS

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlrun.errors import InputError
-from mlrun.tasks.saved import Saved
+from mlrun.tasks.saved_run import SavedRun
 
 MAX_COLUMNS = 50_000
 
@@ -15,7 +15,7 @@ class Answers(NamedTuple):
     probabilities: np.ndarray | None = None  # the last axis is the class, or the yes-or-no label
 
 
-def interpret(saved: Saved, output: np.ndarray) -> Answers:
+def interpret(saved: SavedRun, output: np.ndarray) -> Answers:
     shape = (len(output), *saved.described["arrays"].get("y", {}).get("shape", ()))
     elementwise = output.size == np.prod(shape)
     if saved.described["task"] != "classification":
@@ -33,12 +33,12 @@ def interpret(saved: Saved, output: np.ndarray) -> Answers:
     return Answers(logits.argmax(-1), (odds / odds.sum(-1, keepdims=True)).astype(output.dtype))
 
 
-def labelled(saved: Saved, answers: Answers) -> np.ndarray:
+def labelled(saved: SavedRun, answers: Answers) -> np.ndarray:
     named = saved.classes and answers.probabilities is not None
     return np.array(saved.classes)[answers.values] if named else answers.values
 
 
-def columns(saved: Saved, answers: Answers) -> dict[str, np.ndarray]:
+def columns(saved: SavedRun, answers: Answers) -> dict[str, np.ndarray]:
     """`prediction` and `p_<class>`; with several targets, `prediction_<target>` and any `p_<target>`."""
     values = labelled(saved, answers).reshape(len(answers.values), -1)
     if values.shape[1] > MAX_COLUMNS:

@@ -24,7 +24,7 @@ from mlrun.settings import SettingError
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.loading import load_data
 from mlrun.tasks.predictor import require_fit
-from mlrun.tasks.saved import Saved
+from mlrun.tasks.saved_run import SavedRun
 from mlrun.tasks.task import Task
 from mlrun.training.loop import state_of
 
@@ -45,7 +45,7 @@ def check_overrides(overrides: Sequence[str]) -> None:
             raise InputError(f"{key} does not act on eval, which takes engine, data, metrics, trainer.max_val_batches.")
 
 
-def evaluate_splits(saved: Saved, splits: Sequence[str] = ()) -> Evaluation:
+def evaluate_splits(saved: SavedRun, splits: Sequence[str] = ()) -> Evaluation:
     """By default, whichever of val and test the run has."""
     saved.require_inputs("score")
     with saved.importing_code(prefer_originals=isinstance(saved.config.data, Target)):
@@ -72,7 +72,7 @@ def evaluate_splits(saved: Saved, splits: Sequence[str] = ()) -> Evaluation:
         return found
 
 
-def evaluate_file(saved: Saved, path: Path, settings: Sequence[str] = ()) -> Evaluation:
+def evaluate_file(saved: SavedRun, path: Path, settings: Sequence[str] = ()) -> Evaluation:
     """Its scores are named as those of a test split."""
     saved.require_inputs("score")
     if not saved.described["arrays"]:
@@ -115,7 +115,7 @@ class _Given(DataSettings):
         return dataclasses.replace(self.data, ignore_index=request.ignore_index) if has_labels else self.data
 
 
-def _with_training_weights(saved: Saved) -> Config:
+def _with_training_weights(saved: SavedRun) -> Config:
     """Balanced weights follow from the training rows, not from the file that is scored."""
     config, weights = saved.config, None
     loss: Any = config.loss
@@ -131,14 +131,14 @@ def _with_training_weights(saved: Saved) -> Config:
     return dataclasses.replace(config, loss=dataclasses.replace(loss, class_weights=weights))
 
 
-def _score_rows(saved: Saved, config: Config, data: Dataset, split: Split, name: str) -> Evaluation:
+def _score_rows(saved: SavedRun, config: Config, data: Dataset, split: Split, name: str) -> Evaluation:
     """As a validation split, so that the rows are not augmented."""
     given = _Given(data=dataclasses.replace(data, splits={"train": data.splits["train"], "val": split}))
     trainer = dataclasses.replace(config.trainer, max_val_batches=None)
     return _score(saved, _assemble(saved, dataclasses.replace(config, data=given, trainer=trainer)), {"val": name})
 
 
-def _assemble(saved: Saved, config: Config) -> Task:
+def _assemble(saved: SavedRun, config: Config) -> Task:
     engine = config.engine
     if isinstance(engine, TorchEngine):
         engine = dataclasses.replace(engine, devices=1, num_nodes=1, callbacks=(), compile=False)
@@ -155,7 +155,7 @@ def _on_this_machine(engine: TorchEngine) -> TorchEngine:
         return dataclasses.replace(engine, accelerator="cpu", precision=None)
 
 
-def _score(saved: Saved, task: Task, names: dict[str, str]) -> Evaluation:
+def _score(saved: SavedRun, task: Task, names: dict[str, str]) -> Evaluation:
     """`names` gives each split to score the name that it is reported under."""
     answer = _baseline_answer(saved, task)
     words = None if answer is None else describe_answer(answer, saved.dataset())
@@ -177,7 +177,7 @@ def _score(saved: Saved, task: Task, names: dict[str, str]) -> Evaluation:
     return found
 
 
-def _baseline_answer(saved: Saved, task: Task) -> np.ndarray | None:
+def _baseline_answer(saved: SavedRun, task: Task) -> np.ndarray | None:
     if "answer" in saved.statistics:
         return np.array(saved.statistics["answer"])
     return None if isinstance(task.config.data, _Given) else fit_answer(task.data)

@@ -15,7 +15,7 @@ from mlrun.files import to_json
 from mlrun.outputs.writing import format_of, writing
 from mlrun.redaction import for_sharing
 from mlrun.tasks.predictor import Predictor, predictor_class, predictor_for
-from mlrun.tasks.saved import Saved
+from mlrun.tasks.saved_run import SavedRun
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ _RECIPES = {
 }
 
 
-def export(saved: Saved, out: Path) -> dict[str, Any]:
+def export(saved: SavedRun, out: Path) -> dict[str, Any]:
     """Returns what `--json` prints."""
     form, beside = format_of(out, (".safetensors", ".onnx")), description_path(out)
     with saved.importing_code():
@@ -54,7 +54,7 @@ def description_path(out: Path) -> Path:
     return Path(f"{out}.json")
 
 
-def _description(saved: Saved, form: str) -> dict[str, Any]:
+def _description(saved: SavedRun, form: str) -> dict[str, Any]:
     task, scaled = saved.described["task"], "std" in saved.preprocessing.get("target", ())
     meaning = "As the model returns them."
     if task == "classification":
@@ -69,13 +69,13 @@ def _description(saved: Saved, form: str) -> dict[str, Any]:
         "step": saved.checkpoint.step,
         "model": map_leaves(saved.config.tree()["model"], for_sharing),
         "inputs": {name: {"shape": ["batch", *x.shape[1:]], "dtype": x.dtype.name} for name, x in inputs.items()},
-        "to_prepare_inputs": _RECIPES.get(saved.kind),
+        "to_prepare_inputs": _RECIPES.get(saved.data_kind),
         "to_read_outputs": meaning,
         **{key: saved.described[key] for key in ("task", "classes", "preprocessing")},
     }
 
 
-def _in_float32(saved: Saved) -> Saved:
+def _in_float32(saved: SavedRun) -> SavedRun:
     arrays = {
         name: spec | {"dtype": spec["dtype"].replace("float64", "float32")}
         for name, spec in saved.described["arrays"].items()
@@ -84,7 +84,7 @@ def _in_float32(saved: Saved) -> Saved:
     return dataclasses.replace(saved, config=config, described=saved.described | {"arrays": arrays})
 
 
-def _onnx(saved: Saved) -> tuple[bytes, float]:
+def _onnx(saved: SavedRun) -> tuple[bytes, float]:
     saved.require_inputs("feed an ONNX model")
     if missing := [name for name in predictor_class(saved).onnx_needs if not importlib.util.find_spec(name)]:
         raise InputError(f"ONNX export needs {', '.join(missing)}. In mlrun's clone, run: pip install '.[onnx]'")

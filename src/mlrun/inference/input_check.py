@@ -9,7 +9,7 @@ import numpy as np
 from mlrun.config.schema import Target
 from mlrun.graph import Arrays
 from mlrun.outputs.writing import score_text
-from mlrun.tasks.saved import Saved
+from mlrun.tasks.saved_run import SavedRun
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class _Input:
 
 
 class InputCheck:
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: SavedRun) -> None:
         self._saved = saved
         self._inputs = {
             name: _Input(np.array(each["low"]), np.array(each["high"]), each["std"], each["rows"])
@@ -88,6 +88,6 @@ class InputCheck:
         advice = "Check that they are in the same units and order."
         if isinstance(self._saved.config.data, Target):
             advice = f"mlrun does not apply what {self._saved.config.data} does to its data. Prepare these likewise."
-        elif self._saved.kind == "standardise":
+        elif self._saved.data_kind == "standardise":
             advice = "Those figures are after mlrun's own scaling, so give unscaled pixels."
         log.warning("%s lies far from the training inputs: %s. %s", source, "; ".join(findings), advice)

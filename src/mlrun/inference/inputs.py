@@ -21,7 +21,7 @@ from mlrun.data.listing import entries, files_below, some
 from mlrun.errors import InputError
 from mlrun.graph import Arrays
 from mlrun.inference.input_check import InputCheck
-from mlrun.tasks.saved import Saved
+from mlrun.tasks.saved_run import SavedRun
 from mlrun.training.losses import FromModel
 
 log = logging.getLogger(__name__)
@@ -30,17 +30,17 @@ Part = tuple[Arrays, Mapping[str, Any]]  # the inputs, and columns that go to th
 
 
 def read_inputs(
-    saved: Saved, source: Any, rows: int, keep: Sequence[str] = (), settings: Sequence[str] = ()
+    saved: SavedRun, source: Any, rows: int, keep: Sequence[str] = (), settings: Sequence[str] = ()
 ) -> Iterator[Part]:
     """`source` is a path, or the same thing in memory. `settings` are `data.key=value`, for reading a table."""
     if isinstance(source, str | os.PathLike):
         source = existing(source)
-    if saved.kind == "table":
+    if saved.data_kind == "table":
         from mlrun.inference.tables import table_parts
 
         return table_parts(saved, source, rows, keep, settings)
     refuse_table_options(saved, settings)
-    if saved.kind == "images":
+    if saved.data_kind == "images":
         if set(keep) - {"file"}:
             raise InputError("--keep names a table's columns. Images have only `file`, which is always written.")
         return _image_parts(saved, source, rows)
@@ -54,7 +54,7 @@ def existing(path: str | os.PathLike[str]) -> Path:
     return found
 
 
-def refuse_table_options(saved: Saved, settings: Sequence[str]) -> None:
+def refuse_table_options(saved: SavedRun, settings: Sequence[str]) -> None:
     if settings:
         raise InputError(f"{settings[0]} says how to read a table, and {saved.run.id} was not trained on one.")
 
@@ -69,7 +69,7 @@ def image_files(path: Path) -> list[Path]:
     return files
 
 
-def _image_parts(saved: Saved, source: Any, rows: int) -> Iterator[Part]:
+def _image_parts(saved: SavedRun, source: Any, rows: int) -> Iterator[Part]:
     sources = [source] if isinstance(source, Path) else source
     if not isinstance(sources, list | tuple) or not all(isinstance(each, str | os.PathLike) for each in sources):
         raise InputError("This model takes images. Give the path of one, of a folder, or a list of paths.")
@@ -98,7 +98,7 @@ def pick(stored: Arrays, name: str) -> str | None:
     return next((lowered[each.lower()] for each in spellings if each.lower() in lowered), None)
 
 
-def array_inputs(saved: Saved, stored: Arrays, source: object) -> Arrays:
+def array_inputs(saved: SavedRun, stored: Arrays, source: object) -> Arrays:
     """The model's inputs among `stored`, in their shapes but not yet read or converted."""
     wanted = saved.zeros("x", 0)
     if not wanted:  # the model has loaders of its own, which mlrun never saw
@@ -124,10 +124,10 @@ def array_inputs(saved: Saved, stored: Arrays, source: object) -> Arrays:
     return found
 
 
-def _shaped(saved: Saved, array: np.ndarray, like: np.ndarray, source: str) -> np.ndarray:
+def _shaped(saved: SavedRun, array: np.ndarray, like: np.ndarray, source: str) -> np.ndarray:
     """Axes of size 1 may be left out, and a picture that mlrun knows by name may be flat."""
     shape, given = like.shape[1:], array.shape[1:]
-    flat = saved.kind == "standardise" and given == (np.prod(shape),)
+    flat = saved.data_kind == "standardise" and given == (np.prod(shape),)
     if array.ndim and (flat or [size for size in given if size != 1] == [size for size in shape if size != 1]):
         return array.reshape(len(array), *shape)
     # As after a collate function that pads each batch to its own length.
@@ -138,7 +138,7 @@ def _shaped(saved: Saved, array: np.ndarray, like: np.ndarray, source: str) -> n
     raise InputError(f"{source} has shape {array.shape}, and the model takes ({needed}). {hint}")
 
 
-def prepared(saved: Saved, x: Arrays, source: object, first_row: int = 0) -> Arrays:
+def prepared(saved: SavedRun, x: Arrays, source: object, first_row: int = 0) -> Arrays:
     dtype, wanted = saved.config.dtype, saved.zeros("x", 0)
     for name, array in x.items():
         if (row := first_unusable_row(array, dtype)) is not None:
@@ -148,12 +148,12 @@ def prepared(saved: Saved, x: Arrays, source: object, first_row: int = 0) -> Arr
             )
         if name in wanted and wanted[name].dtype.kind != "f" and (array != array.astype(wanted[name].dtype)).any():
             raise InputError(f"{source}: {name} must hold {wanted[name].dtype} values, as the training data did.")
-    if saved.kind == "standardise":
+    if saved.data_kind == "standardise":
         return Standardise(saved.preprocessing["mean"], saved.preprocessing["std"], dtype)(x, Key(0, "test", 0, 0))
     return as_batch({name: np.asarray(x[name], wanted.get(name, x[name]).dtype) for name in x}, dtype)
 
 
-def _array_parts(saved: Saved, source: Any, rows: int, keep: Sequence[str]) -> Iterator[Part]:
+def _array_parts(saved: SavedRun, source: Any, rows: int, keep: Sequence[str]) -> Iterator[Part]:
     if isinstance(source, Path):
         stored = stored_arrays(source)
     else:

@@ -18,27 +18,27 @@ from mlrun.errors import InputError
 from mlrun.graph import Arrays
 from mlrun.inference.input_check import InputCheck
 from mlrun.inference.inputs import array_inputs, image_files, pick, prepared, refuse_table_options, stored_arrays
-from mlrun.tasks.saved import Saved
+from mlrun.tasks.saved_run import SavedRun
 
 log = logging.getLogger(__name__)
 
 
-def read_labelled(saved: Saved, path: Path, settings: Sequence[str]) -> Split:
-    if saved.kind == "table":
+def read_labelled(saved: SavedRun, path: Path, settings: Sequence[str]) -> Split:
+    if saved.data_kind == "table":
         from mlrun.inference.tables import labelled_table
 
         return labelled_table(saved, path, settings)
     refuse_table_options(saved, settings)
-    if saved.kind == "text":
+    if saved.data_kind == "text":
         context = saved.preprocessing["context"]
         windows = Windows.over([tokens(read_text(path).decode(), saved.preprocessing)], context)
         if not len(windows):
             raise InputError(f"{path} is shorter than one window of {context + 1}. Give more text.")
         return windows
-    return _images(saved, path) if saved.kind == "images" else _arrays(saved, path)
+    return _images(saved, path) if saved.data_kind == "images" else _arrays(saved, path)
 
 
-def _images(saved: Saved, path: Path) -> Split:
+def _images(saved: SavedRun, path: Path) -> Split:
     files, places = image_files(path), {name: place for place, name in enumerate(saved.classes)}
     folders = [unicodedata.normalize("NFC", (file.relative_to(path).parts or [""])[0]) for file in files]
     for file, folder in zip(files, folders, strict=True):
@@ -55,7 +55,7 @@ def _images(saved: Saved, path: Path) -> Split:
     return ArraySplit(arrays, saved.config.dtype, transform=decode)
 
 
-def _arrays(saved: Saved, path: Path) -> Split:
+def _arrays(saved: SavedRun, path: Path) -> Split:
     stored = read_npy_set(path) if path.suffix.lower() == ".npy" else stored_arrays(path)
     arrays = x = array_inputs(saved, stored, path)
     rows = len(next(iter(x.values())))
@@ -89,9 +89,9 @@ def _arrays(saved: Saved, path: Path) -> Split:
     return ArraySplit(arrays, saved.config.dtype, transform=transform)
 
 
-def _numbered(saved: Saved, y: np.ndarray, path: Path) -> np.ndarray:
+def _numbered(saved: SavedRun, y: np.ndarray, path: Path) -> np.ndarray:
     places = {label: place for place, label in enumerate(saved.classes)}
-    if saved.kind == "standardise":  # these sets name their classes, but their files number them
+    if saved.data_kind == "standardise":  # these sets name their classes, but their files number them
         places |= {place: place for place in range(len(saved.classes))}
     if (ignored := saved.ignore_index) is not None:
         places.setdefault(ignored, ignored)

@@ -1,7 +1,8 @@
-"""`mlrun.load`."""
+"""`mlrun.load`: finding a trained run, and its model as a Python object."""
 
 import contextlib
 import functools
+import logging
 import os
 import random
 import sys
@@ -15,12 +16,15 @@ from mlrun.errors import InputError
 from mlrun.inference.answers import Answers, interpret, labelled
 from mlrun.inference.generate import continue_text
 from mlrun.inference.inputs import read_inputs
-from mlrun.inference.saved import Saved, find_trained, read_saved
-from mlrun.runs.run import Run
+from mlrun.launchers.queue import find_run_or_sweep
+from mlrun.runs.run import Run, require_begun
 from mlrun.tasks.predictor import predictor_for
+from mlrun.tasks.saved_run import SavedRun, read_saved
 
 if TYPE_CHECKING:
     from mlrun.stochastic import Program
+
+log = logging.getLogger(__name__)
 
 
 def load(run: Run | str | os.PathLike[str], checkpoint: Literal["best", "last"] = "best") -> "TrainedModel":
@@ -29,12 +33,21 @@ def load(run: Run | str | os.PathLike[str], checkpoint: Literal["best", "last"] 
     return TrainedModel(read_saved(find_trained(reference, Path("runs")), checkpoint))
 
 
+def find_trained(reference: str, runs_dir: Path) -> Run:
+    """A run, or the best trial of a sweep."""
+    found = find_run_or_sweep(reference, runs_dir)
+    if winner := found.record.winner:
+        log.info("%s is a sweep, so this is its best trial, %s.", found.id, winner)
+        return require_begun(find_run_or_sweep(str(found.dir / winner), runs_dir))
+    return require_begun(found)
+
+
 class TrainedModel:
     """Its methods take a path as `mlrun predict` does, or the same in memory: an array, a dict of arrays or of
     columns, a list of rows as dicts, a DataFrame, or a list of image paths. They apply the run's preprocessing.
     """
 
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: SavedRun) -> None:
         self._saved = saved
         with self._running():
             self._predictor = predictor_for(saved)
@@ -52,7 +65,7 @@ class TrainedModel:
 
     def predict(self, inputs: Any) -> Any:
         """An array with each row's label, or its value in the target's own units. A text model continues a prompt."""
-        if self._saved.kind == "text":
+        if self._saved.data_kind == "text":
             return self.generate(inputs)
         return labelled(self._saved, self._answers(inputs))
 
@@ -76,7 +89,7 @@ class TrainedModel:
 
     def generate(self, prompt: str, length: int = 200, temperature: float = 0.8, seed: int = 0) -> str:
         """The text that follows the prompt."""
-        if self._saved.kind != "text" or not isinstance(prompt, str):
+        if self._saved.data_kind != "text" or not isinstance(prompt, str):
             raise InputError("Continuing a prompt needs a model that was trained on data=text, and a string.")
         with self._running():
             return continue_text(self._predictor, prompt, length, temperature, seed)

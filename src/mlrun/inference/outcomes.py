@@ -10,21 +10,26 @@ from mlrun.data.dataset import nest
 from mlrun.data.source import Microbatch
 from mlrun.graph import Arrays
 from mlrun.inference.answers import interpret
-from mlrun.tasks.saved import Saved
+from mlrun.tasks.saved_run import SavedRun
 from mlrun.training.scores import main_output
 
 MAX_CLASSES, MAX_PAIRS = 30, 2000
 
 
 class Outcomes:
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: SavedRun) -> None:
         self._saved, self._counts = saved, Counter[tuple[int, int]]()
         self._pairs, self._seen, self._stride = np.empty((0, 2)), 0, 1
 
     def watch(self, scored: Iterable[tuple[Microbatch, Arrays]]) -> Iterator[tuple[Microbatch, Arrays]]:
         for batch, outputs in scored:
             output, y = nest("prediction", outputs), batch.arrays.get("y")
-            if output is not None and y is not None and self._saved.described["task"] and self._saved.kind != "text":
+            if (
+                output is not None
+                and y is not None
+                and self._saved.described["task"]
+                and self._saved.data_kind != "text"
+            ):
                 self._add(main_output(output)[: batch.real], y[: batch.real])
             yield batch, outputs
 

@@ -13,14 +13,14 @@ from mlrun.inference.answers import columns, interpret
 from mlrun.inference.inputs import read_inputs
 from mlrun.outputs.writing import FORMULA, NUMBER
 from mlrun.tasks.predictor import predictor_for
-from mlrun.tasks.saved import Saved
+from mlrun.tasks.saved_run import SavedRun
 
 FORMATS = (".csv", ".parquet", ".json")
 _WRITTEN_AT_ONCE = 2**22  # bytes
 
 
 def write_predictions(
-    saved: Saved, source: Path, file: IO[bytes], form: str, keep: Sequence[str] = (), settings: Sequence[str] = ()
+    saved: SavedRun, source: Path, file: IO[bytes], form: str, keep: Sequence[str] = (), settings: Sequence[str] = ()
 ) -> int:
     """Returns the number of rows."""
     rows, writer = 0, None
@@ -36,7 +36,7 @@ def write_predictions(
     return rows
 
 
-def _tables(saved: Saved, source: Path, keep: Sequence[str], settings: Sequence[str]) -> Iterator[pa.Table]:
+def _tables(saved: SavedRun, source: Path, keep: Sequence[str], settings: Sequence[str]) -> Iterator[pa.Table]:
     predictor, rows = predictor_for(saved), 0
     for x, kept in read_inputs(saved, source, predictor.rows_at_once, keep, settings):
         output = predictor(x, rows)

@@ -23,7 +23,7 @@ from mlrun.data.table.settings import Table
 from mlrun.data.table.target import as_quantity, read_weights, warn_of_rows_without
 from mlrun.errors import InputError
 from mlrun.graph import Arrays
-from mlrun.tasks.saved import Saved
+from mlrun.tasks.saved_run import SavedRun
 from mlrun.wording import plural
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ _READING = ("separator", "encoding", "decimal", "header", "sheet", "day_first", 
 
 
 def table_parts(
-    saved: Saved, source: Any, rows: int, keep: Sequence[str], settings: Sequence[str]
+    saved: SavedRun, source: Any, rows: int, keep: Sequence[str], settings: Sequence[str]
 ) -> Iterator[tuple[Arrays, dict[str, Any]]]:
     """The inputs of `rows` rows at a time, with their cells in the columns to `keep`."""
     preprocessor = Preprocessor(saved.preprocessing, saved.config.dtype)
@@ -95,7 +95,7 @@ class _Gaps:
             log.warning("%d more columns have such cells.", len(self._counts) - _MOST_NOTES)
 
 
-def labelled_table(saved: Saved, path: Path, settings: Sequence[str]) -> ArraySplit:
+def labelled_table(saved: SavedRun, path: Path, settings: Sequence[str]) -> ArraySplit:
     preprocessor, target = Preprocessor(saved.preprocessing, saved.config.dtype), saved.preprocessing["target"]
     parts: list[dict[str, np.ndarray]] = []
     weight, gaps = saved.preprocessing.get("weight"), _Gaps(saved.preprocessing["columns"])
@@ -122,7 +122,7 @@ def labelled_table(saved: Saved, path: Path, settings: Sequence[str]) -> ArraySp
     return split
 
 
-def _classes(saved: Saved, chunk: Chunk, name: str) -> tuple[np.ndarray, np.ndarray]:
+def _classes(saved: SavedRun, chunk: Chunk, name: str) -> tuple[np.ndarray, np.ndarray]:
     labels = read_labels(chunk, name)
     y = numbered(labels, list(map(str, saved.classes)))
     missing = (*chunk.reading.missing_marks, str(saved.preprocessing["target"].get("ignored", "")))
@@ -141,7 +141,7 @@ def _quantities(chunk: Chunk, target: Mapping[str, Any]) -> tuple[np.ndarray, np
 
 
 def _chunks(
-    saved: Saved, preprocessor: Preprocessor, source: Any, keep: Sequence[str], settings: Sequence[str]
+    saved: SavedRun, preprocessor: Preprocessor, source: Any, keep: Sequence[str], settings: Sequence[str]
 ) -> Iterator[Chunk]:
     if isinstance(source, Path):
         return preprocessor.chunks(source, keep, **_reading(saved, settings))
@@ -164,7 +164,7 @@ def _alike(rows: list[Any]) -> list[dict[str, Any]]:
     return [names | row for row in rows]
 
 
-def _reading(saved: Saved, settings: Sequence[str]) -> dict[str, Any]:
+def _reading(saved: SavedRun, settings: Sequence[str]) -> dict[str, Any]:
     """The fields of Reading that the user has set for this file."""
     keys = [setting.partition("=")[0] for setting in settings]
     for key in keys:

@@ -29,7 +29,8 @@ from mlrun.runs import notes
 from mlrun.runs.record import LIVE, has_record, pending_path
 from mlrun.runs.run import Run, read_or_unstarted, read_run, set_status
 from mlrun.runs.writer import new_id, require_vacant, write_files
-from mlrun.tasks.kinds import PORTABLE, kind_of
+from mlrun.tasks.detection import kind_of
+from mlrun.tasks.kinds import PORTABLE
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ _INERT = re.compile(r"tags|trackers|launcher(\..*)?|data\.(\w*path|root)")
 
 def changes_of(run: Run) -> list[dict[str, Any]]:
     """Those that came after training had begun. A change at `step` applies to the updates that follow it."""
-    return [each for each in run.record.changes if each["step"] and not _INERT.fullmatch(each["key"])]
+    return [dict(each) for each in run.record.changes if each["step"] and not _INERT.fullmatch(each["key"])]
 
 
 def at_best_step(config: Mapping[str, Any], run: Run) -> dict[str, Any]:

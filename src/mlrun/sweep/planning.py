@@ -28,7 +28,7 @@ from mlrun.sweep.configs import config_at, name_of, overrides_at
 from mlrun.sweep.plan import FORMAT, Plan, Point, Tuning, as_arguments, size_of, trial_name
 from mlrun.sweep.ranking import no_validation, shared_monitor
 from mlrun.sweep.spaces import flatten, read_space
-from mlrun.tasks.kinds import kind_of, trains_on_rollouts
+from mlrun.tasks.detection import has_rows, kind_of
 
 log = logging.getLogger(__name__)
 
@@ -191,7 +191,7 @@ def _with_checked_trials(plan: Plan, conf: str | None, fixed: list[Override], ch
     if first.launcher.has_queue and len({(each.devices, each.nodes) for each in needs}) > 1:
         raise InputError("Queued trials all need the same engine.devices and num_nodes. Start a sweep for each.")
     # A program has no rows to memorise: its loss is the cost of fresh rollouts.
-    needs_validation = size_of(plan.axes) > 1 and not trains_on_rollouts(first)
+    needs_validation = size_of(plan.axes) > 1 and has_rows(first)
     unvalidated = any(isinstance(each.data, DataSettings) and each.data.val_fraction == 0 for each in unlike.values())
     if needs_validation and unvalidated and not first.trainer.monitor:
         raise no_validation()

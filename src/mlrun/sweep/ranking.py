@@ -16,7 +16,7 @@ from mlrun.experiment.comparable import differences
 from mlrun.launchers.preflight import quietly
 from mlrun.nn.metrics import METRICS
 from mlrun.settings import SettingError
-from mlrun.tasks.kinds import kind_of, trains_on_rollouts
+from mlrun.tasks.detection import has_rows, kind_of
 from mlrun.tasks.loading import load_data
 from mlrun.training.losses import FromModel
 
@@ -89,7 +89,7 @@ def notice_unshared(configs: Sequence[Config], monitor: str) -> None:
             keys[0],
             monitor,
         )
-    if monitor == "train/loss" and not configs[0].trainer.monitor and not trains_on_rollouts(configs[0]):
+    if monitor == "train/loss" and not configs[0].trainer.monitor and has_rows(configs[0]):
         log.warning("This sweep has no validation, so its ranking favours the trial that memorises most.")
 
 

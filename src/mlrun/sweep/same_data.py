@@ -29,7 +29,8 @@ from mlrun.sweep.plan import trial_name
 from mlrun.sweep.relocation import data_paths
 from mlrun.sweep.state import SweepState
 from mlrun.tasks.assemble import assemble
-from mlrun.tasks.kinds import recorded_kind, trains_on_rollouts
+from mlrun.tasks.detection import has_rows
+from mlrun.tasks.kinds import recorded_kind
 from mlrun.tasks.loading import load_data
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.task import Task
@@ -135,7 +136,7 @@ def _source(config: Config) -> str:
 
 def _has_rows(config: Config) -> bool:
     """False for rollouts, and for data that is told its run's folder and so is that run's own."""
-    return not trains_on_rollouts(config) and "${run:dir}" not in str(config.tree()["data"])
+    return has_rows(config) and "${run:dir}" not in str(config.tree()["data"])
 
 
 def _read(path: Path) -> _Seen | None:

@@ -7,12 +7,8 @@ from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import locate
 from mlrun.settings import SettingError
 from mlrun.tasks.building import build_model
-from mlrun.tasks.kinds import (
-    Kind,
-    is_datamodule,
-    kind_of_class,
-    kind_without_model,
-)
+from mlrun.tasks.detection import is_datamodule, kind_of_class, kind_without_model
+from mlrun.tasks.kinds import Kind
 from mlrun.tasks.loading import TaskParts, waits_for
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.task import Task

@@ -16,7 +16,7 @@ from mlrun.runs.tensor_file import arrays_to_bytes
 from mlrun.tasks.building import build_model
 from mlrun.tasks.calling import Loss
 from mlrun.tasks.loading import data_values
-from mlrun.tasks.saved import Saved
+from mlrun.tasks.saved_run import SavedRun
 from mlrun.tasks.task import Unsupported
 from mlrun.training.losses import FromModel
 from mlrun.training.scores import main_output
@@ -27,14 +27,14 @@ class Predictor:
 
     onnx_needs: ClassVar[tuple[str, ...]] = ("onnx", "onnxruntime")
 
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: SavedRun) -> None:
         self.saved, self.weights = saved, scored_weights(saved.checkpoint.arrays)
         self.takes_targets = self._unchecked = isinstance(saved.config.loss, FromModel)
         # Predicting never calls a loss. None says that the model computes its own, and so is given targets.
         self._loss: Loss | None = None if self.takes_targets else lambda output, y: None
 
     @classmethod
-    def weights_file(cls, saved: Saved) -> bytes:
+    def weights_file(cls, saved: SavedRun) -> bytes:
         """As safetensors, for the model's own `load_state_dict`."""
         return arrays_to_bytes(exported_weights(saved))
 
@@ -54,7 +54,10 @@ class Predictor:
         return self.saved.zeros("x", rows)
 
     def random_inputs(self, rows: int) -> Arrays:
-        generator, tokens = np.random.default_rng(rows), len(self.saved.classes) if self.saved.kind == "text" else 2
+        generator, tokens = (
+            np.random.default_rng(rows),
+            len(self.saved.classes) if self.saved.data_kind == "text" else 2,
+        )
 
         def like(x: np.ndarray) -> np.ndarray:
             return generator.normal(size=x.shape) if x.dtype.kind == "f" else generator.integers(tokens, size=x.shape)
@@ -108,20 +111,20 @@ class Predictor:
         return build_model(saved.config, {"run:dir": str(saved.run.dir), **data})
 
 
-def predictor_class(saved: Saved) -> type[Predictor]:
+def predictor_class(saved: SavedRun) -> type[Predictor]:
     with users_code(f"The model of {saved.run.id} cannot be loaded here"):
         return pkgutil.resolve_name(saved.task_kind.predictor)
 
 
-def predictor_for(saved: Saved) -> Predictor:
+def predictor_for(saved: SavedRun) -> Predictor:
     return predictor_class(saved)(saved)
 
 
-def exported_weights(saved: Saved) -> Arrays:
+def exported_weights(saved: SavedRun) -> Arrays:
     return {name.removeprefix("model/"): array for name, array in scored_weights(saved.checkpoint.arrays).items()}
 
 
-def require_fit(built: State, stored: State, saved: Saved) -> None:
+def require_fit(built: State, stored: State, saved: SavedRun) -> None:
     for name, array in built.items():
         if name not in stored or stored[name].shape != array.shape:
             raise InputError(

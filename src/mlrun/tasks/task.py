@@ -17,7 +17,7 @@ from mlrun.config.interpolation import as_written
 from mlrun.config.schema import Config, Target
 from mlrun.data.source import Batches, Microbatch
 from mlrun.errors import InputError
-from mlrun.graph import Arrays, State
+from mlrun.graph import Arrays, Program, State
 from mlrun.nn.metrics import Metric
 from mlrun.optim.schedules import Mode, Plateau
 from mlrun.runs.checkpoint import Checkpoint
@@ -98,11 +98,20 @@ class Task:
         """Those that mlrun computes, beside the config's loss. None if the model scores itself."""
         return None
 
+    @property
+    def schedule_follows_length(self) -> bool:
+        """Whether a longer run changes the learning rate of the steps that it already had."""
+        return False
+
     def scored_rows(self, split: str) -> np.ndarray | None:
         """The rows that `evaluate` takes, if it is known to take only some."""
 
     def stack_key(self) -> Hashable | None:
         """Equal for tasks that, on the same data, can train as one stack. None for one that can be in no stack."""
+
+    def stack_program(self) -> Program:
+        """Of a task that has a `stack_key`."""
+        raise NotImplementedError
 
     def stack_limit(self) -> int:
         """How many such tasks one stack should hold."""
@@ -170,6 +179,10 @@ class SteppedTask(Task):
     @property
     def metrics(self) -> Sequence[Metric]:
         return self.feed.metrics
+
+    @property
+    def schedule_follows_length(self) -> bool:
+        return self.feed.run_schedule.follows_length
 
     def scored_rows(self, split: str) -> np.ndarray | None:
         source, limit = self.feed.source, self.config.trainer.max_val_batches

@@ -13,7 +13,7 @@ from mlrun.data.holdout import DataSettings
 from mlrun.data.user_datasets import Collate, SampleSplit, from_users_code
 from mlrun.errors import InputError, users_code
 from mlrun.settings import Range, SettingError, check
-from mlrun.tasks.kinds import is_datamodule
+from mlrun.tasks.detection import is_datamodule
 
 log = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from mlrun.errors import InputError
 from mlrun.graph import Graph
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.building import choose_engine
-from mlrun.tasks.kinds import trains_on_rollouts
+from mlrun.tasks.detection import has_rows
 from mlrun.tasks.task import SteppedTask, Task, Unsupported
 from mlrun.training.engine import Engine
 from mlrun.training.noise import with_noise
@@ -73,7 +73,7 @@ def _check(config: Config, scratch: Path, full: bool, rows: int | None) -> Repor
     engine = at_full_precision(config.engine)
     narrow = isinstance(engine, Engine) and not engine.has_float64
     wide = dataclasses.replace(config, dtype="float64", engine=NumpyEngine() if narrow else engine, trackers=())
-    task = _assemble_small(wide, scratch, None if trains_on_rollouts(config) else rows)
+    task = _assemble_small(wide, scratch, rows if has_rows(config) else None)
     try:
         report = task.check_gradients(lambda subject: _examine(subject, task, full))
     except Unsupported as reason:

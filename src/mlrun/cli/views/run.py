@@ -13,7 +13,7 @@ from mlrun.launchers.submissions import read_submission
 from mlrun.runs.run import Run, summary
 
 if TYPE_CHECKING:
-    from mlrun.inference.saved import Saved
+    from mlrun.tasks.saved_run import SavedRun
 
 
 def follow_job(run: Run, detach: bool) -> Run:
@@ -74,5 +74,5 @@ def _listed(metrics: Mapping[str, Any], split: str) -> str:
     return "  ".join(f"{name} {number(metrics[name])}" for name in sorted(shown, key=lambda name: "loss" not in name))
 
 
-def describe_weights(saved: "Saved") -> str:
+def describe_weights(saved: "SavedRun") -> str:
     return f"{saved.run.id} at step {saved.checkpoint.step:,} ({saved.which})"

@@ -40,7 +40,7 @@ def _computed(run: Run) -> tuple[dict[str, Any], str | None]:
 
     from mlrun.engines.numpy.engine import NumpyEngine
     from mlrun.inference.evaluate import evaluate_splits
-    from mlrun.inference.saved import read_saved
+    from mlrun.tasks.saved_run import read_saved
 
     if beyond := _what_it_needs(run.dir):
         return {}, f"This run {beyond}. `mlrun eval` adds its predictions."

@@ -96,7 +96,7 @@ class Replay:
         self._say(made - self._made_by_hooks)
         self._start = {"groups": groups}
 
-    def starting_batches(self, position: Position, fetcher: Any, start: Stock, poll: Callable[[], None]) -> None:
+    def starting_batches(self, position: Position, fetcher: Any, start: Stock, poll: Callable[[], Any]) -> None:
         """`poll` is called before each batch that is read forward."""
         if self._saved:
             self._restore_start()

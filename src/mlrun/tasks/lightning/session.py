@@ -58,7 +58,7 @@ class LightningSession(Session):
     def evaluate(self, split: str) -> dict[str, float]:
         """What the module logs over its `val` or `test` loader."""
         project, records, part = self._project, self._records(), self._store.rank_state()
-        trained = part and part["now"]["objects"]
+        trained = part["now"]["objects"] if part else None
         ending = self._ending or (None if self._loop else self._store.ending(from_disk=True))
         if self._trained:  # as a new process would find it
             self._trained.restore(trained, self._device, only="model")

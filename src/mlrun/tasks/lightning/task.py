@@ -27,7 +27,8 @@ from mlrun.optim.schedules import Mode
 from mlrun.settings import SettingError
 from mlrun.tasks.building import build_model, choose_engine, starting_weights, with_callbacks
 from mlrun.tasks.datamodules import defines
-from mlrun.tasks.kinds import LIGHTNING, is_datamodule
+from mlrun.tasks.detection import is_datamodule
+from mlrun.tasks.kinds import LIGHTNING
 from mlrun.tasks.lightning.loaders import Loaders
 from mlrun.tasks.lightning.probe import Findings, probe
 from mlrun.tasks.lightning.project import Project

@@ -7,11 +7,11 @@ from mlrun.errors import users_code
 from mlrun.graph import Arrays
 from mlrun.tasks.portable.forward import Forward
 from mlrun.tasks.predictor import Predictor, require_fit
-from mlrun.tasks.saved import Saved
+from mlrun.tasks.saved_run import SavedRun
 
 
 class PortablePredictor(Predictor):
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: SavedRun) -> None:
         super().__init__(saved)
         self._forward = Forward(self._build_model(), self._loss, saved.config.dtype)
         built = self._forward.weights()

@@ -46,6 +46,10 @@ class PortableTask(SteppedTask):
     def stack_key(self) -> Hashable | None:
         return stack_key(self.feed, self.config.trainer)
 
+    def stack_program(self) -> Program:
+        assert self.program
+        return self.program
+
     def stack_limit(self) -> int:
         return stack_limit(self.engine, self.program) if self.program else 1
 

@@ -16,7 +16,7 @@ from mlrun.graph import Arrays
 from mlrun.runs.tensor_file import arrays_to_bytes
 from mlrun.tasks.init_from import tied_names
 from mlrun.tasks.predictor import Predictor, exported_weights, require_fit
-from mlrun.tasks.saved import Saved
+from mlrun.tasks.saved_run import SavedRun
 from mlrun.tasks.torch.module import UserModule
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _EXPORTED_ROWS = 7  # torch would take a size of 1 for a constant
 class TorchPredictor(Predictor):
     onnx_needs = (*Predictor.onnx_needs, "onnxscript")
 
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: SavedRun) -> None:
         super().__init__(saved)
         model, kept = self._build_model(), unpack(saved.checkpoint.arrays)
         with users_code(f"The weights of {saved.run.id} do not fit its model"):
@@ -41,7 +41,7 @@ class TorchPredictor(Predictor):
         self._module.place(torch.device("cuda" if on_gpu else "cpu"))
 
     @classmethod
-    def weights_file(cls, saved: Saved) -> bytes:
+    def weights_file(cls, saved: SavedRun) -> bytes:
         weights = exported_weights(saved)
         try:
             weights |= _rest_of_state_dict(cls(saved)._module.module, weights)

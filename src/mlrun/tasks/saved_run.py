@@ -1,28 +1,34 @@
 """What a run folder keeps of a trained model: its config, its code, its weights and a description of its data."""
 
 import contextlib
+import dataclasses
 import json
+import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlrun.config.schema import Config
+from mlrun.config.schema import Config, load_config
 from mlrun.config.user_code import importing_from
 from mlrun.data.dataset import ArraySplit, Dataset, Split
 from mlrun.errors import InputError
 from mlrun.graph import Arrays
-from mlrun.runs.checkpoint import Checkpoint
+from mlrun.runs.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
+from mlrun.runs.checkpoints import Checkpoints
+from mlrun.runs.description import read_description
 from mlrun.runs.run import Run
 from mlrun.tasks.kinds import Kind, recorded_kind
 from mlrun.tasks.task import Unsupported
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
-class Saved:
+class SavedRun:
     run: Run
     config: Config
     described: dict[str, Any]  # data.json
@@ -34,7 +40,7 @@ class Saved:
         return self.described["preprocessing"]
 
     @property
-    def kind(self) -> str:
+    def data_kind(self) -> str:
         return self.preprocessing.get("kind", "arrays")
 
     @property
@@ -96,6 +102,37 @@ class Saved:
                 yield
         finally:
             sys.modules.update(hidden)
+
+
+def read_saved(run: Run, which: str = "best", overrides: Sequence[str] = ()) -> SavedRun:
+    if which not in ("best", "last"):
+        raise InputError(f"The checkpoint must be best or last, not {which!r}.")
+    if not (run.dir / "config.yaml").is_file():
+        raise InputError(f"{run.dir} has lost its config.yaml. Restore it from a copy.")
+    config = dataclasses.replace(load_config(str(run.dir / "config.yaml"), overrides)[0], trackers=())
+    checkpoints = Checkpoints(run.dir)
+    if which == "best" and run.best is None and not checkpoints.best.exists():
+        log.warning("%s has no best checkpoint yet, so this is its last.", run.id)
+        which = "last"
+    try:
+        checkpoint = read_checkpoint(getattr(checkpoints, which))
+    except DamagedCheckpoint as damage:
+        other = "last" if which == "best" else "best"
+        raise InputError(f"{damage} Restore it from a copy, or try --checkpoint {other}.") from damage
+    if run.status != "completed":
+        log.warning("%s is %s; these are its weights at step %d.", run.id, run.status, checkpoint.step)
+    return SavedRun(run, config, _described(run), checkpoint, which)
+
+
+def _described(run: Run) -> dict[str, Any]:
+    blank: dict[str, Any] = {"arrays": {}, "task": None, "classes": [], "preprocessing": {}}
+    try:
+        described = blank | read_description(run)
+        for spec in described["arrays"].values():
+            np.empty((0, *spec["shape"]), spec["dtype"])
+        return described | {"classes": list(described["classes"]), "preprocessing": dict(described["preprocessing"])}
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{run.dir / 'data.json'} is damaged. Restore it from a copy.") from error
 
 
 def _same(one: Path, other: Path) -> bool:
