@@ -84,3 +84,30 @@ def load(file, folder, pattern):
     assert "would be lost" in cli("compare", "--out", out, status=2).stderr
     for _ in range(2):
         cli("compare", "--out", "parts/table.md")
+
+
+def test_only_an_earlier_result_of_the_same_command_is_replaced(plants, cli, project):
+    plants("run_id=one")
+    predict, export = ["predict", "one", "plants.csv", "--keep", "id"], ["export", "one"]
+    commands = {"p.csv": predict, "p.json": predict, "p.parquet": predict, "w.safetensors": export}
+    commands |= {"c.csv": ["compare"], "c.md": ["compare"], "r.html": ["report"]}
+    for name, command in commands.items():
+        (project / name).write_text("id,species\n1,fern\n")
+        assert "no earlier result" in cli(*command, "--out", name, status=2).stderr
+        assert (project / name).read_text() == "id,species\n1,fern\n"
+        (project / name).write_text("")
+        for _ in range(2):
+            cli(*command, "--out", name)
+    cli(*predict, "--out", "c.csv", status=2)
+    (project / "p.csv").write_text((project / "p.csv").read_text().replace("\n", ",truth\n"))
+    cli(*predict, "--out", "p.csv", status=2)
+    (project / "v.safetensors.json").write_text('{"notes": "mine"}')
+    assert "v.safetensors.json is no earlier" in cli(*export, "--out", "v.safetensors", status=2).stderr
+
+
+def test_a_continuation_replaces_only_one_of_the_same_prompt(cli, project):
+    (project / "words.txt").write_text("to be or not to be " * 40)
+    small = ["data.context=8", "model.width=8", "model.layers=1", "model.heads=1", "trainer.max_steps=1"]
+    mlrun.train(None, ["data=text", "data.path=words.txt", "model=gpt", *small])
+    for prompt, status in (("to be", 0), ("to be", 0), ("or not", 2)):
+        cli("predict", "latest", "--prompt", prompt, "--length", 3, "--out", "made.txt", status=status)

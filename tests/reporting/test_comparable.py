@@ -83,3 +83,13 @@ def test_a_changed_run_is_averaged_only_with_those_changed_alike(plants, cli):
         run = plants(QUICK, f"run_id=s{seed}", "optimizer.lr=1e-4", f"seed={seed}")
         assert mlrun.resume(run, ["trainer.epochs=6", "optimizer.lr=0.01"]).best["step"] > run.step
     assert sorted(rows_of(cli("compare", "--json"))) == [["s0", "s1"], ["straight"]]
+
+
+def test_runs_whose_starting_weights_were_replaced_are_not_averaged(plants, cli):
+    for seed, name in enumerate("abc"):
+        if name != "b":
+            shutil.copy(plants(QUICK, f"seed={seed}").dir / "checkpoints/best.safetensors", "start.safetensors")
+        plants(QUICK, f"seed={seed}", f"run_id={name}", "trainer.init_from=start.safetensors")
+    assert rows_of(cli("compare", "a", "b", "--json")) == [["a", "b"]]
+    found = cli("compare", "a", "b", "c", "--json")
+    assert (sorted(rows_of(found)), found["keys"]) == ([["a", "b"], ["c"]], ["init_fingerprint"])

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+import mlrun
 from mlrun.verify import gradcheck, verify
-from mlrun.verify.promises import MICROBATCHES, RESUME, SAME_SEED
+from mlrun.verify.promises import GRADIENTS, MICROBATCHES, RESUME, SAME_SEED
 
 pytestmark = pytest.mark.usefixtures("user")
 long = pytest.mark.long
@@ -74,6 +75,7 @@ def test_a_fault_of_one_percent_in_such_a_model_is_named(conf, overrides, op):
         ("carrying", None, {MICROBATCHES: f"{STATE} model.state"}),
         pytest.param("transformer", "gpt2", {MICROBATCHES: "noise"}, marks=long),
         pytest.param("transformer", "llama", {}, marks=long),
+        pytest.param("transformer", "mixtral", {GRADIENTS: "needs float64", MICROBATCHES: "needs float64"}, marks=long),
         pytest.param("transformer", "bert", {MICROBATCHES: "noise"}, marks=long),
         pytest.param("transformer", "t5", {MICROBATCHES: "noise"}, marks=long),
         pytest.param("small", "complex", {}, marks=long),
@@ -86,6 +88,18 @@ def test_verify_passes_a_sound_model(name, kind, unpassed):
     assert report, report
     rest = {each.name: each.detail for each in report.checks if each.status != "passed" and "engines" not in each.name}
     assert rest.keys() == unpassed.keys() and all(said in rest[check] for check, said in unpassed.items()), report
+
+
+def test_a_model_without_float64_is_skipped_but_a_broken_one_is_refused():
+    (check,) = gradcheck(*arguments("transformer", "mixtral")).checks
+    assert check.status == "skipped" and "needs float64" in check.detail
+    with pytest.raises(mlrun.InputError, match="cannot run on a batch"):
+        gradcheck("transformer.yaml", ["model.kind=mixtral", "data._target_=stock.series"])
+
+
+def test_a_metric_without_targets_is_refused_with_the_reason():
+    with pytest.raises(mlrun.InputError, match="no y that lines up with the output"):
+        mlrun.train("transformer.yaml", ["model.kind=bert", "metrics=[accuracy]"])
 
 
 @pytest.mark.parametrize("overrides", [[], ["engine=torch"], ["engine.accelerator=mps"], ["engine.accelerator=gpu"]])

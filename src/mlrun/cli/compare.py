@@ -9,6 +9,7 @@ from mlrun.cli.arguments import Json, Runs, RunsDir, Sort, Status, Tag, Where, c
 from mlrun.cli.terminal import plain, print_json, reporting, say
 from mlrun.cli.views.columns import print_fitting
 from mlrun.errors import InputError
+from mlrun.outputs.earlier_results import is_comparison
 from mlrun.outputs.overwriting import require_safe_output
 from mlrun.outputs.writing import format_of, writing
 
@@ -42,7 +43,7 @@ def compare(
         comparison = compare(entries, metric or (), group, sort)
         if out:
             text = comparison.csv() if format_of(out, (".csv", ".md")) == ".csv" else comparison.markdown()
-            require_safe_output(out, [], [entry.run for entry in entries], runs_dir)
+            require_safe_output(out, [], [entry.run for entry in entries], runs_dir, is_comparison)
             with writing(out) as file:
                 file.write(text.encode(errors="replace"))
             say(f"Wrote {out}.", "green")

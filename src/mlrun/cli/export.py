@@ -8,6 +8,7 @@ import typer
 from mlrun.cli.arguments import Checkpoint, Json, RunName, RunsDir, trained_run
 from mlrun.cli.terminal import print_json, reporting, say, stdout_to_stderr
 from mlrun.cli.views.run import describe_weights
+from mlrun.outputs.earlier_results import is_export
 from mlrun.outputs.overwriting import require_safe_output
 
 
@@ -28,7 +29,7 @@ def export(
     with reporting(as_json), stdout_to_stderr():
         saved = read_saved(trained_run(run, runs_dir), checkpoint)
         for path in (out, description_path(out)):
-            require_safe_output(path, [], [saved.run], runs_dir)
+            require_safe_output(path, [], [saved.run], runs_dir, is_export)
         written = export(saved, out)
     if written["difference"] is not None:
         say(f"onnxruntime agrees with mlrun to {written['difference']:.1g} of the largest output.")

@@ -14,6 +14,7 @@ from mlrun.cli.terminal import labelled, print_json, reporting, results, say, st
 from mlrun.cli.views.predictions import print_predictions
 from mlrun.cli.views.run import describe_weights
 from mlrun.errors import InputError
+from mlrun.outputs.earlier_results import head, is_predictions
 from mlrun.outputs.overwriting import require_safe_output
 from mlrun.outputs.writing import format_of, writing
 from mlrun.wording import plural
@@ -41,6 +42,7 @@ def predict(
 
     For example: `mlrun predict latest new.csv --keep id --out predictions.csv`
     """
+    from mlrun.data.text import read_text
     from mlrun.inference.predict import FORMATS, write_predictions
     from mlrun.tasks.saved_run import read_saved
 
@@ -51,18 +53,22 @@ def predict(
             file, settings = file_and_settings(arguments)
             saved = read_saved(trained_run(run, runs_dir), checkpoint)
             saved.require_inputs("predict from")
-        if out:
-            require_safe_output(out, [file] if file else [], [saved.run], runs_dir)
         if saved.data_kind == "text":
             if keep or settings or (file is None) == (prompt is None):
                 raise InputError("A text model continues either --prompt or a FILE, and takes no --keep or key=value.")
-            _continue(saved, file, prompt, sampling, out, as_json)
+            text = read_text(file).decode().removesuffix("\n") if file else prompt or ""
+            if out:  # an earlier continuation starts with its prompt
+                inputs = [file] if file else []
+                require_safe_output(out, inputs, [saved.run], runs_dir, lambda path: head(path).startswith(text))
+            _continue(saved, text, sampling, out, as_json)
             return
         if prompt is not None or sampling:
             raise InputError(f"--{next(iter(sampling), 'prompt')} is for a text model, which {saved.run.id} is not.")
         if file is None:
             raise InputError(f"Name the file to predict for, as in `mlrun predict {run} FILE --out predictions.csv`.")
         form = format_of(out, FORMATS) if out else ".json" if as_json else ".csv"
+        if out:
+            require_safe_output(out, [file], [saved.run], runs_dir, is_predictions)
         with stdout_to_stderr(), writing(out) if out else contextlib.nullcontext(spool) as target:
             rows = write_predictions(saved, file, target, form, _names(keep or []), settings)
         if out is None:
@@ -80,13 +86,9 @@ def _names(options: list[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, parted)))
 
 
-def _continue(
-    saved: "SavedRun", file: Path | None, prompt: str | None, sampling: dict[str, Any], out: Path | None, as_json: bool
-) -> None:
-    from mlrun.data.text import read_text
+def _continue(saved: "SavedRun", prompt: str, sampling: dict[str, Any], out: Path | None, as_json: bool) -> None:
     from mlrun.inference.model import TrainedModel
 
-    prompt = read_text(file).decode().removesuffix("\n") if file else prompt or ""
     with stdout_to_stderr():
         continuation = TrainedModel(saved).generate(prompt, **sampling)
     if out:

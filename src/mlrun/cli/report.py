@@ -7,6 +7,7 @@ import typer
 
 from mlrun.cli.arguments import Json, Runs, RunsDir, Status, Tag, Where, chosen_runs
 from mlrun.cli.terminal import print_json, reporting, say
+from mlrun.outputs.earlier_results import is_report
 from mlrun.outputs.overwriting import require_safe_output
 from mlrun.outputs.writing import format_of, writing
 from mlrun.wording import plural
@@ -27,7 +28,7 @@ def report(
     with reporting(as_json):
         format_of(out, (".html", ".htm"))
         entries = chosen_runs(runs, runs_dir, status, tag, where)
-        require_safe_output(out, [], [entry.run for entry in entries], runs_dir)
+        require_safe_output(out, [], [entry.run for entry in entries], runs_dir, is_report)
         page = build_report(entries)
         with writing(out) as file:
             file.write(page)

@@ -25,6 +25,7 @@ from mlrun.runs.record import code_record
 from mlrun.runs.run import Run, read_or_unstarted, read_run
 from mlrun.runs.writer import RunWriter, new_id, require_vacant
 from mlrun.tasks.assemble import assemble
+from mlrun.tasks.init_from import weights_checksum
 from mlrun.tasks.task import Task
 from mlrun.training.loop import NullLogger
 
@@ -77,6 +78,7 @@ def create_run(task: Task, folder: Path, roots: Sequence[Path], facts: Mapping[s
         **facts,
         "code": code_record(roots, code),
         "changes": [],
+        "init_fingerprint": weights_checksum(task.config.trainer.init_from),
         "source": source_checksum(task.config.data),
         "notes": notes.merged(_notes_at_submission(folder), notes.collected()),
     }

@@ -1,10 +1,11 @@
-"""Refusing an output that would replace an input, or any run's data, code or own files."""
+"""Refusing an output that would replace anything but an earlier result which no run depends on."""
 
 import contextlib
+import csv
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,9 @@ _READ = re.compile(r"(?!.*\.origins\.)(^|.*\.)(data|model|loss|metrics|init_from
 _VARIABLE = re.compile(r"\$\{oc\.env:(\w+)[^}]*\}")
 
 
-def require_safe_output(out: Path, inputs: Iterable[Path], runs: Iterable[Run], runs_dir: Path) -> None:
+def require_safe_output(
+    out: Path, inputs: Iterable[Path], runs: Iterable[Run], runs_dir: Path, is_result: Callable[[Path], bool]
+) -> None:
     """`inputs` and `runs` are what the command reads. The other runs in `runs_dir`, and beside those, count too."""
     real = Path(os.path.realpath(out))  # as it will be once missing folders are made, as in new/../data.csv
     # Writing replaces a link rather than what it points to, so both places matter.
@@ -35,11 +38,13 @@ def require_safe_output(out: Path, inputs: Iterable[Path], runs: Iterable[Run], 
         return
     if any(_same(real, each) for each in inputs):
         raise InputError(f"--out: {out} is read by this command, and would be lost. Choose another name.")
-    if real.suffix.lower() in (".py", ".yaml", ".yml"):
-        raise InputError(f"--out: {out} is code or a config, and would be lost. Choose another name.")
     for run in _runs_around(list(runs), [runs_dir, real.parent / "runs"]):
         if use := _use_of(real, run):
             raise InputError(f"--out: {out} is {use}, and would be lost. Choose another name.")
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError, csv.Error):
+        if not real.stat().st_size or is_result(real):
+            return
+    raise InputError(f"--out: {out} is no earlier result of this kind, and would be lost. Remove it, or name another.")
 
 
 def owning_run(path: Path) -> Path | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from mlrun.files import read_regular
 from mlrun.reporting.entries import Entry
 from mlrun.tasks.kinds import Kind, recorded_kind
 
-DATA, CODE, VERSION = "data_fingerprint", "code_fingerprint", "mlrun_version"
+DATA, CODE, INIT, VERSION = "data_fingerprint", "code_fingerprint", "init_fingerprint", "mlrun_version"
 _DIGITS = 8
 
 Goal = tuple[str, str]  # a score's name, and whether min or max is better
@@ -26,11 +27,11 @@ class Ranking(NamedTuple):
 
 
 def hidden_differences(entries: Sequence[Entry]) -> Hidden:
-    """Stand-ins for config keys, where runs differ in their data, their code or the mlrun that trained them."""
+    """Stand-ins for config keys, where runs differ in their data, code, starting weights or mlrun's version."""
     begun = [entry for entry in entries if entry.config]
     versions = [f"{each.record.versions.get('mlrun')}, arithmetic {each.record.arithmetic}" for each in begun]
     found: Hidden = {entry.run.dir: {} for entry in entries}
-    columns = {DATA: _data_versions(begun), CODE: _code_versions(begun), VERSION: versions}
+    columns = {DATA: _data_versions(begun), CODE: _code_versions(begun), INIT: _init_versions(begun), VERSION: versions}
     for key, values in columns.items():
         if len(set(values)) > 1:
             for entry, value in zip(begun, values, strict=True):
@@ -141,6 +142,13 @@ def _versions_in(cohort: Sequence[Entry]) -> list[str]:
         of_fold = seen.setdefault(str(entry.config.get("data.fold")), {})
         versions.append(f"version {of_fold.setdefault(entry.record.fingerprint, len(of_fold) + 1)}")
     return versions
+
+
+def _init_versions(entries: Sequence[Entry]) -> list[str]:
+    """Empty for a run whose trainer.init_from held the same weights each time."""
+    starts = [(entry.config.get("trainer.init_from"), entry.record.init_fingerprint) for entry in entries]
+    versions = Counter(path for path, checksum in set(starts) if checksum)
+    return [checksum[:_DIGITS] if checksum and versions[path] > 1 else "" for path, checksum in starts]
 
 
 def _code_versions(entries: Sequence[Entry]) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from mlrun.outputs.writing import score_text, spreadsheet_text
 from mlrun.redaction import for_sharing
-from mlrun.reporting.comparable import CODE, DATA, Goal, Hidden, Ranking, hidden_differences, rankings
+from mlrun.reporting.comparable import CODE, DATA, INIT, Goal, Hidden, Ranking, hidden_differences, rankings
 from mlrun.reporting.entries import Entry, as_text, is_number
 from mlrun.reporting.history import changes_of
 from mlrun.reporting.query import ordered
@@ -187,6 +187,8 @@ def _notes(ranked: Sequence[Ranking], keys: Sequence[str], sort: str | None) -> 
         notes.append(f"The data differs between runs with the same data settings. {DATA} tells them apart.")
     if CODE in keys:
         notes.append(f"The code differs between these runs. {CODE} tells them apart.")
+    if INIT in keys:
+        notes.append(f"The starting weights differ between runs with one trainer.init_from. {INIT} tells them apart.")
     if ranked[1:]:
         how = "so this order is no ranking" if sort else "so each is ranked only among those like it"
         notes.append(f"These runs are not all scored on the same data by the same measure, {how}.")

@@ -82,6 +82,7 @@ class RunRecord:
     mode: str | None = None
     settings: str = ""  # the config in force, as JSON
     fingerprint: str | None = None  # of the data
+    init_fingerprint: str | None = None  # of the file that trainer.init_from named
     source: str | None = None  # with data.folds, the checksum of what every fold is cut from
     description: str | None = None  # the checksum of data.json
     arithmetic: int = 1  # rises when mlrun corrects how it averages a loss

@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 
 from mlrun.data.dataset import SPLITS
 from mlrun.engines.torch.trainer import package_of
+from mlrun.errors import InputError
 
 
 def defines(instance: Any, hook: str) -> bool:
@@ -29,9 +30,9 @@ def loaders_of(datamodule: Any) -> dict[str, DataLoader[Any]]:
     for split, loader in loaders.items():
         plain = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
         if not plain or not loader.batch_size or not _takes_each_row_once(loader):
-            raise TypeError(
-                f"{hooks[split]} must give one DataLoader over a map-style Dataset, without a sampler of its own. "
-                "Other loaders need a LightningModule."
+            raise InputError(
+                f"data: {hooks[split]} must give one DataLoader over a map-style Dataset, without a sampler of its "
+                "own. Other loaders need a LightningModule."
             )
     return loaders
 

@@ -1,5 +1,6 @@
 """Starting a run from weights that were trained elsewhere."""
 
+import hashlib
 import itertools
 import json
 import logging
@@ -13,6 +14,7 @@ import numpy as np
 
 from mlrun import nn
 from mlrun.data.arrays import read_npz
+from mlrun.data.decoding import reading
 from mlrun.data.listing import some
 from mlrun.files import to_json
 from mlrun.graph import Arrays, State
@@ -33,6 +35,13 @@ def weights_file(reference: str, runs_dir: Path) -> Path:
         raise SettingError("trainer.init_from", f"names {reference}, which does not exist. Check the path.")
     checkpoints = Checkpoints(find_run(reference, runs_dir).dir)
     return checkpoints.best if checkpoints.best.exists() else checkpoints.last
+
+
+def weights_checksum(path: str | None) -> str | None:
+    if path is None:
+        return None
+    with reading(Path(path)), open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def transplant(weights: State, path: Path, skip: Sequence[str], module: Any = None) -> State:

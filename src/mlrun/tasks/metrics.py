@@ -34,7 +34,7 @@ def choose_metrics(config: Config, data: Dataset, sample: Arrays, runtime: Mappi
         )
     if config.metrics == "auto":
         names = ("perplexity", *_AUTO[data.task]) if data.preprocessing.get("kind") == "text" else _AUTO[data.task]
-        metrics = [each for name in names if _fits(each := _built_in(name, data, sample), data, sample)]
+        metrics = [each for name in names if not _misfit(each := _built_in(name, data, sample), data, sample)]
         return [metric for metric in metrics if f"term/{metric.name}" not in sample]
     metrics = []
     for index, item in enumerate(config.metrics):
@@ -42,10 +42,8 @@ def choose_metrics(config: Config, data: Dataset, sample: Arrays, runtime: Mappi
         metric = _user_metric(item, key, runtime) if isinstance(item, Target) else _built_in(item, data, sample)
         if "w" in sample and not metric.weighted:
             log.warning("The metric %s is not weighted, since it has no argument sample_weight.", metric.name)
-        if not _fits(metric, data, sample):
-            raise SettingError(
-                key, f"is {metric.name}, which does not suit this model's output and targets. Remove it."
-            )
+        if reason := _misfit(metric, data, sample):
+            raise SettingError(key, f"is {metric.name}, which does not suit this run: {reason}. Remove it.")
         taken = [*RESERVED, *term_names(sample), *(each.name for each in metrics)]
         if metric.name in taken or "/" in metric.name:
             raise SettingError(key, f"cannot be named '{metric.name}'. Remove it, or give it another `name`.")
@@ -57,7 +55,7 @@ def _built_in(name: str, data: Dataset, sample: Arrays) -> Metric:
     metric = METRICS[name]
     if name == "f1" and data.positive is not None:
         return dataclasses.replace(metric, score=functools.partial(metric.score, positive=data.positive))
-    if name == "perplexity" and "count" in sample and data.task != "regression" and not _fits(metric, data, sample):
+    if name == "perplexity" and "count" in sample and data.task != "regression" and _misfit(metric, data, sample):
         return dataclasses.replace(metric, each=None, of_loss=True)  # the model pairs its logits and labels itself
     return metric
 
@@ -88,19 +86,22 @@ def _takes_weights(score: Any) -> bool:
         return False
 
 
-def _fits(metric: Metric, data: Dataset, sample: Arrays) -> bool:
+def _misfit(metric: Metric, data: Dataset, sample: Arrays) -> str | None:
+    """Why the metric cannot be computed, if it cannot."""
     output = nest("prediction", sample)
-    if metric.of_loss:
-        return True
-    if output is None or metric.task is None:
-        return output is not None
-    if metric.task != data.task or "y" not in sample:
-        return False
+    if metric.of_loss or (output is not None and metric.task is None):
+        return None
+    if output is None:
+        return "the model returns no array with a row for each example"
+    if "y" not in sample:
+        return "there is no y that lines up with the output, as when the model takes or shifts its labels itself"
+    if metric.task != data.task:
+        return f"it is for {metric.task}, and the targets are {f'for {data.task}' if data.task else 'of another kind'}"
     shape, wanted = main_output(output).shape, sample["y"].shape
-    elementwise = shape in (wanted, (*wanted, 1)) or wanted == (*shape, 1)
-    if not data.classes:
-        return elementwise
-    return (elementwise and len(data.classes) == 2) or (shape[:-1] == wanted and shape[-1] >= len(data.classes))
+    fits = shape in (wanted, (*wanted, 1)) or wanted == (*shape, 1)
+    if data.classes:
+        fits = (fits and len(data.classes) == 2) or (shape[:-1] == wanted and shape[-1] >= len(data.classes))
+    return None if fits else f"an output of shape {shape} does not go with targets of shape {wanted}"
 
 
 def choose_monitor(

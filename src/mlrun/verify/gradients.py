@@ -33,6 +33,7 @@ from mlrun.verify.verdicts import PARITY, compared_note, distance, engine_name, 
 ROWS = 8  # more rows only bring more kinks
 MAX_FULL = 200_000
 REPEATABLE = "the forward pass repeats"
+NO_FLOAT64 = "The check needs float64, in which this model does not run."
 
 
 def gradcheck(conf: str | os.PathLike[str] | None = None, overrides: Sequence[str] = (), full: bool = False) -> Report:
@@ -73,14 +74,18 @@ def _check(config: Config, scratch: Path, full: bool, rows: int | None) -> Repor
     engine = at_full_precision(config.engine)
     narrow = isinstance(engine, Engine) and not engine.has_float64
     wide = dataclasses.replace(config, dtype="float64", engine=NumpyEngine() if narrow else engine, trackers=())
-    task = _assemble_small(wide, scratch, rows if has_rows(config) else None)
+    as_written = dataclasses.replace(config, engine=engine, trackers=())
+    try:
+        task = _assemble_small(wide, scratch, rows if has_rows(config) else None)
+    except InputError as error:
+        assemble(as_written, scratch)  # which raises too, unless float64 is the cause
+        return Report([Check("gradients", "skipped", f"{NO_FLOAT64} {error}")])
     try:
         report = task.check_gradients(lambda subject: _examine(subject, task, full))
     except Unsupported as reason:
         return Report([Check("gradients", "skipped", str(reason))])
     if narrow and report:
-        as_written = assemble(dataclasses.replace(config, engine=engine, trackers=()), scratch)
-        report.checks.append(compare_with_numpy(as_written))
+        report.checks.append(compare_with_numpy(assemble(as_written, scratch)))
         report.notes.append(compared_note(engine))
     return report
 

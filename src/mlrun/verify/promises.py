@@ -21,7 +21,7 @@ from mlrun.runs.metric_log import read_records
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.task import Task, Unsupported
 from mlrun.training.engine import Engine
-from mlrun.verify.gradients import at_full_precision, check_model, compare_with_numpy
+from mlrun.verify.gradients import NO_FLOAT64, at_full_precision, check_model, compare_with_numpy
 from mlrun.verify.short_runs import ShortRuns, first_difference, first_unequal_file, quietly
 from mlrun.verify.verdicts import PARITY, engine_name
 
@@ -160,7 +160,11 @@ class _Verification:
         engine = at_full_precision(self._engine) if self._engine.has_float64 else _NUMPY
         smaller = self._on(engine, "float64").with_trainer(microbatch_size=math.ceil(size / 3))
         with comparing:
-            found = first_difference(self._wide(engine), self._runs.run("parts", smaller, self._steps), TOLERANCE)
+            try:
+                whole = self._wide(engine)
+            except InputError as error:  # the same config has run in its own dtype
+                raise Unsupported(f"{NO_FLOAT64} {error}") from error
+            found = first_difference(whole, self._runs.run("parts", smaller, self._steps), TOLERANCE)
         detail = f"Parts of {size} and of {smaller.trainer.microbatch_size} within {TOLERANCE:g} in float64."
         return _conclude(name, found, detail, "One row's loss or gradient depends on the other rows of its microbatch.")
 

@@ -61,6 +61,8 @@ def transformer(kind, fault=None):
         return model
     if kind == "llama":
         return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, intermediate_size=8))
+    if kind == "mixtral":
+        return hf.MixtralForCausalLM(hf.MixtralConfig(**sizes, intermediate_size=8, num_key_value_heads=2))
     if kind == "bert":
         return hf.BertForMaskedLM(hf.BertConfig(**sizes, intermediate_size=8, max_position_embeddings=5))
     config = hf.T5Config(vocab_size=11, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0)
