@@ -10,6 +10,7 @@ from typing import Any
 from mlrun.config.environment import check_values
 from mlrun.config.files import CONF_DIR, MAX_DEPTH, MAX_INCLUSIONS, Layer, read_layer
 from mlrun.config.interpolation import children, place_in
+from mlrun.config.options import PLUGIN_GROUPS
 from mlrun.config.overrides import Override, parse_override
 from mlrun.config.search import GROUPS, SearchPath, find_config
 from mlrun.data.holdout import RULES, with_first_rules
@@ -167,6 +168,8 @@ class Composition:
             return self.search.find(f"{group}/{option}")
         origin = origin_of(f"{group}.name", origins)
         hint = ONE_VALUE if origin.several else suggest(option, self.search.options(group), "options")
+        if group in PLUGIN_GROUPS and hint.startswith("The options"):
+            hint += " If it is a plugin's, install that package."
         raise SettingError(group, f"has no option '{option}'. {hint}", {group: origin})
 
 

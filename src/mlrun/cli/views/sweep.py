@@ -108,7 +108,7 @@ def next_steps(state: SweepState, status: str) -> dict[str, str]:
     if best:
         over = f", the mean of {best.runs}" if best.runs > 1 else ""
         steps["best"] = f"{as_arguments(best.overrides)}  ({state.monitor} {number(best.mean)}{over})".lstrip()
-        baselines = [state.run(trial).record.baseline or {} for trial in best.trials]
+        baselines: list[Any] = [state.run(trial).record.baseline or {} for trial in best.trials]
         values = [each.get("metrics", {}).get(state.monitor) for each in baselines]
         if None not in values:
             score = number(statistics.fmean(values))
