@@ -123,3 +123,14 @@ def test_the_watchdog_aborts_the_other_ranks_unless_one_finishes(monkeypatch, en
     for each in survivors:
         each._thread.join(60)
     assert [each.is_set() for each in aborts] == [ending != "finishes"] * 2 + [False]
+
+
+def test_on_cuda_a_watchdog_runs_for_as_long_as_the_group(store, monkeypatch):
+    """Gloo stands in for NCCL."""
+    stock, rounds = dist.init_process_group, threading.Event()
+    monkeypatch.setattr(dist, "init_process_group", lambda backend, **options: stock("gloo", **options))
+    exchange = dist.ProcessGroup.alltoall_base
+    monkeypatch.setattr(dist.ProcessGroup, "alltoall_base", lambda *given: (exchange(*given), rounds.set())[0])
+    with process_group.process_group(store, "cuda"):
+        assert rounds.wait(60)
+    assert "watchdog" not in [each.name for each in threading.enumerate()]

@@ -120,6 +120,25 @@ def test_two_nodes_match_one_process(user, variables):
     assert_close_runs(read_run(folder), mlrun.train("torch.yaml", SAME_PARTS))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("how", "rank"), [("raises", 1), ("raises", 0), ("SIGKILL", 1)])
+def test_launched_ranks_stop_by_themselves_when_one_fails(user, how, rank):
+    (user / "armed").touch()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    faults = ["model._target_=nets.Failing", f"model.how={how}", f"model.rank={rank}"]
+    arguments = ["train", "conf=torch.yaml", *faults, "engine.num_nodes=2", "run_id=r"]
+    with contextlib.ExitStack() as stack:
+        # No agent is there to stop the others, as under srun.
+        given = [os.environ | under_torchrun(each, port) | {"TORCHELASTIC_USE_AGENT_STORE": ""} for each in (0, 1)]
+        nodes = [stack.enter_context(launched(*arguments, env=each)) for each in given]
+        outputs = [node.communicate(timeout=400) for node in nodes]
+    run = read_run(user / "runs/r")
+    assert (run.status, run.step, nodes[0].returncode) == ("failed", 5, 1), outputs
+    assert ("planted" if how == "raises" else "Another rank has died") in run.error
+    assert ("Rank 1 failed" in run.error) == ((how, rank) == ("raises", 1))
+
+
 LAYOUTS = {"alone": [], "workers": ["data.num_workers=2"], "ranks": ["engine.devices=2"]}
 # Only from three ranks on does the order of a sum over them change its rounding.
 LAYOUTS["3 ranks"] = ["engine.devices=3", "trainer.microbatch_size=4"]

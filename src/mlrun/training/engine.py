@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 from mlrun.data.source import Microbatch
 from mlrun.graph import Arrays, Program, State
 from mlrun.settings import Count
+from mlrun.wording import plural
 
 # State entries under this prefix are one engine's own, such as a loss scale. They may differ from save to save.
 ENGINE_STATE = "engine/"
@@ -117,4 +118,4 @@ class Engine:
         raise NotImplementedError
 
     def __str__(self) -> str:
-        return f"{self.name}, {self.threads} thread{'s' * (self.threads != 1)}"
+        return f"{self.name}, {plural(self.threads or 0, 'thread')}"

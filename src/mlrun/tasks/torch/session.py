@@ -9,6 +9,7 @@ from mlrun.engines.torch.session import TorchSession
 from mlrun.graph import State
 from mlrun.tasks.torch.module import UserModule
 from mlrun.tasks.torch.optimizer import ModuleOptimizer
+from mlrun.tasks.torch.torch_optimizer import TorchOptimizer
 
 
 class ModuleSession(TorchSession):
@@ -30,7 +31,14 @@ class ModuleSession(TorchSession):
 
     def _make_optimizer(self, state: State, state_dict: Any) -> Optimizer:
         self.network.place(self.device, self.engine.compile)  # first, since it may replace the parameters
-        return ModuleOptimizer(self._program, self.network, state, state_dict)
+        spec = self.network.optimizer_spec
+        assert spec.update is not None
+        if not (spec.optimizer or spec.scheduler):
+            return ModuleOptimizer(self._program, self.network, state, self.device, spec.update)
+        optimizer = TorchOptimizer(self._program, self.network, state, self.device, spec)
+        if state_dict:
+            optimizer.load_state_dict(state_dict)
+        return optimizer
 
     def _with_extra_state(self) -> list[tuple[str, torch.nn.Module]]:
         stock, modules = torch.nn.Module.get_extra_state, self.network.module.named_modules()

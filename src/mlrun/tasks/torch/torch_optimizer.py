@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from mlrun.engines.torch.lowering import Tensors
+from mlrun.engines.torch.networks import Network
+from mlrun.graph import State, UpdateProgram
 from mlrun.optim.update import EMA, Update
+from mlrun.tasks.torch.optimizer import ModuleOptimizer
+from mlrun.training.engine import Step
 
 
 @dataclass(frozen=True)
@@ -32,33 +35,44 @@ class _RateHolder(Optimizer):
         pass
 
 
-class TorchOptimization:
-    def __init__(self, parts: TorchOptimizerSpec, parameters: Tensors) -> None:
-        assert parts.update is not None
-        self._parts, self._update = parts, parts.update
-        self.descends = parts.optimizer is not None
-        self.optimizer = (
-            parts.optimizer(list(parameters.values())) if parts.optimizer else rate_holder(self._update.rule.lr)
-        )
-        self._rates = [float(group["lr"]) for group in self.optimizer.param_groups]
-        self._scheduler = parts.scheduler(self.optimizer) if parts.scheduler else None
+class TorchOptimizer(ModuleOptimizer):
+    """The user's optimizer, scheduler or both. mlrun's own stands in for the one that they have not given."""
 
-    def rate(self, scheduled: float) -> float:
-        """The rate of the next update, given that of mlrun's schedule."""
-        if self._scheduler is None:
-            for group, initial in zip(self.optimizer.param_groups, self._rates, strict=True):
-                group["lr"] = scheduled * (initial / self._rates[0] if self._rates[0] else 1)
-        return float(self.optimizer.param_groups[0]["lr"])
+    queues = False
 
-    def tick(self, interval: str, monitored: float | None = None) -> None:
-        if self._scheduler is not None and interval == self._parts.interval:
-            if not self.descends:
-                self.optimizer.step()  # or the scheduler warns that it was called first
-            self._scheduler.step(*[monitored] * isinstance(self._scheduler, ReduceLROnPlateau))
+    def __init__(
+        self, program: UpdateProgram, network: Network, state: State, device: torch.device, spec: TorchOptimizerSpec
+    ) -> None:
+        assert spec.update is not None
+        super().__init__(program, network, state, device, spec.update)
+        if spec.optimizer:
+            self.fused, self.torch_optimizer = None, spec.optimizer(list(self.parameters.values()))
+        self._optimizer = self.torch_optimizer or rate_holder(spec.update.rule.lr)
+        self._rates = [float(group["lr"]) for group in self._optimizer.param_groups]
+        self._scheduler, self._interval = spec.scheduler(self._optimizer) if spec.scheduler else None, spec.interval
 
-    def descend(self, state: Tensors, inputs: Mapping[str, Tensor]) -> Tensors:
-        """As the update Graph, but by each parameter's `.grad`, and in place. Returns the reports."""
-        update = self._update
+    def scheduled(self, step: Step) -> Step:
+        groups = self._optimizer.param_groups
+        if self._scheduler is None:  # mlrun's schedule sets the rate, and the groups keep their proportions
+            for group, initial in zip(groups, self._rates, strict=True):
+                group["lr"] = step.hyper["hyper/lr"] * (initial / self._rates[0] if self._rates[0] else 1)
+        return step._replace(hyper={**step.hyper, "hyper/lr": float(groups[0]["lr"])})
+
+    def step_scheduler(self, interval: str, monitored: float | None = None) -> None:
+        if self._scheduler is None or interval != self._interval:
+            return
+        if self.torch_optimizer is None:
+            self._optimizer.step()  # or the scheduler warns that it was called first
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.step(monitored)  # type: ignore[arg-type]
+        else:
+            self._scheduler.step()
+
+    def _apply(self, step: Step, weights: Tensors, inputs: Tensors) -> Tensors:
+        """With the user's optimizer, does in torch calls what the update Graph does."""
+        if self.torch_optimizer is None:
+            return super()._apply(step, weights, inputs)
+        update, state = self._plan, weights | self.slots
         parameters = [state[f"model/{path}"] for path in update.trained]
         grads = [inputs[f"grad/model/{path}"] for path in update.trained]
         total = torch.nn.utils.get_total_norm(grads)
@@ -73,7 +87,7 @@ class TorchOptimization:
             torch.nn.utils.clip_grads_with_norm_(parameters, update.clip_norm, total)
         if update.clip_value:
             torch.nn.utils.clip_grad_value_(parameters, update.clip_value)
-        self.optimizer.step()
+        self._optimizer.step()
         for path in update.written:
             state[f"model/{path}"].copy_(inputs[f"written/model/{path}"])
         for name in state:
@@ -83,9 +97,12 @@ class TorchOptimization:
         return reports
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer.state_dict(), "scheduler": self._scheduler and self._scheduler.state_dict()}
+        return {
+            "optimizer": self._optimizer.state_dict(),
+            "scheduler": self._scheduler and self._scheduler.state_dict(),
+        }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self.optimizer.load_state_dict(saved["optimizer"])
+        self._optimizer.load_state_dict(saved["optimizer"])
         if self._scheduler is not None:
             self._scheduler.load_state_dict(saved["scheduler"])
