@@ -214,6 +214,20 @@ def test_a_repeated_id_decides_the_split(name, values, order, caplog):
     assert "holds only for values that training has seen" in caplog.text
 
 
+def test_a_panel_is_told_by_what_stays_fixed_within_each_individual():
+    content = table(SHUFFLED, farm=PERSON * 3 + 11, soil=OF_PERSON[1], y=WAGE)
+    assert not shared(load(content, "y"), PERSON[SHUFFLED])
+
+
+@pytest.mark.parametrize(
+    ("y", "by", "other"),
+    [(WAGE[SHUFFLED], "group", "set data.time_by to 'date'"), (WALKS[0], "time", "'user_id' repeats on both sides")],
+)
+def test_of_an_id_and_time_the_one_that_says_more_decides(y, by, other, caplog):
+    assert load(table(user_id=PERSON[SHUFFLED], date=DAYS, y=y), "y").split["by"] == by
+    assert other in caplog.text
+
+
 def test_first_names_do_not_decide_the_split():
     data = load(table(SHUFFLED[:330], FRST_NM=np.char.add("N", PERSON.astype(str)), y=WAGE), "y")
     assert data.split == {"by": "rows"}

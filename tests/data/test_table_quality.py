@@ -15,7 +15,7 @@ from data.tables import as_csv, load
     ("name", "peer", "metric", "margin"),
     [
         ("wine", LogisticRegression, "accuracy", 0.02),
-        ("breast_cancer", LogisticRegression, "accuracy", 0.02),
+        pytest.param("breast_cancer", LogisticRegression, "accuracy", 0.02, marks=pytest.mark.long),
         ("diabetes", Ridge, "r2", 0.05),
     ],
 )

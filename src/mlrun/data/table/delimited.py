@@ -260,6 +260,8 @@ def _find_separator(start: bytes, reading: Reading) -> str:
         even = max(widths.values(), default=0) / max(len(rows), 1)
         return max((len(expected.intersection(map(folded, row.cells))) for row in rows[:30]), default=0), even
 
+    if not any(mark in start for mark in b"\t;| "):
+        return ","
     # A tie goes to the one that is rarer in cells.
     scores = {separator: score(separator) for separator in "\t;|," if separator == "," or separator.encode() in start}
     best = max(scores, key=lambda separator: scores[separator])
