@@ -31,6 +31,11 @@ def rows_of(chunks):
 LAYOUTS = {
     "labels given once": [[None if index % 500 else row[0], *row[1:]] for index, row in enumerate(ROWS)],
     "subtotals below": [row for group in GROUPS for row in [*group, total("Subtotal", group)]],
+    "labels given once, and subtotals": [
+        row
+        for group in GROUPS
+        for row in [group[0], *([None, *each[1:]] for each in group[1:]), total("Subtotal", group)]
+    ],
     "subtotals above": [row for group in GROUPS for row in [total("Depot total", group), *group]],
     "a first row that sums the rest": [total("Country", ROWS), *ROWS],
     "a last row that sums the rest": [*ROWS, total("Country", ROWS)],

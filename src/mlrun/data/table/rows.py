@@ -56,8 +56,9 @@ def resolve_groups(table: Chunk) -> Chunk:
     """Fills in group labels and leaves out the rows that add up others. It needs the whole table."""
     if not has_layout(table):
         return table
-    table = _fill_labels(table) if _may_have_labels(table) else table
-    return _leave_out(table, sums(table), "this row of totals")
+    # A row of totals may carry its group's label, or hide the labels by repeating Subtotal among them.
+    table = _fill_labels(table)
+    return _fill_labels(_leave_out(table, sums(table), "this row of totals"))
 
 
 def may_have_groups(chunk: Chunk, first: bool, last: bool) -> bool:
@@ -95,11 +96,15 @@ def _may_have_labels(chunk: Chunk) -> bool:
     """Whether the first column begins with distinct cells between runs of empty ones."""
     cells = _filled_cells(chunk.slice(0, 10_000), next(iter(chunk.columns)))
     filled = len(cells) - cells.null_count
-    return bool(cells[0].is_valid and filled <= 0.75 * len(cells) and pc.count_distinct(cells).as_py() == filled)
+    return bool(
+        filled and cells[0].is_valid and filled <= 0.75 * len(cells) and pc.count_distinct(cells).as_py() == filled
+    )
 
 
 def _fill_labels(chunk: Chunk) -> Chunk:
     """Gives every row its group's label, where the first columns have it only once, as exported merged cells do."""
+    if not _may_have_labels(chunk):
+        return chunk
     columns, outer = dict(chunk.columns), None
     for name in list(chunk.columns)[:-1]:
         cells = _filled_cells(chunk, name)
