@@ -11,7 +11,7 @@ from mlrun.config.schema import load_config
 from mlrun.config.user_code import importing_from
 from mlrun.experiment.execute import Observer
 from mlrun.experiment.start import dry_run
-from mlrun.tasks.lightning.records import filed_as
+from mlrun.tasks.lightning.logger import filed_as
 from support import assert_same_run, history, saved
 from torch_engine.runs import line_of, start, stopped_at
 

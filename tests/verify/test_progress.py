@@ -1,9 +1,9 @@
 import logging
 
 from mlrun.checks import progress
+from mlrun.checks.progress import quietly
 from mlrun.tasks.rollouts import bias
 from mlrun.verify import gradcheck
-from mlrun.verify.short_runs import quietly
 
 
 def test_a_long_check_says_what_is_left_ever_less_often(monkeypatch, caplog):

@@ -134,8 +134,10 @@ def _hint(alone: _Alone, name: str, seed: int) -> str:
 
 def _ignores_rows(alone: _Alone, point: Arrays, name: str) -> bool:
     """Whether the gradient comes from one row of the output alone."""
+    if len(alone.weights) < 2:
+        return False
     grad = alone.gradient(point)[name]
-    for row in (0, -1) if len(alone.weights) > 1 else ():
+    for row in (0, -1):
         only = np.zeros_like(alone.weights)
         only[row] = alone.weights[row]
         if np.array_equal(alone.op.backward(point, only)[name], grad):

@@ -1,5 +1,6 @@
 """Tells whoever waits for a long check how far it has got."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Collection, Iterator
@@ -22,3 +23,17 @@ def with_progress(items: Collection[T], doing: str) -> Iterator[T]:
             log.info("%s: %d%%, about %s left.", doing, 100 * done // len(items), shown)
             spoke, silence = now, min(2 * silence, LONGEST_SECONDS)
         yield item
+
+
+@contextlib.contextmanager
+def quietly(name: str = "mlrun") -> Iterator[None]:
+    """Silences a logger's notices, as when they have been given once already. Progress is still logged."""
+    logger = logging.getLogger(name)
+    levels = logger.level, log.level
+    log.setLevel(log.getEffectiveLevel())
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(levels[0])
+        log.setLevel(levels[1])

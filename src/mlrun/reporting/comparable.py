@@ -105,10 +105,10 @@ def _measure(entry: Entry, code: str | None) -> Hashable:
 def _shared_metric(entries: Sequence[Entry]) -> Goal | None:
     from mlrun.nn.metrics import METRICS
 
-    scored = [entry for entry in entries if entry.scores]
-    for name in scored[0].scores if scored else ():
+    scored = [entry.scores for entry in entries if entry.scores]
+    for name in next(iter(scored), {}):
         metric = METRICS.get(name.removeprefix("val/"))
-        if metric and metric.mode and all(name in entry.scores for entry in scored):
+        if metric and metric.mode and all(name in scores for scores in scored):
             return name, metric.mode
     return None
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mlrun.autograd.tracing import UnrepeatableError
+from mlrun.checks.progress import quietly
 from mlrun.checks.report import Check, Report
 from mlrun.config.options import option_class
 from mlrun.config.schema import Config, load_config
@@ -22,7 +23,7 @@ from mlrun.tasks.assemble import assemble
 from mlrun.tasks.task import Task, Unsupported
 from mlrun.training.engine import Engine
 from mlrun.verify.gradients import NO_FLOAT64, at_full_precision, check_model, compare_with_numpy
-from mlrun.verify.short_runs import ShortRuns, first_difference, first_unequal_file, quietly
+from mlrun.verify.short_runs import ShortRuns, first_difference, first_unequal_file
 from mlrun.verify.verdicts import PARITY, engine_name
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import filecmp
 import json
-import logging
 import os
 import signal
 import subprocess
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlrun.checks import progress
+from mlrun.checks.progress import quietly
 from mlrun.config.schema import Config, load_config
 from mlrun.errors import RunError
 from mlrun.experiment.execute import Listener, Observer
@@ -42,20 +41,6 @@ class _Until(Observer):
                 loop.request_stop()
 
         yield listen
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """For the second run of a config on, whose notices have been given once. Progress is still logged."""
-    logger = logging.getLogger("mlrun")
-    level = logger.level
-    progress.log.setLevel(logger.getEffectiveLevel())
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-        progress.log.setLevel(logging.NOTSET)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """A report's confusion matrix or scatter plot. A report never runs code from a folder, and never downloads."""
 
 import dataclasses
-import logging
 import os
 from pathlib import Path
 from typing import Any
 
+from mlrun.checks.progress import quietly
 from mlrun.config.files import read_tree
 from mlrun.config.interpolation import leaves
 from mlrun.config.recorded import read_config
@@ -24,15 +24,11 @@ def outcomes_for(run: Run) -> tuple[dict[str, Any], str | None]:
     kind = recorded_kind(run.record.tier, run.record.data)
     if not config or config.get("data.name") == "text" or kind.computes_loss:  # then mlrun scores no predictions
         return {}, None
-    logger = logging.getLogger("mlrun")
-    level = logger.level
-    logger.setLevel(logging.ERROR)  # what loading the data says was said when the run began
     try:
-        return _computed(run)
+        with quietly():  # what loading the data says was said when the run began
+            return _computed(run)
     except (InputError, MemoryError) as error:
         return {}, f"Predictions are not drawn. {error}"
-    finally:
-        logger.setLevel(level)
 
 
 def _computed(run: Run) -> tuple[dict[str, Any], str | None]:

@@ -18,13 +18,13 @@ from mlrun.errors import RunError
 from mlrun.graph import State
 from mlrun.tasks.lightning import loops
 from mlrun.tasks.lightning.checkpoints import Store
+from mlrun.tasks.lightning.logged_sums import add_logged_sums
+from mlrun.tasks.lightning.logger import RunLogger
 from mlrun.tasks.lightning.loops import Stock
 from mlrun.tasks.lightning.parameters import train_pretrained_parts
 from mlrun.tasks.lightning.probe import ends_epoch, ends_update, first_rate, stop_with_validation
 from mlrun.tasks.lightning.project import Project
-from mlrun.tasks.lightning.records import Records
 from mlrun.tasks.lightning.replay import Replay
-from mlrun.tasks.lightning.totals import add_logged_sums
 from mlrun.tasks.lightning.watching import watch_objects
 from mlrun.training.loop import Loop
 from mlrun.training.scores import Means
@@ -33,8 +33,8 @@ from mlrun.training.scores import Means
 class Bridge:
     """The first of the Trainer's callbacks."""
 
-    def __init__(self, project: Project, loop: Loop, records: Records, store: Store) -> None:
-        self._project, self._loop, self._records, self._store = project, loop, records, store
+    def __init__(self, project: Project, loop: Loop, logger: RunLogger, store: Store) -> None:
+        self._project, self._loop, self._logger, self._store = project, loop, logger, store
         self.position, self._ranks, self._settings = store.position(), RANKS.get(), loop.settings.trainer
         shortened = loop.total_steps != loop.settings.total_steps  # as for a dry run
         self._max_steps = loop.total_steps if shortened else self._settings.max_steps
@@ -138,7 +138,7 @@ class Bridge:
             loops.set_global_step(trainer, position.global_step)
             trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = owed["last"]
             trainer.should_stop, self._unsettled = owed["should_stop"], owed["unsettled"]
-            self._step_values, self._records.pending = owed["step_values"], owed["records"]
+            self._step_values, self._logger.pending = owed["step_values"], owed["records"]
             self._validated = owed["validated"]
             if self._loop.progress.step >= self._loop.total_steps:
                 stop_with_validation(trainer)
@@ -163,7 +163,7 @@ class Bridge:
             owed |= {"should_stop": trainer.should_stop and loop.progress.step < loop.total_steps}
             owed |= {"unsettled": self._unsettled, "validated": self._validated}
             self._before_validation = self._snapshot(
-                owed | {"step_values": self._step_values, "records": self._records.pending}
+                owed | {"step_values": self._step_values, "records": self._logger.pending}
             )
         self.replay.reseed("validation", progress.current.ready)
         results = validate()
@@ -242,7 +242,7 @@ class Bridge:
         self._loop.save(state)
 
     def _log(self, trainer: Any, judged: bool) -> None:
-        loop, pending = self._loop, self._records.pending
+        loop, pending = self._loop, self._logger.pending
         monitor, source = loop.settings.monitor, self._project.monitored
         if judged and monitor and source in trainer.callback_metrics:
             split, _, name = monitor.partition("/")

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mlrun.tasks.lightning.totals import moved
+from mlrun.tasks.lightning.logged_sums import moved
 
 
 def parameter_state(trainer: Any) -> dict[str, Any]:

@@ -13,9 +13,9 @@ from mlrun.engines.torch.devices import reseed, use_device
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.engines.torch.trainer import lightning_for, make_callbacks, open_trainer, with_mixin
 from mlrun.errors import InputError
+from mlrun.tasks.lightning.logger import RunLogger, filed_as
 from mlrun.tasks.lightning.parameters import train_pretrained_parts
 from mlrun.tasks.lightning.project import Project, keep_dtypes
-from mlrun.tasks.lightning.records import Records, filed_as
 from mlrun.tasks.lightning.watching import watch_loaders, watch_objects
 from mlrun.training.settings import TrainerSettings
 
@@ -36,17 +36,20 @@ class Findings:
 def probe(project: Project, engine: TorchEngine, settings: TrainerSettings) -> Findings:
     pl, callbacks = project.lightning, make_callbacks(engine)
     lightning_for([project.module, *callbacks])
-    observer, records = with_mixin(_Observer, pl.Callback)(), with_mixin(Records, pl.loggers.Logger)(pl, project.folder)
+    observer, logger = (
+        with_mixin(_Observer, pl.Callback)(),
+        with_mixin(RunLogger, pl.loggers.Logger)(pl, project.folder),
+    )
     kept = [each for each in callbacks if not isinstance(each, pl.callbacks.Checkpoint)]
     with use_device(engine) as device:
         strategy = pl.strategies.SingleDeviceStrategy(device)
         strategy.world_size = engine.processes  # DataModules divide their batch by it
         arguments = project.trainer_arguments(engine, settings)
-        arguments |= {"strategy": strategy, "logger": records, "callbacks": [observer, *kept], "profiler": None}
+        arguments |= {"strategy": strategy, "logger": logger, "callbacks": [observer, *kept], "profiler": None}
         arguments |= {"limit_val_batches": 2 * project.has_split("val"), "num_sanity_val_steps": 0}
         arguments |= {"enable_model_summary": False}
         with open_trainer(pl, engine, **arguments) as trainer:
-            records.trainer = trainer
+            logger.trainer = trainer
             keep_dtypes(trainer)
             reseed(device, project.seed, "probe")
             trainer.fit(project.module, datamodule=project.datamodule)
@@ -54,7 +57,7 @@ def probe(project: Project, engine: TorchEngine, settings: TrainerSettings) -> F
     if found.batch is None:
         raise ValueError("the training loader gives no batch")
     observer.note(trainer, "train")
-    found.logged |= records.sources
+    found.logged |= logger.sources
     found.steps_per_epoch = _steps_per_epoch(trainer, engine)
     return found
 

@@ -17,11 +17,11 @@ from mlrun.engines.torch.devices import reseed
 from mlrun.engines.torch.ranks import RANKS
 from mlrun.tasks.lightning import loops
 from mlrun.tasks.lightning.checkpoints import Store
+from mlrun.tasks.lightning.logged_sums import logged_values, moved, restore_logged_values, restore_metrics
 from mlrun.tasks.lightning.loops import Stock
 from mlrun.tasks.lightning.parameters import groups_of, parameter_state, regroup, restore_parameter_state
 from mlrun.tasks.lightning.position import Position
 from mlrun.tasks.lightning.project import Project
-from mlrun.tasks.lightning.totals import logged_values, moved, restore_logged_values, restore_metrics
 from mlrun.tasks.lightning.watching import watch_loaders, watch_objects
 
 log = logging.getLogger(__name__)

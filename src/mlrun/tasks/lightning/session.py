@@ -16,9 +16,9 @@ from mlrun.errors import InputError
 from mlrun.graph import Arrays, State
 from mlrun.tasks.lightning.bridge import Bridge
 from mlrun.tasks.lightning.checkpoints import Store, tensors_of
+from mlrun.tasks.lightning.logger import RunLogger
 from mlrun.tasks.lightning.loops import Stock, after_setup, around
 from mlrun.tasks.lightning.project import Project, keep_dtypes
-from mlrun.tasks.lightning.records import Records
 from mlrun.tasks.lightning.strategy import strategy_for
 from mlrun.tasks.lightning.watching import watch_objects
 from mlrun.tasks.task import Unsupported
@@ -40,11 +40,11 @@ class LightningSession(Session):
     def fit(self, loop: Stepping) -> None:
         if not isinstance(loop, Loop):
             raise InputError("A LightningModule trains one run at a time. Set sweep.stack=false.")
-        self._loop, project, records = loop, self._project, self._records()
-        bridge = with_mixin(Bridge, project.lightning.Callback)(project, loop, records, self._store)
+        self._loop, project, logger = loop, self._project, self._logger()
+        bridge = with_mixin(Bridge, project.lightning.Callback)(project, loop, logger, self._store)
         if not bridge.going:
             return
-        with self._trainer(loop.settings.trainer, records, bridge) as trainer:
+        with self._trainer(loop.settings.trainer, logger, bridge) as trainer:
             bridge.attach(trainer, self._device)
             if self._engine.compile:
                 _compile_parts(project.module)
@@ -57,12 +57,12 @@ class LightningSession(Session):
 
     def evaluate(self, split: str) -> dict[str, float]:
         """What the module logs over its `val` or `test` loader."""
-        project, records, part = self._project, self._records(), self._store.rank_state()
+        project, logger, part = self._project, self._logger(), self._store.rank_state()
         trained = part["now"]["objects"] if part else None
         ending = self._ending or (None if self._loop else self._store.ending(from_disk=True))
         if self._trained:  # as a new process would find it
             self._trained.restore(trained, self._device, only="model")
-        with self._trainer(TrainerSettings(epochs=1), records) as trainer, warnings.catch_warnings():
+        with self._trainer(TrainerSettings(epochs=1), logger) as trainer, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # `eval` leaves callbacks out
 
             def loading(load: Stock) -> None:
@@ -78,7 +78,7 @@ class LightningSession(Session):
             reseed(self._device, project.seed, "setup")
             run = trainer.test if split == "test" else trainer.validate
             run(project.module, datamodule=project.datamodule, ckpt_path=self._store.offer(), verbose=False)
-        return records.pending.get(split, {})
+        return logger.pending.get(split, {})
 
     def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
         raise Unsupported("A LightningModule computes its losses itself, in its steps.")
@@ -101,25 +101,25 @@ class LightningSession(Session):
         if self._loop and self._loop.interrupted:
             raise ScoringInterrupted
 
-    def _records(self) -> Any:
-        return with_mixin(Records, self._project.lightning.loggers.Logger)(
+    def _logger(self) -> Any:
+        return with_mixin(RunLogger, self._project.lightning.loggers.Logger)(
             self._project.lightning, self._project.folder
         )
 
     @contextlib.contextmanager
-    def _trainer(self, settings: TrainerSettings, records: Any, *first: Any) -> Iterator[Any]:
+    def _trainer(self, settings: TrainerSettings, logger: Any, *first: Any) -> Iterator[Any]:
         pl, engine = self._project.lightning, self._engine
         callbacks = [*first, *make_callbacks(engine)]
         arguments = self._project.trainer_arguments(engine, settings)
         arguments |= strategy_for(pl, engine, self._device, self._project.seed)
-        arguments |= {"logger": records, "callbacks": callbacks, "plugins": [self._store.io]}
+        arguments |= {"logger": logger, "callbacks": callbacks, "plugins": [self._store.io]}
         # The switch allows the user's ModelCheckpoint, but without one it adds Lightning's own.
         arguments["enable_checkpointing"] = any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks)
         # On a resume, the sanity check would disturb what callbacks have restored.
         if self._store.has_checkpoint:
             arguments["num_sanity_val_steps"] = 0
         with open_trainer(pl, engine, **arguments) as trainer:
-            records.trainer = trainer
+            logger.trainer = trainer
             keep_dtypes(trainer)
             yield trainer
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mlrun.checks.progress import quietly
 from mlrun.data.source import Microbatch
 from mlrun.engines.torch.arrays import convert_module, load_weights, to_numpy, to_torch
 from mlrun.engines.torch.packing import unpack
@@ -60,11 +61,9 @@ class TorchPredictor(Predictor):
     def to_onnx(self) -> Any:
         self._module.place(torch.device("cpu"))
         x, rows = self.random_inputs(_EXPORTED_ROWS), torch.export.Dim("batch")
-        outputs, logger = list(self.outputs(x)), logging.getLogger("torch.onnx")
-        level = logger.level
-        logger.setLevel(logging.ERROR)
+        outputs = list(self.outputs(x))
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), quietly("torch.onnx"):
                 program = torch.onnx.export(
                     _Exported(self._module, list(x), self.batch(x).arrays).eval(),
                     ([torch.from_numpy(array) for array in x.values()],),
@@ -79,8 +78,6 @@ class TorchPredictor(Predictor):
             raise InputError(
                 f"torch cannot export this model as ONNX: {cause} Export its weights as .safetensors."
             ) from error
-        finally:
-            logger.setLevel(level)
         assert program is not None
         return program.model_proto
 

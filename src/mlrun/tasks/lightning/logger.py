@@ -35,7 +35,7 @@ class _WriterOnDemand:
             self._writer.close()
 
 
-class Records:
+class RunLogger:
     """Holds what is logged until a step is over, so that each split has one record for it."""
 
     name, version = "mlrun", ""
