@@ -2,7 +2,9 @@ import json
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from mlrun.cli.app import app
 from support import command, launch
 
 # A metric is the user's code that runs at every epoch, so it is where a test can slow a run down or break it.
@@ -41,9 +43,13 @@ def lab(project):
 
 @pytest.fixture
 def ask():
-    """Runs a command with --json, and checks its exit status."""
+    """Runs a command with --json, and checks its exit status. One that trains nothing runs in this process."""
 
     def asked(*arguments, status=0, **options):
+        if arguments[0] in ("ls", "show", "cancel") and not options:
+            result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+            assert result.exit_code == status, result.output
+            return json.loads(result.stdout)
         done = command(*arguments, "--json", **options)
         assert done.returncode == status, done.stderr
         assert "Traceback" not in done.stderr, done.stderr
