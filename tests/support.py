@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-from mlrun.training.loop import Loop
+from mlrun.training.step_loop import StepLoop
 
 COMMAND = [sys.executable, "-m", "mlrun"]
 ENGINES = {
@@ -31,7 +31,7 @@ def on_engines(*quick):
 @contextlib.contextmanager
 def after_step(step, action):
     """Calls `action` once, in a run of this process that has just taken the step."""
-    after_steps, waiting = Loop.after_steps, [action]
+    after_steps, waiting = StepLoop.after_steps, [action]
 
     def watched(loop, *arguments):
         after_steps(loop, *arguments)
@@ -39,7 +39,7 @@ def after_step(step, action):
             waiting.pop()()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Loop, "after_steps", watched)
+        patch.setattr(StepLoop, "after_steps", watched)
         yield
 
 
