@@ -106,7 +106,7 @@ class Reader:
         for kind, (generator, state_of, _) in GENERATORS.items():
             if isinstance(value, generator) and not isinstance(value, random.SystemRandom):
                 state = state_of(value)
-                on_cpu = kind != "torch" or value.device.type == "cpu"
+                on_cpu = not isinstance(value, torch.Generator) or value.device.type == "cpu"
                 return Node("generator", [kind, on_cpu], stamp=repr(_listed(state)), value=state)
         return self._object(value, place)
 
@@ -288,9 +288,9 @@ def _other(value: Any, content: Any = None) -> Node:
 
 def checksum(array: Any) -> int:
     if not torch.is_tensor(array):
-        return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     flat = array.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    return zlib.crc32(flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy())
+    return zlib.crc32(flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data)
 
 
 def _is_key(value: Any) -> bool:

@@ -101,7 +101,7 @@ class Writer:
                 current.clear()
                 current.extend(items)
                 return current
-        kind = type(current) if old and old.detail == node.detail else named(name) or tuple
+        kind: Any = type(current) if old and old.detail == node.detail else named(name) or tuple
         if issubclass(kind, collections.deque):
             return kind(items, maxlen)
         return kind._make(items) if hasattr(kind, "_make") else kind(items)

@@ -90,7 +90,7 @@ def _may_reenter(loss: torch.Tensor, parameter_count: int) -> bool:
     DDP cannot see the parameters that such a pass reaches, so it must reduce after it.
     """
     nodes = list(_graph_of(loss))
-    custom = [node.name() for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)]
+    custom = [type(node).__name__ for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)]
     hides_parameters = sum(hasattr(node, "variable") for node in nodes) < parameter_count
     return any(hides_parameters or "Checkpoint" in name for name in custom)
 

@@ -93,5 +93,5 @@ def unpack(state: State, only: str | None = None) -> Any:
             return _MAPPINGS.get(detail[0], dict)({decode(key): decode(item) for key, item in content})
         return Path(content) if kind == "path" else _SEQUENCES[kind](map(decode, content))
 
-    tree = json.loads(state[_TREE].tobytes()) if _TREE in state else ["mapping", [], "dict"]
+    tree: Any = json.loads(state[_TREE].tobytes()) if _TREE in state else ["mapping", [], "dict"]
     return decode(tree if only is None else dict(tree[1]).get(only))
