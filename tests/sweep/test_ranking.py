@@ -6,8 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import mlrun
 from mlrun.errors import InputError
-from mlrun.runs.run import read_run
+from mlrun.reporting.comparable import hidden_differences, rankings
+from mlrun.reporting.entries import gather
+from mlrun.runs.run import read_run, set_status
 from mlrun.sweep import driver
 from mlrun.sweep.local.machine import divide, find_gpus
 from mlrun.sweep.planning import make_plan
@@ -37,6 +40,10 @@ def build_lazily():
 
 def scaled(output, y, scale=1.0):
     return scale * output.sum()
+
+def line(scale=1.0, shift=0.0):
+    x = np.linspace(-1, 1, 40)[:, None]
+    return {"train": (x[::2] + shift, scale * x[::2]), "val": (x[1::2] + shift, scale * x[1::2])}
 
 def rows():
     return {"train": (np.eye(2), np.arange(2))}
@@ -99,6 +106,10 @@ def test_huber_deltas_are_ranked_by_their_error_and_not_by_their_losses(ask):
         ("data=table data.path=a.csv data.target=y,u trainer.monitor=val/r2", None),
         ("data=table data.target=y data.path=a.csv,b.csv trainer.monitor=val/loss", None),
         ("data.val_fraction=0 seed=0,1", None),
+        ("trainer.batch_size=8,16", None),
+        ("trainer.max_val_batches=2 optimizer.lr=0.1,0.2", None),
+        (f"{TABLE} data.positive=p,q", None),
+        (f"{TABLE} data.positive=p,q loss.label_smoothing=0,0.1 metrics=[f1,accuracy]", "val/accuracy"),
         ("data.val_fraction=0 optimizer.lr=0.1,0.2 trainer.monitor=train/loss", None),
     ],
 )
@@ -118,6 +129,10 @@ def test_trials_get_a_monitor_that_they_share(arguments, monitor):
         (f"{TABLE} data.weight=null,u", "data.weight differs"),
         (f"{TABLE} data.group_by=null,u", "different rows"),
         ("data=table data.target=y data.path=a.csv,b.csv", "different rows"),
+        ("data.val_fraction=0.1,0.5", "data.val_fraction differs.*different rows"),
+        ("trainer.max_val_batches=1,null", "max_val_batches differs.*different rows"),
+        ("trainer.max_val_batches=2 trainer.batch_size=8,16", "batch_size differs.*different rows"),
+        (f"{TABLE} data.positive=p,q trainer.monitor=val/f1", "different classes"),
         ("data=text model=gpt data.unit=bytes,chars", "data.unit differs"),
         ("data.val_fraction=0 optimizer.lr=0.1,0.2", "memorises"),
         ("data.val_fraction=0.2,0 engine=torch launcher=slurm", "memorises"),
@@ -127,6 +142,23 @@ def test_a_sweep_with_no_shared_measure_is_refused(arguments, message):
     with pytest.raises(InputError, match=message):
         driver.start_sweep(*make_plan(None, arguments.split()), "", driver.SweepObserver())
     assert not Path("runs").exists()
+
+
+def test_own_data_whose_argument_shrinks_the_targets_does_not_win_by_that(ask):
+    cases = "sweep.cases=[{data.scale: 1.0}, {data.scale: 0.01}, {data.shift: 0.5}]"
+    sweep = ask("sweep", "data._target_=own.line", cases, "trainer.epochs=1", "launcher.workers=1", status=1)
+    assert [trial["status"] for trial in sweep["trials"]] == ["completed", "failed", "completed"]
+    assert "validation targets are not those of t0000" in sweep["trials"][1]["error"]
+    set_status(Path(sweep["trials"][0]["dir"]), "completed", notes=["Mind this."])
+    assert "t0000: Mind this." in ask("show", "latest")["notes"]
+
+
+def test_compare_ranks_runs_apart_that_score_different_validation_rows(ask):
+    quick = ["trainer.epochs=1", "trainer.batch_size=100", "model.hidden=[4]"]
+    for limit in ("1", "null"):
+        mlrun.train("digits_mlp", [*quick, f"trainer.max_val_batches={limit}"])
+    entries = gather([], Path("runs"))
+    assert len(rankings(entries, hidden_differences(entries))) == 2
 
 
 def test_own_data_without_validation_has_no_winner(ask):

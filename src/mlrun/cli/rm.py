@@ -11,6 +11,7 @@ from mlrun.cli.completion import run_names
 from mlrun.cli.terminal import print_json, reporting, say, short_path
 from mlrun.errors import InputError
 from mlrun.launchers.submissions import job_home, submission_path
+from mlrun.outputs.overwriting import require_unused
 from mlrun.reporting.removal import remove, size_of
 from mlrun.sweep.removable import removable
 
@@ -24,6 +25,7 @@ def rm(
     """Delete runs or sweeps, after asking. A live one is refused."""
     with reporting(as_json):
         folders = dict(removable(reference, runs_dir) for reference in runs)
+        require_unused(list(folders), runs_dir)
         for folder, state in folders.items():
             say(f"{short_path(folder)}  {state}, {size_of(folder) / 1e6:,.1f} MB")
         if not yes and not _agrees(len(folders)):

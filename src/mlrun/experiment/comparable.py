@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 _TARGETS = ("data.target", "data.task", "data.weight", "data.unit", "loss.ignore_index")
 _ROWS = (
     "data.name", "data._target_", "data.path", "data.root", "data.sheet", "data.val_path", "data.group_by",
-    "data.time_by", "data.rules",
+    "data.time_by", "data.rules", "data.val_fraction", "data.folds",
 )  # fmt: skip
+# With the first set, their product is how many validation rows are scored.
+VALIDATION_LIMIT = ("trainer.max_val_batches", "trainer.batch_size")
 _TRAINING_ROWS = ("data.path", "data.root")
 # Where a model computes its own loss: its class, and the usual names of the arguments that shape that loss.
 _LOSS_ARGUMENT = re.compile(
@@ -39,7 +41,9 @@ def differences(configs: Sequence[Mapping[str, Any]], model_has_loss: bool = Fal
         # The rows are the same, but a table's loss is in units of its training targets' spread.
         tables = any(config.get("data.name") == "table" for config in configs)
         loss += [key for key in rows if key in _TRAINING_ROWS and tables]
-        rows = [key for key in rows if key not in _TRAINING_ROWS]
+        rows = [key for key in rows if key not in (*_TRAINING_ROWS, "data.val_fraction")]
+    if any(config.get("trainer.max_val_batches") for config in configs):
+        rows += [key for key in varied if key in VALIDATION_LIMIT]
     own_loss = [key for key in varied if model_has_loss and key.startswith("model.") and _LOSS_ARGUMENT.search(key)]
     return Differences(loss, own_loss, [key for key in varied if key in _TARGETS], rows)
 

@@ -5,7 +5,7 @@ import csv
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,22 @@ def require_safe_output(
         if not real.stat().st_size or is_result(real):
             return
     raise InputError(f"--out: {out} is no earlier result of this kind, and would be lost. Remove it, or name another.")
+
+
+def require_unused(folders: Sequence[Path], runs_dir: Path) -> None:
+    """Refuses to remove run folders that hold the data or the starting weights of a run that stays."""
+    from mlrun.config.interpolation import leaves
+
+    going = [Path(os.path.realpath(folder)) for folder in folders if not folder.is_symlink()]
+    for run in _runs_around([], [runs_dir, *(folder.parent for folder in folders)]):
+        if run.dir.resolve() in going:
+            continue
+        for key, value in leaves(_settings_of(run)):
+            if not isinstance(value, str) or "\0" in value or not (_READ.match(key) or key.startswith("weights.")):
+                continue
+            path = Path(os.path.realpath(_expanded(value)))
+            if "/" in _expanded(value) and any(map(path.is_relative_to, going)) and os.path.exists(path):
+                raise InputError(f"{path} is an input of {run.id}, and would be lost. Move it, or remove that run too.")
 
 
 def owning_run(path: Path) -> Path | None:
@@ -110,7 +126,7 @@ def _names(text: str, file: Path, roots: list[Path], run: Run) -> bool:
     """Whether a setting's text is the file's path, a glob that matches it, or a folder that held it at the launch."""
     if "\0" in text:
         return False
-    text = os.path.expanduser(_VARIABLE.sub(lambda match: os.environ.get(match[1], match[0]), text))
+    text = _expanded(text)
     paths = [root / text for root in roots]
     if any(_same(file, path) or fnmatchcase(str(file), os.path.normpath(path)) for path in paths):
         return True
@@ -120,6 +136,10 @@ def _names(text: str, file: Path, roots: list[Path], run: Run) -> bool:
     project = [Path(os.path.realpath(each)) for each in (run.dir, roots[0])]
     folders = [folder for folder in file.parents if not any(each.is_relative_to(folder) for each in project)]
     return _modified(file) < run.record.created and any(_same(each, path) for each in folders for path in paths)
+
+
+def _expanded(text: str) -> str:
+    return os.path.expanduser(_VARIABLE.sub(lambda match: os.environ.get(match[1], match[0]), text))
 
 
 def _same(one: Path, other: Path) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from mlrun.experiment.comparable import differences
+from mlrun.experiment.comparable import VALIDATION_LIMIT, differences
 from mlrun.files import read_regular
 from mlrun.reporting.entries import Entry
 from mlrun.tasks.kinds import Kind, recorded_kind
@@ -49,7 +49,8 @@ def rankings(entries: Sequence[Entry], hidden: Hidden) -> list[Ranking]:
         rows = {key: config[key] for key in deciding.rows if key in config and key != "data.root"}
         if "data.val_path" in rows:
             rows.pop("data.path", None)
-        rows = splits.setdefault(entry.record.fingerprint, rows)
+        limit = {key: rows.pop(key) for key in VALIDATION_LIMIT if key in rows}
+        rows = splits.setdefault(entry.record.fingerprint, rows) | limit
         targets = {key: config.get(key) for key in (*deciding.targets, "data.positive")}
         return json.dumps([entry.record.data, rows, targets, hidden[entry.run.dir].get(DATA)], sort_keys=True)
 

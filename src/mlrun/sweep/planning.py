@@ -214,7 +214,8 @@ def corner_configs(plan: Plan) -> list[Config]:
 
 
 def _scoring(config: Config) -> str:
-    return repr((config.loss, config.data, config.model, config.metrics))
+    limit = config.trainer.max_val_batches and (config.trainer.max_val_batches, config.trainer.batch_size)
+    return repr((config.loss, config.data, config.model, config.metrics, limit))
 
 
 def _freeze(plan: Plan, point: Point, number: int, conf: str | None, fixed: list[Override]) -> None:

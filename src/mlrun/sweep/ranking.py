@@ -22,6 +22,7 @@ from mlrun.training.losses import FromModel
 
 log = logging.getLogger(__name__)
 
+_OF_ONE_CLASS = ("f1", "precision", "recall", "average_precision")
 _FIRST_METRIC = {"classification": "accuracy", "regression": "mae", "text": "perplexity"}
 
 
@@ -37,11 +38,16 @@ def shared_monitor(configs: Sequence[Config]) -> str | None:
             "differs between trials, and changes what every score measures. Start a sweep for each value, or name a "
             "metric that you hold to be comparable, as in trainer.monitor=val/r2.",
         )
+    if asked and asked.partition("/")[2] in _OF_ONE_CLASS and _varies_positive(configs):
+        raise SettingError(
+            "data.positive",
+            f"differs between trials, so their {asked} is of different classes. Start a sweep for each class.",
+        )
     if found.rows and asked is None:
         raise SettingError(
             found.rows[0],
-            "differs between trials, so they would be ranked on different rows. Give all one data.val_path, or rank "
-            "them as they are with trainer.monitor=val/loss.",
+            "differs between trials, so they would be ranked on different rows. Give all the same validation "
+            "rows, as with data.val_path, or rank them as they are with trainer.monitor=val/loss.",
         )
     if asked is None and (moving := _moving_the_split(configs)):
         raise SettingError(
@@ -112,6 +118,10 @@ def _moving_the_split(configs: Sequence[Config]) -> str | None:
     return None
 
 
+def _varies_positive(configs: Sequence[Config]) -> bool:
+    return len({repr(each.tree()["data"].get("positive")) for each in configs}) > 1
+
+
 def _computes_loss(config: Config) -> bool:
     kind = kind_of(config)
     return kind is not None and kind.computes_loss
@@ -129,7 +139,8 @@ def _shared_metric(configs: Sequence[Config]) -> str | None:
     if len(listed) < len(configs):
         listed.append((_FIRST_METRIC.get(_task(configs) or ""),))
     shared = (name for name in listed[0] if isinstance(name, str) and all(name in each for each in listed))
-    return next((name for name in shared if METRICS[name].mode), None)
+    unshared = _OF_ONE_CLASS if _varies_positive(configs) else ()
+    return next((name for name in shared if METRICS[name].mode and name not in unshared), None)
 
 
 def _task(configs: Sequence[Config]) -> str | None:

@@ -15,10 +15,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from typing_extensions import TypedDict
 
 from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import importing_from
+from mlrun.data.dataset import Dataset, Split
+from mlrun.data.keys import Key
+from mlrun.data.user_datasets import SampleSplit
 from mlrun.errors import InputError
 from mlrun.files import create_json, read_regular, write_json
 from mlrun.launchers.preflight import quietly
@@ -34,6 +38,7 @@ from mlrun.tasks.kinds import recorded_kind
 from mlrun.tasks.loading import load_data
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.task import Task
+from mlrun.training.scores import is_target
 
 _STAMPED_ENTRIES = 1000  # of a folder
 _IF_MOVED = "If the data has only moved, resume the sweep with its new place, as in data.path=FILE."
@@ -60,6 +65,7 @@ class SameData:
         ours = _Seen(trial=number, fingerprint=task.fingerprint, tier=task.tier, stamp=stamp)
         if (first := self._remember(config, ours))["fingerprint"] != ours["fingerprint"]:
             raise _changed(first, config)
+        self._require_same_targets(number, config, task)
         return task
 
     def check_on_resume(self, roots: list[Path]) -> None:
@@ -83,6 +89,23 @@ class SameData:
                     self._require_unchanged(seen)
         for config, seen in found:  # for data that has moved, and for a sweep that has no records
             self._remember(config, seen)
+
+    def _require_same_targets(self, number: int, config: Config, task: Task) -> None:
+        """An argument of the user's data may change what is validated, which only loading it shows."""
+        plan, data = self._state.plan, task.data
+        is_users_choice = config.trainer.monitor and not plan.monitor
+        if not plan.needs_validation or is_users_choice or not isinstance(config.data, Target):
+            return
+        if isinstance(data, Dataset) and "val" in data.splits:
+            # Seeds and folds may draw other rows, so each is compared with its like.
+            path, targets = self._path(("val", number % plan.repeats)), _targets_digest(data.splits["val"])
+            create_json(path, _Seen(trial=number, fingerprint=targets, tier=task.tier, stamp=""))
+            if (first := _read(path)) and first["fingerprint"] != targets:
+                raise InputError(
+                    f"Its validation targets are not those of {trial_name(first['trial'])}, so their scores are not "
+                    "comparable. Give all trials the same ones, or start a sweep whose trainer.monitor names a score "
+                    "that you hold to be comparable, such as val/r2."
+                )
 
     def _require_unchanged(self, seen: _Seen) -> None:
         config, folder = self._config(seen["trial"]), self._state.trial_folder(seen["trial"])
@@ -137,6 +160,17 @@ def _source(config: Config) -> str:
 def _has_rows(config: Config) -> bool:
     """False for rollouts, and for data that is told its run's folder and so is that run's own."""
     return has_rows(config) and "${run:dir}" not in str(config.tree()["data"])
+
+
+def _targets_digest(split: Split) -> str:
+    """Of the length and a spread of rows: few where each may be slow to load."""
+    rows = np.linspace(0, len(split) - 1, min(len(split), 16 if isinstance(split, SampleSplit) else 512), dtype=int)
+    digest = hashlib.sha256(str(len(split)).encode())
+    for row in rows[:, None]:
+        for name, array in split.take(row, Key(0, "val", 0, 0)).items():
+            if is_target(name):
+                digest.update(array.astype(np.float32).tobytes())
+    return digest.hexdigest()
 
 
 def _read(path: Path) -> _Seen | None:

@@ -144,8 +144,10 @@ def show_sweep(sweep: Run, as_json: bool) -> None:
     queue = Queue()
     state = SweepState(sweep.dir).refresh(queue=queue)
     status = state.status(sweep)
+    begun = {trial_name(number): state.run(number) for number, each in enumerate(state.trials) if each.total_steps}
+    notes = [*sweep.record.notes, *notes_of(begun)]
     if as_json:
-        print_json({"notes": sweep.record.notes} | document(state, status, queue))
+        print_json({"notes": notes} | document(state, status, queue))
         return
     facts = {
         "sweep": short_path(sweep.dir),
@@ -154,8 +156,7 @@ def show_sweep(sweep: Run, as_json: bool) -> None:
         "command": sweep.record.command,
     }
     say_facts(facts | next_steps(state, status), results)
-    begun = {trial_name(number): state.run(number) for number, each in enumerate(state.trials) if each.total_steps}
-    for note in (*sweep.record.notes, *notes_of(begun)):
+    for note in notes:
         results.print(plain(f"Note: {note}", "yellow"), soft_wrap=True)
     results.line()
     print_table(trials_table(state, range(state.plan.trials)))
