@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from mlrun.errors import RunError, explain
 from mlrun.experiment.execute import Observer, Recorder, conclude, finishing, listeners, starting_state
@@ -16,6 +16,7 @@ from mlrun.tasks.task import Task
 from mlrun.training.loop import Divergence
 from mlrun.training.stack import Stack, slot_of, stack_states
 from mlrun.training.stackable import stack_programs
+from mlrun.training.step_loop import StepLoop
 
 # A small trial's epoch takes less time than writing its checkpoint. Saving changes no number.
 WRITE_EVERY_SECONDS = 5
@@ -65,7 +66,7 @@ class StackedTrial:
         with contextlib.ExitStack() as exits:
             self._recorder = _BufferedRecorder(writer, trainer.keep_checkpoints, checkpoint, interval)
             exits.callback(self._recorder.close)
-            self.loop = task.start_loop(self._recorder, checkpoint)
+            self.loop = cast(StepLoop, task.start_loop(self._recorder, checkpoint))
             writer.on_stop = self.loop.request_stop
             if checkpoint is None:
                 self.loop.save(self.state)
