@@ -11,6 +11,7 @@ from typing import Any
 from mlrun.config.interpolation import is_deferred, leaves
 from mlrun.config.schema import Config, Target
 from mlrun.data.dataset import DataRequest, Dataset
+from mlrun.files import read_regular
 from mlrun.models.builtin import CNN, MLP, ResNet
 from mlrun.nn.losses import IGNORE_INDEX
 from mlrun.settings import SettingError
@@ -93,7 +94,7 @@ def _request(config: Config, begun: Path | None) -> DataRequest:
 
 def _recorded_classes(folder: Path) -> list[Any]:
     try:
-        return list(json.loads((folder / "data.json").read_bytes())["classes"])
+        return list(json.loads(read_regular(folder / "data.json"))["classes"])
     except (OSError, ValueError, KeyError, TypeError, RecursionError):  # a resume writes a damaged one again
         return []
 
