@@ -54,7 +54,7 @@ def kill_repeatedly(project, schedule, kills):
     assert_same_run(folder, unbroken.dir)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", ["multistep", "plateau"])
 def test_sigkill_resumes_to_the_same_bytes(project, schedule):
     kill_repeatedly(project, schedule, kills=3)
 

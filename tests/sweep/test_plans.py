@@ -1,6 +1,7 @@
 """Spaces, plans, and what is refused before any trial starts."""
 
 import dataclasses
+import json
 import math
 import statistics
 from concurrent.futures import ThreadPoolExecutor
@@ -97,6 +98,32 @@ sweep:
         assert type(settings["optimizer.lr"]) is float
         typed = [f"{key}={'conf/' * (key == 'data.path')}{value}" for key, value in settings.items()]
         assert config == load_config("conf/s.yaml", [*typed, "model.dropout=0.1", "~sweep"])[0]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"points": 0},
+        {"points": 10**6},
+        {"sampler": "other"},
+        {"launcher": {}},
+        {"layout": {"devices": None}},
+        {"search": {}},
+        {"code": {"roots": 1}},
+        {"compositions": {"[]": {}}},
+        {"axes": [{"key": "a", "kind": "choice", "values": []}]},
+        {"axes": [{"key": "a", "kind": "range", "values": [0, 1, "3"]}]},
+        {"repeated": [{"key": "seed", "kind": "interval", "values": [0.0, 1.0]}]},
+    ],
+    ids=str,
+)
+def test_a_damaged_plan_is_named(project, damage):
+    plan = plan_of("seed=0,1")
+    Path("plan.json").write_bytes(plan.encode())
+    assert read_plan(project).encode() == plan.encode()
+    Path("plan.json").write_text(json.dumps(json.loads(plan.encode()) | damage))
+    with pytest.raises(InputError, match=r"plan\.json is missing or damaged"):
+        read_plan(project)
 
 
 def test_random_points_follow_their_spaces_and_more_keep_the_first(project):
