@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 import mlrun
+from engines.torch.conftest import CONFIGS
 from faults.harness import FOLDER, each_stage, faulted, interrupt, train
 from mlrun.runs.run import list_runs
 from support import assert_same_run, on_engines
-from torch_engine.conftest import CONFIGS
 
 
 def assert_tidy(folder):
@@ -65,7 +65,7 @@ def test_at_every_stage_of_extending_a_completed_run():
 @pytest.mark.long
 @pytest.mark.parametrize("tier", ["torch", "lightning"])
 def test_at_every_stage_of_a_run_of_the_users_torch_code(project, tier):
-    shutil.copytree(Path(__file__).parents[1] / "torch_engine/user_code", project, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "engines/torch/user_code", project, dirs_exist_ok=True)
     Path("own.yaml").write_text(CONFIGS[tier])
     settings = ["trainer.epochs=2", "trainer.checkpoint_every_steps=3", "run_id=a"]
     unbroken = mlrun.train("own.yaml", [*settings, "runs_dir=whole"])

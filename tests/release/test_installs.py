@@ -33,7 +33,7 @@ WITHOUT_TORCH = """
 WITH_EXTRAS = """
     autograd/test_primitives.py data/test_images.py inference/test_eval.py inference/test_export.py
     project/test_starting.py runs/test_trackers.py sweep/test_slurm.py::test_an_array_of_eight_gives_what_train_gives
-    torch_engine/test_lightning_stock.py torch_engine/test_lightning_tier.py
+    engines/torch/test_lightning_stock.py engines/torch/test_lightning_tier.py
 """.split()  # noqa: SIM905
 
 

@@ -163,7 +163,7 @@ class Crawling(Module):
 
 @pytest.mark.long
 def test_a_preempted_lightning_module_with_loader_workers_saves_and_resumes_exactly(lab, background):
-    shutil.copy(Path(__file__).parents[1] / "torch_engine/user_code/habits.py", lab)
+    shutil.copy(Path(__file__).parents[1] / "engines/torch/user_code/habits.py", lab)
     (lab / "crawling.py").write_text(CRAWLING)
     (lab / "c.yaml").write_text("model: {_target_: crawling.Crawling}\ntrainer: {epochs: 20, log_every_steps: 1}")
     unbroken = mlrun.train("c.yaml", ["engine.threads=1"])

@@ -10,8 +10,8 @@ from sklearn import metrics
 from torch.nn import functional
 
 import mlrun
+from engines.torch.runs import stopped_at
 from support import ENGINES, assert_same_run, command, history, saved
-from torch_engine.runs import stopped_at
 
 OWN = """
 import numpy as np

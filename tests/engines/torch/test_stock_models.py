@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import mlrun
+from engines.torch.test_plain_torch import weights_of
+from engines.torch.user_code import stock
 from support import command, history
-from torch_engine.test_plain_torch import weights_of
-from torch_engine.user_code import stock
 
 pytestmark = pytest.mark.usefixtures("user")
 

@@ -9,11 +9,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import mlrun
+from engines.torch.runs import stopped_at
+from engines.torch.user_code import plain
 from mlrun.engines.torch.arrays import to_torch
 from mlrun.runs.checkpoint import read_checkpoint
 from support import assert_same_run, history
-from torch_engine.runs import stopped_at
-from torch_engine.user_code import plain
 
 pytestmark = pytest.mark.usefixtures("user")
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import mlrun
+from engines.torch.runs import start, stopped_at
 from support import assert_same_run, history, saved
-from torch_engine.runs import start, stopped_at
 
 pytestmark = pytest.mark.usefixtures("user")
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import mlrun
+from engines.torch.runs import line_of, start, stopped_at
 from mlrun.config.schema import load_config
 from mlrun.config.user_code import importing_from
 from mlrun.tasks.assemble import assemble
 from support import assert_same_run, history, saved
-from torch_engine.runs import line_of, start, stopped_at
 
 pytestmark = pytest.mark.usefixtures("user")
 

@@ -11,9 +11,9 @@ import pytest
 import torch.distributed as dist
 
 import mlrun
+from engines.torch.runs import assert_close_runs, line_of, start, stopped_at
 from mlrun.runs.run import read_run
 from support import assert_same_run, history, launch, logged_step, saved, wait_until
-from torch_engine.runs import assert_close_runs, line_of, start, stopped_at
 
 pytestmark = pytest.mark.usefixtures("user")
 

@@ -8,9 +8,9 @@ import pytorch_lightning as pl
 import yaml
 
 import mlrun
+from engines.torch.runs import stopped_at
 from mlrun.config.user_code import importing_from
 from support import assert_same_run, history, saved
-from torch_engine.runs import stopped_at
 
 pytestmark = [pytest.mark.usefixtures("user"), pytest.mark.filterwarnings("ignore")]
 

@@ -5,9 +5,9 @@ import pytorch_lightning as pl
 import torch
 
 import mlrun
+from engines.torch.runs import start, stopped_at
 from mlrun.config.user_code import importing_from
 from support import assert_same_run, history
-from torch_engine.runs import start, stopped_at
 
 pytestmark = [pytest.mark.usefixtures("user"), pytest.mark.filterwarnings("ignore")]
 

@@ -8,7 +8,7 @@ from support import saved
 
 pytestmark = pytest.mark.usefixtures("project")
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 def train(name, *overrides):

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlrun
+from engines.torch.runs import assert_close_runs, line_of, start, stopped_at
 from mlrun import nn
 from mlrun.autograd import Tensor, concat, maximum, where
 from mlrun.autograd.primitives import PRIMITIVES
@@ -16,7 +17,6 @@ from mlrun.engines.numpy.plan import Plan
 from mlrun.engines.torch.lowering import KERNELS, Lowered
 from mlrun.tasks.assemble import assemble
 from mlrun.training.loop import NullLogger
-from torch_engine.runs import assert_close_runs, line_of, start, stopped_at
 
 pytestmark = pytest.mark.usefixtures("user")
 

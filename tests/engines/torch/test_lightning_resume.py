@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import mlrun
+from engines.torch.runs import start, stopped_at
 from mlrun.experiment.execute import Observer
 from mlrun.experiment.resume import resume_run
 from mlrun.runs.checkpoint import read_checkpoint
 from support import assert_same_run, saved
-from torch_engine.runs import start, stopped_at
 
 pytestmark = [pytest.mark.usefixtures("configs"), pytest.mark.filterwarnings("ignore")]
 

@@ -7,13 +7,13 @@ import pytorch_lightning as pl
 import torch
 
 import mlrun
+from engines.torch.runs import line_of, start, stopped_at
 from mlrun.config.schema import load_config
 from mlrun.config.user_code import importing_from
 from mlrun.experiment.execute import Observer
 from mlrun.experiment.start import dry_run
 from mlrun.tasks.lightning.logger import filed_as
 from support import assert_same_run, history, saved
-from torch_engine.runs import line_of, start, stopped_at
 
 pytestmark = pytest.mark.usefixtures("user")
 
