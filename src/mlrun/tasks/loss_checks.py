@@ -76,15 +76,16 @@ class LossProbe:
         self._pairs = [(row, row + 1) for row in range(0, self._batch.rows - 1, 2)]
 
     def counts_add_up(self) -> bool:
-        return all(
-            not abs(self._mean([a]).items + self._mean([b]).items - (both := self._mean([a, b]).items)) > 1e-3 * both
-            for a, b in self._pairs
-        )
+        """The margin allows for an epsilon that keeps a count above 0."""
+        counts = ((self._mean([a]).items + self._mean([b]).items, self._mean([a, b]).items) for a, b in self._pairs)
+        return not any(abs(apart - together) > 1e-3 * max(together, 1) for apart, together in counts)
 
     def check(self) -> Proportions | None:
         """Where the batch is cut, returns what the counts of later microbatches must keep to."""
         one, twice = self._mean([0]).parts, self._mean([0, 0]).parts
-        proportions = Proportions([not math.isclose(2 * a, b, rel_tol=1e-3) for a, b in zip(one, twice, strict=False)])
+        proportions = Proportions(
+            [not math.isclose(2 * a, b, rel_tol=1e-3, abs_tol=1e-3) for a, b in zip(one, twice, strict=False)]
+        )
         rows = range(self._batch.rows if len(one) > 1 else 0)
         faults = [
             *(proportions.fault(self._mean([row]).parts) for row in rows),
@@ -120,8 +121,8 @@ class LossProbe:
             return "is not one mean over the batch's labels"
         # A weighted mean lies between its parts, and the same weights then predict it for any other mixture.
         share = (both.value - second.value) / (first.value - second.value) if first.value != second.value else -1
-        doubled = (2 * share * first.value + (1 - share) * second.value) / (1 + share) if share > 0 else math.nan
-        if share < 1 and math.isclose(self._mean([a, a, b]).value, doubled, rel_tol=self._tolerance / 30):
+        doubled = (2 * share * first.value + (1 - share) * second.value) / (1 + share) if share >= 0 else math.nan
+        if share <= 1 + 1e-6 and math.isclose(self._mean([a, a, b]).value, doubled, rel_tol=self._tolerance / 30):
             return "is a mean over something other than rows"
         return _ACROSS
 

@@ -29,7 +29,7 @@ LOSSES = {
     "built-in weighted": ([f"loss.class_weights={plain.WEIGHTS}", "loss.label_smoothing=0.1"], plain.weighted),
     "per token": (["loss._target_=plain.per_token"], plain.mean),
     "stated": (["loss._target_=plain.stated"], lambda logits, y: plain.stated(logits, y)["loss"]),
-    **{name: ([f"loss._target_=plain.{name}"], getattr(plain, name)) for name in ("reciprocal", "not_nan")},
+    **{name: ([f"loss._target_=plain.{name}"], getattr(plain, name)) for name in ("clamped", "reciprocal", "not_nan")},
     **{
         f"{name} {where}": (overrides, getattr(plain, name))
         for name in ("weighted", "shifted", "masked", "selected")

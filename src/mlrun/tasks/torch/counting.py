@@ -20,6 +20,7 @@ _MEANS = (
 )
 _SUMS = (torch.sum, Tensor.sum)
 _DIVISIONS = (torch.div, torch.true_divide, Tensor.div, Tensor.__truediv__, Tensor.div_, Tensor.__itruediv__)
+_CLAMPS = (torch.clamp, torch.clip, torch.clamp_min, Tensor.clamp, Tensor.clip, Tensor.clamp_min)
 _PRODUCTS = (torch.mul, Tensor.mul, Tensor.__mul__)
 _RECIPROCALS = (torch.reciprocal, Tensor.reciprocal, Tensor.__rtruediv__)
 # Where a loss combines several numbers, the count of the highest kind stands for all.
@@ -40,6 +41,7 @@ class Counting(TorchFunctionMode):
         super().__init__()
         self._means = means
         self._scalars: list[_Scalar] = []
+        self._clamped: list[tuple[Tensor, Tensor]] = []
         self.predicted: Tensor | None = None  # the targets of the largest class loss
 
     def count_of(self, loss: Any) -> Any:
@@ -54,6 +56,8 @@ class Counting(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func in _CLASS_LOSSES:
             self._class_loss(result, *args, **(kwargs or {}))
+        elif func in _CLAMPS and not result.ndim and not result.requires_grad and args:
+            self._clamped.append((result, args[0]))
         elif isinstance(result, Tensor) and not result.ndim and args and result.is_floating_point():
             self._follow(result, func, args, kwargs or {})
         return result
@@ -75,7 +79,10 @@ class Counting(TorchFunctionMode):
         first = args[0]
         if self._means and func in _DIVISIONS and sources and sources[0].tensor is first and sources[0].kind == _SUM:
             if not (isinstance(args[1], Tensor) and args[1].requires_grad):
-                self._scalars.append(_Scalar(result, _RATIO, args[1], (args[1],)))
+                count = args[1]
+                for clamped, before in self._clamped:  # a mean over nothing counts for nothing
+                    count = before if clamped is args[1] else count
+                self._scalars.append(_Scalar(result, _RATIO, count, (count,)))
         elif self._means and func in _PRODUCTS and (count := self._reciprocal_in(sources)) is not None:
             self._scalars.append(_Scalar(result, _RATIO, count, (count,)))
         elif func in _RECIPROCALS and not first.requires_grad and (len(args) == 1 or args[1] == 1):

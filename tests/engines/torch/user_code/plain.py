@@ -129,6 +129,10 @@ def selected(logits, y):
     return functional.mse_loss(logits[y > 1][:, 0], y[y > 1].to(logits.dtype)) / 3
 
 
+def clamped(logits, y):
+    return ((logits[..., 0] - y).square() * (y > 1)).sum() / (y > 1).sum().clamp(min=1)
+
+
 def reciprocal(logits, y):
     return ((logits[..., 0] - y).square() * (y > 1)).sum() * (1 / (y > 1).sum().to(logits.dtype))
 
