@@ -25,7 +25,7 @@ PYTHONS = [each for each in os.environ.get("MLRUN_TEST_PYTHONS", "").split(os.pa
 TEST_TOOLS = ["pytest", "pytest-asyncio", "hypothesis", "openpyxl", "scikit-learn"]
 # Between them, these use each library of the base install and of the search extra.
 WITHOUT_TORCH = """
-    cli config formats graph numpy_engine autograd/test_backward.py autograd/test_tracing.py data/test_arrays.py
+    cli config formats graph engines/numpy autograd/test_backward.py autograd/test_tracing.py data/test_arrays.py
     data/test_table_columns.py data/test_table_files.py data/test_text.py inference/test_predict.py
     reporting/test_viewing.py runs/test_resume.py stochastic/test_bias.py sweep/test_plans.py sweep/test_local.py
     training/test_loop.py

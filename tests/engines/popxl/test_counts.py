@@ -6,11 +6,11 @@ import math
 import pytest
 
 import mlrun
+from engines.popxl.programs import Notebook, make_task, steps_of
+from engines.popxl.target import named
 from mlrun.engines.popxl import memory
 from mlrun.engines.popxl.engine import PopxlEngine
 from mlrun.engines.popxl.precision import mixed
-from popxl_engine.programs import Notebook, make_task, steps_of
-from popxl_engine.target import named
 
 DEEP = "model.hidden=[128,128,128,128,128,128,128,128]"
 

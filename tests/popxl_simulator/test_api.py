@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mlrun.engines.popxl import sim
-from popxl_sim.harness import modules, ops, popxl
+from popxl_simulator.harness import modules, ops, popxl
 
 LINES = [line for line in Path(__file__).with_name("popxl_api.txt").read_text().splitlines() if line[0] != "#"]
 REAL = dict(re.fullmatch(r"([\w.]+)(.*)", line).groups() for line in LINES if line[0] != "[")

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from popxl_sim.harness import PopartError, counters, normal, ops, popxl, stored
+from popxl_simulator.harness import PopartError, counters, normal, ops, popxl, stored
 
 
 def echo(shape=(3,), dtype=popxl.float32, transfers=1, replicas=1, loops=None):

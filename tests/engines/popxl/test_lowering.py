@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from autograd.test_primitives import CASES as PRIMITIVE_CASES
+from engines.popxl.target import NUMPY, engine
 from mlrun.autograd import Tensor
 from mlrun.autograd.primitives import PRIMITIVES
 from mlrun.autograd.tracing import trace
 from mlrun.data.source import Microbatch
 from mlrun.engines.popxl import sim
 from mlrun.graph import Graph, Program
-from popxl_engine.target import NUMPY, engine
 
 RNG = np.random.default_rng(0)
 TIED, IMAGES = RNG.integers(-1, 2, (3, 4)).astype(float), RNG.integers(0, 2, (2, 3, 7, 6)).astype(float)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import mlrun
+from engines.popxl.programs import make_task, steps_of
+from engines.popxl.target import NUMPY, distance, engine, named, overrides
 from mlrun.engines.popxl.precision import PRODUCTS, mixed
 from mlrun.training import loss_scale
-from popxl_engine.programs import make_task, steps_of
-from popxl_engine.target import NUMPY, distance, engine, named, overrides
 from support import assert_same_run, saved
 
 MIXED = {"precision": "16-mixed"}

@@ -5,6 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 
+from engines.popxl.programs import fit, make_task, steps_of
+from engines.popxl.target import NUMPY, distance, engine, named
 from mlrun import nn
 from mlrun.autograd import Tensor
 from mlrun.autograd.tracing import trace
@@ -17,8 +19,6 @@ from mlrun.tasks.portable.forward import Forward
 from mlrun.tasks.portable.tracing import traced_program
 from mlrun.training.engine import Step
 from mlrun.training.settings import TrainerSettings
-from popxl_engine.programs import fit, make_task, steps_of
-from popxl_engine.target import NUMPY, distance, engine, named
 
 LAYOUTS = [
     {"replicas": 1, "steps_per_call": 1},

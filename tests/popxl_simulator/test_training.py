@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from popxl_sim.harness import counters, popxl
-from popxl_sim.mlp_program import RATE, make_problem, train
+from popxl_simulator.harness import counters, popxl
+from popxl_simulator.mlp_program import RATE, make_problem, train
 
 
 @pytest.mark.parametrize(("replicas", "shard"), [(1, False), (4, False), (4, True), (8, True)])

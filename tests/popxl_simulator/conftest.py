@@ -1,7 +1,7 @@
 import pytest
 
 from mlrun.popxl_simulator.context import CONTEXT
-from popxl_sim.harness import popxl
+from popxl_simulator.harness import popxl
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from popxl_sim.harness import PopartError, evaluate, normal, ops, popxl
+from popxl_simulator.harness import PopartError, evaluate, normal, ops, popxl
 
 updates = ops.var_updates
 

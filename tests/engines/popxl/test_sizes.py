@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import mlrun
+from engines.popxl.programs import make_task
+from engines.popxl.target import engine, named
+from engines.popxl.test_parity import LAYOUTS, assert_same_fit
 from mlrun import nn
 from mlrun.autograd import Tensor
 from mlrun.autograd.tracing import trace
@@ -14,9 +17,6 @@ from mlrun.graph import Program
 from mlrun.optim.rules import SGD, Group
 from mlrun.optim.update import Update
 from mlrun.training.engine import Step
-from popxl_engine.programs import make_task
-from popxl_engine.target import engine, named
-from popxl_engine.test_parity import LAYOUTS, assert_same_fit
 
 
 class OwnLoss(nn.Module):
@@ -32,7 +32,7 @@ class OwnLoss(nn.Module):
 
 def own(project, model, loss, **trainer):
     (project / "own.yaml").write_text(
-        f"model: {{_target_: popxl_engine.test_sizes.{model}}}\nloss: {loss}\noptimizer: {{name: sgd, lr: 0.01}}\n"
+        f"model: {{_target_: engines.popxl.test_sizes.{model}}}\nloss: {loss}\noptimizer: {{name: sgd, lr: 0.01}}\n"
         f"trainer: {trainer}\n"
     )
     return "own.yaml"

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from popxl_sim.harness import PopartError, counters, evaluate, ops, popxl, with_gradients
+from popxl_simulator.harness import PopartError, counters, evaluate, ops, popxl, with_gradients
 
 
 def choose(first, x):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from popxl_sim.harness import PopartError, evaluate, ops, popxl, stored
+from popxl_simulator.harness import PopartError, evaluate, ops, popxl, stored
 
 
 def by_value(x):

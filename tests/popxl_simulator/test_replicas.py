@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from popxl_sim.harness import PopartError, counters, evaluate, fed, normal, ops, popxl, with_gradients
+from popxl_simulator.harness import PopartError, counters, evaluate, fed, normal, ops, popxl, with_gradients
 
 collectives = ops.collectives
 LAYOUTS = st.sampled_from([(stride, size) for stride in (1, 2, 4) for size in (1, 2, 4, 8) if stride * size <= 8])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from popxl_sim.harness import PopartError, evaluate, normal, ops, popxl, with_gradients
+from popxl_simulator.harness import PopartError, evaluate, normal, ops, popxl, with_gradients
 
 autodiff = popxl.transforms.autodiff
 X = np.array([1, -2, 3], np.float32)

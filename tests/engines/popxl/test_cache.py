@@ -2,8 +2,8 @@
 
 import pytest
 
-from popxl_engine.programs import make_task, steps_of
-from popxl_engine.target import NUMPY, distance, engine
+from engines.popxl.programs import make_task, steps_of
+from engines.popxl.target import NUMPY, distance, engine
 
 BASE = ["model.hidden=[9]", "model.dropout=0.1", "optimizer=sgd", "optimizer.groups=[{ndim: 1, lr_scale: 2}]"]
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from popxl_sim.harness import PopartError, evaluate, normal, ops, popxl, stored, with_gradients
+from popxl_simulator.harness import PopartError, evaluate, normal, ops, popxl, stored, with_gradients
 
 FLOATS = np.array([[1, 2, 3], [4, 5, 6]], np.float32)
 INTS = np.array([1, 2, 3], np.int32)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
-from popxl_sim.harness import evaluate, normal, ops, popxl, with_gradients
+from popxl_simulator.harness import evaluate, normal, ops, popxl, with_gradients
 
 
 def agree(ours, theirs, *arrays):

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import mlrun
-from popxl_engine.target import DEVICE, distance, named, overrides
+from engines.popxl.target import DEVICE, distance, named, overrides
 from support import assert_same_run, command, history, launch, logged_step, saved, wait_until
 
 EVERY_LAYOUT = [

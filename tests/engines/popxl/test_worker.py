@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import mlrun
+from engines.popxl.target import python38
 from mlrun.engines.popxl.channel import receive, send
-from popxl_engine.target import python38
 from support import assert_same_run, command, launch, logged_step, wait_until
 
 MOCK = """
