@@ -117,7 +117,7 @@ def _probed(forward: Forward, weights: State, batch: Microbatch) -> Arrays:
 
 def _fillable(forward: Forward, config: Config) -> tuple[str, ...]:
     """Filling saves tracing each size. Only of mlrun's own models and losses is it known that rows stay apart."""
-    if isinstance(config.model, Target) or isinstance(config.loss, Target):
+    if not type(config.model).__module__.startswith("mlrun.models.") or isinstance(config.loss, Target):
         return ()
     normalizes = any(isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d) for _, each in forward.model.named_modules())
     return ("val", "test") if normalizes else SPLITS
