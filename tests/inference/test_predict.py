@@ -112,7 +112,8 @@ def test_formulas_stay_text_in_csv_and_are_unchanged_elsewhere(plants, cli, proj
 
 def test_bad_input_is_refused_and_nothing_is_lost(plants, cli, project):
     plants()
-    (project / "p.csv").write_text("earlier")
+    cli("predict", "latest", "plants.csv", "--out", "p.csv")
+    earlier = (project / "p.csv").read_text()
     (project / "short.csv").write_text("height,soil\n1,clay\n")
     (project / "word.csv").write_text("height,mass,soil\n1,2,clay\n1,heavy,clay\n")
     for arguments, message in [
@@ -127,7 +128,7 @@ def test_bad_input_is_refused_and_nothing_is_lost(plants, cli, project):
         ([], "Name the file"),
     ]:
         assert message in cli("predict", "latest", *arguments, status=2).stderr
-    assert (project / "p.csv").read_text() == "earlier"
+    assert (project / "p.csv").read_text() == earlier
 
 
 def test_arrays_and_shipped_images(cli, project):
