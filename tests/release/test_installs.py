@@ -22,10 +22,11 @@ from release.building import ROOT, build, copy_project
 pytestmark = pytest.mark.long
 
 PYTHONS = [each for each in os.environ.get("MLRUN_TEST_PYTHONS", "").split(os.pathsep) if each]
-TEST_TOOLS = ["pytest", "pytest-asyncio", "hypothesis", "openpyxl", "scikit-learn"]
+TEST_TOOLS = ["pytest", "pytest-asyncio", "hypothesis", "hatchling", "openpyxl", "pandas", "scikit-learn"]
 # Between them, these use each library of the base install and of the search extra.
 WITHOUT_TORCH = """
-    cli config formats graph engines/numpy autograd/test_backward.py autograd/test_tracing.py data/test_arrays.py
+    cli config formats/test_format_1.py graph engines/numpy autograd/test_backward.py autograd/test_tracing.py
+    data/test_arrays.py
     data/test_table_columns.py data/test_table_files.py data/test_text.py inference/test_predict.py
     reporting/test_viewing.py runs/test_resume.py stochastic/test_bias.py sweep/test_plans.py sweep/test_local.py
     training/test_loop.py
@@ -33,7 +34,7 @@ WITHOUT_TORCH = """
 WITH_EXTRAS = """
     autograd/test_primitives.py data/test_images.py inference/test_eval.py inference/test_export.py
     project/test_starting.py runs/test_trackers.py sweep/test_slurm.py::test_an_array_of_eight_gives_what_train_gives
-    engines/torch/test_lightning_stock.py engines/torch/test_lightning_tier.py
+    formats/test_corrected.py engines/torch/test_lightning_stock.py engines/torch/test_lightning_tier.py
 """.split()  # noqa: SIM905
 
 

@@ -29,7 +29,8 @@ def find_copies(rows: np.ndarray, columns: Sequence[Column], by_chance: bool = T
         _mixed(hashes)
         if done in (4, 16, len(columns)) or not by_chance:  # most rows differ early, and need not be read further
             ordered = np.sort(hashes)
-            repeated = np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]])
+            # By sorting, since NumPy 2.0's table of values overflows on such large ones.
+            repeated = np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]], kind="sort")
             places, hashes = places[repeated], hashes[repeated]
             if not len(places):
                 return None
