@@ -20,8 +20,8 @@ class LazyArray:
     def read(self) -> np.ndarray:
         raise NotImplementedError
 
-    def rows(self, start: int, stop: int) -> np.ndarray:
-        return self.read()[start:stop]
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.read()[rows]
 
     @property
     def ndim(self) -> int:
@@ -66,5 +66,5 @@ class Shard:
 
 
 def in_memory(state: Mapping[str, Any]) -> Arrays:
-    """With every entry an array that later training leaves alone."""
-    return {name: np.array(each) if isinstance(each, LiveArray) else np.asarray(each) for name, each in state.items()}
+    """With every entry read."""
+    return {name: np.asarray(each) for name, each in state.items()}
