@@ -196,6 +196,11 @@ class Methods:
 
     __abs__ = abs
 
+    def sign(self) -> Tensor:
+        """-1, 0 or 1, as floats, with no gradient. NaN gives 0, as in torch."""
+        x = self.to_float()
+        return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
     def square(self) -> Tensor:
         return self * self
 

@@ -123,14 +123,13 @@ def as_tensor(value: Any) -> Tensor:
 
 def apply(primitive: Primitive, /, *inputs: Tensor, **attrs: Any) -> Tensor:
     """Runs a primitive, and records the call for backward and for the trace in progress."""
-    arrays = [each._data for each in inputs]
-    values, kept = primitive.run(arrays, attrs)
+    arrays, tracer = [each._data for each in inputs], TRACER.get()
+    values, kept = primitive.run(arrays, attrs) if tracer is None else tracer.run(primitive, inputs, attrs)
     out = Tensor.__new__(Tensor)
     out._data, out.grad = np.asarray(values), None
     varies = primitive.backward is not None and out.dtype.kind == "f" and any(each.requires_grad for each in inputs)
     out.requires_grad = varies and GRAD_ENABLED.get()
     out._call = Call(primitive, inputs, arrays, attrs, kept) if out.requires_grad else None
-    tracer = TRACER.get()
     if tracer is not None:
         tracer.record(primitive, inputs, attrs, out, detached=varies and not out.requires_grad)
     return out

@@ -35,6 +35,9 @@ class Tracer:
         self._traced[id(tensor)] = self._add("input", (), {"name": name}, tensor), tensor
         return tensor
 
+    def run(self, primitive: Primitive, inputs: Sequence[Tensor], attrs: Mapping[str, Any]) -> tuple[np.ndarray, Any]:
+        return primitive.run([each._data for each in inputs], attrs)
+
     def record(
         self, primitive: Primitive, inputs: Sequence[Tensor], attrs: Mapping[str, Any], out: Tensor, detached: bool
     ) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from mlrun.autograd import Tensor, maximum, where
 from mlrun.settings import Fraction, Index, NonNegative, Positive, SettingError
 
@@ -23,6 +25,7 @@ class Group:
     lr_scale: NonNegative | None = None
     weight_decay: NonNegative | None = None
     frozen: bool | None = None
+    optimizer: Any = None  # another Rule; in a config, also the section of a `_target_` that names one
 
     def __post_init__(self) -> None:
         if self.match is None and self.ndim is None:
@@ -31,26 +34,69 @@ class Group:
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
+    """An optimizer: its settings as fields, the state that it keeps, and the update of one parameter."""
+
     name: ClassVar[str]
     hints: ClassVar = {"learning_rate": "Did you mean 'lr'?"}
+    # The slot that holds the weights for validation, test, prediction and export, if those are not the trained ones.
+    evaluated: ClassVar[str | None] = None
     lr: NonNegative = 1e-3
     weight_decay: NonNegative = 0.0
     groups: tuple[Group, ...] = ()
 
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
+
     @property
     def slots(self) -> tuple[str, ...]:
-        """The state kept for each parameter. Every slot starts as zeros of the parameter's shape."""
-        raise NotImplementedError
+        """The names of the arrays that `init` makes, unless it is overridden."""
+        return ()
+
+    @property
+    def fallback(self) -> "Rule | None":
+        """Makes this a rule for hidden matrices only, by naming the rule for all other parameters."""
+        return None
+
+    def init(self, weight: np.ndarray) -> dict[str, np.ndarray]:
+        """One parameter's slots before its first update. They may have any shape, and take the weight's dtype."""
+        return {name: np.zeros(weight.shape, slot_dtype(weight)) for name in self.slots}
 
     def scalars(self, step: int) -> dict[str, float]:
         """What `apply` needs, besides lr and weight_decay, after `step` updates. The host works these out exactly."""
-        raise NotImplementedError
+        return {}
 
     def apply(self, weight: Tensor, grad: Tensor, slots: Slots, hyper: Hyper) -> tuple[Tensor, Slots]:
-        raise NotImplementedError
+        """The new weight, and the slots that change."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method apply(self, weight, grad, slots, hyper)")
 
     def with_momentum(self, momentum: float) -> Self:
+        """For a schedule that cycles it. A rule that has no momentum is unchanged."""
+        if not hasattr(self, "momentum"):
+            return self
         return dataclasses.replace(self, **{"momentum": momentum})  # type: ignore[arg-type]  # noqa: PIE804
+
+
+def is_half(array: np.ndarray) -> bool:
+    return array.dtype.itemsize == 2 and array.dtype.kind not in "iu"
+
+
+def slot_dtype(weight: np.ndarray) -> np.dtype:
+    """Running means of a half-precision weight are kept in float32, where small changes are not rounded away."""
+    return np.dtype(np.float32) if is_half(weight) else weight.dtype
+
+
+def initial_slots(rule: Rule, weight: np.ndarray) -> dict[str, np.ndarray]:
+    """Nothing of the right dtype is copied, so a slot may be the weight itself. Engines copy what they write to."""
+    dtype = slot_dtype(weight)
+    return {
+        name: slot if slot is weight and slot.dtype == dtype else np.asarray(slot, dtype)
+        for name, slot in rule.init(weight).items()
+    }
+
+
+def shrunk(weight: Tensor, hyper: Hyper) -> Tensor:
+    """The weight after decoupled decay, as in AdamW."""
+    return weight if hyper["weight_decay"] is None else weight * (1 - hyper["lr"] * hyper["weight_decay"])
 
 
 def _decayed(grad: Tensor, weight: Tensor, hyper: Hyper) -> Tensor:
@@ -128,10 +174,10 @@ class Adam(_Moments):
         return (*super().slots, "max_exp_avg_sq") if self.amsgrad else super().slots
 
     def apply(self, weight: Tensor, grad: Tensor, slots: Slots, hyper: Hyper) -> tuple[Tensor, Slots]:
-        if not self.decoupled:
+        if self.decoupled:
+            weight = shrunk(weight, hyper)
+        else:
             grad = _decayed(grad, weight, hyper)
-        elif hyper["weight_decay"] is not None:
-            weight = weight * (1 - hyper["lr"] * hyper["weight_decay"])
         new = self._moments(grad, slots, hyper)
         square = new["exp_avg_sq"]
         if self.amsgrad:

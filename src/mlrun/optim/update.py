@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from mlrun.autograd import Tensor, where
+from mlrun.autograd.shapes import ShapeTracer, stand_in
 from mlrun.autograd.tracing import Tracer, trace
 from mlrun.graph import Graph, State
 from mlrun.optim.gradients import clip_by_norm, clip_by_value, p_norms, squared_norm
-from mlrun.optim.rules import Group, Hyper, Rule
+from mlrun.optim.rules import Group, Hyper, Rule, initial_slots, is_half, slot_dtype
 from mlrun.settings import SettingError
 
 EMA = "optimizer/ema/"
@@ -57,18 +58,36 @@ class Update:
     # Whether parameters may miss updates. The Graph then takes `used` and `each/<scalar>`, with a value for each.
     uneven: bool = False
 
+    @functools.cached_property
+    def rules(self) -> dict[str, Rule]:
+        """Each rule, by what the names of its hyperparameters begin with: nothing for the run's own, then 1., 2., ..."""
+        distinct: list[Rule] = []
+        for rule in (self.rule, *map(self.rule_of, self.trained)):
+            distinct += [] if rule in distinct else [rule]
+        return {f"{number}." if number else "": rule for number, rule in enumerate(distinct)}
+
+    def rule_of(self, path: str) -> Rule:
+        return self.trained[path].optimizer or self.rule
+
+    def prefix_of(self, path: str) -> str:
+        return next(prefix for prefix, rule in self.rules.items() if rule == self.rule_of(path))
+
     def initial_state(self, weights: State) -> State:
-        """The weights, and every slot as it is before the first update."""
-        state = dict(weights)
-        for slot in self.rule.slots:
-            state |= {
-                f"optimizer/{slot}/{path}": np.zeros_like(_widened(weights[f"model/{path}"])) for path in self.trained
-            }
-        return state | {EMA + path: _widened(weights[f"model/{path}"]).copy() for path in self._averaged(weights)}
+        """The weights, and every slot as it is before the first update. No array is copied without need."""
+        by_slot: dict[str, State] = {}
+        for path in self.trained:
+            for slot, array in initial_slots(self.rule_of(path), weights[f"model/{path}"]).items():
+                by_slot.setdefault(slot, {})[self._state_name(slot, path)] = array
+        state = weights | {name: array for arrays in by_slot.values() for name, array in arrays.items()}
+        return state | {EMA + path: _widened(state[self._evaluated(path)]) for path in self._averaged(weights)}
 
     def hyperparameters(self, step: int, lr: float, momentum: float | None = None) -> dict[str, float]:
         """The scalar inputs of the update that follows `step` finished ones."""
-        values = self.rule_scalars(step, momentum) | {"lr": lr, "weight_decay": self.rule.weight_decay}
+        values = self.rule_scalars(step, momentum) | {"lr": lr}
+        for prefix, rule in self.rules.items():
+            values[f"{prefix}weight_decay"] = rule.weight_decay
+            if prefix:  # a ratio, so that whatever sets the rate moves all the rules
+                values[f"{prefix}lr_ratio"] = rule.lr / self.rule.lr if self.rule.lr else 1.0
         # The average starts from the first update's result, as torch's AveragedModel does.
         intake = self.ema_decay and (1 - self.ema_decay if step else 1.0)
         optional = {"clip_norm": self.clip_norm, "clip_value": self.clip_value, "ema_intake": intake}
@@ -76,17 +95,39 @@ class Update:
         return {f"hyper/{name}": value for name, value in values.items()}
 
     def rule_scalars(self, step: int, momentum: float | None = None) -> dict[str, float]:
-        rule = self.rule if momentum is None else self.rule.with_momentum(momentum)
-        if rule.slots != self.rule.slots:
-            raise ValueError("a cycled momentum needs its slot: build the Update from rule.with_momentum(...)")
-        return rule.scalars(step)
+        values = {}
+        for prefix, given in self.rules.items():
+            rule = given if momentum is None else given.with_momentum(momentum)
+            if rule is not given and rule.slots != given.slots:
+                raise ValueError("a cycled momentum needs its slot: build the Update from rule.with_momentum(...)")
+            values |= {prefix + name: value for name, value in rule.scalars(step).items()}
+        return values
 
     def graph(self, state: State, dtype: str) -> Graph:
-        # The rate is an input, so the trials of a sweep over rates and seeds have one Graph, which is traced once.
-        settings = dataclasses.replace(self.rule, lr=0.0), tuple(self.trained.items()), tuple(self.written)
+        """It reads only the shapes and dtypes of the State."""
+        # Rates are inputs, so the trials of a sweep over rates and seeds have one Graph, which is traced once.
+        # Each rule's number stands in for its rate, since two rules may differ in nothing else.
+        blank = {
+            prefix: dataclasses.replace(rule, lr=float(number), groups=())
+            for number, (prefix, rule) in enumerate(self.rules.items())
+        }
+        trained = tuple(
+            (path, dataclasses.replace(group, optimizer=blank[self.prefix_of(path)]) if group.optimizer else group)
+            for path, group in self.trained.items()
+        )
         arrays = tuple((name, *_working(array)) for name, array in state.items())
         options = self.clip_norm, self.clip_value, self.grad_norm, self.ema_decay, self.uneven
-        return _traced(*settings, options, arrays, dtype)
+        return _traced(blank[""], trained, tuple(self.written), options, arrays, dtype)
+
+    def _state_name(self, slot: str, path: str) -> str:
+        """Whatever is scored goes by one name, so that a checkpoint can be used without its rule."""
+        is_scored = slot == self.rule_of(path).evaluated and not self.ema_decay
+        return EMA + path if is_scored else f"optimizer/{slot}/{path}"
+
+    def _evaluated(self, path: str) -> str:
+        """The State name of what would be scored if there were no `ema_decay`."""
+        slot = self.rule_of(path).evaluated if path in self.trained else None
+        return self._state_name(slot, path) if slot else f"model/{path}"
 
     def _averaged(self, state: State) -> list[str]:
         changing = [*self.trained, *self.written] if self.ema_decay else []
@@ -126,9 +167,9 @@ class Update:
         }
         rest = {f"model/{path}": declare(f"written/model/{path}", state[f"model/{path}"]) for path in self.written}
         # An average follows a parameter also in a step that leaves it alone.
-        new = (kept if self.uneven else new) | rest
+        new = old | (kept if self.uneven else new) | rest
         for path in self._averaged(state):
-            rest[EMA + path] = old[EMA + path] + (new[f"model/{path}"] - old[EMA + path]) * hyper["ema_intake"]
+            rest[EMA + path] = old[EMA + path] + (new[self._evaluated(path)] - old[EMA + path]) * hyper["ema_intake"]
         return kept | {name: where(commit, value, old[name]) for name, value in rest.items()} | reports
 
     def _clipped(self, grads: list[Tensor], hyper: Hyper) -> list[Tensor]:
@@ -138,36 +179,46 @@ class Update:
 
     def _descend(self, old: dict[str, Tensor], grads: list[Tensor], hypers: list[Hyper]) -> list[dict[str, Tensor]]:
         """The new weight and slots of each parameter."""
+        names: dict[str, dict[str, str]] = {path: {} for path in self.trained}  # State names, by path and slot
+        for name in (name for name in old if name.startswith("optimizer/")):
+            _, slot, path = name.split("/", 2)
+            if not name.startswith(EMA):
+                names[path][slot] = name
         changes = []
-        for (path, group), grad, hyper in zip(self.trained.items(), grads, hypers, strict=True):
-            shared_decay = hyper["weight_decay"] if self.rule.weight_decay else None
-            own = {
-                "lr": hyper["lr"] if group.lr_scale is None else hyper["lr"] * group.lr_scale,
-                "weight_decay": shared_decay if group.weight_decay is None else group.weight_decay or None,
-            }
-            slots = {slot: old[f"optimizer/{slot}/{path}"] for slot in self.rule.slots}
-            weight, slots = self.rule.apply(old[f"model/{path}"], grad, slots, {**hyper, **own})
-            changes.append({f"model/{path}": weight} | {f"optimizer/{slot}/{path}": slots[slot] for slot in slots})
+        for path, grad, hyper in zip(self.trained, grads, hypers, strict=True):
+            rule, own = self.rule_of(path), names[path]
+            if rule.evaluated:
+                own[rule.evaluated] = self._evaluated(path)
+            slots = {slot: old[name] for slot, name in own.items()}
+            weight, new = rule.apply(old[f"model/{path}"], grad, dict(slots), self._hyper_of(path, hyper))
+            changed = {own[slot]: value for slot, value in new.items() if value is not slots[slot]}
+            changes.append({f"model/{path}": weight} | changed)
         return changes
 
-
-def is_half(array: np.ndarray) -> bool:
-    return array.itemsize == 2 and array.dtype.kind not in "iu"
+    def _hyper_of(self, path: str, hyper: Hyper) -> Hyper:
+        """What one parameter's rule sees."""
+        group, prefix = self.trained[path], self.prefix_of(path)
+        own = {name.removeprefix(prefix): value for name, value in hyper.items() if name.startswith(prefix)}
+        lr = hyper["lr"] * own["lr_ratio"] if prefix else hyper["lr"]
+        shared_decay = own["weight_decay"] if self.rule_of(path).weight_decay else None
+        return own | {
+            "lr": lr if group.lr_scale is None else lr * group.lr_scale,
+            "weight_decay": shared_decay if group.weight_decay is None else group.weight_decay or None,
+        }
 
 
 def _widened(array: np.ndarray) -> np.ndarray:
-    """Running means of a half-precision weight are kept in float32, where small changes are not rounded away."""
     return array.astype(np.float32) if is_half(array) else array
 
 
 def _working(array: np.ndarray) -> tuple[tuple[int, ...], np.dtype]:
     """The shape and dtype in which the Graph sees an array: halves as float32, and complex numbers as pairs."""
     if array.dtype.kind == "c":
-        return (*array.shape, 2), array.real.dtype
-    return array.shape, np.dtype(np.float32) if is_half(array) else array.dtype
+        return (*array.shape, 2), np.finfo(array.dtype).dtype
+    return tuple(array.shape), slot_dtype(array)
 
 
 @functools.lru_cache(8)
 def _traced(rule: Rule, trained: Any, written: Sequence[str], options: Any, arrays: Any, dtype: str) -> Graph:
-    update, state = Update(rule, dict(trained), written, *options), {name: np.zeros(*like) for name, *like in arrays}
-    return trace(lambda tracer: update._record(tracer, state, dtype))
+    update, state = Update(rule, dict(trained), written, *options), {name: stand_in(*like) for name, *like in arrays}
+    return trace(lambda tracer: update._record(tracer, state, dtype), ShapeTracer())

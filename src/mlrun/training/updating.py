@@ -14,7 +14,7 @@ def plan_update(
     rule: Rule, trainer: TrainerSettings, weights: State, parameters: Mapping[str, bool], written: Sequence[str]
 ) -> Update:
     """`parameters` says, by State name, whether each one gets a gradient."""
-    groups = assign_groups(rule.groups, {_path(name): weights[name].ndim for name in parameters})
+    groups = assign_groups(rule.groups, {_path(name): len(weights[name].shape) for name in parameters})
     trained = {path: group for path, group in groups.items() if parameters[f"model/{path}"] and not group.frozen}
     if not trained:
         raise InputError("There is nothing to train: the loss depends on no parameter that is not frozen.")
