@@ -237,3 +237,45 @@ class RMSprop(Rule):
         if self.momentum:
             direction = new["momentum_buffer"] = slots["momentum_buffer"] * hyper["momentum"] + direction
         return weight - direction * hyper["lr"], new
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adagrad(Rule):
+    name = "adagrad"
+    slots = ("sum",)
+    lr: NonNegative = 1e-2
+    lr_decay: NonNegative = 0.0
+    initial_accumulator_value: NonNegative = 0.0
+    eps: Positive = 1e-10
+
+    def scalars(self, step: int) -> dict[str, float]:
+        # The initial value enters with the first gradient, so that the slot can start as untouched zeros.
+        start = 0.0 if step else self.initial_accumulator_value
+        return {"damping": 1 / (1 + step * self.lr_decay), "start": start, "eps": self.eps}
+
+    def apply(self, weight: Tensor, grad: Tensor, slots: Slots, hyper: Hyper) -> tuple[Tensor, Slots]:
+        grad = _decayed(grad, weight, hyper)
+        total = (slots["sum"] + hyper["start"] if self.initial_accumulator_value else slots["sum"]) + grad * grad
+        return weight - grad / (total.sqrt() + hyper["eps"]) * (hyper["lr"] * hyper["damping"]), {"sum": total}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lion(Rule):
+    """Steps by the sign of the momentum, mixed with the gradient (Chen et al. 2023, algorithm 2)."""
+
+    name = "lion"
+    slots = ("exp_avg",)
+    lr: NonNegative = 1e-4
+    betas: tuple[Fraction, Fraction] = (0.9, 0.99)
+
+    def scalars(self, step: int) -> dict[str, float]:
+        return {"mix": 1 - self.betas[0], "intake": 1 - self.betas[1]}
+
+    def with_momentum(self, momentum: float) -> Self:
+        return dataclasses.replace(self, betas=(momentum, self.betas[1]))
+
+    def apply(self, weight: Tensor, grad: Tensor, slots: Slots, hyper: Hyper) -> tuple[Tensor, Slots]:
+        mean = slots["exp_avg"]
+        gap = grad - mean
+        direction = (mean + gap * hyper["mix"]).sign()
+        return shrunk(weight, hyper) - direction * hyper["lr"], {"exp_avg": mean + gap * hyper["intake"]}

@@ -3,7 +3,18 @@
 import math
 from dataclasses import dataclass
 
-from mlrun.optim.schedules import Constant, Cosine, MultiStep, OneCycle, Plateau, Schedule, Step
+from mlrun.optim.schedules import (
+    Constant,
+    Cosine,
+    CosineRestarts,
+    Linear,
+    MultiStep,
+    OneCycle,
+    Plateau,
+    Polynomial,
+    Schedule,
+    Step,
+)
 from mlrun.settings import SettingError
 
 
@@ -29,6 +40,12 @@ class RunSchedule:
                 f"is {schedule.total_steps}, but the run lasts {self.horizon} {schedule.interval}s. "
                 "Set it to null to follow the run.",
             )
+        if (schedule.decay_start(self.horizon) or 0) < 0:
+            raise SettingError(
+                "scheduler",
+                f"would begin its decay before its warm-up ends, in a run of {self.total_steps} steps. "
+                "Shorten one of them, or lengthen the run.",
+            )
 
     @property
     def horizon(self) -> int:
@@ -38,11 +55,20 @@ class RunSchedule:
 
     @property
     def follows_length(self) -> bool:
-        """Whether a longer run would have had other rates from its start."""
-        schedule = self.schedule
-        return (isinstance(schedule, Cosine) and not schedule.T_max) or (
-            isinstance(schedule, OneCycle) and not schedule.total_steps
+        """Whether a longer run would have had other rates, with no `branch_step` to go back to."""
+        rate, lr, horizon = self.schedule.rate, self.lr, self.horizon
+        ticks = {horizon * part // 16 for part in range(16)} | {horizon - 1}
+        return self.branch_step is None and any(
+            rate(tick, lr, horizon) != rate(tick, lr, 2 * horizon + 1) for tick in ticks
         )
+
+    @property
+    def branch_step(self) -> int | None:
+        """How many updates come before the decay. Every longer run shares them, and so can go on from there."""
+        schedule, tick = self.schedule, self.schedule.decay_start(self.horizon)
+        if tick is None:
+            return None
+        return tick * self.steps_per_epoch if schedule.interval == "epoch" else tick + schedule.warmup_steps
 
     def at(self, step: int, reductions: int = 0) -> tuple[float, float | None]:
         """The rate, and any cycled momentum, for the update that follows `step` finished ones."""
@@ -68,6 +94,10 @@ class RunSchedule:
             said.append(f"Not all of scheduler.milestones are reached: {length}.")
         if isinstance(schedule, Cosine) and (schedule.T_max or self.horizon) < self.horizon - 1:
             said.append(f"The rate rises again after scheduler.T_max: {length}.")
+        if isinstance(schedule, CosineRestarts) and (schedule.T_0 or 0) >= self.horizon:
+            said.append(f"No restart is reached after scheduler.T_0: {length}.")
+        if isinstance(schedule, Linear | Polynomial) and not schedule.rate(self.horizon - 1, 1.0, self.horizon):
+            said.append(f"The rate is 0 after scheduler.total_iters: {length}.")
         return said
 
     def __str__(self) -> str:

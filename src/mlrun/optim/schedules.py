@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal
 
-from mlrun.settings import Count, Index, NonNegative, Positive, Range, SettingError
+from mlrun.settings import Count, Fraction, Index, NonNegative, Positive, Range, SettingError
 
 Interval = Literal["step", "epoch"]
 Mode = Literal["min", "max"]
@@ -12,9 +12,14 @@ Mode = Literal["min", "max"]
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
+    """A learning-rate schedule: its settings as fields, and the rate as a function of the clock alone."""
+
     name: ClassVar[str]
     interval: Interval = "step"
     warmup_steps: Index = 0
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
 
     def rate(self, tick: int, lr: float, horizon: int) -> float:
         """The rate once the clock has ticked `tick` times, in a run of `horizon` ticks."""
@@ -22,6 +27,10 @@ class Schedule:
 
     def momentum(self, tick: int, horizon: int) -> float | None:
         """What replaces the optimizer's momentum, if anything does."""
+        return None
+
+    def decay_start(self, horizon: int) -> int | None:
+        """The tick before which any longer run has the same rates, if a run is to be extended from there."""
         return None
 
 
@@ -70,6 +79,80 @@ class Cosine(Schedule):
 
     def rate(self, tick: int, lr: float, horizon: int) -> float:
         return _cosine(lr, self.eta_min, tick / (self.T_max or horizon))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CosineRestarts(Schedule):
+    name = "cosine_restarts"
+    T_0: Count | None = None
+    num_cycles: Annotated[int, Range(at_least=1, at_most=1000)] | None = None  # 3, if T_0 is not set either
+    T_mult: Count = 1
+    eta_min: NonNegative = 0.0
+
+    def __post_init__(self) -> None:
+        if self.T_0 and self.num_cycles:
+            raise SettingError("num_cycles", "and T_0 both set the length of a cycle. Remove one.")
+
+    def rate(self, tick: int, lr: float, horizon: int) -> float:
+        # In whole numbers, so that rounding never moves a restart: a tick is `scale` units.
+        scale = 1 if self.T_0 else sum(self.T_mult**cycle for cycle in range(self.num_cycles or 3))
+        place, length = tick * scale, self.T_0 or horizon
+        while self.T_mult > 1 and place >= length:
+            place, length = place - length, length * self.T_mult
+        return _cosine(lr, self.eta_min, place % length / length)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(Schedule):
+    name = "linear"
+    start_factor: NonNegative = 1.0
+    end_factor: NonNegative = 0.0
+    total_iters: Count | None = None
+
+    def rate(self, tick: int, lr: float, horizon: int) -> float:
+        progress = min(1, tick / (self.total_iters or horizon))
+        return lr * (self.start_factor + (self.end_factor - self.start_factor) * progress)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Polynomial(Schedule):
+    name = "polynomial"
+    power: Positive = 1.0
+    total_iters: Count | None = None
+    eta_min: NonNegative = 0.0
+
+    def rate(self, tick: int, lr: float, horizon: int) -> float:
+        left = max(0, 1 - tick / (self.total_iters or horizon))
+        return self.eta_min + (lr - self.eta_min) * left**self.power
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmupStableDecay(Schedule):
+    """Constant after warm-up, and then a decay over the last part of the run."""
+
+    name = "wsd"
+    decay_fraction: Annotated[float, Range(above=0, at_most=1)] | None = None  # 0.2, if decay_steps is not set either
+    decay_steps: Count | None = None
+    decay_type: Literal["linear", "cosine", "1-sqrt"] = "linear"
+    min_lr_ratio: Fraction = 0.0
+
+    def __post_init__(self) -> None:
+        if self.interval != "step":
+            raise SettingError("interval", "does not apply to wsd, which counts steps. Remove it.")
+        if self.decay_fraction and self.decay_steps:
+            raise SettingError("decay_steps", "and decay_fraction both set the length of the decay. Remove one.")
+
+    def decay_start(self, horizon: int) -> int:
+        steps = self.decay_steps or round((self.decay_fraction or 0.2) * (self.warmup_steps + horizon))
+        return horizon - max(1, steps)
+
+    def rate(self, tick: int, lr: float, horizon: int) -> float:
+        start = self.decay_start(horizon)
+        if tick <= start:
+            return lr
+        progress = min(1, (tick - start) / (horizon - start))
+        left = {"linear": 1 - progress, "cosine": _cosine(1, 0, progress), "1-sqrt": 1 - math.sqrt(progress)}
+        return lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left[self.decay_type])
 
 
 @dataclass(frozen=True, kw_only=True)

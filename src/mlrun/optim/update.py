@@ -60,7 +60,7 @@ class Update:
 
     @functools.cached_property
     def rules(self) -> dict[str, Rule]:
-        """Each rule, by what the names of its hyperparameters begin with: nothing for the run's own, then 1., 2., ..."""
+        """Each rule, by the prefix of its hyperparameters: none for the run's own, then `1.`, `2.` and so on."""
         distinct: list[Rule] = []
         for rule in (self.rule, *map(self.rule_of, self.trained)):
             distinct += [] if rule in distinct else [rule]
