@@ -1,10 +1,13 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 
 import mlrun
+from mlrun.reporting.curves import read_curves
 from mlrun.reporting.entries import Entry
 from mlrun.reporting.report.page import report_data
 
@@ -79,6 +82,54 @@ def test_the_report_sorts_toggles_zooms_and_keeps_text_as_text(plants, cli, brow
     )
 
 
+OVERPRINTED = """() => [...document.querySelectorAll(".chart")].flatMap((chart) => {
+  const labels = [...chart.querySelectorAll(".xtick text, .ytick text, .annotation-text")];
+  const meet = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+  const boxes = labels.map((label) => label.getBoundingClientRect());
+  return labels.filter((_, n) => boxes.slice(0, n).some((box) => meet(box, boxes[n]))).map((each) => each.textContent);
+})"""
+
+
+def test_labels_do_not_overprint(cli, browse):
+    keys = [f"vars.a_setting_with_a_long_name_{n}" for n in range(6)]
+    words = ",".join(f"a_long_value_of_the_setting_{n}" for n in range(30))
+    swept = [*(f"{key}={words}" for key in keys), "optimizer.lr=interval(0.001,0.01)", "sweep.trials=24"]
+    cli("sweep", "conf=digits_mlp", "trainer.max_steps=1", *swept)
+    cli("report")
+    page = browse()
+    assert set(keys) <= set(page.locator("h3").all_inner_texts())
+    assert page.evaluate(OVERPRINTED) == []
+
+
+def test_the_report_draws_seeds_as_one_line_with_a_band_and_filters_and_smooths(cli, browse):
+    swept = ["optimizer.lr=0.001,0.0011,0.3", "seed=0,1,2", "trainer.epochs=3", "scheduler=constant"]
+    sweep = cli("sweep", "conf=digits_mlp", *swept, "--json")
+    cli("report")
+    page = browse()
+    titles = page.locator("h3").all_inner_texts()
+    assert "optimizer.lr" in titles
+    assert "seed" not in titles
+    assert any(title.startswith("Importance") for title in titles)
+    assert page.locator(".card:has-text('95% intervals') .errorbar").count() == 2
+
+    rows = [row.split("\t") for row in page.locator("#runs tr").all_inner_texts()]
+    steps = {row[0]: int(row[rows[0].index("at step")]) for row in rows[1:]}
+    assert steps == {trial["id"]: trial["best"]["step"] for trial in sweep["trials"]}
+    assert min(steps.values()) < sweep["trials"][0]["step"]
+    assert all(row[rows[0].index("time")].endswith(" s") for row in rows[1:])
+
+    page.fill("#filter", "optimizer.lr<=1e-3")
+    assert page.locator("#runs tbody tr:visible").count() == 3
+    chart = page.locator(".card:has(h3:text-is('val/loss')) .chart")
+    drawn = "chart => chart.data.filter((trace) => trace.visible).map((trace) => trace.y)"
+    logs = [read_curves(Path(trial["dir"]))["val/loss"].values for trial in sweep["trials"][:3]]
+    band, mean = chart.evaluate(drawn)
+    assert mean == pytest.approx(np.mean(logs, axis=0), rel=1e-4)
+    assert band == pytest.approx([*np.max(logs, axis=0), *np.min(logs, axis=0)[::-1]], rel=1e-4)
+    page.fill("#smoothing", "0.5")
+    assert chart.evaluate(drawn)[1] == pytest.approx(pandas.Series(mean).ewm(alpha=0.5).mean().tolist())
+
+
 def test_the_confusion_matrix_agrees_with_the_predictions(plants, project):
     run = plants("data.test_path=plants.csv", "optimizer.lr=1e-3")
     predicted, labels = mlrun.load(run).predict("plants.csv").tolist(), ["fern", "ivy", "moss"]
@@ -102,7 +153,7 @@ def test_a_long_curve_keeps_its_spike(plants):
     run = plants()
     lines = (json.dumps({"step": n, "split": "train", "loss": 50 if n == 12_345 else 1}) for n in range(50_000))
     (run.dir / "metrics.jsonl").write_text("\n".join(lines))
-    steps, values = report_data([Entry.of(run)])["runs"][0]["curves"]["train/loss"]
+    steps, values = report_data([Entry.of(run)])["settings"][0]["curves"]["train/loss"]
     assert len(steps) <= 4000
     assert values[steps.index(12_345)] == 50
 

@@ -66,6 +66,16 @@ def rankings(entries: Sequence[Entry], hidden: Hidden) -> list[Ranking]:
     return [*found, Ranking(waiting, None)] if waiting else found
 
 
+def direction(score: str) -> str | None:
+    """Whether min or max is better, where the name tells."""
+    from mlrun.nn.metrics import METRICS
+
+    name = score.rpartition("/")[2]
+    if name in METRICS:
+        return METRICS[name].mode
+    return "min" if name == "loss" else None
+
+
 def _kind(entry: Entry) -> Kind:
     return recorded_kind(entry.record.tier, entry.record.data)
 

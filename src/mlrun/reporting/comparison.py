@@ -1,21 +1,24 @@
 """Runs side by side: the keys that differ, and each score's mean and spread over seeds and folds."""
 
-import csv
 import functools
-import io
 import json
 import re
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlrun.outputs.writing import score_text, spreadsheet_text
+from mlrun.errors import InputError
+from mlrun.experiment.significance import Scores, Versus, versus
+from mlrun.launchers.queue import find_run_or_sweep
+from mlrun.outputs.writing import score_text
 from mlrun.redaction import for_sharing
-from mlrun.reporting.comparable import CODE, DATA, INIT, Goal, Hidden, Ranking, hidden_differences, rankings
+from mlrun.reporting.comparable import CODE, DATA, INIT, Goal, Hidden, Ranking, direction, hidden_differences, rankings
 from mlrun.reporting.entries import Entry, as_text, is_number
 from mlrun.reporting.history import changes_of
 from mlrun.reporting.query import ordered
+from mlrun.runs.run import read_run, require_begun
 
 REPEATS = ("seed", "data.fold")
 BOOKKEEPING = ("runs_dir", "run_id", "tags", "launcher", "sweep", "trackers")
@@ -38,6 +41,9 @@ class Group:
     entries: list[Entry]
     hidden: dict[str, str]  # stand-ins for keys, where the data or the code differs between runs
     ranked_by: Goal | None = None
+    versus: Versus | None = None  # its paired difference from a baseline
+    baseline: Entry | None = None  # the first run of that row
+    tested: str | None = None  # the score that the difference is of
 
     @property
     def first(self) -> Entry:
@@ -51,6 +57,12 @@ class Group:
         values = [value for entry in self.entries if is_number(value := entry.value(name))]
         spread = statistics.stdev(values) if values[1:] else None
         return Score(statistics.mean(values) if values else None, spread, len(values))
+
+    def repeats(self, name: str) -> Scores:
+        """Empty for runs that have not finished, since their scores may yet change."""
+        finished = [entry for entry in self.entries if entry.run.status == "completed"]
+        found = {(str(each.value("seed")), str(each.value("data.fold"))): each.value(name) for each in finished}
+        return {repeat: value for repeat, value in found.items() if is_number(value)}
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -77,92 +89,27 @@ class Comparison:
     metrics: list[str]
     goal: Goal | None  # the score by which all the runs can be ranked, if there is one
     notes: list[str]  # what a reader must know before trusting the order
+    named_baseline: bool
 
     @property
     def grouped(self) -> bool:
         return any(group.entries[1:] for group in self.groups)
 
-    @property
-    def _engines(self) -> dict[str, list[str]]:
-        """A column for when a device was simulated, which is never left unsaid."""
-        records = [group.first.record for group in self.groups]
-        return {"engine": [each.engine_label for each in records]} if any(each.simulated for each in records) else {}
-
-    @property
-    def _changes(self) -> dict[str, list[str]]:
-        """A column for when a run was resumed with changes."""
-        cells = [changes_text(group.first) for group in self.groups]
-        return {"changed": cells} if any(cells) else {}
-
-    def document(self) -> dict[str, Any]:
-        rows = [
-            {
-                "runs": [entry.name for entry in group.entries],
-                "status": group.first.run.status,
-                "simulated": group.first.record.simulated,
-                "tags": group.tags,
-                "config": {key: group.shown[key] for key in self.keys if key in group.config},
-                "changes": _shown_changes(group.first),
-                "ranked_by": group.ranked_by and group.ranked_by[0],
-                "metrics": {
-                    name: dict(zip(("mean", "std", "count"), group.score(name), strict=True)) for name in self.metrics
-                },
-            }
-            for group in self.groups
-        ]
-        return {"keys": self.keys, "metrics": self.metrics, "rows": rows, "notes": self.notes}
-
-    def cells(self) -> list[list[str]]:
-        """For reading, the header first. Columns that say nothing are left out."""
-        names, repeats = short_names([each.first for each in self.groups]), [each.entries[1:] for each in self.groups]
-        columns = {
-            "run": [f"{name} +{len(more)}" if more else name for name, more in zip(names, repeats, strict=True)],
-            "status": [group.first.run.status for group in self.groups],
-            **self._engines,
-            "tags": [", ".join(group.tags) for group in self.groups],
-        }
-        if set(columns["status"]) == {"completed"}:
-            del columns["status"]
-        if len(set(columns["tags"])) == 1:
-            del columns["tags"]
-        columns |= {key: [group.setting(key) for group in self.groups] for key in self.keys}
-        columns |= {"count": [str(len(group.entries)) for group in self.groups]} if self.grouped else {}
-        columns |= {name: [str(group.score(name)) for group in self.groups] for name in self.metrics}
-        columns |= self._changes
-        return [list(columns), *map(list, zip(*columns.values(), strict=True))]
-
-    def markdown(self) -> str:
-        header, *rows = ([_markdown_text(cell) for cell in row] for row in self.cells())
-        table = "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
-        return table + "".join(f"\n{_markdown_text(note)}\n" for note in self.notes)
-
-    def csv(self) -> str:
-        """With every digit, and the spread in columns of its own."""
-        parts = ["", " std"] if self.grouped else [""]
-        rows: list[list[Any]] = [["run", "status", "tags", *self.keys, "count"]]
-        rows[0] += [name + part for name in self.metrics for part in parts]
-        for group in self.groups:
-            config, names = group.shown, " ".join(entry.name for entry in group.entries)
-            settings = [config.get(key, "") for key in self.keys]
-            settings = [each if is_number(each) else as_text(each) for each in settings]
-            scores = [value for name in self.metrics for value in group.score(name)[: len(parts)]]
-            rows.append([names, group.first.run.status, ", ".join(group.tags), *settings, len(group.entries), *scores])
-        for name, cells in (self._engines | self._changes).items():
-            rows = [[*row, cell] for row, cell in zip(rows, [name, *cells], strict=True)]
-        text = io.StringIO()
-        csv.writer(text).writerows([spreadsheet_text(c) if isinstance(c, str) else c for c in row] for row in rows)
-        return text.getvalue()
-
 
 def compare(
-    entries: Sequence[Entry], metrics: Sequence[str] = (), group: bool = True, sort: str | None = None
+    entries: Sequence[Entry],
+    metrics: Sequence[str] = (),
+    group: bool = True,
+    sort: str | None = None,
+    baseline: Entry | None = None,
 ) -> Comparison:
     """Unless `sort` is given, runs whose scores are comparable stand together, with the best first."""
     hidden = hidden_differences(entries)
     parts, groups = rankings(entries, hidden), []
     for part in parts:
         alone = [Group([entry], hidden[entry.run.dir], part.goal) for entry in part.entries]
-        groups += _best_first(_grouped(part, hidden) if group else alone, part.goal)
+        rows = _best_first(_grouped(part, hidden) if group else alone, part.goal)
+        groups += _tested(rows, part.goal, metrics, baseline)
     keys = differing_keys(groups)
     if any(each.entries[1:] for each in groups):
         keys = [key for key in keys if key not in REPEATS]
@@ -172,13 +119,33 @@ def compare(
         groups = ordered(groups, values, descending=key != sort)
     ranked = [part for part in parts if part.goal]
     goal = ranked[0].goal if len(ranked) == 1 else None
-    return Comparison(groups, keys, list(metrics) or headline_metrics(entries), goal, _notes(ranked, keys, sort))
+    shown = list(metrics) or headline_metrics(entries)
+    return Comparison(groups, keys, shown, goal, _notes(ranked, keys, sort), baseline is not None)
 
 
 def _best_first(groups: list[Group], goal: Goal | None) -> list[Group]:
     if goal:
         groups = ordered(groups, [each.score(goal[0]).mean for each in groups], descending=goal[1] == "max")
     return sorted(groups, key=lambda each: each.first.run.status != "completed")
+
+
+def _tested(rows: list[Group], goal: Goal | None, metrics: Sequence[str], baseline: Entry | None) -> list[Group]:
+    """Sets comparable rows against the one that holds `baseline`, or else against the first."""
+    asked = [(name, mode) for name in metrics if (mode := goal[1] if goal and name == goal[0] else direction(name))]
+    base = next((row for row in rows if baseline is None or baseline in row.entries), None)
+    if base is None:
+        return rows
+    name, mode = asked[0] if asked else goal or ("", "")
+    if not goal or not base.repeats(name):
+        if baseline:
+            raise InputError(f"--baseline {baseline.name} has no final {name or 'score'}. Name a completed run.")
+        return rows
+    others = {place: row.repeats(name) for place, row in enumerate(rows) if row is not base and row.repeats(name)}
+    found = dict(zip(others, versus([*others.values()], base.repeats(name), mode, baseline is None), strict=True))
+    return [
+        replace(row, versus=found[place], baseline=base.first, tested=name) if place in found else row
+        for place, row in enumerate(rows)
+    ]
 
 
 def _notes(ranked: Sequence[Ranking], keys: Sequence[str], sort: str | None) -> list[str]:
@@ -232,6 +199,15 @@ def differing_keys(groups: Sequence[Group]) -> list[str]:
     return sorted(kept, key=lambda key: sections.index(key.partition(".")[0]))
 
 
+def find_baseline(reference: str, entries: Sequence[Entry], runs_dir: Path) -> Entry:
+    """By its name in the table, or as any run is named. A sweep stands for its best trial."""
+    if listed := dict(zip(short_names(entries), entries, strict=True)).get(reference):
+        return listed
+    run = find_run_or_sweep(reference, runs_dir)
+    run = read_run(run.dir / run.record.winner) if run.record.winner else require_begun(run)
+    return next((entry for entry in entries if entry.run.dir == run.dir), Entry.of(run))
+
+
 def short_names(entries: Sequence[Entry]) -> list[str]:
     """Trials of one sweep go by their own names."""
     one_sweep = len({entry.name.rpartition("/")[0] for entry in entries}) == 1
@@ -243,11 +219,11 @@ def changes_text(entry: Entry) -> str:
     """What a run's resumes changed. The keys beside its score hold their values at the best step."""
     return "; ".join(
         f"{each['key']} {as_text(each['old'])} to {as_text(each['new'])} after step {each['step']:,}"
-        for each in _shown_changes(entry)
+        for each in shown_changes(entry)
     )
 
 
-def _shown_changes(entry: Entry) -> list[dict[str, Any]]:
+def shown_changes(entry: Entry) -> list[dict[str, Any]]:
     changes = changes_of(entry.source)
     return [each | {side: for_sharing(each["key"], each.get(side)) for side in ("old", "new")} for each in changes]
 
@@ -269,7 +245,3 @@ def _grouped(ranking: Ranking, hidden: Hidden) -> list[Group]:
         taken[setup, repeat] = copy = taken.get((setup, repeat), -1) + 1
         groups.setdefault((setup, copy), Group([], hidden[entry.run.dir], ranking.goal)).entries.append(entry)
     return list(groups.values())
-
-
-def _markdown_text(text: str) -> str:
-    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))

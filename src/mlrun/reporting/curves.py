@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,6 +70,17 @@ def thinned(curve: Curve, most: int) -> Curve:
         stretch = curve.values[start : start + length]
         kept.update(start + stretch.index(extreme(stretch)) for extreme in (min, max))
     return Curve([curve.steps[n] for n in sorted(kept)], [curve.values[n] for n in sorted(kept)])
+
+
+def band(curves: Sequence[Curve], most: int) -> list[list[Any]]:
+    """Steps with the mean, the lowest and the highest of the curves that reach them, thinned by the mean."""
+    import numpy as np
+
+    steps = np.unique(np.concatenate([curve.steps for curve in curves]))
+    values = np.array([np.interp(steps, *curve, left=np.nan, right=np.nan) for curve in curves])
+    kept = thinned(Curve(list(range(len(steps))), np.nanmean(values, axis=0).tolist()), most)
+    ends = [extreme(values[:, kept.steps], axis=0).tolist() for extreme in (np.nanmin, np.nanmax)]
+    return [steps[kept.steps].tolist(), kept.values, *ends]
 
 
 def newest_record(folder: Path) -> dict[str, Any]:

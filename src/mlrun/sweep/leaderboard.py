@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlrun.errors import InputError
+from mlrun.experiment.significance import Scores, Versus, as_document, versus
 from mlrun.files import read_regular, write_atomically
 from mlrun.launchers.queue import Queue
 from mlrun.runs.run import read_run, set_status, summary
@@ -46,6 +47,21 @@ def ranked(state: SweepState) -> list[Row]:
 
 def winner(rows: list[Row]) -> Row | None:
     return rows[0] if rows and _is_whole(rows[0]) else None
+
+
+def against_winner(state: SweepState, rows: list[Row]) -> dict[range, Versus]:
+    """By its trials, each other whole setting's paired difference from the best."""
+    if not (best := winner(rows)):
+        return {}
+    repeats = [state.overrides(number) for number in best.trials]
+
+    def scores(row: Row) -> Scores:
+        values: list[Any] = [state.trials[number].value for number in row.trials]
+        return {(each.get("seed"), each.get("data.fold")): value for each, value in zip(repeats, values, strict=True)}
+
+    others = [row for row in rows[1:] if _is_whole(row)]
+    found = versus([*map(scores, others)], scores(best), state.mode, picked_by_score=True)
+    return {row.trials: each for row, each in zip(others, found, strict=True)}
 
 
 def _is_whole(row: Row) -> bool:
@@ -113,7 +129,9 @@ def document(state: SweepState, status: str, queue: Queue | None = None, brief: 
     }
     if brief:
         return shown
-    return shown | {"leaderboard": map(entry, rows), "trials": map(trial, range(state.plan.trials))}
+    found = against_winner(state, rows)
+    board = (entry(row) | ({"versus": as_document(found[row.trials])} if row.trials in found else {}) for row in rows)
+    return shown | {"leaderboard": board, "trials": map(trial, range(state.plan.trials))}
 
 
 def _csv(state: SweepState, rows: list[Row]) -> bytes:

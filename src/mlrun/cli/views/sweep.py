@@ -26,9 +26,10 @@ from mlrun.cli.terminal import (
 )
 from mlrun.launchers.queue import Queue
 from mlrun.reporting.notes import notes_of
+from mlrun.reporting.versus import HEADINGS, is_tested, lead_of_best, versus_cells
 from mlrun.runs.record import LIVE
 from mlrun.runs.run import Run
-from mlrun.sweep.leaderboard import document, ranked, winner
+from mlrun.sweep.leaderboard import Row, against_winner, document, ranked, winner
 from mlrun.sweep.plan import Plan, as_arguments, as_text, trial_name
 from mlrun.sweep.state import SweepState
 from mlrun.wording import plural
@@ -88,6 +89,18 @@ def print_leaderboard(state: SweepState, console: Console, limit: int) -> None:
         table.add_row(plain("..."))
     if rows:
         print_table(table, console)
+        _print_versus(state, rows, console, limit)
+
+
+def _print_versus(state: SweepState, rows: list[Row], console: Console, limit: int) -> None:
+    found = against_winner(state, rows)
+    if is_tested(found.values()):
+        table = new_table("rank", *HEADINGS)
+        for rank, row in enumerate(rows[:limit], 1):
+            if row.trials in found:
+                table.add_row(*map(plain, [rank, *versus_cells(found[row.trials])]))
+        console.print(plain(f"\n{state.monitor} against rank 1, paired by seed and fold:"), soft_wrap=True)
+        print_table(table, console)
 
 
 def print_errors(state: SweepState, console: Console, limit: int) -> None:
@@ -102,12 +115,15 @@ def print_errors(state: SweepState, console: Console, limit: int) -> None:
 
 
 def next_steps(state: SweepState, status: str) -> dict[str, str]:
-    folder, best, steps = short_path(state.folder), winner(ranked(state)), {}
+    folder, rows, steps = short_path(state.folder), ranked(state), {}
+    best = winner(rows)
     if stacked := sum(bool(trial.stack) for trial in state.trials):
         steps["stacked"] = f"{stacked:,} of {state.plan.trials:,} trials; sweep.stack=false trains each alone"
     if best:
         over = f", the mean of {best.runs}" if best.runs > 1 else ""
         steps["best"] = f"{as_arguments(best.overrides)}  ({state.monitor} {number(best.mean)}{over})".lstrip()
+        if others := against_winner(state, rows):
+            steps["its lead"] = lead_of_best([*others.values()])
         baselines: list[Any] = [state.run(trial).record.baseline or {} for trial in best.trials]
         values = [each.get("metrics", {}).get(state.monitor) for each in baselines]
         if None not in values:

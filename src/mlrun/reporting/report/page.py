@@ -12,16 +12,20 @@ import mlrun
 from mlrun.errors import InputError
 from mlrun.files import to_json
 from mlrun.redaction import for_sharing
-from mlrun.reporting.comparison import BOOKKEEPING, Group, changes_text, compare, short_names
-from mlrun.reporting.curves import read_curves, thinned
-from mlrun.reporting.entries import Entry, as_text
+from mlrun.reporting.comparison import BOOKKEEPING, REPEATS, Comparison, Group, changes_text, compare, short_names
+from mlrun.reporting.curves import Curve, band, newest_record, read_curves, thinned
+from mlrun.reporting.entries import Entry, as_text, is_number
+from mlrun.reporting.importance import importance
 from mlrun.reporting.notes import notes_of, notes_of_sweeps
 from mlrun.reporting.report.predictions import outcomes_for
+from mlrun.reporting.tables import row_names, score_cells, shows_versus
+from mlrun.reporting.versus import HEADINGS, versus_cells
 
 log = logging.getLogger(__name__)
 
 MAX_RUNS = 5000
 _POINTS_IN_ALL, _POINTS_IN_A_CURVE = 400_000, 4000
+_SCRIPTS = ("widgets.js", "tables.js", "curves.js", "settings.js", "outcomes.js", "report.js")
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 
 
@@ -31,6 +35,7 @@ def build_report(entries: Sequence[Entry]) -> bytes:
     library, document, here = _plotly(), report_data(entries), Path(__file__).parent
     # No `<` is left in the data, so nothing in it can end its element.
     data = to_json(document).replace("<", "\\u003c")
+    script = "\n".join((here / name).read_text("utf-8") for name in _SCRIPTS)
     page = f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}"><link rel="icon" href="data:,">
@@ -38,7 +43,7 @@ def build_report(entries: Sequence[Entry]) -> bytes:
 <body><main></main><noscript>This report draws its charts with JavaScript.</noscript>
 <script id="data" type="application/json">{data}</script>
 <script>{library}</script>
-<script>{(here / "report.js").read_text("utf-8")}</script></body></html>
+<script>{script}</script></body></html>
 """
     return page.encode(errors="replace")
 
@@ -51,14 +56,22 @@ def report_data(entries: Sequence[Entry]) -> dict[str, Any]:
     title = featured.name if len(entries) == 1 else (len(sweeps) == 1 and sweeps.pop()) or f"{len(entries):,} runs"
     outcomes, note = outcomes_for(featured.run) if len(entries) == 1 or each_run.goal else ({}, None)
     shared = {key: value for key, value in featured.config.items() if _is_shared(key, value, entries)}
+    places = {entry.run.dir: place for place, entry in enumerate(entries)}
+    settings = [
+        _setting(row, name, by_setting) | {"runs": [places[entry.run.dir] for entry in row.entries]}
+        for row, name in zip(by_setting.groups, row_names(by_setting), strict=True)
+    ]
     return {
         "title": title,
         "made": f"mlrun {mlrun.__version__}, {datetime.now():%Y-%m-%d %H:%M}",
         "keys": each_run.keys,
         "metrics": each_run.metrics,
         "goal": each_run.goal,
-        "runs": [_run(row, name, each_run.keys, len(names)) for row, name in zip(each_run.groups, names, strict=True)],
-        "groups": by_setting.cells() if by_setting.grouped else None,
+        "runs": [_run(row, name, each_run.keys) for row, name in zip(each_run.groups, names, strict=True)],
+        "settings": settings,
+        "importance": _importance(each_run),
+        "groups": score_cells(by_setting) if by_setting.grouped else None,
+        "versusHeadings": HEADINGS if shows_versus(by_setting) else (),
         "shared": {key: as_text(for_sharing(key, value)) for key, value in shared.items()},
         "facts": _facts(featured) if len(entries) == 1 else {},
         "notes": [*each_run.notes, *_notes(entries)],
@@ -78,18 +91,38 @@ def _is_shared(key: str, value: Any, entries: Sequence[Entry]) -> bool:
     return value not in (None, []) and all(each.config.get(key) == value for each in entries if each.config)
 
 
-def _run(row: Group, name: str, keys: Sequence[str], runs: int) -> dict[str, Any]:
-    entry = row.first
-    curves = {
-        key: curve
-        for key, curve in read_curves(entry.run.dir).items()
-        if not key.startswith("test/") and (runs == 1 or "/grad_norm/" not in key)
-    }
-    most = max(8, min(_POINTS_IN_A_CURVE, _POINTS_IN_ALL // runs // max(1, len(curves))))
+def _importance(each_run: Comparison) -> dict[str, float | None]:
+    """For each key that is drawn as a setting. Seeds and folds are noise, and runs that were cut short are left out."""
+    name = each_run.goal[0] if each_run.goal else ""
+    rows = [row for row in each_run.groups if row.repeats(name)]
+    scores = [row.first.value(name) for row in rows]
+    keys = [key for key in each_run.keys if key not in REPEATS]
+    return {key: importance([row.shown.get(key) for row in rows], scores) for key in keys}
+
+
+def _setting(row: Group, name: str, comparison: Comparison) -> dict[str, Any]:
+    """The runs that differ only in seed and fold, which are drawn as one."""
+    alone, curves = len(comparison.groups) == 1 and not comparison.grouped, dict[str, list[Curve]]()
+    for entry in row.entries:
+        for key, curve in read_curves(entry.run.dir).items():
+            if not key.startswith("test/") and (alone or "/grad_norm/" not in key):
+                curves.setdefault(key, []).append(curve)
+    most = max(8, min(_POINTS_IN_A_CURVE, _POINTS_IN_ALL // len(comparison.groups) // max(1, len(curves))))
     drawn = {}
-    for key, curve in curves.items():
-        steps, values = thinned(curve, most)
-        drawn[key] = [steps, [float(f"{value:.5g}") for value in values]]
+    for key, each in curves.items():
+        steps, *lines = band(each, max(8, most // 2)) if each[1:] else thinned(each[0], most)
+        drawn[key] = [steps, *([float(f"{value:.5g}") for value in line] for line in lines)]
+    return {
+        "name": name,
+        "score": row.score(comparison.goal[0]).mean if comparison.goal else None,
+        "versus": row.versus and row.versus._asdict() | {"cells": versus_cells(row.versus)},
+        "curves": drawn,
+    }
+
+
+def _run(row: Group, name: str, keys: Sequence[str]) -> dict[str, Any]:
+    entry = row.first
+    seconds = newest_record(entry.run.dir).get("time")
     return {
         "name": name,
         "status": entry.run.status,
@@ -103,7 +136,7 @@ def _run(row: Group, name: str, keys: Sequence[str], runs: int) -> dict[str, Any
         "scores": entry.scores,
         "baseline": entry.record.baseline,
         "last": entry.run.metrics,
-        "curves": drawn,
+        "seconds": seconds if is_number(seconds) else None,
     }
 
 
