@@ -7,8 +7,9 @@ import numpy as np
 
 from mlrun import settings
 from mlrun.autograd import Tensor
-from mlrun.optim import rules
+from mlrun.optim import adafactor, muon, rules
 from mlrun.optim.gradients import clip_by_norm, clip_by_value, squared_norm
+from mlrun.optim.matrices import is_matrix
 
 
 def _distinct(params: Iterable[Tensor] | Tensor) -> list[Tensor]:
@@ -40,16 +41,16 @@ class Optimizer:
 
     def step(self) -> None:
         """Updates each parameter that has a gradient."""
-        rule = self._rule
         for index, param in enumerate(self.params):
             if param.grad is None:
                 continue
-            kept = self._slots[index]
-            slots = {name: Tensor(kept[name] if name in kept else np.zeros_like(param.data)) for name in rule.slots}
-            hyper = {**rule.scalars(self._steps[index]), "lr": self.lr, "weight_decay": rule.weight_decay or None}
-            weight, slots = rule.apply(Tensor(param.data), Tensor(param.grad), slots, hyper)
+            rule = self._rule_of(param)
+            lr = self.lr if rule.lr == self._rule.lr else self.lr * rule.lr / self._rule.lr
+            slots = {name: Tensor(slot) for name, slot in (self._slots[index] or self._initial(param)).items()}
+            hyper = {**rule.scalars(self._steps[index]), "lr": lr, "weight_decay": rule.weight_decay or None}
+            weight, new = rule.apply(Tensor(param.data), Tensor(param.grad), slots, hyper)
             param.data = weight.data
-            self._slots[index] = {name: slot.data for name, slot in slots.items()}
+            self._slots[index] = {name: slot.data for name, slot in new.items()}
             self._steps[index] += 1
 
     def zero_grad(self) -> None:
@@ -64,10 +65,16 @@ class Optimizer:
             raise ValueError(f"the state is for {len(state['steps'])} parameters, not {len(self.params)}")
         for param, slots in zip(self.params, state["slots"], strict=True):
             shapes = {name: np.shape(slot) for name, slot in slots.items()}
-            wanted = dict.fromkeys(self._rule.slots, param.shape)
+            wanted = {name: slot.shape for name, slot in self._initial(param).items()}
             if shapes and shapes != wanted:
                 raise ValueError(f"the state holds {shapes} where this optimizer keeps {wanted}")
         self.lr, self._steps, self._slots = state["lr"], list(state["steps"]), [dict(each) for each in state["slots"]]
+
+    def _rule_of(self, param: Tensor) -> rules.Rule:
+        return self._rule if is_matrix(param) else self._rule.fallback or self._rule
+
+    def _initial(self, param: Tensor) -> dict[str, np.ndarray]:
+        return {name: np.asarray(slot, param.dtype) for name, slot in self._rule_of(param).init(param.data).items()}
 
 
 class SGD(Optimizer):
@@ -88,6 +95,24 @@ class RMSprop(Optimizer):
 
 class LAMB(Optimizer):
     _kind = rules.LAMB
+
+
+class Adagrad(Optimizer):
+    _kind = rules.Adagrad
+
+
+class Adafactor(Optimizer):
+    _kind = adafactor.Adafactor
+
+
+class Lion(Optimizer):
+    _kind = rules.Lion
+
+
+class Muon(Optimizer):
+    """Every matrix that it is given counts as hidden, and the other parameters get AdamW."""
+
+    _kind = muon.Muon
 
 
 def clip_grad_norm_(params: Iterable[Tensor], max_norm: float) -> float:

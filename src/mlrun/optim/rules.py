@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from mlrun.autograd import Tensor, maximum, where
+from mlrun.optim.dtypes import slot_dtype
 from mlrun.settings import Fraction, Index, NonNegative, Positive, SettingError
 
 Slots = dict[str, Tensor]
@@ -76,15 +77,6 @@ class Rule:
         return dataclasses.replace(self, **{"momentum": momentum})  # type: ignore[arg-type]  # noqa: PIE804
 
 
-def is_half(array: np.ndarray) -> bool:
-    return array.dtype.itemsize == 2 and array.dtype.kind not in "iu"
-
-
-def slot_dtype(weight: np.ndarray) -> np.dtype:
-    """Running means of a half-precision weight are kept in float32, where small changes are not rounded away."""
-    return np.dtype(np.float32) if is_half(weight) else weight.dtype
-
-
 def initial_slots(rule: Rule, weight: np.ndarray) -> dict[str, np.ndarray]:
     """Nothing of the right dtype is copied, so a slot may be the weight itself. Engines copy what they write to."""
     dtype = slot_dtype(weight)
@@ -99,7 +91,7 @@ def shrunk(weight: Tensor, hyper: Hyper) -> Tensor:
     return weight if hyper["weight_decay"] is None else weight * (1 - hyper["lr"] * hyper["weight_decay"])
 
 
-def _decayed(grad: Tensor, weight: Tensor, hyper: Hyper) -> Tensor:
+def decayed(grad: Tensor, weight: Tensor, hyper: Hyper) -> Tensor:
     return grad if hyper["weight_decay"] is None else grad + weight * hyper["weight_decay"]
 
 
@@ -127,7 +119,7 @@ class SGD(Rule):
         return {"momentum": self.momentum, "intake": 1 - self.dampening if step else 1.0}
 
     def apply(self, weight: Tensor, grad: Tensor, slots: Slots, hyper: Hyper) -> tuple[Tensor, Slots]:
-        grad = _decayed(grad, weight, hyper)
+        grad = decayed(grad, weight, hyper)
         if not self.momentum:
             return weight - grad * hyper["lr"], {}
         buffer = slots["momentum_buffer"] * hyper["momentum"] + (grad * hyper["intake"] if self.dampening else grad)
@@ -177,7 +169,7 @@ class Adam(_Moments):
         if self.decoupled:
             weight = shrunk(weight, hyper)
         else:
-            grad = _decayed(grad, weight, hyper)
+            grad = decayed(grad, weight, hyper)
         new = self._moments(grad, slots, hyper)
         square = new["exp_avg_sq"]
         if self.amsgrad:
@@ -203,7 +195,7 @@ class LAMB(_Moments):
     def apply(self, weight: Tensor, grad: Tensor, slots: Slots, hyper: Hyper) -> tuple[Tensor, Slots]:
         new = self._moments(grad, slots, hyper)
         adam = new["exp_avg"] / (new["exp_avg_sq"].sqrt() + hyper["eps"]) * hyper["correction"]
-        direction = _decayed(adam, weight, hyper)
+        direction = decayed(adam, weight, hyper)
         size, length = norm(weight), norm(direction)
         usable = (size > 0) & (length > 0)
         trust = where(usable, size, 1) / where(usable, length, 1)
@@ -227,7 +219,7 @@ class RMSprop(Rule):
         return {"alpha": self.alpha, "intake": 1 - self.alpha, "eps": self.eps, "momentum": self.momentum}
 
     def apply(self, weight: Tensor, grad: Tensor, slots: Slots, hyper: Hyper) -> tuple[Tensor, Slots]:
-        grad = _decayed(grad, weight, hyper)
+        grad = decayed(grad, weight, hyper)
         square = slots["square_avg"] * hyper["alpha"] + grad * grad * hyper["intake"]
         new = {"square_avg": square}
         if self.centered:
@@ -254,7 +246,7 @@ class Adagrad(Rule):
         return {"damping": 1 / (1 + step * self.lr_decay), "start": start, "eps": self.eps}
 
     def apply(self, weight: Tensor, grad: Tensor, slots: Slots, hyper: Hyper) -> tuple[Tensor, Slots]:
-        grad = _decayed(grad, weight, hyper)
+        grad = decayed(grad, weight, hyper)
         total = (slots["sum"] + hyper["start"] if self.initial_accumulator_value else slots["sum"]) + grad * grad
         return weight - grad / (total.sqrt() + hyper["eps"]) * (hyper["lr"] * hyper["damping"]), {"sum": total}
 

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from mlrun.errors import users_code
+from mlrun.optim.checks import check_schedule, is_shipped
 from mlrun.optim.schedules import (
     Constant,
     Cosine,
@@ -34,6 +36,9 @@ class RunSchedule:
                 "scheduler.warmup_steps",
                 f"is {schedule.warmup_steps}, which leaves nothing of the run's {self.total_steps} steps. Lower it.",
             )
+        if not is_shipped(schedule):
+            with users_code(f"scheduler: {schedule.name}"):
+                check_schedule(schedule, self.lr, self.horizon)
         if isinstance(schedule, OneCycle) and (schedule.total_steps or self.horizon) < self.horizon:
             raise SettingError(
                 "scheduler.total_steps",

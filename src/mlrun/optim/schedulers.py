@@ -37,6 +37,8 @@ class Scheduler:
         self.optimizer.lr = self._schedule.rate(tick, self._base, horizon=1)
         momentum = self._schedule.momentum(tick, horizon=1)
         if momentum is not None:
+            if self.optimizer._rule.with_momentum(momentum) is self.optimizer._rule:
+                raise ValueError(f"{self.optimizer._rule.name} has no momentum to cycle; pass cycle_momentum=False")
             self.optimizer._rule = self.optimizer._rule.with_momentum(momentum)
 
 
@@ -58,6 +60,24 @@ class ExponentialLR(Scheduler):
 class CosineAnnealingLR(Scheduler):
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0) -> None:
         super().__init__(optimizer, schedules.Cosine, T_max=T_max, eta_min=eta_min)
+
+
+class CosineAnnealingWarmRestarts(Scheduler):
+    def __init__(self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0) -> None:
+        super().__init__(optimizer, schedules.CosineRestarts, T_0=T_0, T_mult=T_mult, eta_min=eta_min)
+
+
+class LinearLR(Scheduler):
+    def __init__(
+        self, optimizer: Optimizer, start_factor: float = 1 / 3, end_factor: float = 1.0, total_iters: int = 5
+    ) -> None:
+        factors = {"start_factor": start_factor, "end_factor": end_factor}
+        super().__init__(optimizer, schedules.Linear, **factors, total_iters=total_iters)
+
+
+class PolynomialLR(Scheduler):
+    def __init__(self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0) -> None:
+        super().__init__(optimizer, schedules.Polynomial, total_iters=total_iters, power=power)
 
 
 class OneCycleLR(Scheduler):

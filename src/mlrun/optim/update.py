@@ -13,8 +13,9 @@ from mlrun.autograd import Tensor, where
 from mlrun.autograd.shapes import ShapeTracer, stand_in
 from mlrun.autograd.tracing import Tracer, trace
 from mlrun.graph import Graph, State
+from mlrun.optim.dtypes import widened, working_form
 from mlrun.optim.gradients import clip_by_norm, clip_by_value, p_norms, squared_norm
-from mlrun.optim.rules import Group, Hyper, Rule, initial_slots, is_half, slot_dtype
+from mlrun.optim.rules import Group, Hyper, Rule, initial_slots
 from mlrun.settings import SettingError
 
 EMA = "optimizer/ema/"
@@ -79,7 +80,7 @@ class Update:
             for slot, array in initial_slots(self.rule_of(path), weights[f"model/{path}"]).items():
                 by_slot.setdefault(slot, {})[self._state_name(slot, path)] = array
         state = weights | {name: array for arrays in by_slot.values() for name, array in arrays.items()}
-        return state | {EMA + path: _widened(state[self._evaluated(path)]) for path in self._averaged(weights)}
+        return state | {EMA + path: widened(state[self._evaluated(path)]) for path in self._averaged(weights)}
 
     def hyperparameters(self, step: int, lr: float, momentum: float | None = None) -> dict[str, float]:
         """The scalar inputs of the update that follows `step` finished ones."""
@@ -115,7 +116,7 @@ class Update:
             (path, dataclasses.replace(group, optimizer=blank[self.prefix_of(path)]) if group.optimizer else group)
             for path, group in self.trained.items()
         )
-        arrays = tuple((name, *_working(array)) for name, array in state.items())
+        arrays = tuple((name, *working_form(array)) for name, array in state.items())
         options = self.clip_norm, self.clip_value, self.grad_norm, self.ema_decay, self.uneven
         return _traced(blank[""], trained, tuple(self.written), options, arrays, dtype)
 
@@ -205,17 +206,6 @@ class Update:
             "lr": lr if group.lr_scale is None else lr * group.lr_scale,
             "weight_decay": shared_decay if group.weight_decay is None else group.weight_decay or None,
         }
-
-
-def _widened(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.float32) if is_half(array) else array
-
-
-def _working(array: np.ndarray) -> tuple[tuple[int, ...], np.dtype]:
-    """The shape and dtype in which the Graph sees an array: halves as float32, and complex numbers as pairs."""
-    if array.dtype.kind == "c":
-        return (*array.shape, 2), np.finfo(array.dtype).dtype
-    return tuple(array.shape), slot_dtype(array)
 
 
 @functools.lru_cache(8)

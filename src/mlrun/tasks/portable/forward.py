@@ -68,6 +68,11 @@ class Forward:
         reached = {name: grad for name, grad in grads.items() if grad is not None}
         return unwritten | {name: tensor.data for name, tensor in outputs.items()}, reached
 
+    def objective(self, batch: Microbatch) -> Tensor:
+        """With its tape, which shows how the parameters are used."""
+        reseed_globals(*batch.key, "forward")
+        return self._call("train", batch, lambda name, tensor: tensor)["objective"]
+
     def _tensors(self) -> dict[str, Tensor]:
         return self.parameters | {name: getattr(*place) for name, place in self._buffers.items()}
 

@@ -1,0 +1,2 @@
+# As torch's Adagrad.
+name: adagrad

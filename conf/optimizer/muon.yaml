@@ -1,0 +1,2 @@
+# Orthogonalized momentum for hidden matrices, and AdamW for all else.
+name: muon

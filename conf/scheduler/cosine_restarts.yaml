@@ -1,0 +1,2 @@
+# As torch's CosineAnnealingWarmRestarts, with three cycles in the run.
+name: cosine_restarts

@@ -1,0 +1,2 @@
+# As torch's PolynomialLR, over the run.
+name: polynomial
