@@ -36,10 +36,18 @@ OPTIONS = {
         "text": "mlrun.data.text:Text",
         "rollouts": "mlrun.tasks.rollouts.settings:RolloutSettings",
     },
-    "optimizer": _in_module("optim.rules", sgd="SGD", adam="Adam", adamw="AdamW", rmsprop="RMSprop", lamb="LAMB"),
+    "optimizer": {
+        **_in_module("optim.rules", sgd="SGD", adam="Adam", adamw="AdamW", rmsprop="RMSprop", lamb="LAMB"),
+        **_in_module("optim.rules", adagrad="Adagrad", lion="Lion"),
+        "adafactor": "mlrun.optim.adafactor:Adafactor",
+        "muon": "mlrun.optim.muon:Muon",
+        "schedule_free": "mlrun.optim.schedule_free:ScheduleFree",
+    },
     "scheduler": {
         **_in_module("optim.schedules", constant="Constant", step="Step", multistep="MultiStep", plateau="Plateau"),
         **_in_module("optim.schedules", exponential="Exponential", cosine="Cosine", onecycle="OneCycle"),
+        **_in_module("optim.schedules", linear="Linear", polynomial="Polynomial", cosine_restarts="CosineRestarts"),
+        "wsd": "mlrun.optim.schedules:WarmupStableDecay",
     },
     "loss": {
         **_in_module("training.losses", cross_entropy="CrossEntropy", bce="BinaryCrossEntropy", auto="Auto"),

@@ -156,15 +156,34 @@ def check_config(composition: Composition) -> Config:
     return dataclasses.replace(config, environment=environment, _references=references, _given=given)
 
 
-def _section(group: str, keys: dict[str, Any], origins: Origins) -> Any:
+def check_groups(optimizer: dict[str, Any], origins: Origins) -> dict[str, Any]:
+    """An optimizer's keys, with each group's own optimizer checked: a name, or keys like those of the section."""
+
+    def checked(group: Any, key: str) -> Any:
+        own = group.get("optimizer") if isinstance(group, dict) else None
+        if own is None:
+            return group
+        keys = own if isinstance(own, dict) else {"name": own}
+        if keys.get("groups"):
+            raise SettingError(f"{key}.groups", "cannot be set. List every group in optimizer.groups.", origins)
+        return group | {"optimizer": _section("optimizer", keys, origins, key)}
+
+    if not isinstance(groups := optimizer.get("groups"), list):
+        return optimizer
+    return optimizer | {"groups": [checked(each, f"optimizer.groups.{n}.optimizer") for n, each in enumerate(groups)]}
+
+
+def _section(group: str, keys: dict[str, Any], origins: Origins, key: str = "") -> Any:
+    """`key` says where the section is, if not at the top."""
+    key = key or group
     if "_target_" in keys and group not in ("engine", "launcher"):
-        return _target(group, keys, origins)
-    name, rest = keys.get("name"), {key: value for key, value in keys.items() if key != "name"}
+        return _target(key, keys, origins)
+    name, rest = keys.get("name"), {field: value for field, value in keys.items() if field != "name"}
     if (group, name) == ("engine", "auto"):
         return _auto_engine(rest, origins)
     if not is_option(group, name):
-        raise SettingError(group, f"has no option '{name}'. {suggest(name, option_names(group), 'options')}", origins)
-    return build(option_class(group, name), rest, group, origins)
+        raise SettingError(key, f"has no option '{name}'. {suggest(name, option_names(group), 'options')}", origins)
+    return build(option_class(group, name), check_groups(rest, origins) if key == "optimizer" else rest, key, origins)
 
 
 def _auto_engine(keys: dict[str, Any], origins: Origins) -> AutoEngine:
