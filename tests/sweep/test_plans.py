@@ -64,7 +64,7 @@ def test_a_range_of_hundredths_has_no_rounding_and_stops_before_its_end(start, s
 def test_text_that_hydra_cannot_read_is_taken_literally(project):
     odd = ["größe.csv", "数据 (1).csv", "a=b#c", "it's", "12e345"]
     assert values(",".join(odd)) == odd
-    assert values("glob(ad*,exclude=adamw)", "optimizer") == ["adam"]
+    assert values("glob(adam*,exclude=adamw)", "optimizer") == ["adam"]
     assert sorted(values("shuffle(range(20))")) == list(range(20)) != values("shuffle(range(20))")
     Path("a,b.csv").touch()
     assert [values(text) for text in ("a,b.csv", "[1,2]", "'a,b'", "${oc.env:A,b}")] == [None] * 4

@@ -32,4 +32,5 @@ class SweepSettings:
     startup_trials: Index = 5
     warmup_validations: Count = 1
     reduction_factor: Annotated[int, Range(at_least=2)] = 3
+    confirm: Annotated[int, Range(at_least=0, at_most=1000)] = 0
     stack: Literal["auto", False] = "auto"

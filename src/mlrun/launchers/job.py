@@ -33,6 +33,9 @@ class Resources:
     threads: Index = 0  # for each device; 0 if the user has not said
     gpu: bool = False  # whether its engine can use one
     simulated: bool = False
+    external: bool = False  # whether it trains in a process of its own, which mlrun only watches
+    gpus_each: Count = 1  # for each device: such a process starts its own ranks
+    exclusive: bool = False  # whether two at once would write the same files
 
 
 @dataclass(frozen=True, kw_only=True)

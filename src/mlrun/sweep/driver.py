@@ -2,21 +2,16 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlrun.config.compose import Composition
-from mlrun.config.launching import SweepSettings
-from mlrun.config.overrides import parse_override
 from mlrun.config.schema import Config
 from mlrun.errors import InputError, RunError
 from mlrun.experiment.execute import Observer
 from mlrun.experiment.signals import StopRequest, catching_signals
-from mlrun.files import write_atomically
 from mlrun.launchers import single
 from mlrun.launchers.backlog import Backlog
 from mlrun.launchers.preflight import quietly
@@ -30,16 +25,19 @@ from mlrun.runs.provenance import git_state, versions
 from mlrun.runs.record import has_record
 from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter, new_id, require_vacant, write_files
-from mlrun.settings import SettingError, build
+from mlrun.settings import SettingError
+from mlrun.sweep.amending import amended, with_points
 from mlrun.sweep.configs import launcher_of, runs_dir_of
+from mlrun.sweep.confirmation import add_confirmations, with_fresh_seeds
 from mlrun.sweep.jobs import ResumedTrialJob, await_trials, submit_rest
 from mlrun.sweep.leaderboard import conclude, publish, republish
+from mlrun.sweep.local.detaching import await_driver, detach_driver, is_detached
 from mlrun.sweep.local.machine import describe_shares, divide, find_gpus
 from mlrun.sweep.local.pool import Pool
-from mlrun.sweep.plan import FORMAT, Plan, read_plan, trial_name
-from mlrun.sweep.planning import corner_configs, require_size
+from mlrun.sweep.plan import FORMAT, Plan, read_plan, trial_name, write_plan
+from mlrun.sweep.planning import corner_configs
 from mlrun.sweep.ranking import no_validation, notice_unshared
-from mlrun.sweep.relocation import following_project, names_data, with_data_at
+from mlrun.sweep.relocation import following_project
 from mlrun.sweep.same_data import SameData
 from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
@@ -82,7 +80,7 @@ def start_sweep(plan: Plan, first: Config, command: str, observer: SweepObserver
     if has_record(folder):
         return _continue(folder, lambda saved: _same_sweep(saved, plan, folder), observer, detach)
     require_vacant(folder, "sweep")
-    _require_launchable(plan, folder, detach)
+    launcher_of(plan).check(plan.layout, folder)
     check_first_trial(plan, first)
     facts = {
         "kind": "sweep",
@@ -122,7 +120,9 @@ def resume_trial(
 
 
 def resume_sweep(folder: Path, overrides: Sequence[str], observer: SweepObserver, detach: bool = False) -> Ending:
-    return _continue(folder, lambda saved: _changed(saved, overrides), observer, detach)
+    if not overrides and is_detached(folder):
+        return _await_driver(SweepState(folder).refresh(), observer, detach)
+    return _continue(folder, lambda saved: amended(saved, overrides, folder), observer, detach)
 
 
 @notes.collecting()
@@ -131,7 +131,7 @@ def _continue(folder: Path, change: Callable[[Plan], Plan], observer: SweepObser
         saved = read_plan(folder)
         followed = following_project(saved, folder, runs_dir_of(saved))
         plan = change(followed)
-        _require_launchable(plan, folder, detach)
+        launcher_of(plan).check(plan.layout, folder)
         has_moved = plan.launcher["name"] != saved.launcher["name"]
         if has_moved and SweepState(folder, saved).refresh(queue=Queue()).with_jobs():
             raise InputError(f"{folder.name} still has jobs. Stop them first with `mlrun cancel {folder}`.")
@@ -143,8 +143,9 @@ def _continue(folder: Path, change: Callable[[Plan], Plan], observer: SweepObser
         if plan.format < FORMAT and plan.points > 1 and (corners := corner_configs(plan)):
             notice_unshared(corners, state.monitor)
         if plan != saved:
-            write_atomically(folder / "plan.json", plan.encode())
-        if plan.has_queue and has_moved:
+            write_plan(folder, plan)
+        state.set_halted(False)
+        if (plan.has_queue and has_moved) or plan.code != followed.code:
             files = snapshot(plan.code, launcher_of(plan).code_globs, folder.parent)
             write_files(folder, {name: content for name, content in files.items() if not (folder / name).exists()})
         return _drive(writer, state, observer, detach)
@@ -158,39 +159,8 @@ def _same_sweep(saved: Plan, plan: Plan, folder: Path) -> Plan:
 
     if definition(saved) != definition(plan) or plan.points < saved.points:
         raise InputError(f"run_id: {folder} is a sweep with other settings. Choose another run_id.")
-    return dataclasses.replace(saved, points=plan.points, launcher=plan.launcher)
-
-
-def _changed(plan: Plan, arguments: Sequence[str]) -> Plan:
-    given = list(map(parse_override, arguments))
-    plan = functools.reduce(with_data_at, filter(names_data, given), plan)
-    overrides = [each for each in given if not names_data(each)]
-    for each in overrides:
-        if each.key != "sweep.trials" and each.key.partition(".")[0] != "launcher":
-            raise SettingError(
-                each.key,
-                "cannot change within a sweep, whose trials must stay comparable: only launcher, sweep.trials and the "
-                "data's place can. Start another sweep, or resume one trial by its folder.",
-            )
-    composition = Composition.from_json(
-        {"tree": {"launcher": plan.launcher}, "origins": {}, "picked": {"launcher": plan.launcher["name"]}}
-    )
-    composition.override(overrides)
-    points = build(SweepSettings, composition.tree.get("sweep", {}), "sweep").trials or plan.points
-    if points != plan.points and plan.sampler == "grid":
-        raise SettingError("sweep.trials", "cannot change for a grid, which has all its trials. Start another sweep.")
-    if points < plan.points:
-        raise SettingError("sweep.trials", f"can only be raised, from {plan.points:,}.")
-    require_size(points, plan.axes, plan.repeated)
-    plan = dataclasses.replace(plan, points=points, launcher={"name": "local", **composition.tree.get("launcher", {})})
-    launcher = launcher_of(plan)
-    return dataclasses.replace(plan, launcher={"name": launcher.name, **dataclasses.asdict(launcher)})
-
-
-def _require_launchable(plan: Plan, folder: Path, detach: bool) -> None:
-    launcher_of(plan).check(plan.layout, folder)
-    if detach and not plan.has_queue:
-        raise InputError("A sweep can be detached only with a queue, as on launcher=slurm. Here, use nohup or tmux.")
+    saved = with_fresh_seeds(with_points(saved, plan.points), len(plan.fresh_seeds))
+    return dataclasses.replace(saved, launcher=plan.launcher)
 
 
 def _drive(writer: RunWriter, state: SweepState, observer: SweepObserver, detach: bool) -> Ending:
@@ -198,14 +168,22 @@ def _drive(writer: RunWriter, state: SweepState, observer: SweepObserver, detach
         with contextlib.closing(writer), catching_signals() as stop, contextlib.ExitStack() as exits:
             writer.claim()
             exits.enter_context(notes.keeping(writer))
-            if not state.plan.has_queue:
+            if not state.refresh().unfinished():
+                add_confirmations(state)
+            if not state.plan.has_queue and not (detach and state.unfinished()):
                 _run_pool(state, observer, stop)
+                if not stop.number and (added := add_confirmations(state.refresh())):
+                    _run_pool(state, observer, stop, added)
                 writer.finish(status=state.refresh().outcome(), signal=stop.number, **publish(state))
                 return Ending(state, state.outcome(), stop.number)
             try:
-                observer.announce(state, submit_rest(state))
+                if state.plan.has_queue:
+                    observer.announce(state, submit_rest(state))
             finally:
                 writer.finish(status="queued")
+        if not state.plan.has_queue:
+            observer.announce(state, detach_driver(state))
+            return _await_driver(state, observer, detach)
         return _await_jobs(state, observer, detach, stop.number)
     except OSError as error:
         raise RunError(
@@ -213,10 +191,12 @@ def _drive(writer: RunWriter, state: SweepState, observer: SweepObserver, detach
         ) from error
 
 
-def _run_pool(state: SweepState, observer: SweepObserver, stop: StopRequest) -> None:
-    numbers, plan = state.refresh().unfinished(), state.plan
+def _run_pool(state: SweepState, observer: SweepObserver, stop: StopRequest, added: Sequence[int] = ()) -> None:
+    """Runs the trials that were just `added`, or else all that are unfinished."""
+    numbers, plan = added or state.unfinished(), state.plan
     shares = divide(plan, len(numbers), count_cores(), find_gpus() if plan.layout.gpu else [])
-    observer.announce(state, describe_shares(shares))
+    if not added:
+        observer.announce(state, describe_shares(shares))
     for folder in map(state.trial_folder, numbers):
         Backlog(state.folder).take(folder.name)
         submission_path(folder).unlink(missing_ok=True)
@@ -227,15 +207,26 @@ def _run_pool(state: SweepState, observer: SweepObserver, stop: StopRequest) -> 
 def _await_jobs(state: SweepState, observer: SweepObserver, detach: bool, number: int | None) -> Ending:
     """A signal ends only the waiting: the jobs go on."""
     if not number and not (detach and state.unfinished()):
-        with catching_signals() as stop, contextlib.suppress(KeyboardInterrupt), observer.watching(state) as show:
-
-            def look() -> None:
-                if stop.number:
-                    raise KeyboardInterrupt
-                show()
-
-            await_trials(state, look)
-        number = stop.number
+        number = _watch(state, observer, await_trials)
     if not state.with_jobs():
         conclude(state)
     return Ending(state, state.status(read_run(state.folder)), number)
+
+
+def _await_driver(state: SweepState, observer: SweepObserver, detach: bool) -> Ending:
+    number = None if detach else _watch(state, observer, await_driver)
+    sweep = read_run(state.folder)
+    return Ending(state, state.follow_plan().refresh().status(sweep), number)
+
+
+def _watch(state: SweepState, observer: SweepObserver, wait: Callable[..., None]) -> int | None:
+    """Shows the trials until `wait` returns or a signal comes, and gives that signal."""
+    with catching_signals() as stop, contextlib.suppress(KeyboardInterrupt), observer.watching(state) as show:
+
+        def look() -> None:
+            if stop.number:
+                raise KeyboardInterrupt
+            show()
+
+        wait(state, look)
+    return stop.number

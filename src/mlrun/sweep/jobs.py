@@ -1,12 +1,15 @@
 """A sweep's trials as jobs of a launcher that has a queue."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 from mlrun.config.schema import Config
+from mlrun.errors import InputError
 from mlrun.experiment.signals import StopRequest
 from mlrun.launchers.backlog import Backlog
 from mlrun.launchers.base import QueueFull
@@ -17,16 +20,20 @@ from mlrun.launchers.submitting import submit
 from mlrun.launchers.waiting import record_loss, wait_for
 from mlrun.runs.record import LIVE, has_record
 from mlrun.runs.run import Run, set_status
+from mlrun.runs.writer import RunWriter
 from mlrun.sweep.configs import config_at, launcher_of
+from mlrun.sweep.confirmation import add_confirmations
 from mlrun.sweep.leaderboard import conclude, republish
 from mlrun.sweep.plan import read_plan, trial_name, trial_number
 from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
+from mlrun.sweep.unstacked import keep_reason
 
 log = logging.getLogger(__name__)
 
 SEARCH_PARALLEL = 4  # TPE learns only from trials that have ended, so by default few run at once
 _SECONDS_BETWEEN_SUBMISSIONS = 30  # while the user's other jobs fill the queue
+_SECONDS_FOR_THE_FOLDER = 120  # while another process submits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,11 +42,11 @@ class TrialJob(Job):
 
     def _config(self) -> Config:
         plan = read_plan(self.folder.parent)
-        return config_at(plan, tuple(axis.extremes()[0] for axis in plan.axes), 0)
+        return config_at(plan, plan.first_point, 0)
 
     def _train(self, stop: StopRequest) -> Run:
         state, number = SweepState(self.folder.parent), trial_number(self.folder.name)
-        if state.point(number // state.plan.repeats) is None:
+        if state.point_at(number) is None:
             state.refresh()
         return Trials(state).run(number, self.threads, stop)
 
@@ -48,7 +55,9 @@ class TrialJob(Job):
         state = SweepState(self.folder.parent)
         # From the end, where a trial that has yet to run is soonest found.
         if not any(state.run(number).status in LIVE for number in reversed(range(state.plan.trials))):
-            conclude(state.refresh())
+            submit_confirmations(state.refresh())
+            if not state.with_jobs():
+                conclude(state)
 
 
 class ResumedTrialJob(RunJob):
@@ -66,6 +75,23 @@ def submit_rest(state: SweepState) -> str:
     return _submit(state, [name for name in map(trial_name, state.unfinished()) if name not in placed], has_jobs)
 
 
+def submit_confirmations(state: SweepState, may_wait: bool = False) -> None:
+    """Of the jobs and the command that may all see the search end, the first to hold the sweep's folder does it."""
+    if not state.plan.fresh_seeds:
+        return
+    with contextlib.closing(_hold(state.folder)):
+        if added := add_confirmations(state.follow_plan().refresh()):
+            log.info(_submit(state, list(map(trial_name, added)), may_wait))
+
+
+def _hold(folder: Path) -> RunWriter:
+    for _ in range(_SECONDS_FOR_THE_FOLDER):
+        with contextlib.suppress(InputError):
+            return RunWriter.reopen(folder, sweep=True)
+        time.sleep(1)
+    return RunWriter.reopen(folder, sweep=True)
+
+
 def await_trials(state: SweepState, show: Callable[[], None]) -> None:
     """Returns once no trial has a job. Where jobs ended well but could not requeue, it submits the backlog itself."""
 
@@ -79,6 +105,9 @@ def await_trials(state: SweepState, show: Callable[[], None]) -> None:
         queue = wait_for(look)
         for number in state.unfinished():
             record_loss(state.run(number, queue))
+        submit_confirmations(state, may_wait=True)
+        if state.refresh(queue=Queue()).with_jobs():
+            continue
         # After a cancel or a crash, more jobs are the user's decision.
         if state.counts().keys() & {"lost", "interrupted"} or not backlog.names():
             return
@@ -99,6 +128,9 @@ def _submit(state: SweepState, names: Sequence[str], may_wait: bool) -> str:
         for name in names
     ]
     parallel = SEARCH_PARALLEL if plan.sampler == "tpe" or plan.search["pruner"] else None
+    parallel = 1 if plan.layout.exclusive else parallel
+    if plan.stack:
+        keep_reason(folder, "each trial is a job of its own")
     ids, refusal = submit(launcher, jobs, parallel)
     left = names[len(ids) :]
     if refusal and not (isinstance(refusal, QueueFull) and (ids or may_wait)):

@@ -5,7 +5,7 @@ import csv
 import io
 import statistics
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from mlrun.errors import InputError
 from mlrun.experiment.significance import Scores, Versus, as_document, versus
@@ -19,47 +19,63 @@ _WORST_FIRST = ("failed", "lost", "pruned", "running", "interrupted", "queued", 
 
 
 class Row(NamedTuple):
-    trials: range
+    trials: tuple[int, ...]
     overrides: dict[str, Any]
     status: str  # completed only if every repeat is
     mean: float | None
     std: float | None  # of the sample
     runs: int  # how many values were averaged
     changed: bool = False  # whether `overrides` holds settings that a trial was given on a resume of its own
+    searched: "Row | None" = None  # where this row is of fresh seeds, the setting as the search scored it
 
 
 def ranked(state: SweepState) -> list[Row]:
-    """Best first. A setting that lacks a repeat comes after all that have every one, however lucky its others were."""
-    rows, repeats = [], state.plan.repeats
-    for index in range(state.plan.points):
+    """Best first. A setting that lacks a repeat comes after all that have every one, however lucky its others were.
+
+    Once the leading settings have been run on fresh seeds they come first, and have those scores alone.
+    """
+    plan, rows = state.plan, []
+    fresh = [state.trials[number] for number, slot in enumerate(plan.slots) if slot.fresh_seed is not None]
+    is_confirmed = all(trial.status in ("completed", "failed") for trial in fresh) and not state.confirmations_due()
+    for index in range(plan.points):
         if (point := state.point(index)) is None:
             continue
-        trials = state.repeats_of(index)
-        values = [each.value for each in trials if each.value is not None and each.status in ("completed", "pruned")]
-        status = min((each.status for each in trials), key=_WORST_FIRST.index)
-        mean, std = statistics.fmean(values) if values else None, statistics.stdev(values) if values[1:] else None
-        numbers = range(index * repeats, (index + 1) * repeats)
-        changes = {key: value for each in trials for key, value in each.changed}
-        rows.append(Row(numbers, state.plan.settings(point) | changes, status, mean, std, len(values), bool(changes)))
+        row = _row(state, plan.trials_of(index), plan.settings(point))
+        if is_confirmed and (again := plan.trials_of(index, confirming=True)):
+            row = _row(state, again, plan.settings(point))._replace(searched=row)
+        rows.append(row)
     sign = 1 if state.mode == "min" else -1
-    return sorted(rows, key=lambda row: (not _is_whole(row), row.mean is None, sign * (row.mean or 0)))
+    return sorted(
+        rows, key=lambda row: (not _is_whole(row), not row.searched, row.mean is None, sign * (row.mean or 0))
+    )
+
+
+def _row(state: SweepState, numbers: tuple[int, ...], settings: dict[str, Any]) -> Row:
+    trials = [state.trials[number] for number in numbers]
+    values = [each.value for each in trials if each.value is not None and each.status in ("completed", "pruned")]
+    status = min((each.status for each in trials), key=_WORST_FIRST.index)
+    mean, std = statistics.fmean(values) if values else None, statistics.stdev(values) if values[1:] else None
+    changes = {key: value for each in trials for key, value in each.changed}
+    return Row(numbers, settings | changes, status, mean, std, len(values), bool(changes))
 
 
 def winner(rows: list[Row]) -> Row | None:
     return rows[0] if rows and _is_whole(rows[0]) else None
 
 
-def against_winner(state: SweepState, rows: list[Row]) -> dict[range, Versus]:
+def against_winner(state: SweepState, rows: list[Row]) -> dict[tuple[int, ...], Versus]:
     """By its trials, each other whole setting's paired difference from the best."""
     if not (best := winner(rows)):
         return {}
-    repeats = [state.overrides(number) for number in best.trials]
+
+    def repeat(number: int) -> tuple[Any, Any]:
+        settings = state.plan.repeat_settings(number)
+        return (settings.get("seed"), settings.get("data.split_seed")), settings.get("data.fold")
 
     def scores(row: Row) -> Scores:
-        values: list[Any] = [state.trials[number].value for number in row.trials]
-        return {(each.get("seed"), each.get("data.fold")): value for each, value in zip(repeats, values, strict=True)}
+        return {repeat(number): cast(float, state.trials[number].value) for number in row.trials}
 
-    others = [row for row in rows[1:] if _is_whole(row)]
+    others = [row for row in rows[1:] if _is_whole(row) and bool(row.searched) == bool(best.searched)]
     found = versus([*map(scores, others)], scores(best), state.mode, picked_by_score=True)
     return {row.trials: each for row, each in zip(others, found, strict=True)}
 
@@ -95,7 +111,7 @@ def republish(trial: Path) -> None:
 
 
 def _config_file(state: SweepState, number: int) -> bytes:
-    path, point = state.trial_folder(number) / "config.yaml", state.point(number // state.plan.repeats)
+    path, point = state.trial_folder(number) / "config.yaml", state.point_at(number)
     if not state.plan.moved or point is None:
         return read_regular(path)
     from mlrun.sweep.configs import trial_config  # which loads NumPy, and listings do not
@@ -111,7 +127,11 @@ def document(state: SweepState, status: str, queue: Queue | None = None, brief: 
         return {**summary(state.run(number, queue)), "overrides": state.overrides(number)}
 
     def entry(row: Row) -> dict[str, Any]:
-        scores = {"mean": row.mean, "std": row.std, "count": row.runs} | ({"changed": True} if row.changed else {})
+        scores: dict[str, Any] = {"mean": row.mean, "std": row.std, "count": row.runs}
+        if row.changed:
+            scores["changed"] = True
+        if row.searched:
+            scores |= {"confirmed": True, "search": entry(row.searched)}
         return {"overrides": row.overrides, "status": row.status, **scores, "trials": [*map(trial_name, row.trials)]}
 
     rows, file = ranked(state), state.folder / "best.yaml"
@@ -143,7 +163,8 @@ def _csv(state: SweepState, rows: list[Row]) -> bytes:
         settings = [row.overrides.get(key, "") for key in keys]
         scores = ["" if score is None else score for score in (row.mean, row.std, row.runs)]
         names = " ".join(map(trial_name, row.trials))
-        status = f"{row.status}, changed" if row.changed else row.status
+        marks = {row.status: True, "confirmed": row.searched, "changed": row.changed}
+        status = ", ".join(mark for mark, holds in marks.items() if holds)
         table.writerow(map(_cell, [rank, *settings, state.monitor, *scores, status, names]))
     return text.getvalue().encode(errors="replace")
 

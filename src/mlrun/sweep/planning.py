@@ -25,6 +25,7 @@ from mlrun.runs.record import Code
 from mlrun.settings import Origin, SettingError, build, check, origin_of, validated
 from mlrun.sweep.axis import CASES, Axis
 from mlrun.sweep.configs import config_at, name_of, overrides_at
+from mlrun.sweep.confirmation import with_fresh_seeds
 from mlrun.sweep.plan import FORMAT, Plan, Point, Tuning, as_arguments, size_of, trial_name
 from mlrun.sweep.ranking import no_validation, shared_monitor
 from mlrun.sweep.spaces import flatten, read_space
@@ -39,7 +40,7 @@ _ONE_FOR_ALL = ("launcher", "sweep", "runs_dir", "run_id", "trainer.monitor", "t
 def make_plan(conf: str | None, arguments: Sequence[str]) -> tuple[Plan, Config]:
     """The plan, and its first trial's config."""
     search = search_beside(None if conf is None else find_config(conf))
-    typed, fixed = _read_arguments(arguments, search)
+    typed, fixed = read_arguments(arguments, search)
     # A swept key is left out of this first reading, which only has to find the `sweep` section.
     base = compose(conf, [*fixed, *(Override(a.key, a.value(0), Origin()) for a in typed if search.is_group(a.key))])
     section = check(dict[str, Any] | None, base.tree.get("sweep"), "sweep", base.origins) or {}
@@ -72,7 +73,8 @@ def make_plan(conf: str | None, arguments: Sequence[str]) -> tuple[Plan, Config]
         format=FORMAT,
     )
     with Preflight(roots_for(search.user_folder)) as checks:
-        return _with_checked_trials(plan, conf, fixed, checks)
+        plan, first = with_checked_trials(plan, conf, fixed, checks)
+    return with_fresh_seeds(plan, settings.confirm), first
 
 
 def _refuse_unused(settings: SweepSettings, sampler: str, pruner: str | None) -> None:
@@ -87,7 +89,7 @@ def _refuse_unused(settings: SweepSettings, sampler: str, pruner: str | None) ->
             raise SettingError(f"sweep.{key}", f"does nothing without {what}. Remove it.")
 
 
-def _read_arguments(arguments: Sequence[str], search: SearchPath) -> tuple[list[Axis], list[Override]]:
+def read_arguments(arguments: Sequence[str], search: SearchPath) -> tuple[list[Axis], list[Override]]:
     axes: dict[str, Axis] = {}
     fixed: list[Override] = []
     for override in map(parse_override, arguments):
@@ -167,7 +169,7 @@ def require_size(points: int, searched: list[Axis], repeated: list[Axis]) -> Non
         )
 
 
-def _with_checked_trials(plan: Plan, conf: str | None, fixed: list[Override], checks: Preflight) -> tuple[Plan, Config]:
+def with_checked_trials(plan: Plan, conf: str | None, fixed: list[Override], checks: Preflight) -> tuple[Plan, Config]:
     first, needs = None, set[Resources]()
     unlike: dict[str, Config] = {}  # one config for each way of scoring
     if plan.sampler == "random":  # more trials may be asked for later, when the files have changed
@@ -183,7 +185,7 @@ def _with_checked_trials(plan: Plan, conf: str | None, fixed: list[Override], ch
             raise InputError(f"{name} ({as_arguments(plan.settings(point, number))}): {error}") from error
         first = first or config
         needs.add(resources_of(config, kind_of(config)))
-        if number % plan.repeats == 0:
+        if number == plan.first_repeat(number):
             unlike.setdefault(_scoring(config), config)
     assert first
     if plan.sampler == "random":
@@ -232,10 +234,10 @@ def _to_check(plan: Plan) -> Iterator[tuple[Point, int]]:
     if plan.sampler == "tpe":
         corners = list(_corners(plan))
         yield from ((point, 0) for point in corners)
-        yield from ((corners[0], number) for number in range(1, plan.repeats))
+        yield from ((corners[0], number) for number in plan.trials_of(0)[1:])
         return
     for number in range(plan.trials):
-        point = plan.planned_point(number // plan.repeats)
+        point = plan.planned_point(plan.point_of(number))
         assert point is not None
         yield point, number
 

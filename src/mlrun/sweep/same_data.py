@@ -98,7 +98,7 @@ class SameData:
             return
         if isinstance(data, Dataset) and "val" in data.splits:
             # Seeds and folds may draw other rows, so each is compared with its like.
-            path, targets = self._path(("val", number % plan.repeats)), _targets_digest(data.splits["val"])
+            path, targets = self._path(("val", *plan.slot(number)[1:])), _targets_digest(data.splits["val"])
             create_json(path, _Seen(trial=number, fingerprint=targets, tier=task.tier, stamp=""))
             if (first := _read(path)) and first["fingerprint"] != targets:
                 raise InputError(
@@ -136,7 +136,7 @@ class SameData:
         return _read(self._path(settings)) or seen
 
     def _config(self, number: int) -> Config:
-        point = self._state.point(number // self._state.plan.repeats)
+        point = self._state.point_at(number)
         if point is None:
             raise InputError(f"{self._state.folder / '.points'} has lost a file. Restore it from a copy.")
         return config_at(self._state.plan, point, number)

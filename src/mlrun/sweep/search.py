@@ -17,7 +17,7 @@ from optuna.trial import TrialState, create_trial
 from mlrun.runs.metric_log import read_records
 from mlrun.runs.record import FINISHED
 from mlrun.sweep.axis import Axis
-from mlrun.sweep.plan import Point
+from mlrun.sweep.plan import Point, trial_name
 from mlrun.sweep.state import SweepState
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -27,9 +27,9 @@ _ATTEMPTS = 8  # of TPE at a point that has not been tried, before chance takes 
 
 def losses(state: SweepState, number: int) -> list[float]:
     """A trial's monitored value at each validation, signed so that lower is better."""
-    name = state.monitor.partition("/")[2]
+    split, _, name = state.monitor.partition("/")
     records = read_records(state.trial_folder(number))
-    return [_loss(state, record.get(name)) for record in records if record.get("split") == "val"]
+    return [_loss(state, record[name]) for record in records if record["split"] == split and name in record]
 
 
 def _loss(state: SweepState, value: float | None) -> float:
@@ -84,7 +84,7 @@ class Sampler:
     def _result(self, index: int) -> dict[str, Any] | None:
         state, trials = self._state, self._state.repeats_of(index)
         if trials[0].status == "pruned":
-            curve = losses(state, index * state.plan.repeats)
+            curve = losses(state, state.plan.trials_of(index)[0])
             return {"state": TrialState.PRUNED, "intermediate_values": {len(curve): min(curve, default=math.inf)}}
         if any(trial.status == "failed" for trial in trials):  # as the worst, or TPE would keep going back there
             return {"state": TrialState.PRUNED, "intermediate_values": {0: math.inf}}
@@ -105,8 +105,11 @@ class Pruner:
     """Compares the first repeat of each point with those of the others, which have the same seed and fold."""
 
     def __init__(self, state: SweepState) -> None:
-        search = state.plan.search
-        self._state, self._halving = state, search["pruner"] == "halving"
+        self._state, self._halving = state, state.plan.search["pruner"] == "halving"
+        self._start_study()
+
+    def _start_study(self) -> None:
+        search, self._monitor = self._state.plan.search, self._state.monitor
         pruner = (
             optuna.pruners.SuccessiveHalvingPruner(search["warmup_validations"], search["reduction_factor"])
             if self._halving
@@ -124,10 +127,12 @@ class Pruner:
 
     def _catch_up(self, number: int) -> None:
         state = self._state
-        others = [n for n in range(0, state.plan.trials, state.plan.repeats) if n not in self._closed and n != number]
         begun = {path.name for path in state.folder.iterdir()}
-        others = [other for other in others if state.trial_folder(other).name in begun]
+        firsts = (state.plan.trials_of(index)[0] for index in range(state.plan.points))
+        others = [n for n in firsts if n not in self._closed and n != number and trial_name(n) in begun]
         state.refresh([*others, number])
+        if state.monitor != self._monitor:  # which is known only once a trial has begun, or a command has reported it
+            self._start_study()
         for other in others:
             self._report(other)
             trial = state.trials[other]

@@ -1,27 +1,31 @@
 """How each trial of a sweep stands, read from the folder. Only a few numbers are kept for each."""
 
+import contextlib
 import json
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlrun.errors import InputError
-from mlrun.files import create_json, is_file, read_regular
+from mlrun.files import create_json, is_file, read_regular, write_atomically
 from mlrun.launchers.queue import Queue
-from mlrun.launchers.submissions import submission_path
+from mlrun.launchers.submissions import read_submission, submission_path
 from mlrun.runs.record import FINISHED, LIVE
 from mlrun.runs.run import Run, amended, read_or_unstarted, unstarted
-from mlrun.sweep.plan import Plan, Point, read_plan, trial_name, trial_number
+from mlrun.sweep.plan import Plan, Point, Slot, grid_points, read_plan, trial_name, trial_number
 
-_PLACEMENT = re.compile(r"tags|trackers|(launcher|engine)(\..*)?|data\..*(path|root|dir|file|folder)")
+LEADERS = 3  # how many settings `sweep.confirm` runs again
+_PLACEMENT = re.compile(r"tags|trackers|(launcher|engine)(\..*)?|(data|command)\..*(path|root|dir|file|folder)")
+_HALTED = ".halted"
 
 
 class Trial(NamedTuple):
     status: str = "queued"
     step: int = 0
-    total_steps: int = 0
+    total_steps: int | None = None  # None until it has begun, and 0 where its length is not known
     value: float | None = None  # the best monitored one
     error: str | None = None
     stack: tuple[int, ...] = ()
@@ -35,6 +39,17 @@ class SweepState:
         self.monitor, self.mode = "", "min"  # known once a trial has begun
         self.failures: dict[int, str] = {}  # seen by this process, and on a full disk recorded nowhere else
         self._proposed: dict[int, Point] = {}
+        self._monitor_is_settled = False
+
+    def adopt(self, plan: Plan) -> "SweepState":
+        """Goes on under a plan that may have gained trials."""
+        self.plan = plan
+        self.trials += [Trial()] * (plan.trials - len(self.trials))
+        return self
+
+    def follow_plan(self) -> "SweepState":
+        """Takes in the confirming trials that another process may have added."""
+        return self.adopt(read_plan(self.folder)) if self.plan.fresh_seeds else self
 
     def refresh(self, numbers: Iterable[int] | None = None, queue: Queue | None = None) -> "SweepState":
         """Reads these trials again, or all that are not finished. `queue` adds what the launcher knows."""
@@ -42,12 +57,14 @@ class SweepState:
             run = self.run(number, queue)
             facts = run.record
             monitor = facts.monitor or "train/loss"  # without validation, the last training loss
-            if facts.mode:
-                self.monitor, self.mode = monitor, facts.mode
             value = run.best["metrics"].get(monitor) if run.best else None
+            # Which of a command's metrics is meant may show only as it reports them.
+            if facts.mode and not self._monitor_is_settled:
+                self.monitor, self.mode = monitor, facts.mode
+                self._monitor_is_settled = run.status in FINISHED and value is not None
             stack = tuple(map(trial_number, facts.stack))
             changed = _changed_before_best(run)
-            self.trials[number] = Trial(run.status, run.step, facts.total_steps or 0, value, run.error, stack, changed)
+            self.trials[number] = Trial(run.status, run.step, facts.total_steps, value, run.error, stack, changed)
         return self
 
     def run(self, number: int, queue: Queue | None = None) -> Run:
@@ -72,7 +89,37 @@ class SweepState:
         return [n for n in live if self.trials[n].status == "running" or is_file(submission_path(self.trial_folder(n)))]
 
     def repeats_of(self, index: int) -> list[Trial]:
-        return self.trials[index * self.plan.repeats : (index + 1) * self.plan.repeats]
+        return [self.trials[number] for number in self.plan.trials_of(index)]
+
+    def confirmations_due(self) -> list[Slot]:
+        """The trials that `sweep.confirm` has yet to add, once the others have ended."""
+        plan, means = self.plan, {}
+        if not plan.fresh_seeds or self.counts().keys() - {*FINISHED, "failed"}:
+            return []
+        for index in range(plan.points):
+            values = [each.value if each.status == "completed" else None for each in self.repeats_of(index)]
+            if None not in values:
+                means[index] = statistics.fmean(value for value in values if value is not None)
+        leaders = sorted(means, key=means.__getitem__, reverse=self.mode == "max")[:LEADERS]
+        # Those that led before the sweep grew keep their place, so they get every fresh seed too.
+        leaders += [slot.point for slot in plan.slots if slot.fresh_seed is not None]
+        seed = next((place for place, axis in enumerate(plan.repeated) if axis.key == "seed"), None)
+        folds = [repeat for repeat in grid_points(plan.repeated) if seed is None or repeat[seed] == 0]
+        wanted = (Slot(index, fold, each) for index in leaders for each in plan.fresh_seeds for fold in folds)
+        added = set(plan.slots)
+        return [slot for slot in dict.fromkeys(wanted) if slot not in added]
+
+    @property
+    def halted(self) -> bool:
+        """Whether a trial has shown that none could be ranked, so that no more are to begin."""
+        return is_file(self.folder / _HALTED)
+
+    def set_halted(self, halted: bool) -> None:
+        if halted:
+            with contextlib.suppress(OSError):  # the next trial meets the same trouble, and reports it
+                write_atomically(self.folder / _HALTED, b"")
+        else:
+            (self.folder / _HALTED).unlink(missing_ok=True)
 
     def counts(self) -> Counter[str]:
         return Counter(trial.status for trial in self.trials)
@@ -80,7 +127,9 @@ class SweepState:
     def outcome(self) -> str:
         """The sweep's status, if nothing is working on it."""
         counts = self.counts()
-        if counts["interrupted"] or counts["queued"] or counts["running"]:
+        if counts["failed"] and self.halted:
+            return "failed"
+        if counts["interrupted"] or counts["queued"] or counts["running"] or self.confirmations_due():
             return "interrupted"
         return "failed" if counts["failed"] or counts["lost"] else "completed"
 
@@ -88,7 +137,7 @@ class SweepState:
         counts = self.counts()
         if sweep.status == "running" or counts["running"]:
             return "running"
-        if self.with_jobs():
+        if self.with_jobs() or self._is_submitting_confirmations():
             return "queued"
         return "lost" if sweep.status == "lost" and self.unfinished() else self.outcome()
 
@@ -106,6 +155,10 @@ class SweepState:
                 raise InputError(f"{path} is damaged. Restore it from a copy.") from error
         return self._proposed[index]
 
+    def point_at(self, number: int) -> Point | None:
+        """A trial's point."""
+        return self.point(self.plan.point_of(number))
+
     def propose(self, index: int, point: Point) -> Point:
         """The first proposal for an index stands."""
         create_json(self._point_file(index), point)
@@ -114,8 +167,15 @@ class SweepState:
         return standing
 
     def overrides(self, number: int) -> dict[str, object]:
-        point = self.point(number // self.plan.repeats)
+        point = self.point_at(number)
         return {} if point is None else self.plan.settings(point, number)
+
+    def _is_submitting_confirmations(self) -> bool:
+        """The last job of a search does that after its own trial has ended."""
+        if not self.plan.fresh_seeds or self.outcome() != "interrupted":
+            return False
+        queue, submissions = Queue(), map(read_submission, map(self.trial_folder, range(self.plan.trials)))
+        return any(each and not each.cancelled and queue.holds(each) for each in submissions)
 
     def _point_file(self, index: int) -> Path:
         return self.folder / ".points" / f"{index}.json"

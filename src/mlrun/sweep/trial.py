@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from mlrun.config.schema import Config
 from mlrun.config.user_code import importing_from, roots_on_resume
-from mlrun.errors import InputError
+from mlrun.errors import InputError, RunError
 from mlrun.experiment.execute import Listener
 from mlrun.experiment.ranks import on_every_rank
 from mlrun.experiment.resume import continue_run
@@ -42,7 +42,7 @@ class Trials:
 
     def point(self, number: int) -> Point:
         """The trial's point. A search that has not reached it chooses it now, from what the state holds."""
-        index = number // self._plan.repeats
+        index = self._plan.point_of(number)
         point = self.state.point(index)
         return self._sampler.propose(index) if point is None else point
 
@@ -53,6 +53,8 @@ class Trials:
         """The trial's run, if there is nothing left to train."""
         if (run := self.state.run(number)).status in FINISHED:
             return run
+        if self.state.halted:
+            return set_status(run.dir, "failed", "It was not run, since the trials before it could not be ranked.")
         return set_status(run.dir, "pruned") if self._follows_pruned(number) else None
 
     def run(self, number: int, threads: int, stop: StopRequest) -> Run:
@@ -90,7 +92,7 @@ class Trials:
         return config_on_resume(self.state.trial_folder(number), self.config(number, 1))
 
     def should_prune(self, number: int, step: int) -> bool:
-        if number % self._plan.repeats:
+        if number != self._plan.first_repeat(number):
             return self._follows_pruned(number)
         # A stack's trials are checked one after another at one step, and one look at the other workers serves all.
         follows = self._last_checked is not None and self._last_checked[0] < number and self._last_checked[1] == step
@@ -108,7 +110,7 @@ class Trials:
         return roots_on_resume(self.state.folder, self._plan.code, current=False)
 
     def _follows_pruned(self, number: int) -> bool:
-        first = number - number % self._plan.repeats
+        first = self._plan.first_repeat(number)
         if first == number or not self._plan.search["pruner"]:
             return False
         return first in self._pruned or self.state.run(first).status == "pruned"
@@ -137,34 +139,54 @@ class TrialObserver(JobObserver):
         self._pruned = False
         # A resume may repeat validations. The pruner's decisions stand, whatever other trials have done since.
         earlier = read_records(self._folder) if self._prunes else ()
-        self._checked_until = max((record["step"] for record in earlier if record.get("split") == "val"), default=0)
+        self._checked_until = max((record["step"] for record in earlier if record["split"] == "val"), default=0)
 
     def finish(self, run: Run) -> Run:
         """Records the run as pruned, if that is why it stopped."""
-        if not self._pruned or run.status != "interrupted":
+        if not self._pruned:
             return run
-        run = set_status(run.dir, "pruned")
-        self._prune_marker(run.step).unlink(missing_ok=True)
+        if run.status == "interrupted":
+            run = set_status(run.dir, "pruned")
+        if run.status in FINISHED:
+            for marker in self._folder.glob(".pruned-at-*"):
+                marker.unlink(missing_ok=True)
         return run
 
     @contextlib.contextmanager
     def watching(self, loop: Loop) -> Iterator[Listener]:
-        if self._prunes and not (loop.settings.monitor or "").startswith("val/"):
+        if self._prunes and loop.total_steps and not (loop.settings.monitor or "").startswith("val/"):
             raise SettingError("sweep.pruner", "needs a validation split. Set data.val_fraction, or drop the pruner.")
         if self._prunes and self._prune_marker(loop.progress.step).exists():
             self._prune(loop)
         with super().watching(loop) as listener:
             yield listener
+        if loop.finished:
+            self._require_score(loop)
 
     def on_record(self, loop: Loop, record: Record) -> None:
         super().on_record(loop, record)
-        step = record["step"]
-        if not self._prunes or record["split"] != "val" or step >= loop.total_steps:
+        step, (split, _, name) = record["step"], (loop.settings.monitor or "").partition("/")
+        if not self._prunes or record["split"] != split or name not in record or 0 < loop.total_steps <= step:
             return
         if self._prune_marker(step).exists() or (
             step > self._checked_until and self._trials.should_prune(self._number, step)
         ):
             self._prune(loop)
+
+    def _require_score(self, loop: Loop) -> None:
+        """Fails a trial that never reported the monitored value. If no other has either, the sweep stops."""
+        state, found = self._trials.state, loop.progress.metrics
+        monitor, learns = loop.settings.monitor or "val/loss", self._prunes or state.plan.sampler == "tpe"
+        is_needed = loop.settings.monitor or learns or (found and state.plan.needs_validation)
+        if monitor in found or not is_needed:
+            return
+        problem = f"It never reported {monitor}, by which the trials are ranked. "
+        problem += f"It reported {', '.join(found)}." if found else "No metric was found in its output."
+        if any(monitor in state.run(number).metrics for number in range(state.plan.trials)):
+            raise RunError(problem)
+        state.set_halted(True)
+        fix = "one of those as trainer.monitor" if found else "command.patterns, or print lines such as val_loss=0.41"
+        raise RunError(f"{problem} The sweep stops here. Start it again with {fix}.")
 
     def _prune(self, loop: Loop) -> None:
         with contextlib.suppress(OSError):  # the save that follows meets the same trouble, and reports it

@@ -165,7 +165,7 @@ def follow_run(run: Run) -> Run:
 
 def follow_sweep(sweep: Run) -> Run:
     poller, state, last = _Poller(), SweepState(sweep.dir), ""
-    while state.refresh(queue=poller.queue).status(sweep) in LIVE:
+    while state.follow_plan().refresh(queue=poller.queue).status(sweep) in LIVE:
         if last != (last := status_counts(state)):
             say(last)
         sweep = poller.again(sweep)

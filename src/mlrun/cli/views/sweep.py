@@ -24,6 +24,7 @@ from mlrun.cli.terminal import (
     short_path,
     status_text,
 )
+from mlrun.experiment.significance import Versus
 from mlrun.launchers.queue import Queue
 from mlrun.reporting.notes import notes_of
 from mlrun.reporting.versus import HEADINGS, is_tested, lead_of_best, versus_cells
@@ -31,7 +32,8 @@ from mlrun.runs.record import LIVE
 from mlrun.runs.run import Run
 from mlrun.sweep.leaderboard import Row, against_winner, document, ranked, winner
 from mlrun.sweep.plan import Plan, as_arguments, as_text, trial_name
-from mlrun.sweep.state import SweepState
+from mlrun.sweep.state import LEADERS, SweepState
+from mlrun.sweep.unstacked import why_unstacked
 from mlrun.wording import plural
 
 if TYPE_CHECKING:
@@ -45,6 +47,8 @@ def describe(plan: Plan) -> str:
         parts.append(f"each over {plan.repeats:,} of {' and '.join(axis.key for axis in plan.repeated)}")
     if plan.search["pruner"]:
         parts.append(f"with {plan.search['pruner']} pruning")
+    if plan.fresh_seeds:
+        parts.append(f"and the best {min(LEADERS, plan.points)} again on {plural(len(plan.fresh_seeds), 'fresh seed')}")
     return ", ".join([*parts, "on a simulated device"] if plan.layout.simulated else parts)
 
 
@@ -64,7 +68,8 @@ def trials_table(state: SweepState, numbers: Iterable[int]) -> Table:
     table = new_table("trial", "status", "step", state.monitor or "best", "settings")
     for each in numbers:
         trial = state.trials[each]
-        step = f"{trial.step:,}/{trial.total_steps:,}" if trial.total_steps else "-"
+        step = "-" if trial.total_steps is None else f"{trial.step:,}"
+        step += f"/{trial.total_steps:,}" if trial.total_steps else ""
         cells = (step, number(trial.value), briefly(state.overrides(each)))
         table.add_row(plain(trial_name(each)), status_text(trial.status), *map(plain, cells))
     return table
@@ -73,16 +78,16 @@ def trials_table(state: SweepState, numbers: Iterable[int]) -> Table:
 def print_leaderboard(state: SweepState, console: Console, limit: int) -> None:
     rows = [row for row in ranked(state) if row.mean is not None]
     keys = list(dict.fromkeys(key for row in rows[:limit] for key in row.overrides))
-    repeated = state.plan.repeats > 1
+    repeated = any(len(row.trials) > 1 for row in rows)
     in_columns = sum(len(key) + 2 for key in keys) <= 48  # more would not fit a terminal
     scores = [state.monitor, "std", "count"] if repeated else [state.monitor]
     table = new_table("rank", *(keys if in_columns else ["settings"]), *scores, "status", "trial")
     for rank, row in enumerate(rows[:limit], 1):
         settings = [_brief(row.overrides.get(key, "-")) for key in keys] if in_columns else [briefly(row.overrides)]
-        cells, names = [rank, *settings, number(row.mean)], trial_name(row.trials[0])
+        cells, names = [rank, *settings, number(row.mean)], _trial_names(row.trials)
         if repeated:
             cells += [number(row.std), row.runs]
-            names += f"-{trial_name(row.trials[-1])}"
+        names += " (fresh seeds)" if row.searched else ""
         names += " (changed)" if row.changed else ""
         table.add_row(*map(plain, cells), status_text(row.status), plain(names))
     if len(rows) > limit:
@@ -90,6 +95,13 @@ def print_leaderboard(state: SweepState, console: Console, limit: int) -> None:
     if rows:
         print_table(table, console)
         _print_versus(state, rows, console, limit)
+
+
+def _trial_names(numbers: tuple[int, ...]) -> str:
+    """Consecutive ones as a range."""
+    starts = [each for each in numbers if each - 1 not in numbers]
+    ends = [each for each in numbers if each + 1 not in numbers]
+    return ",".join("-".join(map(trial_name, sorted({*pair}))) for pair in zip(starts, ends, strict=True))
 
 
 def _print_versus(state: SweepState, rows: list[Row], console: Console, limit: int) -> None:
@@ -119,11 +131,19 @@ def next_steps(state: SweepState, status: str) -> dict[str, str]:
     best = winner(rows)
     if stacked := sum(bool(trial.stack) for trial in state.trials):
         steps["stacked"] = f"{stacked:,} of {state.plan.trials:,} trials; sweep.stack=false trains each alone"
+    if status not in LIVE and (reasons := why_unstacked(state)):
+        steps["unstacked"] = reasons
     if best:
         over = f", the mean of {best.runs}" if best.runs > 1 else ""
+        if best.searched:
+            over = (
+                f" on {plural(len(state.plan.fresh_seeds), 'fresh seed')}; {number(best.searched.mean)} in the search"
+            )
         steps["best"] = f"{as_arguments(best.overrides)}  ({state.monitor} {number(best.mean)}{over})".lstrip()
         if others := against_winner(state, rows):
             steps["its lead"] = lead_of_best([*others.values()])
+            if status == "completed" and (setting := _more_seeds(state.plan, others.values())):
+                steps["more seeds"] = f"mlrun resume {shlex.quote(folder)} {setting}"
         baselines: list[Any] = [state.run(trial).record.baseline or {} for trial in best.trials]
         values = [each.get("metrics", {}).get(state.monitor) for each in baselines]
         if None not in values:
@@ -136,10 +156,22 @@ def next_steps(state: SweepState, status: str) -> dict[str, str]:
     return steps
 
 
+def _more_seeds(plan: Plan, others: Iterable[Versus]) -> str | None:
+    """The override that should settle the first unclear difference."""
+    more = next((each.more_seeds for each in others if each.verdict == "unclear"), None)
+    if more and plan.fresh_seeds:
+        return f"sweep.confirm={len(plan.fresh_seeds) + more}"
+    seeds = [plan.repeat_settings(trial).get("seed") for trial in plan.trials_of(0)]
+    if not more or None in seeds:
+        return None
+    first = max(map(int, filter(None, seeds)), default=0) + 1
+    return shlex.quote(f"seed=range({first},{first + more})")
+
+
 def list_planned(plan: Plan, as_json: bool) -> None:
     planned = [plan.planned_point(index) for index in range(plan.points)]
     trials = {
-        trial_name(each): {} if (point := planned[each // plan.repeats]) is None else plan.settings(point, each)
+        trial_name(each): {} if (point := planned[plan.point_of(each)]) is None else plan.settings(point, each)
         for each in range(plan.trials)
     }
     say_facts({"trials": describe(plan)})
@@ -160,7 +192,7 @@ def show_sweep(sweep: Run, as_json: bool) -> None:
     queue = Queue()
     state = SweepState(sweep.dir).refresh(queue=queue)
     status = state.status(sweep)
-    begun = {trial_name(number): state.run(number) for number, each in enumerate(state.trials) if each.total_steps}
+    begun = {trial_name(n): state.run(n) for n, each in enumerate(state.trials) if each.total_steps is not None}
     notes = [*sweep.record.notes, *notes_of(begun)]
     if as_json:
         print_json({"notes": notes} | document(state, status, queue))

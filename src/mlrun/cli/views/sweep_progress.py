@@ -15,6 +15,8 @@ from mlrun.sweep.state import SweepState
 
 
 class SweepDisplay(SweepObserver):
+    _has_named_metrics = False  # those that a command turned out to report
+
     def announce(self, state: SweepState, launch: str) -> None:
         kept = state.plan.trials - len(state.unfinished())
         trials = describe(state.plan) + (f"; {kept:,} already finished" if kept else "")
@@ -22,13 +24,19 @@ class SweepDisplay(SweepObserver):
 
     @contextlib.contextmanager
     def watching(self, state: SweepState) -> Iterator[Callable[[], None]]:
-        awaited = state.unfinished()
+        awaited, known = state.unfinished(), state.plan.trials
         live = Live(console=messages, transient=True, auto_refresh=False)
 
         def show() -> None:
+            nonlocal known
+            awaited.extend(range(known, state.plan.trials))
+            known = state.plan.trials
             for each in [each for each in awaited if state.trials[each].status not in LIVE]:
                 awaited.remove(each)
                 trial = state.trials[each]
+                if not self._has_named_metrics and state.plan.layout.external and (found := state.run(each).metrics):
+                    self._has_named_metrics = True
+                    say_facts({"metrics ": ", ".join(found)})
                 score = f"{state.monitor} {number(trial.value):<8}  " if trial.value is not None else ""
                 say(f"{trial_name(each)}  {trial.status:<11}  {score}{briefly(state.overrides(each))}")
             if messages.is_terminal:

@@ -72,8 +72,8 @@ class Pool:
     def run(self, show: Callable[[], None]) -> None:
         waiting, stopping = self._scheduler, False
         try:
-            while self._busy or (waiting and not self._stop.number):
-                while waiting and (self._idle or self._vacant) and not self._stop.number:
+            while self._busy or self._may_assign():
+                while (self._idle or self._vacant) and self._may_assign():
                     self._assign(waiting.pop())
                 if self._stop.number and not stopping:
                     stopping = True
@@ -91,6 +91,9 @@ class Pool:
                 worker.pipe.close()
             for worker in (*self._idle, *self._busy):
                 worker.end()
+
+    def _may_assign(self) -> bool:
+        return bool(self._scheduler) and not self._stop.number and not self._state.halted
 
     def _assign(self, assignment: Assignment) -> None:
         self._trials.point(assignment.trials[0])
@@ -133,8 +136,9 @@ class Pool:
         elif "ended" in message:
             worker.trials.remove(number := message["ended"])
             if message["error"]:
-                worker.needs_restart, self._state.failures[number] = True, message["error"]
+                self._state.failures[number] = message["error"]
             self._state.refresh([number])
+            worker.needs_restart |= bool(message["error"]) and not self._state.plan.layout.external
         elif "back" in message:
             if message["singly"]:
                 self._scheduler.never_stack_like(worker.at)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from mlrun.sweep.plan import as_text
 from mlrun.sweep.state import SweepState
+from mlrun.sweep.unstacked import keep_reason
 from mlrun.training.stackable import MAX_TRIALS, MIN_TRIALS, OWN_SETTINGS
 
 _NEVER_SHAPES = ("seed", *(f"trainer.{name}" for name in OWN_SETTINGS))
@@ -49,10 +50,11 @@ class Scheduler:
         stacks = {member: stack for stack in {trial.stack for trial in trials} for member in stack}
         groups: dict[tuple[tuple[int, ...], Hashable], list[int]] = {}
         for number in numbers:
-            begun = bool(trials[number].total_steps)
+            begun = trials[number].total_steps is not None
             stack = trials[number].stack if begun else stacks.get(number, ())
             stack_group = None if stack else number if begun or self._size < MIN_TRIALS else self._stack_group(number)
             groups.setdefault((stack, stack_group), []).append(number)
+        reasons = set()
         for (stack, _), group in groups.items():
             parts = 1 if stack else math.ceil(len(group) / self._size)
             for part in range(parts):
@@ -61,6 +63,9 @@ class Scheduler:
                     heapq.heappush(self._assignments, Assignment(members, stack))
                 else:
                     self.add_singly(members)
+                    reasons.add(self._why_too_few(members[0]))
+        for reason in filter(None, reasons):
+            keep_reason(self._state.folder, reason)
 
     def add_singly(self, numbers: Iterable[int]) -> None:
         for number in numbers:
@@ -69,9 +74,21 @@ class Scheduler:
     def never_stack_like(self, number: int) -> None:
         self._unstackable.add(self._stack_group(number))
 
+    def _why_too_few(self, number: int) -> str | None:
+        plan = self._state.plan
+        if not plan.stack or self._state.trials[number].total_steps is not None:
+            return None
+        if self._size < MIN_TRIALS:
+            return f"a stack takes at least {MIN_TRIALS} trials for each worker"
+        if plan.sampler == "tpe":
+            return f"TPE stacks only the seeds of one setting, and a stack takes at least {MIN_TRIALS}"
+        keys = [key for key, value in self._state.overrides(number).items() if _may_shape_the_model(key, value)]
+        alike = f"with the same {' and '.join(keys)}" if keys else "that can begin together"
+        return f"a stack takes at least {MIN_TRIALS} trials {alike}"
+
     def _stack_group(self, number: int) -> Hashable:
         """Equal for trials that seem to differ only in numbers, and that need not wait for one another's results."""
-        plan, index = self._state.plan, number // self._state.plan.repeats
+        plan, index = self._state.plan, self._state.plan.point_of(number)
         if plan.sampler == "tpe":
             return "point", index
         # The median pruner compares only with trials that have completed.
