@@ -149,7 +149,7 @@ def _facts(entry: Entry) -> dict[str, str]:
         "versions": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
         "commit": git and git["commit"][:12] + (" with uncommitted changes" if git["dirty"] else ""),
         "tags": ", ".join(entry.tags),
-        "positive": record.positive and f"f1 is of the class {record.positive}",
+        "positive": record.positive and f"the positive class is {record.positive}",
     }
     return {name: fact for name, fact in facts.items() if fact}
 
