@@ -6,6 +6,7 @@ import json
 import math
 import os
 import secrets
+import shutil
 import stat
 import time
 from collections.abc import Callable, Iterator
@@ -16,11 +17,15 @@ PARTIAL = ".partial"
 Result = TypeVar("Result")
 
 
+def partial_path(path: Path) -> Path:
+    """A new name for what is to become `path`. It is beside it, as a rename is atomic only within one file system."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once the block has ended without an error."""
-    # Beside its target, because a rename is atomic only within one file system.
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+    partial = partial_path(path)
     try:
         with partial.open("w+b") as file:
             yield file
@@ -29,6 +34,30 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def copy_atomically(source: Path, target: Path) -> None:
+    with open_regular(source) as content, replacing(target) as file:
+        shutil.copyfileobj(content, file)
+
+
+def link_atomically(source: Path, target: Path) -> None:
+    """For a file that is never changed in place. Where there can be no hard link, it is copied."""
+    partial = partial_path(target)
+    try:
+        os.link(source, partial)
+    except OSError:
+        copy_atomically(source, target)
+    else:
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Makes what any process of this host has written to the file outlast a power cut."""
+    with open_regular(path) as file:
+        os.fsync(file.fileno())
 
 
 def remove_partial_files(folder: Path) -> None:

@@ -69,7 +69,8 @@ def test_a_write_that_the_kernel_cuts_short(engine):
     def limited():
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 
-    done = command("train", "conf=small.yaml", *settings, "run_id=a", preexec_fn=limited)
+    uncached = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}  # Python would keep a .pyc that the limit cut short
+    done = command("train", "conf=small.yaml", *settings, "run_id=a", preexec_fn=limited, env=uncached)
     assert (done.returncode, descendants()) == (1, [])
     assert "File too large" in done.stderr and "Traceback" not in done.stderr
     assert not (FOLDER / "metrics.jsonl").read_text().endswith("\n")

@@ -100,5 +100,5 @@ def test_an_interrupted_sweep_ends_as_an_unbroken_one_did(name):
 @pytest.mark.parametrize("verb", ["show", "resume", "eval"])
 @pytest.mark.parametrize("name", ["interrupted", "sweep"])
 def test_a_newer_format_is_refused(verb, name):
-    Path("runs", name, "run.json").write_text('{"format": 2}')
-    assert invoke(verb, name, status=2)["error"].endswith("has format 2, and this mlrun reads up to 1. Upgrade mlrun.")
+    Path("runs", name, "run.json").write_text('{"format": 3}')
+    assert invoke(verb, name, status=2)["error"].endswith("has format 3, and this mlrun reads up to 2. Upgrade mlrun.")

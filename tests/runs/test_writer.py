@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import mlrun
 from mlrun.runs.checkpoint import Checkpoint
-from mlrun.runs.checkpoints import Checkpoints
+from mlrun.runs.checkpoints import Checkpoints, Retention
+from mlrun.runs.draft import Draft
 from mlrun.runs.metric_log import MetricLog
 from mlrun.runs.run import read_run
 from mlrun.runs.writer import RunWriter, ask_to_stop
@@ -84,19 +85,29 @@ def test_each_file_is_on_disk_before_it_takes_its_name_and_the_log_before_what_c
     assert "test/loss" in mlrun.train(None, ["data=arrays", "data.path=d.npz", "trainer.epochs=2", "run_id=a"]).metrics
 
 
-@given(st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=8), st.integers(1, 3))
-def test_saving_several_at_once_leaves_what_saving_each_does(tmp_path_factory, turns, keep):
+def save(folder, checkpoints, retention):
+    drafts = [Draft(folder.folder, each) for each in retention.kept(checkpoints)]
+    for draft in drafts:
+        draft.finish()
+    folder.commit(drafts, checkpoints[-1].best_step, retention)
+
+
+@given(
+    st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=8),
+    st.builds(Retention, st.integers(1, 3), st.none() | st.integers(0, 8)),
+)
+def test_saving_several_at_once_leaves_what_saving_each_does(tmp_path_factory, turns, retention):
     each, together = (Checkpoints(tmp_path_factory.mktemp("run")) for _ in range(2))
     each.folder.mkdir()
     together.folder.mkdir()
-    best, waiting = None, []
+    best, held = None, []
     with unittest.mock.patch("os.fsync"):
         for step, (improves, flush) in enumerate([*turns, (False, True)]):
             best = {"step": step} if improves else best
-            waiting.append(Checkpoint({"w": np.array(step)}, {"step": step, "best": best}))
-            each.save_all(waiting[-1:], keep)
+            held = retention.kept([*held, Checkpoint({"w": np.array(step)}, {"step": step, "best": best})])
+            save(each, held[-1:], retention)
             if flush:
-                together.save_all(waiting, keep)
-                waiting = []
+                save(together, held, retention)
+                held = []
     ours, theirs = ({path.name: path.read_bytes() for path in one.folder.iterdir()} for one in (together, each))
     assert ours == theirs

@@ -36,7 +36,7 @@ def corrected(task: Task, folder: Path, checkpoint: Checkpoint) -> Checkpoint:
     record = checkpoint.record | {"best": best | {"metrics": metrics}}
     if settings.monitor and record["plateau"]["best"] is not None:
         record["plateau"] = record["plateau"] | {"best": metrics[settings.monitor]}
-    return Checkpoint(checkpoint.arrays, record)
+    return Checkpoints(folder).replace_last(Checkpoint(checkpoint.arrays, record))
 
 
 def _may_differ(task: SteppedTask) -> bool:

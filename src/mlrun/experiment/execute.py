@@ -3,19 +3,20 @@
 import contextlib
 import logging
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from mlrun.config.interpolation import as_written
 from mlrun.errors import RunError, explain, trace
 from mlrun.experiment.ranks import fit_on_all_ranks
+from mlrun.experiment.recorder import Recorder, progress_facts
 from mlrun.experiment.signals import StopRequest
 from mlrun.files import write_atomically
 from mlrun.graph import State
 from mlrun.runs import notes
 from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
-from mlrun.runs.checkpoints import Checkpoints
-from mlrun.runs.metric_log import MetricLog, Record
+from mlrun.runs.lazy import in_memory
+from mlrun.runs.metric_log import Record
 from mlrun.runs.run import Run
 from mlrun.runs.trackers import tracking
 from mlrun.runs.writer import RunWriter
@@ -40,52 +41,6 @@ class Observer:
         yield lambda record: None
 
 
-class Recorder:
-    """The Loop's Logger: writes its records and checkpoints to the run folder."""
-
-    def __init__(self, writer: RunWriter, keep: int, checkpoint: Checkpoint | None) -> None:
-        self._writer, self.keep = writer, keep
-        self.checkpoints = Checkpoints(writer.folder)
-        self.listeners: list[Listener] = []
-        step, count = (checkpoint.step, checkpoint.record["records"]) if checkpoint else (0, 0)
-        with self._writing():
-            self._log = MetricLog(writer.folder, step, count)
-
-    def log(self, record: Record) -> None:
-        with self._writing():
-            timed = self._log.append(record)
-        for listener in self.listeners:
-            listener(timed)
-
-    def save(self, checkpoint: Checkpoint) -> None:
-        self.write([checkpoint])
-
-    def write(self, checkpoints: Sequence[Checkpoint]) -> None:
-        with self._writing():
-            self._writer.require_ownership()
-            self._log.sync()  # a checkpoint must never count records that a power cut could lose
-            self.checkpoints.save_all(checkpoints, self.keep)
-            self._writer.update(**progress_facts(checkpoints[-1].record))
-
-    def close(self) -> None:
-        self._log.close()
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(
-                f"Cannot write to {self._writer.folder}: {error.strerror}. The checkpoint before is whole; "
-                "mend that and resume."
-            ) from error
-
-
-def progress_facts(record: dict[str, Any]) -> dict[str, Any]:
-    """What run.json repeats of the Loop's record."""
-    return {key: record[key] for key in ("step", "metrics", "best")}
-
-
 def execute(task: Task, writer: RunWriter, checkpoint: Checkpoint | None, observer: Observer, stop: StopRequest) -> Run:
     """Returns the run however it ended: completed, interrupted or failed."""
     return finishing(writer, stop, lambda: _train(task, writer, checkpoint, observer, stop))
@@ -106,8 +61,12 @@ def finishing(writer: RunWriter, stop: StopRequest, train: Callable[[], dict[str
     return writer.finish(**ending)
 
 
+def stored_state(task: Task, checkpoint: Checkpoint) -> State:
+    return state_of(checkpoint) if getattr(task, "reads_lazily", False) else in_memory(state_of(checkpoint))
+
+
 def starting_state(task: Task, checkpoint: Checkpoint | None) -> State:
-    state = state_of(checkpoint) if checkpoint else task.state
+    state = stored_state(task, checkpoint) if checkpoint else task.state
     if task.engine.name == "torch":
         return state
     own = f"{ENGINE_STATE}{task.engine.name}/"
@@ -126,6 +85,7 @@ def conclude(
 ) -> dict[str, Any]:
     """What run.json is to say of a Loop that is done. The engine is entered only to score a test split."""
     settings, progress = loop.settings, loop.progress
+    recorder.flush()
     if loop.failure:
         raise loop.failure
     if not loop.finished:
@@ -138,8 +98,8 @@ def conclude(
         log.warning("%s was never finite, so there is no best checkpoint; use the last.", settings.monitor)
     if "test" in settings.scored_splits:
         with engine as session:
-            checkpoints = recorder.checkpoints
-            session.load(state_of(read_checkpoint(checkpoints.best if progress.best else checkpoints.last)))
+            path = recorder.checkpoints.best if progress.best else recorder.checkpoints.last
+            session.load(stored_state(task, read_checkpoint(path, lazy=True)))
             try:
                 loop.log("test", task.evaluate(session, "test", loop))
             except ScoringInterrupted:
@@ -151,7 +111,7 @@ def _train(
     task: Task, writer: RunWriter, checkpoint: Checkpoint | None, observer: Observer, stop: StopRequest
 ) -> dict[str, Any]:
     state = starting_state(task, checkpoint)
-    with contextlib.closing(Recorder(writer, task.config.trainer.keep_checkpoints, checkpoint)) as recorder:
+    with contextlib.closing(Recorder(writer, task.loop_settings, checkpoint)) as recorder:
         loop = task.start_loop(recorder, checkpoint)
         stop.on_signal = loop.interrupt
         if stop.number:

@@ -12,8 +12,10 @@ from mlrun.config.user_code import imported_files, importing_from, roots_on_resu
 from mlrun.errors import InputError
 from mlrun.experiment.changes import Change, allowed_changes, find_changes, refusal, require_same_state, settings_text
 from mlrun.experiment.corrections import ARITHMETIC, corrected
-from mlrun.experiment.execute import Observer, execute, progress_facts
+from mlrun.experiment.execute import Observer, execute
+from mlrun.experiment.extension import before_decay, redated
 from mlrun.experiment.ranks import on_every_rank, require_launcher
+from mlrun.experiment.recorder import progress_facts
 from mlrun.experiment.signals import catching_signals
 from mlrun.files import write_atomically
 from mlrun.runs import notes
@@ -22,7 +24,7 @@ from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.description import checksum, restore_description
 from mlrun.runs.metric_log import read_records
 from mlrun.runs.provenance import versions
-from mlrun.runs.record import RunRecord, code_record, damaged
+from mlrun.runs.record import FORMAT, RunRecord, code_record, damaged
 from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter, write_files
 from mlrun.settings import build
@@ -85,12 +87,14 @@ def launch_facts(task: Task) -> dict[str, Any]:
     """What run.json says of how the run is being carried out."""
     settings, described = task.loop_settings, task.tree
     return {
+        "format": FORMAT,
         "engine": task.engine.name,
         "tier": task.tier,
         "simulated": task.engine.simulated,
         **{key: described[key].get("_target_") or described[key]["name"] for key in ("model", "data")},
         "tags": list(task.config.tags),
         "total_steps": settings.total_steps,
+        "branch_step": settings.branch_step,
         "monitor": settings.monitor,
         "mode": settings.mode,
         "versions": versions(),
@@ -174,25 +178,26 @@ def take_over(
     changes: Sequence[Change],
     new_code: Sequence[Path],
 ) -> Checkpoint | None:
-    folder, facts, step = writer.folder, launch_facts(task), checkpoint.step if checkpoint else 0
-    before = writer.record.versions
+    folder, facts, before = writer.folder, launch_facts(task), writer.record.versions
     for name, version in facts["versions"].items():
         if before.get(name, version) != version:
             log.warning("%s was %s and is now %s, so rounding may differ.", name, before[name], version)
-    if facts["total_steps"] != writer.record.total_steps and task.schedule_follows_length:
-        log.warning("The schedule now spans the new length, so the rate jumps at step %d.", step + 1)
+    checkpoints = Checkpoints(folder)
     try:
-        Checkpoints(folder).tidy()
-        checkpoint = checkpoint and _rewind(folder, checkpoint)
-        if checkpoint and writer.record.arithmetic != ARITHMETIC:
-            checkpoint = corrected(task, folder, checkpoint)
-            write_atomically(Checkpoints(folder).last, checkpoint.encode())
+        checkpoints.tidy()
+        if checkpoint:
+            checkpoint = _rewind(folder, before_decay(task, writer.record, checkpoints, checkpoint))
+            if writer.record.arithmetic != ARITHMETIC:
+                checkpoint = corrected(task, folder, checkpoint)
+        else:
+            checkpoints.remove_unnamed_parts()
+        step = checkpoint.step if checkpoint else 0
         restore_description(folder, task.data.document())
         if new_code:
             changes = [*changes, *_replace_code(writer, new_code)]
         for change in changes:
             log.info("From step %d on, %s is %s (it was %s).", step + 1, change.key, change.new, change.old)
-        history = [*writer.record.changes, *({"step": step, **change._asdict()} for change in changes)]
+        history = [*redated(writer.record.changes, step), *({"step": step, **change._asdict()} for change in changes)]
         if changes:  # first, so that after a kill the next resume finds them there and records them
             write_atomically(folder / "config.yaml", task.config_file())
         writer.claim(**facts, **(progress_facts(checkpoint.record) if checkpoint else {}), changes=history)
@@ -202,10 +207,11 @@ def take_over(
 
 
 def _rewind(folder: Path, checkpoint: Checkpoint) -> Checkpoint:
-    if Checkpoints(folder).rewind(checkpoint):
+    checkpoint, has_best = Checkpoints(folder).rewind(checkpoint)
+    if has_best:
         return checkpoint
     log.warning("The best checkpoint, of step %s, is damaged; later ones will take its place.", checkpoint.best_step)
-    return Checkpoint(checkpoint.arrays, {**checkpoint.record, "best": None, "since_best": 0})
+    return dataclasses.replace(checkpoint, record={**checkpoint.record, "best": None, "since_best": 0})
 
 
 def _replace_code(writer: RunWriter, roots: Sequence[Path]) -> list[Change]:

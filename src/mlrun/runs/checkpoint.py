@@ -1,29 +1,29 @@
-"""One checkpoint file: safetensors, with the Loop's record and a digest of everything in its metadata."""
+"""Reading one checkpoint: a sealed file with the Loop's record in its metadata, and any parts that it names."""
 
-import hashlib
-import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlrun.errors import InputError
+from mlrun.files import open_regular
 from mlrun.graph import Arrays
 from mlrun.graph.digest import digest_arrays
-from mlrun.runs.record import FORMAT
-from mlrun.runs.tensor_file import arrays_to_bytes, read_arrays
+from mlrun.runs.parts import PARTS, joined, read_part
+from mlrun.runs.sealed_file import KEY, DamagedCheckpoint, Piece, digest_of, mismatch, read_seal, reading
+from mlrun.runs.tensor_file import read_arrays
 
-# A single key, because safetensors writes several in a random order.
-_KEY = "mlrun"
+__all__ = ["Checkpoint", "DamagedCheckpoint", "read_checkpoint", "read_weights"]
 
-
-class DamagedCheckpoint(InputError):
-    pass
+_LAZY_BYTES = 4096  # a smaller array is not worth opening a file for
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    arrays: Arrays
+    arrays: dict[str, Any]  # NumPy's, or those of lazy.py
     record: dict[str, Any]  # has `step`, and `best`, which is null or has a `step`
+    untrained: tuple[str, ...] = ()  # of one that is to be saved: the weights that get no update
+    path: Path | None = None  # of one that was read
+    parts: Mapping[str, list[str]] = field(default_factory=dict)  # of one that was read: the arrays in each part
 
     @property
     def step(self) -> int:
@@ -33,46 +33,59 @@ class Checkpoint:
     def best_step(self) -> int | None:
         return (self.record["best"] or {}).get("step")
 
-    def encode(self) -> bytes:
-        body = {"format": FORMAT, "record": self.record}
-        return arrays_to_bytes(self.arrays, {_KEY: _canonical({**body, "digest": _digest(self.arrays, body)})})
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
 
 
-def read_checkpoint(path: Path, header_only: bool = False) -> Checkpoint:
-    """Reads and verifies a checkpoint. With `header_only` it has no arrays and is not verified."""
-    arrays, metadata = read_safetensors(path, header_only)
-    try:
-        body = json.loads(metadata[_KEY])
-        as_written = metadata[_KEY] == _canonical(body)  # a float's last digit can change and still read the same
-        digest = body.pop("digest")
-        checkpoint = Checkpoint(arrays, body["record"])
-        intact = as_written and isinstance(checkpoint.step, int) and isinstance(checkpoint.best_step, int | None)
-    except (KeyError, ValueError, TypeError, AttributeError):
-        intact = False
-    if not intact or (not header_only and digest != _digest(arrays, body)):
-        raise DamagedCheckpoint(f"{path} is damaged: its content does not match its checksum.")
+def read_checkpoint(path: Path, header_only: bool = False, lazy: bool = False) -> Checkpoint:
+    """Reads and verifies a checkpoint. With `header_only` it has no arrays, and they are not verified.
+
+    With `lazy`, the State's large arrays stay on the disk, and can be read for as long as `path` is this file.
+    """
+    with reading(path), open_regular(path) as file:  # once, since a live run may replace it
+        body, digest, own = read_seal(path, file)
+        checkpoint = _described(path, body)
+        if header_only:
+            return checkpoint
+        pieces = [*own.values(), *_pieces_in_parts(path, checkpoint.parts)]
+        for name, stored in joined(pieces).items():
+            if lazy and stored.nbytes > _LAZY_BYTES and not name.startswith("loop/"):
+                for piece in stored.pieces:
+                    piece.read(file if name in own else None)
+                checkpoint.arrays[name] = stored
+            else:
+                checkpoint.arrays[name] = own[name].read(file) if name in own else stored.read()
+    if body["format"] == 1 and digest != digest_of(body, digest_arrays(checkpoint.arrays)):
+        raise mismatch(path)
     return checkpoint
 
 
 def read_weights(path: Path) -> Arrays:
     """The arrays of any safetensors file, verified if mlrun wrote it."""
-    if _KEY in read_safetensors(path, header_only=True)[1]:
-        return read_checkpoint(path).arrays
-    return read_safetensors(path)[0]
+    with reading(path):
+        if KEY not in read_arrays(path, header_only=True)[1]:
+            return read_arrays(path)[0]
+    return read_checkpoint(path).arrays
 
 
-def read_safetensors(path: Path, header_only: bool = False) -> tuple[Arrays, dict[str, str]]:
+def _described(path: Path, body: dict[str, Any]) -> Checkpoint:
     try:
-        return read_arrays(path, header_only)
-    except FileNotFoundError as error:
-        raise DamagedCheckpoint(f"{path} is missing.") from error
-    except (OSError, ValueError) as error:
-        raise DamagedCheckpoint(f"{path} is damaged or unreadable ({error}).") from error
+        parts = {name: list(names) for name, names in body.get("parts", {}).items()}
+        checkpoint = Checkpoint({}, body["record"], path=path, parts=parts)
+        intact = isinstance(checkpoint.step, int) and isinstance(checkpoint.best_step, int | None)
+    except (KeyError, TypeError, AttributeError):
+        intact = False
+    if not intact or any(name != Path(name).name or name.startswith(".") for name in parts):
+        raise mismatch(path)
+    return checkpoint
 
 
-def _canonical(document: Any) -> str:
-    return json.dumps(document, sort_keys=True, separators=(",", ":"))
-
-
-def _digest(arrays: Arrays, body: dict[str, Any]) -> str:
-    return hashlib.sha256(_canonical(body).encode() + digest_arrays(arrays)).hexdigest()
+def _pieces_in_parts(path: Path, parts: Mapping[str, list[str]]) -> list[Piece]:
+    pieces = []
+    for part, names in parts.items():
+        stored = read_part(path.parent / PARTS / part) if names else {}
+        if not all(isinstance(name, str) and name in stored for name in names):
+            raise mismatch(path)
+        pieces += [stored[name] for name in names]
+    return pieces

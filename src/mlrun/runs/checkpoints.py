@@ -1,54 +1,88 @@
-"""A run's checkpoints/ folder: `last`, `best`, and the earlier ones that a resume can fall back on."""
+"""A run's checkpoints/ folder: `last`, `best`, the earlier ones that a resume can go back to, and their parts."""
 
 import contextlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from mlrun.errors import InputError
-from mlrun.files import remove_partial_files, write_atomically
+from mlrun.errors import InputError, RunError
+from mlrun.files import copy_atomically, link_atomically, remove_partial_files
 from mlrun.runs.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
+from mlrun.runs.draft import Draft
+from mlrun.runs.parts import PARTS, SMALL_BYTES
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Retention:
+    """Which checkpoints stay beside the newest. Each stays with the best that it names."""
+
+    keep: int  # of the most recent
+    branch_step: int | None = None  # the last one up to this step stays too, since a longer run goes on from there
+
+    def fallbacks(self, earlier: Iterable[int]) -> set[int]:
+        steps = sorted(earlier)
+        shared = [step for step in steps if self.branch_step is not None and step <= self.branch_step]
+        return {*steps[-self.keep :], *shared[-1:]}
+
+    def kept(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+        """Those that saving each in turn would leave. They come in order of step."""
+        by_step = {each.step: each for each in checkpoints}
+        *earlier, newest = by_step
+        steps = {newest, *self.fallbacks(earlier)}
+        bests = {by_step[step].best_step for step in steps}
+        return [each for each in by_step.values() if each.step in steps | bests]
 
 
 class Checkpoints:
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
         self.last, self.best = self.folder / "last.safetensors", self.folder / "best.safetensors"
+        self.parts = self.folder.absolute() / PARTS
 
-    def save_all(self, checkpoints: Sequence[Checkpoint], keep: int) -> None:
-        """Leaves the folder as saving each in turn would. They come in order of step.
+    def commit(self, drafts: Sequence[Draft], best_step: int | None, retention: Retention) -> None:
+        """Leaves the folder as saving each in turn would. They are finished, and come in order of step.
 
         At every instant, each kept checkpoint and the best that it names are whole on disk.
         """
-        newest, fallbacks = checkpoints[-1], checkpoints[-1 - keep : -1]
-        numbered = {each.step for each in fallbacks} | {each.best_step for each in fallbacks} - {newest.best_step}
-        for checkpoint in checkpoints:
-            is_best = checkpoint.step == newest.best_step
-            if not (is_best or checkpoint is newest or checkpoint.step in numbered):
-                continue
-            content = checkpoint.encode()
-            if is_best:
-                self._replace(self.best, content, checkpoint.step)
-            if checkpoint is newest:
-                self._replace(self.last, content, checkpoint.step)
-            elif checkpoint.step in numbered:
-                write_atomically(self._numbered(checkpoint.step), content)
-        self._prune(newest, keep)
+        # Not every part that is unnamed afterwards, since other ranks may be writing the next checkpoint's.
+        named = {name for each in self._headers() if each for name in each.parts}
+        for draft in drafts:
+            if draft.step == best_step:
+                self._retire(self.best, draft.step)
+                _duplicate(draft.path, self.best)
+            if draft is drafts[-1]:
+                self._retire(self.last, draft.step)
+                draft.path.replace(self.last)
+            else:
+                draft.path.replace(self._numbered(draft.step))
+        self._prune(best_step, retention)
+        self._remove_unnamed(named)
+
+    def replace_last(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Saves another form of the newest checkpoint, and returns it as it is then stored."""
+        draft = Draft(self.folder, checkpoint)
+        try:
+            draft.finish()
+            draft.path.replace(self.last)
+        finally:
+            draft.discard()
+        return read_checkpoint(self.last, lazy=True)
 
     def newest(self) -> Checkpoint | None:
-        """The newest whole checkpoint, or None if none was ever saved. Changes nothing."""
+        """The newest whole checkpoint, read lazily, or None if none was ever saved. Changes nothing."""
         others = [path for path in (*self._earlier(), self.best) if path.exists()]
         if not self.last.exists() and not others:
             return None
         try:
-            return read_checkpoint(self.last)
+            return read_checkpoint(self.last, lazy=True)
         except DamagedCheckpoint as damage:
             for path in sorted(others, key=_step_in, reverse=True):
                 with contextlib.suppress(DamagedCheckpoint):
-                    checkpoint = read_checkpoint(path)
+                    checkpoint = read_checkpoint(path, lazy=True)
                     log.warning("%s Going back to the checkpoint of step %d.", damage, checkpoint.step)
                     return checkpoint
             raise InputError(
@@ -56,25 +90,64 @@ class Checkpoints:
                 f"`mlrun train conf={self.folder.with_name('config.yaml')}`."
             ) from damage
 
+    def by_step(self) -> dict[int, Path]:
+        """A file for each step that has one, in order. Only their headers are read."""
+        steps = {_step_in(path): path for path in (self.best, *self._earlier(), self.last)}
+        return {step: path for step, path in sorted(steps.items()) if step >= 0}
+
+    def set_aside(self, step: int) -> None:
+        """Keeps `last` and `best` of a run that ended at `step`, under names that nothing replaces or removes."""
+        for path in (self.last, self.best):
+            if path.exists():
+                _duplicate(path, self.folder / f"ended-{step:09d}-{path.name}")
+
+    def copy_to(self, other: "Checkpoints", step: int | None) -> None:
+        """Those up to `step`. A live run saves meanwhile, and in this order what one file names is still there."""
+        other.folder.mkdir()
+        for paths in (lambda: [self.last, self.best], self._earlier):
+            for path in paths():
+                if step is None or _step_in(path) <= step:
+                    with contextlib.suppress(FileNotFoundError):
+                        _duplicate(path, other.folder / path.name)
+        for part in self.parts.glob("*.safetensors"):
+            other.parts.mkdir(exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                _duplicate(part, other.parts / part.name)
+
     def tidy(self) -> None:
         self.folder.mkdir(exist_ok=True)  # a copy of a run may have left out an empty folder
         remove_partial_files(self.folder)
+        remove_partial_files(self.parts)
 
-    def rewind(self, checkpoint: Checkpoint) -> bool:
-        """Makes the folder as it was when `checkpoint` was saved. False if the best that it names is lost."""
-        if not _holds(self.last, checkpoint.step):
-            write_atomically(self.last, checkpoint.encode())
+    def rewind(self, checkpoint: Checkpoint) -> tuple[Checkpoint, bool]:
+        """Makes the folder as it was when `checkpoint` was saved.
+
+        Returns it as it is read from there on, and False if the best that it names is lost.
+        """
+        if checkpoint.path != self.last:
+            assert checkpoint.path
+            _duplicate(checkpoint.path, self.last)
+            checkpoint = read_checkpoint(self.last, lazy=True)
+        has_best = self._restore_best(checkpoint.best_step)
         for path in self._earlier():
             if _step_in(path) >= checkpoint.step:
                 path.unlink()
-        if checkpoint.best_step is not None:
-            for path in (self.best, self.last, self._numbered(checkpoint.best_step)):
-                if _holds(path, checkpoint.best_step):
+        self.remove_unnamed_parts()
+        return checkpoint, has_best
+
+    def remove_unnamed_parts(self) -> None:
+        """Those of a save that was cut short. No rank may be writing."""
+        self._remove_unnamed({path.name for path in self.parts.glob("*.safetensors")})
+
+    def _restore_best(self, step: int | None) -> bool:
+        if step is not None:
+            for path in (self.best, self.last, self._numbered(step)):
+                if holds(path, step):
                     if path != self.best:
-                        write_atomically(self.best, path.read_bytes())
+                        _duplicate(path, self.best)
                     return True
         self.best.unlink(missing_ok=True)
-        return checkpoint.best_step is None
+        return step is None
 
     def _numbered(self, step: int) -> Path:
         return self.folder / f"step-{step:09d}.safetensors"
@@ -82,37 +155,66 @@ class Checkpoints:
     def _earlier(self) -> list[Path]:
         return sorted(self.folder.glob("step-*.safetensors"), reverse=True)
 
-    def _replace(self, path: Path, content: bytes, step: int) -> None:
-        """Keeps the old one as a fallback, unless it is of the same step, as after a signal within a validation."""
+    def _retire(self, path: Path, step: int) -> None:
+        """Keeps it as a fallback, unless its successor is of the same step, as after a signal within a validation."""
         old = _step_in(path)
         if old not in (-1, step) and not self._numbered(old).exists():
             try:
                 os.link(path, self._numbered(old))  # so that `path` is never absent
             except OSError:
                 path.rename(self._numbered(old))
-        write_atomically(path, content)
 
-    def _prune(self, newest: Checkpoint, keep: int) -> None:
-        earlier = self._earlier()
-        kept = set(earlier[:keep])
-        for path in earlier[:keep]:
-            with contextlib.suppress(DamagedCheckpoint):
-                best_step = read_checkpoint(path, header_only=True).best_step
-                if best_step is not None and best_step != newest.best_step:
-                    kept.add(self._numbered(best_step))
-        for path in set(earlier) - kept:
+    def _prune(self, best_step: int | None, retention: Retention) -> None:
+        earlier = {path: _header(path) for path in self._earlier()}
+        whole = {each.step: each for each in earlier.values() if each}
+        steps = retention.fallbacks(whole)
+        steps |= {step for each in steps if (step := whole[each].best_step) is not None and step != best_step}
+        for path in earlier.keys() - set(map(self._numbered, steps)):
             path.unlink()
+
+    def _headers(self) -> list[Checkpoint | None]:
+        return list(map(_header, self.folder.glob("*.safetensors"))) if self.parts.exists() else []
+
+    def _remove_unnamed(self, parts: set[str]) -> None:
+        headers = self._headers()
+        if all(headers):  # one that cannot be read just now may name any of them
+            for name in parts.difference(*(each.parts for each in headers if each)):
+                (self.parts / name).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def saving_in(run_folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write to {run_folder}: {error.strerror}. The checkpoint before is whole; mend that and resume."
+        ) from error
+
+
+def holds(path: Path, step: int) -> bool:
+    """Whether the file is a whole checkpoint of this step."""
+    try:
+        return _step_in(path) == step and read_checkpoint(path, lazy=True).step == step
+    except DamagedCheckpoint:
+        return False
+
+
+def _duplicate(source: Path, target: Path) -> None:
+    """A hard link takes no room and no time. A small file is copied, so that damage to one spares the other."""
+    if source.stat().st_size < SMALL_BYTES:
+        copy_atomically(source, target)
+    else:
+        link_atomically(source, target)
+
+
+def _header(path: Path) -> Checkpoint | None:
+    try:
+        return read_checkpoint(path, header_only=True)
+    except DamagedCheckpoint:
+        return None
 
 
 def _step_in(path: Path) -> int:
-    try:
-        return read_checkpoint(path, header_only=True).step
-    except DamagedCheckpoint:
-        return -1
-
-
-def _holds(path: Path, step: int) -> bool:
-    try:
-        return read_checkpoint(path).step == step
-    except DamagedCheckpoint:
-        return False
+    header = _header(path)
+    return header.step if header else -1

@@ -64,6 +64,11 @@ class Shard:
     start: int
     shape: tuple[int, ...]
 
+    @property
+    def nbytes(self) -> int:
+        """Of the whole tensor."""
+        return math.prod(self.shape) * self.local.dtype.itemsize
+
 
 def in_memory(state: Mapping[str, Any]) -> Arrays:
     """With every entry read."""

@@ -49,20 +49,22 @@ class MetricLog:
         """Writes the record, and returns it with the seconds of training so far."""
         position = {key: record[key] for key in ("step", "epoch", "split")}
         timed = {**position, "time": round(time.monotonic() - self._zero, 3), **record}
-        line, self._synced = _line(timed), False
+        line = _line(timed)
         while line:  # a full disk first cuts a write short, and fails only the next
             line = line[self._file.write(line) :]
+        self._synced = False
         return timed
 
     def sync(self) -> None:
-        """Makes every record outlast a power cut."""
-        if self._synced:
-            return
-        if self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._file.fileno())):
-            os.fsync(self._file.fileno())
+        """Makes every record so far outlast a power cut. Another thread may append meanwhile."""
+        if not self._synced:
             self._synced = True
+            os.fsync(self._file.fileno())
+
+    def restore(self) -> None:
+        """Brings back a log that was deleted, or saved from an editor: its records have gone to a file with no name."""
+        if self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._file.fileno())):
             return
-        # It was deleted, or saved from an editor, and the records since then have gone to a file with no name.
         self._file.seek(0)
         write_atomically(self._path, self._file.readall())
         self._file.close()

@@ -16,7 +16,7 @@ from mlrun.files import is_file, read_regular
 from mlrun.runs.lock import is_locked
 from mlrun.settings import Range, conforms, field_types
 
-FORMAT = 1
+FORMAT = 2
 HEARTBEAT_SECONDS = 10
 LOST_AFTER_SECONDS = 60
 PENDING = ".pending"  # beside the runs: a record for each one that has no folder yet
@@ -51,6 +51,11 @@ class Code(TypedDict):
     files: dict[str, str]  # the original of each file in code/
 
 
+class _Origin(TypedDict):
+    run: str  # its id
+    step: int
+
+
 class _Change(TypedDict):
     step: int
     key: str
@@ -78,6 +83,8 @@ class RunRecord:
     tier: str = ""
     tags: list[str] = field(default_factory=list)
     total_steps: int | None = None
+    branch_step: int | None = None  # the last step before the schedule's decay, from which a longer run goes on
+    forked_from: _Origin | None = None
     monitor: str | None = None
     mode: str | None = None
     settings: str = ""  # the config in force, as JSON

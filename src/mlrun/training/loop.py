@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from mlrun.errors import RunError
 from mlrun.graph import Arrays, State
 from mlrun.optim.schedules import Mode, Plateau, PlateauRecord
 from mlrun.runs.checkpoint import Checkpoint
+from mlrun.runs.lazy import Shard
 from mlrun.runs.metric_log import Record
 from mlrun.training.settings import TrainerSettings
 
@@ -58,6 +59,7 @@ class LoopSettings:
     mode: Mode
     trainable: tuple[str, ...]  # State names of the parameters, which must be finite to be saved
     plateau: Plateau | None = None  # a schedule that follows the monitored value
+    branch_step: int | None = None  # up to which every longer run is the same, so that its checkpoint is kept
 
 
 @dataclass
@@ -80,9 +82,12 @@ class Loop:
         self.stop_requested = self.interrupted = False
         # Ranks replace it, since they must all stop at the same microbatch.
         self.scoring_must_stop: Callable[[], bool] = lambda: self.interrupted
+        # Ranks that shard the State replace it with a ShardWriter.
+        self.write_shards: Callable[[dict[str, Any], int, Collection[str]], dict[str, Any]] = lambda state, *_: state
         self.failure: BaseException | None = None
         self.validation_due = False
         self._period = settings.trainer.validation_period(self.steps_per_epoch)
+        self._trainable = frozenset(settings.trainable)
         if checkpoint:
             self._restore(checkpoint)
         self._mark_saved()
@@ -108,7 +113,7 @@ class Loop:
     @property
     def save_due(self) -> bool:
         step = self.progress.step
-        counted = step % self._period == 0 or step % self._save_every == 0
+        counted = step % self._period == 0 or step % self._save_every == 0 or step == self.settings.branch_step
         overdue = time.monotonic() - self._saved_at > SAVE_EVERY_SECONDS
         # The weights just before a divergence are finite but past saving, so the checkpoint before them stays.
         return not self._is_saved and self.failure is None and (counted or overdue or self.stop_requested or self.done)
@@ -149,17 +154,21 @@ class Loop:
             observed = settings.plateau.observe(PlateauRecord(**progress.plateau), value, settings.mode)
             progress.plateau = dataclasses.asdict(observed)
 
-    def save(self, state: State) -> None:
+    def save(self, state: Mapping[str, Any]) -> None:
+        """The State may hold views of live tensors, and whatever runs/lazy.py has."""
         step = self.progress.step
         for name, array in state.items():
-            if name in self.settings.trainable and not np.isfinite(array).all():
+            if name in self._trainable and not _is_finite(array):
                 raise self._diverged(f"{name.removeprefix('model/')} is not finite after step {step}", step)
+        untrained = tuple(name for name in state if name.startswith("model/") and name not in self._trainable)
+        state = self.write_shards(dict(state), step, untrained)
         unlogged, arrays = self._unlogged()
         progress = vars(self.progress) | {"metrics": dict(self.progress.metrics)}  # the one part that changes in place
         record = progress | unlogged
         if self.validation_due:
             record["validation_due"] = True
-        self._logger.save(Checkpoint(state | {f"loop/{name}": array for name, array in arrays.items()}, record))
+        arrays = state | {f"loop/{name}": array for name, array in arrays.items()}
+        self._logger.save(Checkpoint(arrays, record, untrained))
         self._mark_saved()
 
     def log(self, split: str, values: Mapping[str, float]) -> None:
@@ -200,6 +209,10 @@ class Loop:
         record = checkpoint.record
         self.progress = Progress(**{each.name: record[each.name] for each in dataclasses.fields(Progress)})
         self.validation_due = record.get("validation_due", False)
+
+
+def _is_finite(array: Any) -> bool:
+    return bool(np.isfinite(np.asarray(array.local if isinstance(array, Shard) else array)).all())
 
 
 def state_of(checkpoint: Checkpoint) -> State:

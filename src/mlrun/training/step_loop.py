@@ -43,6 +43,8 @@ class StepLoop(Loop):
             return [self.step_after(first, state())]
         periods = (self._period, self._save_every)
         count = min(limit, self.total_steps - first, *(period - first % period for period in periods))
+        if first < (branch := self.settings.branch_step or 0):
+            count = min(count, branch - first)
         return [self.step_after(step) for step in range(first, first + count)]
 
     def step_after(self, step: int, state: State | None = None) -> Step:
