@@ -100,6 +100,8 @@ class RunRecord:
     notes: list[str] = field(default_factory=list)  # the warnings of its launch, resumes and training
     baseline: _Baseline | None = None
     positive: str | None = None  # of two classes, the one that f1 is about, quoted
+    # For probabilities under class weights, and for quantiles: by the step of the checkpoint that it was fitted for.
+    calibration: dict[str, dict[str, Any]] = field(default_factory=dict)
     statistics: str = "{}"  # of the training data, as JSON: the baseline's answer, and the inputs' ranges
     pid: int | None = None
     owner: str = ""  # differs for each process that has held the run
