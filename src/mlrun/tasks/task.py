@@ -51,6 +51,8 @@ class Task:
     kind: ClassVar[Kind]
     # False where the model makes layers only as it trains, so that a checkpoint holds more than `state`.
     state_is_complete: ClassVar[bool] = True
+    # Whether `open` and `Session.load` take lazy arrays, and so need room for only one tensor of a checkpoint.
+    reads_lazily: ClassVar[bool] = False
 
     config: Config  # with all that followed from the data or the machine filled in
     engine: Engine
@@ -213,7 +215,8 @@ def loop_settings_for(config: Config, feed: Feed, monitor: str | None, mode: Mod
     source, run_schedule = feed.source, feed.run_schedule
     plateau = run_schedule.schedule if isinstance(run_schedule.schedule, Plateau) else None
     length = source.steps_per_epoch, run_schedule.total_steps
-    return LoopSettings(config.trainer, *length, source.scored_splits, monitor, mode, feed.program.trainable, plateau)
+    scoring = source.scored_splits, monitor, mode
+    return LoopSettings(config.trainer, *length, *scoring, feed.program.trainable, plateau, run_schedule.branch_step)
 
 
 def section_name(section: Any) -> str:
