@@ -2,12 +2,12 @@
 
 import contextlib
 import math
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from mlrun.errors import RunError, explain
-from mlrun.experiment.execute import Observer, Recorder, conclude, finishing, listeners, starting_state
+from mlrun.experiment.execute import Observer, conclude, finishing, listeners, starting_state
+from mlrun.experiment.recorder import Recorder
 from mlrun.experiment.signals import StopRequest
 from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.run import Run
@@ -18,34 +18,12 @@ from mlrun.training.stack import Stack, slot_of, stack_states
 from mlrun.training.stackable import stack_programs
 from mlrun.training.step_loop import StepLoop
 
-# A small trial's epoch takes less time than writing its checkpoint. Saving changes no number.
+# Longer than for a run alone, since every trial of the stack has its checkpoints to write.
 WRITE_EVERY_SECONDS = 5
 
 
 class StackError(RunError):
     """The engine failed, and it cannot be told which trial is the cause."""
-
-
-class _BufferedRecorder(Recorder):
-    """Holds checkpoints in memory, and writes those that the folder would by then have kept."""
-
-    def __init__(self, writer: RunWriter, keep: int, checkpoint: Checkpoint | None, interval: float) -> None:
-        super().__init__(writer, keep, checkpoint)
-        self._interval, self._written_at = interval, time.monotonic() if checkpoint else -math.inf
-        self._waiting: list[Checkpoint] = []
-
-    def save(self, checkpoint: Checkpoint) -> None:
-        kept = [*self._waiting, checkpoint][-1 - self.keep :]
-        steps = {step for each in kept for step in (each.step, each.best_step)}
-        self._waiting = [each for each in (*self._waiting, checkpoint) if each.step in steps]
-        if time.monotonic() - self._written_at >= self._interval:
-            self.flush()
-
-    def flush(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        if waiting:
-            self.write(waiting)
-        self._written_at = time.monotonic()
 
 
 class StackedTrial:
@@ -61,10 +39,9 @@ class StackedTrial:
     ) -> None:
         self.program = task.stack_program()
         self.task, self._writer, self._ended = task, writer, ended
-        self.state, trainer = starting_state(task, checkpoint), task.config.trainer
-        interval = 0 if trainer.checkpoint_every_steps else WRITE_EVERY_SECONDS
+        self.state = starting_state(task, checkpoint)
         with contextlib.ExitStack() as exits:
-            self._recorder = _BufferedRecorder(writer, trainer.keep_checkpoints, checkpoint, interval)
+            self._recorder = Recorder(writer, task.loop_settings, checkpoint, WRITE_EVERY_SECONDS)
             exits.callback(self._recorder.close)
             self.loop = cast(StepLoop, task.start_loop(self._recorder, checkpoint))
             writer.on_stop = self.loop.request_stop
@@ -86,8 +63,7 @@ class StackedTrial:
         """Closes the run at its last checkpoint, when its Loop may be anywhere in a step."""
 
         def save() -> dict[str, Any]:
-            with self._exits:
-                self._recorder.flush()
+            self._exits.close()  # which writes what the Recorder holds
             return {"status": "interrupted", "signal": stop.number}
 
         with contextlib.closing(self._writer):
@@ -96,7 +72,6 @@ class StackedTrial:
     def _conclude(self, stop: StopRequest) -> dict[str, Any]:
         task = self.task
         with self._exits:
-            self._recorder.flush()
             alone = task.open(self.state)
             return conclude(task, self.loop, self._recorder, stop, alone)
 
