@@ -20,6 +20,8 @@ SETTINGS = [
     ("AdamW", {"weight_decay": 0.0}),
     ("RMSprop", {"alpha": 0.8, "eps": 0.01, "weight_decay": 0.1}),
     ("RMSprop", {"momentum": 0.7, "centered": True}),
+    ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1}),
+    ("Adafactor", {"weight_decay": 0.1}),
 ]
 
 
@@ -38,7 +40,8 @@ def give(params, grads):
 
 
 def test_every_rule_is_tested():
-    assert {name.lower() for name, _ in SETTINGS} | {"lamb"} == OPTIONS["optimizer"].keys()
+    elsewhere = {"lamb", "lion", "muon", "schedule_free"}  # below, or in test_open_rules.py
+    assert {name.lower() for name, _ in SETTINGS} | elsewhere == OPTIONS["optimizer"].keys()
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-6), ("float64", 1e-13)])

@@ -24,6 +24,9 @@ CLASSES = {
     "exponential": "ExponentialLR",
     "cosine": "CosineAnnealingLR",
     "onecycle": "OneCycleLR",
+    "linear": "LinearLR",
+    "polynomial": "PolynomialLR",
+    "cosine_restarts": "CosineAnnealingWarmRestarts",
 }
 TIMED = [
     ("step", {"step_size": 4, "gamma": 0.7}),
@@ -35,6 +38,10 @@ TIMED = [
     ("onecycle", {"max_lr": 0.5, "pct_start": 0.45, "div_factor": 5, "final_div_factor": 3, "cycle_momentum": False}),
     ("onecycle", {"three_phase": True, "anneal_strategy": "linear", "base_momentum": 0.5, "max_momentum": 0.7}),
     ("onecycle", {"pct_start": 0.0, "total_steps": 70}),
+    ("linear", {"start_factor": 0.5, "end_factor": 0.2, "total_iters": 6}),
+    ("polynomial", {"power": 2.5, "total_iters": 40}),
+    ("cosine_restarts", {"T_0": 4, "eta_min": 0.01}),
+    ("cosine_restarts", {"T_0": 2, "T_mult": 3}),
 ]
 
 
@@ -63,7 +70,7 @@ def run_schedule(name, steps=STEPS, **options):
 
 
 def test_every_schedule_is_tested():
-    assert {name for name, _ in TIMED} | {"constant", "plateau"} == OPTIONS["scheduler"].keys()
+    assert {name for name, _ in TIMED} | {"constant", "plateau", "wsd"} == OPTIONS["scheduler"].keys()
 
 
 @pytest.mark.parametrize("rule", ["SGD", "Adam", "RMSprop"])

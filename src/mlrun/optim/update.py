@@ -13,6 +13,7 @@ from mlrun.autograd import Tensor, where
 from mlrun.autograd.shapes import ShapeTracer, stand_in
 from mlrun.autograd.tracing import Tracer, trace
 from mlrun.graph import Graph, State
+from mlrun.optim.checks import is_shipped
 from mlrun.optim.dtypes import widened, working_form
 from mlrun.optim.gradients import clip_by_norm, clip_by_value, p_norms, squared_norm
 from mlrun.optim.rules import Group, Hyper, Rule, initial_slots
@@ -107,10 +108,10 @@ class Update:
     def graph(self, state: State, dtype: str) -> Graph:
         """It reads only the shapes and dtypes of the State."""
         # Rates are inputs, so the trials of a sweep over rates and seeds have one Graph, which is traced once.
-        # Each rule's number stands in for its rate, since two rules may differ in nothing else.
+        # Each rule's number stands in for its rate, since two may differ in nothing else. A user's may read its own.
         blank = {
-            prefix: dataclasses.replace(rule, lr=float(number), groups=())
-            for number, (prefix, rule) in enumerate(self.rules.items())
+            prefix: dataclasses.replace(rule, lr=float(number), groups=()) if is_shipped(rule) else rule
+            for number, (prefix, rule) in enumerate(self.rules.items(), 1)
         }
         trained = tuple(
             (path, dataclasses.replace(group, optimizer=blank[self.prefix_of(path)]) if group.optimizer else group)

@@ -2,7 +2,8 @@
 
 Most of an update is the same elementwise arithmetic for every parameter. Parameters whose arithmetic is equal are
 laid side by side, so each operation is one call for all of them, on blocks that stay in the cache. Whatever else the
-Graph computes (norms, the finite guard, buffers) runs first, as an ordinary Plan. The results are the Graph's own.
+Graph computes (norms, the finite guard, buffers, rules that are not elementwise) runs first, as an ordinary Plan.
+The results are the Graph's own.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,10 +14,11 @@ import numpy as np
 
 from mlrun.autograd.primitives import PRIMITIVES
 from mlrun.engines.numpy.plan import Plan
-from mlrun.graph import Arrays, Graph, State, UpdateProgram
+from mlrun.graph import ELEMENTWISE, Arrays, Graph, State, UpdateProgram
 
 _BLOCK_BYTES = 2**17  # a weight, its gradient, two slots and two temporaries then fit in 1 MiB of cache
 _LINE_BYTES = 64  # vector loads that straddle two cache lines are a fifth slower
+_LARGE_BYTES = 2**24  # from this size on, a second copy of a gradient costs more than reading it where it is
 _FLUSH_EVERY = 64
 _GRADIENT = "grad/model/"
 
@@ -42,10 +44,14 @@ class InPlaceUpdate:
         alike: dict[Any, list[str]] = {}
         for path in (name.removeprefix("model/") for name in program.trainable if name in rest):
             try:
-                alike.setdefault(_Reader(graph, path, rows).read(), []).append(path)
+                alone = path if state[f"model/{path}"].nbytes >= _LARGE_BYTES else None
+                alike.setdefault((*_Reader(graph, path, rows).read(), alone), []).append(path)
             except _NotElementwise:
                 continue
-        self._bundles = [_Bundle(commit, formulas, paths, state, rows) for (commit, formulas), paths in alike.items()]
+        self._bundles = [
+            _Bundle(graph, commit, formulas, {path: state[f"model/{path}"] for path in paths}, rows)
+            for (commit, formulas, _), paths in alike.items()
+        ]
         self._held = {name: view for bundle in self._bundles for name, view in bundle.views.items()}
         self.gradients = {name: view for bundle in self._bundles for name, view in bundle.gradients.items()}
         scalars = {str(index): index for bundle in self._bundles for index in (bundle.commit, *bundle.scalars)}
@@ -65,29 +71,40 @@ class InPlaceUpdate:
     def apply(self, inputs: Mapping[str, Any], number: int) -> Arrays:
         """Takes the update that follows `number` finished ones, and returns the Graph's reports."""
         results, reports = self._plan.run({**self.state, **inputs})[0], dict[str, np.ndarray]()
+        for name in self._rest:
+            # In the order that a checkpoint restores, since the order of a sum follows memory. A view may be of
+            # something that is about to be overwritten.
+            value = np.array(results[name], order="C", copy=results[name].base is not None or None)
+            (self.state if name in self.state else reports)[name] = value
         for bundle in self._bundles:
             bundle.apply(inputs, results, flush=(number + 1) % _FLUSH_EVERY == 0)
-        for name in self._rest:
-            # In the order that a checkpoint restores, since the order of a sum follows memory.
-            (self.state if name in self.state else reports)[name] = np.asarray(results[name], order="C")
         return reports
 
 
 class _Reader:
-    """Finds the Formula of each array that the update writes for one parameter."""
+    """Finds the Formula of each array of its weight's shape that the update writes for one parameter."""
 
     def __init__(self, graph: Graph, path: str, rows: int) -> None:
         self._graph, self._path, self._rows = graph, path, rows
-        self._weight = graph.nodes[graph.inputs[f"model/{path}"]]
+        self._weight = weight = graph.nodes[graph.inputs[f"model/{path}"]]
+        self._choices = {
+            role: node
+            for name, index in graph.outputs
+            if (role := self._role(name))
+            and ((node := graph.nodes[index]).shape, node.dtype) == (weight.shape, weight.dtype)
+        }
 
     def read(self) -> tuple[int, tuple[tuple[str, Formula], ...]]:
         """The node that says whether to commit, and the Formulas by role."""
-        nodes = self._graph.nodes
-        choices = {role: nodes[index] for name, index in self._graph.outputs if (role := self._role(name))}
-        if self._weight.size <= self._rows:  # its arrays could not be told from the scalars
+        if self._weight.size <= self._rows or "model/" not in self._choices:  # if small, it looks like a scalar
             raise _NotElementwise
-        formulas = tuple((role, self._operand(choice.inputs[1])) for role, choice in choices.items())
-        return self._operand(choices["model/"].inputs[0]), formulas
+        formulas: dict[str, Formula] = {}
+        for role, choice in self._choices.items():
+            formula = self._operand(choice.inputs[1])
+            while not isinstance(formula, Formula) or formula in formulas.values():  # each role needs its own call
+                formula = Formula(np.positive, (formula,))
+            formulas[role] = formula
+        return self._operand(self._choices["model/"].inputs[0]), tuple(formulas.items())
 
     def _role(self, name: str) -> str | None:
         role = name.removesuffix(self._path)
@@ -95,45 +112,56 @@ class _Reader:
         return role if is_slot or role in ("model/", _GRADIENT) else None
 
     def _operand(self, index: int) -> Operand:
-        node = self._graph.nodes[index]
+        """Booleans are kept as 0 and 1 in the weight's dtype."""
+        node, weight = self._graph.nodes[index], self._weight
         if node.size <= self._rows:
             return self._operand(node.inputs[0]) if node.op == "reshape" else index
-        if node.op == "input":
-            return self._role(node.options["name"])
-        forward = PRIMITIVES[node.op].forward
-        if not isinstance(forward, np.ufunc) or (node.shape, node.dtype) != (self._weight.shape, self._weight.dtype):
+        if node.op == "input" and (role := self._role(node.options["name"])) in (_GRADIENT, *self._choices):
+            return role
+        if node.op not in ELEMENTWISE or node.shape != weight.shape or node.dtype not in (weight.dtype, "bool"):
+            raise _NotElementwise
+        if node.op == "cast" and self._graph.nodes[node.inputs[0]].dtype == "bool":
+            return self._operand(node.inputs[0])
+        if not isinstance(forward := PRIMITIVES[node.op].forward, np.ufunc):
             raise _NotElementwise
         return Formula(forward, tuple(map(self._operand, node.inputs)))
 
 
 class _Bundle:
-    """Parameters that share their Formulas: one flat array for each role, and the calls bound to its blocks."""
+    """Parameters that share their Formulas: one flat array for each role, and the calls bound to its blocks.
+
+    A large parameter is alone in one. Its gradient has no flat array, and is copied into the cache a block at a time.
+    """
 
     def __init__(
-        self, commit: int, formulas: Sequence[tuple[str, Formula]], paths: Sequence[str], state: State, rows: int
+        self, graph: Graph, commit: int, formulas: Sequence[tuple[str, Formula]], weights: Arrays, rows: int
     ) -> None:
         self.commit = commit
-        weights = {path: state[f"model/{path}"] for path in paths}
-        dtype, ends = weights[paths[0]].dtype, np.cumsum([weight.size // rows for weight in weights.values()])
-        self._flat = {role: _aligned((rows, ends[-1]), dtype) for role, _ in formulas}
-        gradient = _aligned((rows, ends[-1]), dtype)
+        path, first = next(iter(weights.items()))
+        dtype, self._shape = first.dtype, (rows, sum(weight.size // rows for weight in weights.values()))
+        self._large = _GRADIENT + path if first.nbytes >= _LARGE_BYTES else None
+        self._flat = {role: _aligned(self._shape, dtype) for role, _ in formulas}
         self.views = {name: view for role, flat in self._flat.items() for name, view in _views(role, flat, weights)}
-        self.gradients = dict(_views(_GRADIENT, gradient, weights))
+        gradient = None if self._large else _aligned(self._shape, dtype)
+        self.gradients = {} if gradient is None else dict(_views(_GRADIENT, gradient, weights))
         steps, temporaries = _schedule(formulas)
         used = (each for _, operands in steps for each in operands if isinstance(each, int))
         self.scalars = {index: np.empty(rows, dtype) for index in used}
-        self._scalars = [(str(index), column) for index, column in self.scalars.items()]
-        self._calls: list[Callable[[], Any]] = []
-        scratch = _aligned((temporaries, _BLOCK_BYTES // dtype.itemsize), dtype)
-        for block in _blocks(gradient.shape, scratch.shape[1]):
-            like = gradient[block]
+        self._scalars = [
+            (str(index), column.reshape(graph.nodes[index].shape) if graph.nodes[index].size == rows else column)
+            for index, column in self.scalars.items()
+        ]
+        self._blocks: list[tuple[tuple[slice, slice], np.ndarray, list[Callable[[], Any]]]] = []
+        scratch = _aligned((temporaries + 1, _BLOCK_BYTES // dtype.itemsize), dtype)
+        for block in _blocks(self._shape, scratch.shape[1]):
             places: dict[Operand, np.ndarray] = {role: flat[block] for role, flat in self._flat.items()}
-            places[_GRADIENT] = like
+            like = places["model/"]
             places |= {(number,): each[: like.size].reshape(like.shape) for number, each in enumerate(scratch)}
+            places[_GRADIENT] = places[temporaries,] if gradient is None else gradient[block]
             for index, column in self.scalars.items():
                 places[index] = column[block[0]].reshape((-1, 1) if len(like) > 1 else ())
-            for call, (*operands, out) in steps:
-                self._calls.append(partial(call, *(places[each] for each in operands), out=places[out]))
+            calls = [partial(call, *(places[each] for each in given), out=places[out]) for call, (*given, out) in steps]
+            self._blocks.append((block, places[_GRADIENT], calls))
 
     def apply(self, inputs: Mapping[str, Any], results: Arrays, flush: bool) -> None:
         commit = results[str(self.commit)]
@@ -146,8 +174,12 @@ class _Bundle:
                 view[...] = inputs[name]
         for name, column in self._scalars:
             column[...] = results[name]
-        for call in self._calls:
-            call()
+        large = inputs[self._large].reshape(self._shape) if self._large else None
+        for block, gradient, calls in self._blocks:
+            if large is not None:
+                gradient[...] = large[block]
+            for call in calls:
+                call()
         if flush:
             for flat in self._flat.values():
                 _flush_to_zero(flat)

@@ -30,6 +30,7 @@ from mlrun.tasks.building import choose_engine, run_schedule_for, starting_weigh
 from mlrun.tasks.kinds import ROLLOUTS
 from mlrun.tasks.loading import TaskParts
 from mlrun.tasks.metrics import choose_monitor
+from mlrun.tasks.optimizing import with_rules
 from mlrun.tasks.portable.forward import Declare, Forward
 from mlrun.tasks.portable.task import PortableTask
 from mlrun.tasks.portable.tracing import compile_model
@@ -89,10 +90,11 @@ def rollout_task(parts: TaskParts) -> RolloutTask:
         steps_per_epoch=settings.steps_per_epoch,
     )
 
+    ruled = with_rules(config, runtime)
     with users_code("The program's modules cannot run on a batch"):
         pair = _two_microbatches(source)
-        program, update, state = compile_model(forward, lambda mode: [pair], config, engine.traces)
-    run_schedule = run_schedule_for(config, update.rule.lr, settings.steps_per_epoch)
+        program, update, state = compile_model(forward, lambda mode: [pair], ruled, engine.traces)
+    run_schedule = run_schedule_for(ruled, update.rule.lr, settings.steps_per_epoch)
     monitor, mode = choose_monitor(config, list(episodes.logged), [], has_validation=False)
     feed = Feed(program, source, update, run_schedule, [])
     return RolloutTask(

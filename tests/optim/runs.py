@@ -1,0 +1,28 @@
+"""Short runs in a folder that holds the user's code of own.py."""
+
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+import mlrun
+from support import after_step
+
+SMALL = ["model.hidden=[13,7]", "trainer.epochs=null", "trainer.max_steps=12", "trainer.validate_every_steps=5"]
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    shutil.copy(Path(__file__).with_name("own.py"), tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def train(name, *overrides):
+    return mlrun.train("digits_mlp", [*SMALL, "runs_dir=runs", f"run_id={name}", *overrides])
+
+
+def interrupted(name, *overrides):
+    with after_step(6, lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(KeyboardInterrupt):
+        train(name, *overrides)
+    return Path("runs", name)

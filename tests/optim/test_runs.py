@@ -1,0 +1,108 @@
+"""Whole runs with the newer rules and schedules, and with a user's own: parity, exact resume, stacking, refusals."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mlrun
+from mlrun.errors import InputError
+from mlrun.optim.update import scored_weights
+from optim.runs import interrupted, project, train  # noqa: F401 - a fixture
+from support import ENGINES, assert_same_run, history, saved
+
+OWN = ["optimizer._target_=own.Whitened", "optimizer.lr=0.05", "scheduler._target_=own.InverseRoot"]
+GROUPS = '[{match: "*.bias", optimizer: lion}, {match: "head.2.weight", optimizer: {_target_: own.Whitened, lr: 0.1}}]'
+CASES = {
+    "muon": ["optimizer=muon", "scheduler=wsd", "scheduler.warmup_steps=2", "trainer.clip_norm=1"],
+    "lion": ["optimizer=lion", "scheduler=linear"],
+    "adafactor": ["optimizer=adafactor", "scheduler=polynomial", "scheduler.power=2"],
+    "adagrad": ["optimizer=adagrad", "optimizer.eps=1e-6", "scheduler=cosine_restarts"],
+    "schedule_free": ["optimizer=schedule_free", "scheduler=constant", "scheduler.warmup_steps=3"],
+    "own": OWN,
+    "groups": ["optimizer=schedule_free", f"optimizer.groups={GROUPS}", "trainer.ema_decay=0.5"],
+}
+LAYOUTS = {
+    "numpy": [],
+    "untraced": ["engine=numpy", "engine.trace=false"],
+    "torch": ENGINES["torch"],
+    "popxl": ENGINES["popxl"],
+    "sharded popxl": [*ENGINES["popxl"], "engine.replicas=2", "engine.shard=true"],
+}
+QUICK = [*((case, "numpy") for case in CASES), *(("groups", layout) for layout in ("untraced", "torch"))]
+QUICK += [("muon", "torch"), ("muon", "sharded popxl"), ("groups", "sharded popxl")]
+
+
+@pytest.mark.parametrize(
+    ("case", "layout"),
+    [
+        pytest.param(case, layout, marks=[] if (case, layout) in QUICK else [pytest.mark.long])
+        for case in CASES
+        for layout in LAYOUTS
+    ],
+)
+def test_it_resumes_to_the_same_bytes_and_agrees_with_numpy(case, layout):
+    dtype, bound = ("float32", 1e-5) if "popxl" in layout else ("float64", 1e-8)
+    settings = [*CASES[case], f"dtype={dtype}", "trainer.microbatch_size=16"]
+    whole = train("whole", *settings, *LAYOUTS[layout])
+    assert_same_run(whole.dir, mlrun.resume(interrupted("parts", *settings, *LAYOUTS[layout])).dir)
+    losses = [record["loss"] for record in history(whole.dir, "val")]
+    assert losses[-1] < losses[0]
+    if layout != "numpy":
+        ours, expected = saved(whole.dir), saved(train("numpy", *settings).dir)
+        for name in (name for name in expected if name.startswith(("model/", "optimizer/"))):
+            assert np.linalg.norm(ours[name] - expected[name]) <= bound * np.linalg.norm(expected[name]), name
+
+
+def test_the_evaluated_weights_are_what_is_validated_and_predicted_with():
+    run = train("run", *CASES["schedule_free"], "optimizer.lr=0.05", "dtype=float64")
+    state, x = saved(run.dir, "best"), np.random.default_rng(0).normal(size=(3, 1, 8, 8))
+    assert not np.allclose(state["optimizer/ema/head.0.weight"], state["model/head.0.weight"], atol=1e-3)
+    np.savez("average.npz", **{name.removeprefix("model/"): each for name, each in scored_weights(state).items()})
+    fixed = train("fixed", "trainer.init_from=average.npz", "optimizer.lr=0", "dtype=float64")
+    assert history(fixed.dir, "val")[-1]["loss"] == min(record["loss"] for record in history(run.dir, "val"))
+    np.testing.assert_array_equal(*(mlrun.load(each.dir).predict(x) for each in (run, fixed)))
+
+
+def test_a_users_settings_are_checked_and_may_change_on_resume():
+    with pytest.raises(InputError, match=r"optimizer.betta is not a setting of Whitened. Did you mean 'beta'"):
+        train("typo", *OWN, "optimizer.betta=0.5")
+    run = mlrun.resume(interrupted("run", *OWN), ["optimizer.lr=0.01", "scheduler.scale=2"])
+    assert history(run.dir, "train")[-1]["lr"] == pytest.approx(0.01 / (1 + 11 / 2) ** 0.5)
+
+
+def faulty(section, fault):
+    kind = "Faulty" if section == "optimizer" else "FaultySchedule"
+    return [f"{section}._target_=own.{kind}", f"{section}.fault={fault}"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (faulty("optimizer", "branch"), r"only its shape is known(?s:.*)own\.py, line"),
+        (faulty("optimizer", "numpy"), "only its shape is known"),
+        (faulty("optimizer", "no slots"), "must return the new weight and a dict"),
+        (faulty("optimizer", "unknown slot"), "'total', which neither slots nor init"),
+        (faulty("optimizer", "shape"), r"the slot 'sum' as a Tensor of shape \(13, 64\), not shape \(\)"),
+        (faulty("optimizer", "own rate"), r'take the rate from hyper\["lr"\]'),
+        (faulty("optimizer", "counter"), "something else the second time"),
+        (faulty("optimizer", "reserved"), "cannot have the name 'ema'"),
+        ([*faulty("optimizer", "none"), "optimizer.weight_decay=0.1"], "a weight_decay is set, but"),
+        (faulty("scheduler", "counter"), "something else the second time"),
+        (faulty("scheduler", "negative"), r"rate\(7, .*at least 0"),
+        (faulty("scheduler", "late"), r"ZeroDivisionError(?s:.*)own\.py, line"),
+        (["optimizer=adagrad", "scheduler=onecycle"], "cycle_momentum needs a momentum"),
+        (["optimizer.groups=[{ndim: 1, optimizer: loin}]"], "groups.0.optimizer has no option 'loin'. Did you mean"),
+        (["optimizer.groups=[{ndim: 1, optimizer: {name: sgd, lr: -1}}]"], "groups.0.optimizer.lr must be a number"),
+        (["optimizer.lr=0", "optimizer.groups=[{ndim: 1, optimizer: sgd}]"], "optimizer.lr is 0, and the rate of sgd"),
+    ],
+)
+def test_a_fault_is_refused_before_a_folder_exists(overrides, message):
+    with pytest.raises(InputError, match=message):
+        train("run", *overrides)
+    assert not Path("runs/run").exists()
+
+
+def test_muon_says_when_it_has_no_matrix(caplog):
+    train("run", "optimizer=muon", "model.hidden=[]")
+    assert "muon trains nothing" in caplog.text
