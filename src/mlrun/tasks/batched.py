@@ -9,6 +9,7 @@ import numpy as np
 
 from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import instantiate
+from mlrun.config.user_rules import with_user_rules
 from mlrun.data.dataset import Dataset
 from mlrun.data.source import Batches, Microbatch
 from mlrun.graph import Arrays, State, UpdateProgram
@@ -50,7 +51,9 @@ class Batched(NamedTuple):
         source, data = self.source, self.source.data
         if self.fresh and config.trainer.init_from:
             compare_data(Path(config.trainer.init_from), data.document())
-        run_schedule = run_schedule_for(config, compiled.update.rule.lr, source.steps_per_epoch)
+        run_schedule = run_schedule_for(
+            with_user_rules(config, self.runtime), compiled.update.rule.lr, source.steps_per_epoch
+        )
         metrics = choose_metrics(config, data, compiled.sample, self.runtime)
         monitored = dataclasses.replace(config, scheduler=Plateau(mode=plateau_mode)) if plateau_mode else config
         monitor, mode = choose_monitor(monitored, term_names(compiled.sample), metrics, "val" in source.scored_splits)
