@@ -1,5 +1,4 @@
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,37 +10,7 @@ from mlrun.reporting.curves import read_curves
 from mlrun.reporting.entries import Entry
 from mlrun.reporting.report.page import report_data
 
-FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
-FLAGS += " --disable-component-update --disable-sync"
 ODD = ("</script><script>alert(1)</script>", "<b>[red]</b>", "=1+1")
-
-
-@pytest.fixture
-def browse(project):
-    """Opens report.html. Afterwards, the page must have logged, asked and fetched nothing."""
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not program:
-        pytest.skip("chromium is not installed")
-    from playwright.sync_api import sync_playwright
-
-    noise, requests, address = [], [], (project / "report.html").as_uri()
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=FLAGS.split())
-        page = browser.new_page(offline=True)
-        page.set_default_timeout(120_000)
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda each: noise.append(each))
-        page.on("request", lambda request: requests.append(request.url))
-
-        def open_report():
-            page.goto(address)
-            page.wait_for_selector("body[data-ready]")
-            return page
-
-        yield open_report
-        browser.close()
-    assert noise == []
-    assert set(requests) == {address}
 
 
 def test_the_report_sorts_toggles_zooms_and_keeps_text_as_text(plants, cli, browse):
