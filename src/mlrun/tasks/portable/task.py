@@ -21,6 +21,7 @@ from mlrun.tasks.building import starting_weights
 from mlrun.tasks.kinds import PORTABLE
 from mlrun.tasks.loading import TaskParts
 from mlrun.tasks.loss_checks import LossProbe, require_rows_apart
+from mlrun.tasks.optimizing import with_rules
 from mlrun.tasks.portable.eager import EagerSession
 from mlrun.tasks.portable.forward import Forward
 from mlrun.tasks.portable.tracing import compile_model
@@ -91,7 +92,7 @@ def portable_task(given: TaskParts) -> PortableTask:
     parts = with_batches(given, PORTABLE)
     forward = Forward(parts.model, parts.loss, parts.config.dtype, parts.source.data.ignore_index)
     config, weights = starting_weights(parts.config, forward.weights(), parts.fresh, parts.model)
-    compiled = _compile(forward, weights, parts.source, config, parts.engine.traces)
+    compiled = _compile(forward, weights, parts.source, with_rules(config, parts.runtime), parts.engine.traces)
     return PortableTask(**parts.task_fields(config, compiled), forward=forward)
 
 
