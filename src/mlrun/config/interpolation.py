@@ -11,6 +11,7 @@ from typing import Any
 from mlrun.settings import SettingError, join_key
 
 DEFERRED = re.compile("\ue000((?:data|run|oc\\.env):[^\ue000\ue001]+)\ue001")
+LENGTHS = ("run:total_steps", "run:steps_per_epoch")
 
 
 class Written(str):
@@ -77,6 +78,12 @@ def fill_in(tree: Any, known: Mapping[str, Any], key: str) -> Any:
     """The tree with each `${data:...}` and `${run:...}` replaced by its value in `known`."""
 
     def look_up(name: str) -> Any:
+        if name in LENGTHS and name not in known:
+            raise SettingError(
+                key,
+                f"uses ${{{name}}}, which only a loss, an optimizer, a scheduler or a callback can, and only where "
+                "mlrun makes the batches. Give a number.",
+            )
         if name not in known:
             raise SettingError(key, f"uses ${{{name}}}, which is not known until the data is loaded.")
         return known[name]

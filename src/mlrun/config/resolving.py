@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlrun.config.interpolation import DEFERRED, Written, children, deferred, leaves, map_text
+from mlrun.config.interpolation import DEFERRED, LENGTHS, Written, children, deferred, leaves, map_text
 from mlrun.errors import suggest
 from mlrun.settings import Origins, SettingError, join_key
 
-LATE = ("data:input_shape", "data:num_outputs", "run:dir")
+LATE = ("data:input_shape", "data:num_outputs", "run:dir", *LENGTHS)
 _RESOLVERS = threading.Lock()  # OmegaConf's are global
 _NO_DEFAULT = object()
 

@@ -1,4 +1,4 @@
-"""Sources: pure functions from (seed, step) to weighted microbatches. Nothing about their position is ever saved."""
+"""Sources give each step's weighted microbatches. `Batches` is a function of (seed, step), so it saves nothing."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -61,10 +61,66 @@ class Pick(NamedTuple):
     key: Key
 
 
-class Batches:
-    """Epochs over a data set. Each example weighs 1 / (real examples in its batch), however the batch is cut."""
+class DataSource(Source):
+    """Batches of a data set. Each example weighs 1 / (real examples in its batch), however the batch is cut."""
 
     needs_state = False
+    data: Dataset
+    seed: int
+    batch_size: int
+    microbatch_size: int
+    steps_per_epoch: int = 1
+    scored_splits: tuple[str, ...] = ()
+    # The splits whose short microbatches are filled up to the shape of the others, at weight 0. That is right only
+    # where rows cannot affect one another.
+    filled: tuple[str, ...] = ()
+    can_cut = True  # whether every array of a batch has a row for each example
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether a step may have several microbatches."""
+        return self.microbatch_size < self.batch_size
+
+    def describe_length(self, steps: int) -> str:
+        parts = f" in parts of {self.microbatch_size}" if self.is_cut else ""
+        return f"{describe_epochs(steps, self.steps_per_epoch)} of batch {self.batch_size}{parts}"
+
+    def serving(self, rank: int = 0, ranks: int = 1) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile only this rank's microbatches have their data."""
+        raise NotImplementedError
+
+    def spread(self, count: int) -> Microbatch | None:
+        """Up to `count` training rows, for checks at launch. None unless it `can_cut`."""
+        raise NotImplementedError
+
+    def samples(self, mode: str, max_val_batches: int | None) -> Iterator[tuple[Microbatch, Microbatch]]:
+        """For each size of microbatch that `mode` can meet, two of that size with different rows."""
+        raise NotImplementedError
+
+    def leftover_row(self) -> Microbatch | None:
+        """An epoch's last microbatch, if that is known to be a single row."""
+
+    # A Source that is no function of the step overrides the rest.
+
+    def position(self) -> tuple[dict[str, Any] | None, Arrays]:
+        """For a checkpoint, as JSON and as arrays: where the last draw has left it."""
+        return None, {}
+
+    def resume_at(self, step: int, record: Mapping[str, Any] | None, arrays: Arrays) -> None:
+        """Takes a saved `position`."""
+
+    def reading(self, must_stop: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
+        """Surrounds training on rank 0. It first goes to its position, unless it `must_stop` before."""
+        return contextlib.nullcontext()
+
+
+def describe_epochs(steps: int, steps_per_epoch: int) -> str:
+    epochs = steps / steps_per_epoch
+    return f"{epochs:.4g} {'epoch' if epochs == 1 else 'epochs'}, {steps:,} steps"
+
+
+class Batches(DataSource):
+    """Epochs over a data set whose rows mlrun picks itself."""
 
     def __init__(
         self,
@@ -77,9 +133,6 @@ class Batches:
         drop_last: bool = False,
     ) -> None:
         self.data, self.seed, self.dtype, self.shuffle = data, seed, dtype, shuffle
-        # The splits whose short microbatches are filled up to the shape of the others, at weight 0. That is right only
-        # where rows cannot affect one another.
-        self.filled: tuple[str, ...] = ()
         self.batch_size, self.microbatch_size = batch_size, microbatch_size
         self.steps_per_epoch = (math.floor if drop_last else math.ceil)(len(data.splits["train"]) / batch_size)
         self.scored_splits = tuple(name for name in data.splits if name != "train")
@@ -140,9 +193,27 @@ class Batches:
         return self._cut(rows, rows, Key(self.seed, split, 0, 0))
 
     def spread(self, count: int) -> Microbatch:
-        """Up to `count` training rows from all over the split, for checks at launch."""
+        """From all over the split."""
         rows = np.unique(np.linspace(0, len(self.data.splits["train"]) - 1, count, dtype=int))
         return self.read(Pick(rows, len(rows), 1 / len(rows), Key(self.seed, "train", 0, 0)))
+
+    def samples(self, mode: str, max_val_batches: int | None) -> Iterator[tuple[Microbatch, Microbatch]]:
+        picks = self.picks(0)
+        if mode == "train":
+            picks += self.picks(self.steps_per_epoch - 1)
+        else:
+            picks = picks[:1]
+            for split in self.scored_splits:
+                for most in (None, max_val_batches):
+                    scored = self.scoring_picks(split, most)
+                    picks += scored[:1] + scored[-1:]
+        for pick in {len(pick.rows): pick for pick in reversed(picks)}.values():
+            others = (pick.rows + 1) % len(self.data.splits[pick.key.split])
+            yield self.read(pick), self.read(pick._replace(rows=others))
+
+    def leftover_row(self) -> Microbatch | None:
+        last = self.picks(self.steps_per_epoch - 1)[-1]
+        return self.read(last) if last.real == 1 else None
 
     def read(self, pick: Pick) -> Microbatch:
         arrays = self.data.splits[pick.key.split].take(pick.rows, pick.key)

@@ -1,6 +1,6 @@
 """Data from a user's own code: `{split: (x, y)}` of arrays, or `{split: Dataset}` of `(x, y)`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -36,7 +36,7 @@ class SampleSplit:
 
     def take(self, rows: np.ndarray, key: Key) -> Arrays:
         samples = [self.sample(int(row), key._replace(row=key.row + place)) for place, row in enumerate(rows)]
-        batch = _named(self.collate(samples)) if self.collate else _stacked([_named(each) for each in samples])
+        batch = named_arrays(self.collate(samples)) if self.collate else _stacked(list(map(named_arrays, samples)))
         for name, array in batch.items():
             if array.shape[:1] != (len(rows),):
                 raise ValueError(f"collate_fn gave {name} the shape {array.shape}, which is not {len(rows)} rows")
@@ -44,14 +44,11 @@ class SampleSplit:
 
     @cached_property
     def _targets(self) -> np.ndarray:
-        # torchvision's data sets list their targets, which spares reading every image.
-        listed = getattr(self.samples, "targets", None)
-        if listed is not None and len(listed) == len(self) and not getattr(self.samples, "target_transform", None):
-            return np.asarray(listed)
+        if (listed := listed_targets(self.samples)) is not None:
+            return listed
         starts = range(0, len(self), 64)
         parts = [self.take(np.arange(row, min(row + 64, len(self))), Key(0, "val", 0, row))["y"] for row in starts]
-        alike = len({part.shape[1:] for part in parts}) == 1  # unless each batch is padded to its own length
-        return np.concatenate(parts if alike else [part.ravel() for part in parts])
+        return joined_targets(parts)
 
     def targets(self) -> np.ndarray:
         return self._targets
@@ -65,6 +62,35 @@ class SampleSplit:
         )
 
 
+def listed_targets(samples: Any) -> np.ndarray | None:
+    """torchvision's data sets list their targets, which spares reading every image."""
+    listed = getattr(samples, "targets", None)
+    if listed is not None and len(listed) == len(samples) and not getattr(samples, "target_transform", None):
+        return np.asarray(listed)
+    return None
+
+
+def joined_targets(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate(_alike(parts))
+
+
+def _alike(parts: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    """Flat, if each batch or split is padded to its own length."""
+    return parts if len({part.shape[1:] for part in parts}) == 1 else [part.ravel() for part in parts]
+
+
+def packs(samples: Any, collate: Collate) -> bool:
+    """Whether a collate_fn gives other than a row for each sample."""
+    for count in {min(len(samples), 2), min(len(samples), 5)}:
+        try:
+            batch = named_arrays(collate([samples[row] for row in range(count)]))
+        except Exception:  # which a whole batch will show, if it is not just that these are too few
+            continue
+        if any(array.shape[:1] != (count,) for array in batch.values()):
+            return True
+    return False
+
+
 def _stacked(samples: list[Arrays]) -> Arrays:
     shapes = [{name: array.shape for name, array in each.items()} for each in samples]
     if other := next((each for each in shapes if each != shapes[0]), None):
@@ -72,7 +98,7 @@ def _stacked(samples: list[Arrays]) -> Arrays:
     return {name: np.stack([each[name] for each in samples]) for name in samples[0]}
 
 
-def _named(sample: Any) -> Arrays:
+def named_arrays(sample: Any) -> Arrays:
     if isinstance(sample, Mapping) or hasattr(sample, "shape"):
         flat = flatten("x", sample)
     elif isinstance(sample, tuple | list) and len(sample) == 2:
@@ -86,28 +112,37 @@ def _named(sample: Any) -> Arrays:
     return arrays
 
 
-def from_users_code(
-    returned: Any, wanted: DataRequest, source: str, collates: Mapping[str, Collate] | None = None
-) -> Dataset:
+def splits_in(returned: Any, source: str) -> dict[str, Any]:
     if not isinstance(returned, Mapping) or "train" not in returned:
         raise InputError(f"{source} must return a dict such as {{'train': (x, y), 'val': (x, y)}}.")
     for name in returned:
         if name not in SPLITS:
             raise InputError(f"{source} returned a split named '{name}'. {suggest(name, SPLITS, 'splits')}")
-    given = {name: returned[name] for name in SPLITS if returned.get(name) is not None}
-    if all(_is_pair(split) for split in given.values()):
+    if returned["train"] is None:
+        raise InputError(f"{source} returned None as its train split.")
+    return {name: returned[name] for name in SPLITS if returned.get(name) is not None}
+
+
+def from_users_code(
+    returned: Any, wanted: DataRequest, source: str, collates: Mapping[str, Collate] | None = None
+) -> Dataset:
+    given = splits_in(returned, source)
+    if all(is_pair(split) for split in given.values()):
         if collates:
             raise InputError(f"{source} returns arrays, which have no samples to collate. Remove collate_fn.")
         return from_arrays(given, wanted, source)
     for name, split in given.items():
-        if hasattr(split, "batch_sampler"):
-            raise InputError(f"{source}: {name} is a DataLoader. Return its Dataset; mlrun makes the batches.")
-        if _is_pair(split) or not hasattr(split, "__getitem__") or not hasattr(split, "__len__") or not len(split):
+        if is_pair(split) or not hasattr(split, "__getitem__") or not hasattr(split, "__len__") or not len(split):
             raise InputError(
                 f"{source}: {name} must be like the other splits: a pair (x, y) of arrays, or a data set with "
-                "__getitem__, __len__ and at least one sample."
+                "__getitem__, __len__ and at least one sample. It may also be a DataLoader or an IterableDataset."
             )
     splits = {name: SampleSplit(split, wanted.dtype, (collates or {}).get(name)) for name, split in given.items()}
+    return described(splits, wanted, source)
+
+
+def described(splits: Mapping[str, SampleSplit], wanted: DataRequest, source: str) -> Dataset:
+    """With the task and the classes that the targets show."""
     first = Dataset(splits, None).example().get("y")
     if first is None or (wanted.own_loss and first.ndim):
         return Dataset(splits, None, ignore_index=wanted.ignore_index)
@@ -115,7 +150,8 @@ def from_users_code(
         return Dataset(splits, "regression")
     if first.dtype.kind == "f":
         return Dataset(splits, "classification", () if first.size > 1 else (0, 1))
-    targets = understand({name: split.targets() for name, split in splits.items()}, wanted, source, renumber=False)
+    read = _alike([split.targets() for split in splits.values()])
+    targets = understand(dict(zip(splits, read, strict=True)), wanted, source, renumber=False)
     if targets.classes != tuple(range(len(targets.classes))):
         raise InputError(f"{source}: a data set's classes must be numbered from 0, but one is {targets.classes[0]}.")
     positive = rarer_class(targets.arrays["train"]) if len(targets.classes) == 2 else None
@@ -123,7 +159,7 @@ def from_users_code(
     return Dataset(splits, targets.task, targets.classes, positive=positive, ignore_index=wanted.ignore_index)
 
 
-def _is_pair(split: Any) -> bool:
+def is_pair(split: Any) -> bool:
     """`(x, y)` or `(x, y, w)`, and not a list of two or three samples."""
     if not isinstance(split, tuple | list) or len(split) not in (2, 3):
         return False

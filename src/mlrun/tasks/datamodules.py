@@ -16,7 +16,7 @@ def defines(instance: Any, hook: str) -> bool:
 
 
 def loaders_of(datamodule: Any) -> dict[str, DataLoader[Any]]:
-    """By split. Each must be a plain DataLoader, since only its Dataset and collate_fn will be used."""
+    """By split."""
     datamodule.prepare_data()
     datamodule.setup("fit")
     if defines(datamodule, "test_dataloader"):
@@ -28,12 +28,8 @@ def loaders_of(datamodule: Any) -> dict[str, DataLoader[Any]]:
         if split == "train" or defines(datamodule, hook)
     }
     for split, loader in loaders.items():
-        plain = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-        if not plain or not loader.batch_size or not _takes_each_row_once(loader):
-            raise InputError(
-                f"data: {hooks[split]} must give one DataLoader over a map-style Dataset, without a sampler of its "
-                "own. Other loaders need a LightningModule."
-            )
+        if not isinstance(loader, DataLoader):
+            raise InputError(f"data: {hooks[split]} must give one DataLoader. Several need a LightningModule.")
     return loaders
 
 
@@ -41,7 +37,10 @@ def is_shuffled(loader: DataLoader[Any]) -> bool:
     return isinstance(loader.sampler, RandomSampler)
 
 
-def _takes_each_row_once(loader: DataLoader[Any]) -> bool:
+def is_plain(loader: DataLoader[Any]) -> bool:
+    """Whether it takes each row once, in batches of one size, so that mlrun can pick the rows in its place."""
+    if isinstance(loader.dataset, IterableDataset) or not loader.batch_size:
+        return False
     sampler: Any = loader.sampler
     plain = type(sampler) in (RandomSampler, SequentialSampler) and not getattr(sampler, "replacement", False)
     return plain and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]

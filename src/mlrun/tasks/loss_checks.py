@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlrun.data.source import Batches, Microbatch
+from mlrun.data.source import DataSource, Microbatch
 from mlrun.errors import InputError
 from mlrun.graph import Arrays
+from mlrun.training.noise import at_step
 from mlrun.training.terms import is_column_against_vector, named_terms, paired_rows
 
 log = logging.getLogger(__name__)
@@ -70,10 +71,11 @@ class LossProbe:
     They also hold `parts`: the count of each mean in the loss.
     """
 
-    def __init__(self, score: Callable[[Microbatch], Arrays], source: Batches, tolerance: float = 1e-3) -> None:
+    def __init__(self, score: Callable[[Microbatch], Arrays], source: DataSource, tolerance: float = 1e-3) -> None:
         self._score, self._source, self._tolerance = score, source, tolerance
         self._batch = source.spread(_ROWS)
-        self._pairs = [(row, row + 1) for row in range(0, self._batch.rows - 1, 2)]
+        self._rows = self._batch.rows if self._batch else 0
+        self._pairs = [(row, row + 1) for row in range(0, self._rows - 1, 2)]
 
     def counts_add_up(self) -> bool:
         """The margin allows for an epsilon that keeps a count above 0."""
@@ -86,13 +88,13 @@ class LossProbe:
         proportions = Proportions(
             [not math.isclose(2 * a, b, rel_tol=1e-3, abs_tol=1e-3) for a, b in zip(one, twice, strict=False)]
         )
-        rows = range(self._batch.rows if len(one) > 1 else 0)
+        rows = range(self._rows if len(one) > 1 else 0)
         faults = [
             *(proportions.fault(self._mean([row]).parts) for row in rows),
             *(self._fault(*each) for each in self._pairs),
         ]
         fault = next((each for each in faults if each and each != _ACROSS), None)
-        is_cut = self._source.microbatch_size < self._source.batch_size
+        is_cut = self._source.is_cut
         if fault and is_cut:
             raise InputError(cannot_cut(fault))
         if fault:
@@ -133,10 +135,12 @@ class LossProbe:
         return math.isclose(one, other, rel_tol=self._tolerance)
 
     def _mean(self, rows: Sequence[int], step: int = 0) -> _Mean:
-        arrays = {name: array[list(rows)] for name, array in self._batch.arrays.items()}
+        if self._batch is None:
+            return _Mean(math.nan, math.nan)
+        arrays = {name: array[list(rows)] if array.ndim else array for name, array in self._batch.arrays.items()}
         try:
             with np.errstate(all="ignore"):
-                outputs = self._score(Microbatch(arrays, len(rows), self._batch.key._replace(step=step)))
+                outputs = self._score(at_step(Microbatch(arrays, len(rows), self._batch.key._replace(step=step)), 0))
         except Exception:  # a model need not take so few rows, and then nothing can be told
             return _Mean(math.nan, math.nan)
         total, count = (float(outputs[name].sum(dtype=float)) for name in ("term/loss", "count"))

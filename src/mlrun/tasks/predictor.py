@@ -19,6 +19,7 @@ from mlrun.tasks.loading import data_values
 from mlrun.tasks.saved_run import SavedRun
 from mlrun.tasks.task import Unsupported
 from mlrun.training.losses import FromModel
+from mlrun.training.noise import at_step
 from mlrun.training.scores import main_output
 
 
@@ -78,7 +79,8 @@ class Predictor:
         y = self.saved.zeros("y", rows) if self.takes_targets else {}
         filled = {name: np.full_like(array, targets) for name, array in y.items()}
         weight = np.ones(rows, self.saved.config.dtype)
-        return Microbatch({**x, **filled, "weight": weight}, rows, Key(self.saved.config.seed, "test", 0, 0))
+        batch = Microbatch({**x, **filled, "weight": weight}, rows, Key(self.saved.config.seed, "test", 0, 0))
+        return at_step(batch, self.saved.checkpoint.step)
 
     def outputs(self, x: Arrays, first_row: int = 0) -> Arrays:
         """As `forward` names them. The first call checks that they do not depend on the made-up targets."""

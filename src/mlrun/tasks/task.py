@@ -13,9 +13,10 @@ import numpy as np
 from mlrun.checks.diagnosis import ModelSubject
 from mlrun.checks.report import Report
 from mlrun.config.files import to_yaml
-from mlrun.config.interpolation import as_written
+from mlrun.config.interpolation import as_written, is_deferred, leaves
 from mlrun.config.schema import Config, Target
-from mlrun.data.source import Batches, Microbatch
+from mlrun.data.loader_splits import LoaderDataset
+from mlrun.data.source import Batches, DataSource, Microbatch, describe_epochs
 from mlrun.errors import InputError
 from mlrun.graph import Arrays, Program, State
 from mlrun.nn.metrics import Metric
@@ -105,6 +106,15 @@ class Task:
         """Whether a longer run changes the learning rate of the steps that it already had."""
         return False
 
+    @property
+    def was_told_length(self) -> bool:
+        """Whether objects of the user's own, which a resume cannot change, were built for `${run:total_steps}`."""
+        return False
+
+    @property
+    def microbatch_size(self) -> int:
+        return self.config.trainer.microbatch_size or 1
+
     def scored_rows(self, split: str) -> np.ndarray | None:
         """The rows that `evaluate` takes, if it is known to take only some."""
 
@@ -124,6 +134,14 @@ class Task:
         settings = self.loop_settings
         brief = dataclasses.replace(settings, trainer=dataclasses.replace(settings.trainer, max_val_batches=1))
         return dataclasses.replace(self, loop_settings=brief)
+
+    def at_step(self, step: int) -> "Task":
+        """For scoring, without a Loop, weights that have had so many updates."""
+        return self
+
+    def reading(self, loop: Loop) -> AbstractContextManager[None]:
+        """Surrounds training on rank 0: takes a loader to where the Loop's checkpoint left it, unless that is done."""
+        return contextlib.nullcontext()
 
     def serving(self, rank: int = 0, ranks: int = 1) -> AbstractContextManager[None]:
         """Surrounds training: starts any loader workers, and reads only what this rank needs."""
@@ -150,13 +168,11 @@ class SteppedTask(Task):
     """mlrun's driver trains it, with the batches and hyperparameters of its Feed."""
 
     feed: Feed
+    scored_step: int = 0
 
     def describe(self) -> dict[str, str]:
-        config, settings, trainer = self.config, self.loop_settings, self.config.trainer
+        config, settings = self.config, self.loop_settings
         size = sum(self.state[name].size for name in settings.trainable)
-        parts = "" if trainer.microbatch_size == trainer.batch_size else f" in parts of {trainer.microbatch_size}"
-        epochs = settings.total_steps / settings.steps_per_epoch
-        length = f"{epochs:.4g} {'epoch' if epochs == 1 else 'epochs'}, {settings.total_steps:,} steps"
         rate = getattr(config.scheduler, "max_lr", None) or self.feed.run_schedule.lr
         best = f"{settings.mode} {settings.monitor}"
         return {
@@ -164,7 +180,7 @@ class SteppedTask(Task):
             "model": f"{section_name(config.model)} ({self.tier} tier), {size:,} trained values",
             "data": f"{section_name(config.data)}: {self.data}",
             "training": f"{self._loss_name()}, {section_name(config.optimizer)} at {rate:g}, {self._schedule_name()}",
-            "length": f"{length} of batch {trainer.batch_size}{parts}",
+            "length": self._length(),
             "best": best if settings.monitor else "the last, since there is no validation split",
             **describe_f1(self.feed.metrics, self.data),
         }
@@ -186,6 +202,21 @@ class SteppedTask(Task):
     def schedule_follows_length(self) -> bool:
         return self.feed.run_schedule.follows_length
 
+    @property
+    def was_told_length(self) -> bool:
+        sections = (self.config.loss, self.config.optimizer, self.config.scheduler)
+        values = (value for each in sections if isinstance(each, Target) for _, value in leaves(each.keys))
+        return any(is_deferred(value) and "run:total_steps" in value for value in values)
+
+    @property
+    def microbatch_size(self) -> int:
+        source = self.feed.source
+        if not isinstance(source, DataSource):
+            return super().microbatch_size
+        if not source.can_cut:
+            raise Unsupported("The loader's batches cannot be cut, since their arrays differ in their rows.")
+        return source.microbatch_size
+
     def scored_rows(self, split: str) -> np.ndarray | None:
         source, limit = self.feed.source, self.config.trainer.max_val_batches
         if split != "val" or not limit or not isinstance(source, Batches):
@@ -193,16 +224,32 @@ class SteppedTask(Task):
         return np.concatenate([pick.rows[: pick.real] for pick in source.scoring_picks(split, limit)])
 
     def scoring(self, split: str) -> Iterator[Microbatch]:
-        return self.feed.scoring(split, self.config.trainer.max_val_batches if split == "val" else None)
+        limit = self.config.trainer.max_val_batches if split == "val" else None
+        return self.feed.scoring(split, limit, self.scored_step)
+
+    def at_step(self, step: int) -> Task:
+        return dataclasses.replace(self, scored_step=step)
+
+    def reading(self, loop: Loop) -> AbstractContextManager[None]:
+        source = self.feed.source
+        return source.reading(lambda: loop.done) if isinstance(source, DataSource) else contextlib.nullcontext()
 
     def for_dry_run(self) -> Task:
         # One batch may be of a size that the real run does not meet, and so has no Graph.
         trainer, sizes = self.config.trainer, self.feed.program.graphs("eval")
-        return super().for_dry_run() if len(sizes) < 2 and trainer.microbatch_size == trainer.batch_size else self
+        has_one_size = len(sizes) < 2 and trainer.microbatch_size == trainer.batch_size
+        return super().for_dry_run() if has_one_size or isinstance(self.data, LoaderDataset) else self
 
     def serving(self, rank: int = 0, ranks: int = 1) -> AbstractContextManager[None]:
         source = self.feed.source
-        return source.serving(rank, ranks) if isinstance(source, Batches) else contextlib.nullcontext()
+        return source.serving(rank, ranks) if isinstance(source, DataSource) else contextlib.nullcontext()
+
+    def _length(self) -> str:
+        source, steps, trainer = self.feed.source, self.loop_settings.total_steps, self.config.trainer
+        if isinstance(source, DataSource):
+            return source.describe_length(steps)
+        parts = "" if trainer.microbatch_size == trainer.batch_size else f" in parts of {trainer.microbatch_size}"
+        return f"{describe_epochs(steps, source.steps_per_epoch)} of batch {trainer.batch_size}{parts}"
 
     def _loss_name(self) -> str:
         return f"{section_name(self.config.loss)} loss"

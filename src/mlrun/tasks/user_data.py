@@ -3,14 +3,15 @@
 import dataclasses
 import inspect
 import logging
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple
 
 from mlrun.config.schema import Target
 from mlrun.config.user_code import instantiate, locate, seeded
 from mlrun.data.dataset import SPLITS, DataRequest, Dataset
 from mlrun.data.holdout import DataSettings
-from mlrun.data.user_datasets import Collate, SampleSplit, from_users_code
+from mlrun.data.user_datasets import Collate, SampleSplit, from_users_code, is_pair, packs, splits_in
 from mlrun.errors import InputError, users_code
 from mlrun.settings import Range, SettingError, check
 from mlrun.tasks.detection import is_datamodule
@@ -30,16 +31,26 @@ class UserData(NamedTuple):
     batch_size: int | None = None
     shuffle: bool = True
     drop_last: bool = False
+    again: Callable[[], "UserData"] | None = None  # calls the user's code anew
+
+    @property
+    def has_loaders(self) -> bool:
+        """Whether it is a dict of splits, with a DataLoader or a stream among them."""
+        return isinstance(self.returned, Mapping) and any(map(_is_loader_or_stream, self.returned.values()))
 
     def unwrapped(self) -> "UserData":
-        """A DataModule as the Datasets behind its loaders, which mlrun samples itself so that a resume is exact."""
+        """A DataModule as its loaders or, where those are plain, as their Datasets, which mlrun can resume at once."""
         if not is_datamodule(self.returned):
             return self
-        from mlrun.tasks.datamodules import is_shuffled, loaders_of
+        from mlrun.tasks.datamodules import is_plain, is_shuffled, loaders_of
 
         with users_code(f"{self.source} cannot be set up"):
             loaders = seeded(lambda: loaders_of(self.returned), 0, "setup")
         train = loaders["train"]
+        if not all(map(is_plain, loaders.values())):
+            return self._replace(returned=loaders)
+        if any(_packs(loader.dataset, loader.collate_fn) for loader in loaders.values()):
+            return self._with_loaders_again()
         splits = {split: loader.dataset for split, loader in loaders.items()}
         return self._replace(
             returned=splits,
@@ -55,12 +66,51 @@ class UserData(NamedTuple):
 
     def dataset(self, request: DataRequest) -> Dataset:
         with users_code(f"{self.source} cannot be read"):
-            data = from_users_code(self.returned, request, self.source, self.collates)
+            data = self._read(request)
         if self.workers and not isinstance(data.splits["train"], SampleSplit):
             log.warning("data.num_workers only slows arrays that are in memory already.")
         if self.positive is None:
             return data
         return dataclasses.replace(data, positive=DataSettings(positive=self.positive).positive_class(data.classes))
+
+    def _read(self, request: DataRequest) -> Dataset:
+        given = self
+        if not self.has_loaders:
+            if not any(_packs(*split) for split in self._splits().values()):
+                return from_users_code(self.returned, request, self.source, self.collates)
+            given = self._with_loaders_again()
+        from mlrun.tasks.loaders.splits import loader_dataset
+
+        return loader_dataset(
+            given._splits(), lambda: self._with_loaders_again()._splits(), self.workers, request, self.source
+        )
+
+    def _splits(self) -> dict[str, tuple[Any, Collate | None]]:
+        collates = self.collates or {}
+        return {name: (split, collates.get(name)) for name, split in splits_in(self.returned, self.source).items()}
+
+    def _with_loaders_again(self) -> "UserData":
+        """Made anew, since a collate_fn that has been tried may keep what was left over."""
+        assert self.again
+        fresh = self.again()
+        if not is_datamodule(fresh.returned):
+            return fresh
+        from mlrun.tasks.datamodules import loaders_of
+
+        return fresh._replace(returned=seeded(lambda: loaders_of(fresh.returned), 0, "setup"))
+
+
+def _is_loader_or_stream(split: Any) -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and isinstance(split, data.DataLoader | data.IterableDataset)
+
+
+def _packs(split: Any, collate: Collate | None) -> bool:
+    """Only torch's DataLoader can batch such a split."""
+    data = sys.modules.get("torch.utils.data")
+    if data is None or collate in (None, data.default_collate) or is_pair(split) or not hasattr(split, "__len__"):
+        return False
+    return collate is not None and packs(split, collate)
 
 
 def arguments_of(target: Target) -> dict[str, Any]:
@@ -69,6 +119,10 @@ def arguments_of(target: Target) -> dict[str, Any]:
 
 
 def call_data(target: Target, runtime: Mapping[str, Any]) -> UserData:
+    return _call_data(target, runtime)._replace(again=lambda: call_data(target, runtime))
+
+
+def _call_data(target: Target, runtime: Mapping[str, Any]) -> UserData:
     keys = arguments_of(target)
     options = {name: value for name, value in target.keys.items() if name not in keys}
     # Not by the run's seed, which must not move the data.
@@ -91,6 +145,12 @@ def call_data(target: Target, runtime: Mapping[str, Any]) -> UserData:
         collate, returned = returned["collate_fn"], {name: returned[name] for name in returned if name != "collate_fn"}
     if collate is not None and not callable(collate):
         raise SettingError("data.collate_fn", f"must be a function of a list of samples, not {type(collate).__name__}.")
+    all_loaders = isinstance(returned, Mapping) and {hasattr(each, "batch_sampler") for each in returned.values()} == {
+        True
+    }
+    if all_loaders and (options or collate):
+        key = "collate_fn" if collate else next(iter(options))
+        raise SettingError(f"data.{key}", f"does not act on the DataLoaders of {target}. Give it to them.")
     return UserData(returned, f"data: {target}", workers, dict.fromkeys(SPLITS, collate) if collate else None, positive)
 
 

@@ -1,14 +1,15 @@
 """What mlrun gives an engine for each step, where it takes the steps itself: batches, noise and hyperparameters."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from mlrun.data.source import Draw, Microbatch, Source
+from mlrun.data.source import DataSource, Draw, Microbatch, Source
 from mlrun.graph import Arrays, State, UpdateProgram
 from mlrun.nn.metrics import Metric
 from mlrun.optim.run_schedule import RunSchedule
 from mlrun.optim.update import Update
-from mlrun.training.noise import with_noise
+from mlrun.training.noise import at_step, with_noise
 from mlrun.training.scores import Decode, MetricAccumulator, Scores
 
 
@@ -34,9 +35,21 @@ class Feed:
     def rule_scalars(self, step: int, missed: int) -> dict[str, float]:
         return self.update.rule_scalars(step - missed, self.run_schedule.at(step, 0)[1])
 
-    def scoring(self, split: str, max_batches: int | None = None) -> Iterator[Microbatch]:
+    def scoring(self, split: str, max_batches: int | None = None, step: int = 0) -> Iterator[Microbatch]:
+        """For weights that have had `step` updates."""
         batches = self.source.scoring(split, max_batches) if split in self.source.scored_splits else ()
-        return (with_noise(batch, self.program.graphs("eval")) for batch in batches)
+        return (with_noise(at_step(batch, step), self.program.graphs("eval")) for batch in batches)
+
+    def position(self) -> tuple[dict[str, Any], Arrays]:
+        """What a checkpoint keeps of a Source that is no function of the step."""
+        record, arrays = self.source.position() if isinstance(self.source, DataSource) else (None, {})
+        return {"data": record} if record else {}, {f"data/{name}": array for name, array in arrays.items()}
+
+    def resume_at(self, record: Mapping[str, Any], arrays: Arrays) -> None:
+        """Takes a checkpoint's record and the Loop's arrays, which hold any `position`."""
+        if isinstance(self.source, DataSource):
+            own = {name.removeprefix("data/"): array for name, array in arrays.items() if name.startswith("data/")}
+            self.source.resume_at(record["step"], record.get("data"), own)
 
     def accumulator(self) -> MetricAccumulator:
         return MetricAccumulator(self.metrics, self.decode, self.ignore_index)

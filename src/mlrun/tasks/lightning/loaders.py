@@ -1,5 +1,6 @@
 """mlrun's data as a LightningDataModule."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch.utils.data import DataLoader
 from mlrun.config.schema import Config
 from mlrun.data.dataset import Dataset, Split, nest
 from mlrun.data.keys import Key
+from mlrun.settings import SettingError
 
 
 class Loaders:
@@ -22,6 +24,17 @@ class Loaders:
             loader = DataLoader(
                 rows, batch_size, shuffle, drop_last=bool(drop_last), num_workers=workers, collate_fn=_as_read
             )
+            setattr(self, f"{name}_dataloader", _constant(loader))
+
+
+class UsersLoaders:
+    """The same, for the DataLoaders that a function of the user's returns."""
+
+    def __init__(self, loaders: Mapping[str, Any]) -> None:
+        super().__init__()
+        for name, loader in loaders.items():
+            if not isinstance(loader, DataLoader):
+                raise SettingError("data", f"must give a DataLoader as {name} for a LightningModule. Wrap it in one.")
             setattr(self, f"{name}_dataloader", _constant(loader))
 
 

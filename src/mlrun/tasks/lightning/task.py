@@ -16,6 +16,8 @@ from mlrun.checks.report import Report
 from mlrun.config.schema import Config, Target, load_config
 from mlrun.data.dataset import DataRequest, Dataset
 from mlrun.data.keys import Key
+from mlrun.data.loader_splits import LoaderDataset
+from mlrun.data.user_datasets import splits_in
 from mlrun.engines.torch.attributes import say_unsaved
 from mlrun.engines.torch.devices import use_device
 from mlrun.engines.torch.engine import TorchEngine
@@ -29,7 +31,7 @@ from mlrun.tasks.building import build_model, choose_engine, starting_weights, w
 from mlrun.tasks.datamodules import defines
 from mlrun.tasks.detection import is_datamodule
 from mlrun.tasks.kinds import LIGHTNING
-from mlrun.tasks.lightning.loaders import Loaders
+from mlrun.tasks.lightning.loaders import Loaders, UsersLoaders
 from mlrun.tasks.lightning.probe import Findings, probe
 from mlrun.tasks.lightning.project import Project
 from mlrun.tasks.lightning.session import LightningSession
@@ -124,8 +126,12 @@ def lightning_task(parts: TaskParts) -> LightningTask:
     defaults = load_config(None)[0]
     _refuse_overridden(config, defaults)
     data = None
-    if not (user_data and is_datamodule(user_data.returned)):
+    if not (user_data and (is_datamodule(user_data.returned) or user_data.has_loaders)):
         data = read_data(config, user_data, DataRequest(config.dtype, None, own_loss=True))
+        if isinstance(data, LoaderDataset):
+            raise SettingError(
+                "data.collate_fn", "packs its samples. For a LightningModule, return DataLoaders with it."
+            )
         runtime |= {"data:input_shape": data.input_shape, "data:num_outputs": data.num_outputs}
     trainer = config.trainer
     sized = dataclasses.replace(trainer, epochs=trainer.epochs or (None if trainer.max_steps else _EPOCHS))
@@ -179,6 +185,9 @@ def _project(
     config: Config, module: Any, data: Dataset | None, user_data: UserData | None, runtime: Mapping[str, Any]
 ) -> Project:
     datamodule = user_data.returned if user_data and data is None else None
+    if user_data and user_data.has_loaders:
+        loaders = splits_in(user_data.returned, user_data.source)
+        datamodule = with_mixin(UsersLoaders, lightning_for([module]).LightningDataModule)(loaders)
     if data:
         assert isinstance(config.engine, TorchEngine)
         trainer, processes = config.trainer, config.engine.processes

@@ -1,45 +1,18 @@
 """Loader workers that a run can stop and resume with."""
 
-import os
-import signal
-import threading
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from mlrun.tasks.loaders.workers import tie_workers
+
 
 class KeepingWorkers:
-    """A strategy whose loaders' workers last one epoch, and heed TERM only from their owner.
-
-    Slurm sends TERM to every process of a job. torch's workers die of it, and that would fail the last step.
-    """
+    """A strategy whose loaders' workers last one epoch, and heed TERM only from their owner."""
 
     def process_dataloader(self, loader: Any) -> Any:
-        if not isinstance(loader, DataLoader) or not loader.num_workers:
-            return loader
-        # Workers that stay carry their generators from epoch to epoch, where no checkpoint can reach them.
-        vars(loader)["persistent_workers"] = False
-        # macOS cannot tell who sent a signal, and has no Slurm to send one.
-        if hasattr(signal, "sigwaitinfo") and not isinstance(loader.worker_init_fn, _Start):
-            loader.worker_init_fn = _Start(os.getpid(), loader.worker_init_fn)
+        if isinstance(loader, DataLoader) and loader.num_workers:
+            # Workers that stay carry their generators from epoch to epoch, where no checkpoint can reach them.
+            vars(loader)["persistent_workers"] = False
+            tie_workers(loader)
         return loader
-
-
-@dataclass(frozen=True)
-class _Start:
-    owner: int
-    users_init: Callable[[int], None] | None
-
-    def __call__(self, worker: int) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # for threads that a library has started already
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=self._await_owner, daemon=True).start()
-        if self.users_init:
-            self.users_init(worker)
-
-    def _await_owner(self) -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != self.owner:
-            pass
-        os._exit(0)

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from mlrun.data.source import Microbatch
 from mlrun.errors import users_code
 from mlrun.graph import Arrays
 from mlrun.tasks.portable.forward import Forward
 from mlrun.tasks.predictor import Predictor, require_fit
 from mlrun.tasks.saved_run import SavedRun
+from mlrun.training.noise import STEP
 
 
 class PortablePredictor(Predictor):
@@ -27,4 +30,6 @@ class PortablePredictor(Predictor):
 
         with users_code("The model cannot be traced"):
             graphs = [self._forward.trace("predict", self.batch(self.random_inputs(rows))) for rows in SIZES]
-        return to_onnx(generalise(graphs), graphs[0].outputs, self.weights)
+        return to_onnx(
+            generalise(graphs), graphs[0].outputs, self.weights | {STEP: np.array(self.saved.checkpoint.step)}
+        )

@@ -1,0 +1,152 @@
+"""Iterating over a DataLoader, so that its batches follow from the seed and not from what else the process does."""
+
+import contextlib
+import copy
+import os
+import random
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from mlrun.data.keys import reseed_globals
+from mlrun.graph import Arrays
+from mlrun.tasks.loaders.batches import as_arrays
+from mlrun.tasks.loaders.workers import tie_workers
+
+_ONE_PROCESS = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+
+
+class Passes:
+    """Passes over a copy of a loader. It has Python's, NumPy's and torch's global generators to itself."""
+
+    def __init__(self, loader: DataLoader[Any], seed: int, split: str, dtype: str) -> None:
+        self._loader = loader = copy.copy(loader)
+        self._key, self._dtype = (seed, split), dtype
+        self._iterator: Any = None
+        self._generators: Any = None
+        self._workers_generators: dict[int, Any] = {}
+        # A stream's lasting workers may count the passes. Others would only carry generators that no resume can reach.
+        lasting = loader.persistent_workers and isinstance(loader.dataset, IterableDataset)
+        vars(loader).update(persistent_workers=lasting, in_order=True, pin_memory=False, _iterator=None)
+        holders = (loader,) if loader.num_workers else (loader, loader.dataset)
+        self._stateful: Any = next(filter(has_state, holders), None)
+        self._reports_generators = bool(loader.num_workers) and self._stateful is not None
+        if self._reports_generators:
+            loader.collate_fn = _WithGenerators(loader.collate_fn)
+            loader.worker_init_fn = _SettingGenerators(self._workers_generators, loader.worker_init_fn)
+        if loader.num_workers:
+            tie_workers(loader)
+
+    def begin(self, number: int, state: Mapping[str, Any] | None = None) -> None:
+        """Starts the pass that follows `number` finished ones, or goes on within it from a `state()`."""
+        loader = self._loader
+        self._workers_generators.clear()
+        self._workers_generators.update(state["workers"] if state else {})
+        reseed_globals(*self._key, number, "loader")
+        with as_one_process():
+            parts = (loader.dataset, loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", 0))
+            for part in {id(each): each for each in parts if hasattr(each, "set_epoch")}.values():
+                part.set_epoch(number)  # type: ignore[union-attr]
+            if state:
+                self._stateful.load_state_dict(state["own"])
+            self._iterator = iter(loader)
+        self._generators = state["generators"] if state else _generators()
+
+    def next(self) -> Arrays | None:
+        """None once the pass has ended."""
+        if self._iterator is None:
+            return None
+        _set_generators(self._generators)
+        try:
+            with as_one_process():
+                batch = next(self._iterator)
+        except StopIteration:
+            self._iterator = None
+            return None
+        self._generators = _generators()
+        if self._reports_generators:
+            batch, worker, generators = batch
+            self._workers_generators[worker] = generators
+        return as_arrays(batch, self._dtype)
+
+    def state(self) -> dict[str, Any] | None:
+        """The loader's own, if it has one, and the global generators, which it leaves out."""
+        if self._stateful is None:
+            return None
+        workers = dict(sorted(self._workers_generators.items()))
+        return {"own": self._stateful.state_dict(), "generators": self._generators, "workers": workers}
+
+    def counters(self) -> int:
+        """A checksum that shows whether loading a state has left an offset in the data set, for later passes."""
+        loads_here = self._stateful is not None and not self._loader.num_workers
+        attributes = getattr(self._loader.dataset, "__dict__", {}) if loads_here else {}
+        own = sorted((name, value) for name, value in attributes.items() if isinstance(value, int))
+        return zlib.crc32(repr(own).encode())
+
+    def close(self) -> None:
+        for iterator in (self._iterator, self._loader._iterator):
+            if hasattr(iterator, "_shutdown_workers"):
+                iterator._shutdown_workers()  # type: ignore[union-attr]
+        self._iterator = self._loader._iterator = None
+
+
+def has_state(holder: Any) -> bool:
+    return hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
+
+
+@contextlib.contextmanager
+def as_one_process() -> Iterator[None]:
+    """Hides the other ranks. A loader gives whole batches, so one that divides its rows among ranks would lose some."""
+    variables = {name: os.environ[name] for name in _ONE_PROCESS if name in os.environ}
+    group = dist.GroupMember.WORLD if dist.is_available() else None
+    os.environ.update({name: _ONE_PROCESS[name] for name in variables})
+    if group:
+        dist.GroupMember.WORLD = None
+    try:
+        yield
+    finally:
+        os.environ.update(variables)
+        if group:
+            dist.GroupMember.WORLD = group
+
+
+def _generators() -> tuple[Any, ...]:
+    version, words, spare = random.getstate()
+    return (version, np.array(words), spare), np.random.get_state(), torch.get_rng_state().numpy()
+
+
+def _set_generators(states: tuple[Any, ...]) -> None:
+    (version, words, spare), numpys, torchs = states
+    random.setstate((version, tuple(words.tolist()), spare))
+    np.random.set_state(numpys)
+    torch.set_rng_state(torch.from_numpy(torchs))
+
+
+@dataclass(frozen=True)
+class _WithGenerators:
+    """A collate_fn that also tells which worker made the batch, and how that left its generators."""
+
+    collate: Callable[[Any], Any]
+
+    def __call__(self, samples: Any) -> tuple[Any, int, Any]:
+        worker = get_worker_info()
+        assert worker
+        return self.collate(samples), worker.id, _generators()
+
+
+@dataclass(frozen=True)
+class _SettingGenerators:
+    by_worker: Mapping[int, Any]
+    users_init: Callable[[int], None] | None
+
+    def __call__(self, worker: int) -> None:
+        if self.users_init:
+            self.users_init(worker)
+        if worker in self.by_worker:
+            _set_generators(self.by_worker[worker])
