@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import inspect
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -14,7 +13,6 @@ import torch
 
 from mlrun.checks.report import Report
 from mlrun.config.schema import Config, Target
-from mlrun.config.user_code import instantiate
 from mlrun.data.source import Batches, Microbatch
 from mlrun.engines.torch.arrays import load_weights, to_numpy
 from mlrun.engines.torch.attributes import say_unsaved
@@ -23,17 +21,18 @@ from mlrun.engines.torch.devices import HALVES, autocast, snapshot, use_device
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.errors import InputError, users_code
 from mlrun.graph import Arrays, State
-from mlrun.optim.rules import SGD, Rule
-from mlrun.optim.schedules import OneCycle
 from mlrun.settings import SettingError
 from mlrun.tasks.batched import Compiled, sample_of, with_batches
-from mlrun.tasks.building import starting_weights, with_cycled_momentum
+from mlrun.tasks.building import starting_weights
 from mlrun.tasks.calling import Loss
 from mlrun.tasks.kinds import TORCH
 from mlrun.tasks.loading import TaskParts
 from mlrun.tasks.loss_checks import LossProbe, require_rows_apart
+from mlrun.tasks.optimizing import with_rules
 from mlrun.tasks.task import BATCH_STATISTICS, CANNOT_CHECK, Examine, SteppedTask, Unsupported
+from mlrun.tasks.torch.matrices import outer_in_graph
 from mlrun.tasks.torch.module import BuiltInLoss, UserModule
+from mlrun.tasks.torch.optimizer_target import optimizer_target
 from mlrun.tasks.torch.schedulers import torch_scheduler
 from mlrun.tasks.torch.session import ModuleSession
 from mlrun.tasks.torch.torch_optimizer import TorchOptimizerSpec, rate_holder
@@ -95,7 +94,7 @@ def torch_task(given: TaskParts) -> TorchTask:
     parts = with_batches(given, TORCH)
     module = _wrap(parts.model, parts.loss, parts.source, parts.config)
     config, weights = starting_weights(parts.config, module.weights(), parts.fresh, parts.model)
-    compiled = _compile(module, weights, parts.source, with_cycled_momentum(config), parts.runtime, parts.fresh)
+    compiled = _compile(module, weights, parts.source, with_rules(config, parts.runtime), parts.runtime, parts.fresh)
     return TorchTask(**parts.task_fields(config, compiled, module.optimizer_spec.plateau_mode), module=module)
 
 
@@ -121,13 +120,16 @@ def _compile(
     with users_code(_CANNOT_RUN), use_device(config.engine) as device, autocast(config.engine, device):
         module.place(device)
         load_weights(module.tensors(), weights, module.dtype)
-        sample = _rehearse(module, source, weights, config.engine)
+        sample, outer = _rehearse(module, source, weights, config.engine)
         module.attributes.restore(None, device)
     for name, parameter in module.parameters.items():
         parameter.requires_grad_(trained[name])
-    optimizer, sample_optimizer = _torch_optimizer(config, module, runtime)
-    rule = config.optimizer if isinstance(config.optimizer, Rule) else SGD(lr=float(sample_optimizer.defaults["lr"]))
-    update = plan_update(rule, config.trainer, weights, trained, [name for name in weights if name not in trained])
+    if isinstance(config.optimizer, Target):
+        optimizer, sample_optimizer, rule = optimizer_target(config, module.parameters, runtime)
+    else:
+        optimizer, sample_optimizer, rule = None, None, config.optimizer
+    buffers = [name for name in weights if name not in trained]
+    update = plan_update(rule, config.trainer, weights, trained, buffers, lambda: outer)
     module.train_only({f"model/{path}" for path in update.trained})
     if any(module.parameters[f"model/{path}"].dtype in HALVES for path in update.trained):
         log.warning(
@@ -137,18 +139,25 @@ def _compile(
     parts = TorchOptimizerSpec()
     if isinstance(config.scheduler, Target):
         epochs = math.ceil(config.trainer.total_steps(source.steps_per_epoch) / source.steps_per_epoch)
-        parts = torch_scheduler(config.scheduler, sample_optimizer, runtime, epochs if fresh else None)
+        # Only here, since a first torch optimizer takes a second to import the compiler.
+        parts = torch_scheduler(
+            config.scheduler, sample_optimizer or rate_holder(rule.lr), runtime, epochs if fresh else None
+        )
     module.optimizer_spec = dataclasses.replace(parts, optimizer=optimizer, update=update)
     program, state = update_program(update, weights, config.dtype)
     return Compiled(program, update, state, sample)
 
 
-def _rehearse(module: UserModule, source: Batches, weights: State, engine: TorchEngine) -> Arrays:
-    """Runs the model on the first and the last microbatch of an epoch, and returns the first with its outputs."""
+def _rehearse(module: UserModule, source: Batches, weights: State, engine: TorchEngine) -> tuple[Arrays, set[str]]:
+    """Runs the model on the first and the last microbatch of an epoch.
+
+    Returns the first with its outputs, and the State names of the embeddings and output layers.
+    """
     batch = source.draw(0).microbatches[0]
     outputs = module.run("train", batch, {})
     if not outputs["objective"].requires_grad and ("divisor" not in outputs or outputs["divisor"]):
         raise ValueError("the loss depends on no parameter that requires a gradient")
+    outer = outer_in_graph(outputs["objective"], module.parameters)
     if module.device.type == "cuda" and engine.deterministic and outputs["objective"].requires_grad:
         outputs["objective"].backward()  # which shows whether its kernels are repeatable
         module.module.zero_grad()
@@ -167,7 +176,7 @@ def _rehearse(module: UserModule, source: Batches, weights: State, engine: Torch
     say_unsaved(module.attributes.unsaved())
     if module.count_is_inferred:
         _probe_loss(module, source, sample, engine)
-    return sample
+    return sample, outer
 
 
 def _require_no_state(module: UserModule, outputs: Mapping[str, torch.Tensor], weights: State) -> None:
@@ -195,26 +204,3 @@ def _probe_loss(module: UserModule, source: Batches, sample: Arrays, engine: Tor
     probe = LossProbe(score, source, tolerance=3e-2 if rounded else 1e-3)
     module.follows_means = probe.counts_add_up()
     module.proportions = probe.check()
-
-
-def _torch_optimizer(config: Config, module: UserModule, runtime: Mapping[str, Any]) -> tuple[Any, Any]:
-    """The function that makes the user's optimizer, if there is one, and an optimizer to try their scheduler on."""
-    if not isinstance(config.optimizer, Target):
-        # Only where it is needed, since a first torch optimizer takes a second to import the compiler.
-        return None, rate_holder(config.optimizer.lr) if isinstance(config.scheduler, Target) else None
-    if isinstance(config.scheduler, OneCycle) and config.scheduler.cycle_momentum:
-        raise SettingError("scheduler.cycle_momentum", "acts only on mlrun's optimizers. Set it to false.")
-    make = instantiate(Target({**config.optimizer.keys, "_partial_": True}), "optimizer", runtime)
-    with users_code(f"optimizer: {config.optimizer} failed"):
-        optimizer = make([each for each in module.parameters.values() if each.requires_grad])
-    if not isinstance(optimizer, torch.optim.Optimizer) or "lr" not in optimizer.defaults:
-        raise SettingError("optimizer._target_", f"must give a torch optimizer, not {type(optimizer).__name__}.")
-    if optimizer.defaults["lr"] is None:
-        raise SettingError(
-            "optimizer.lr",
-            f"is needed, and {config.optimizer} has none. Set it, with relative_step=false for Adafactor.",
-        )
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if closure and closure.default is closure.empty:
-        raise SettingError("optimizer._target_", "needs a closure. Use it from a LightningModule.")
-    return make, optimizer

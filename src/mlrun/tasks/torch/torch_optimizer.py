@@ -12,6 +12,7 @@ from mlrun.engines.torch.lowering import Tensors
 from mlrun.engines.torch.networks import Network
 from mlrun.graph import State, UpdateProgram
 from mlrun.optim.update import EMA, Update
+from mlrun.tasks.torch.combined import with_modes
 from mlrun.tasks.torch.optimizer import ModuleOptimizer
 from mlrun.training.engine import Step
 
@@ -50,6 +51,34 @@ class TorchOptimizer(ModuleOptimizer):
         self._optimizer = self.torch_optimizer or rate_holder(spec.update.rule.lr)
         self._rates = [float(group["lr"]) for group in self._optimizer.param_groups]
         self._scheduler, self._interval = spec.scheduler(self._optimizer) if spec.scheduler else None, spec.interval
+        self._modal, self._evaluation_is_stale = with_modes(self._optimizer), False
+        for optimizer in self._modal:
+            optimizer.train()
+
+    def averaged_weights(self) -> Tensors:
+        self._refresh_evaluation()
+        return super().averaged_weights()
+
+    def arrays(self) -> State:
+        self._refresh_evaluation()
+        return super().arrays()
+
+    @torch.no_grad()
+    def _refresh_evaluation(self) -> None:
+        """Keeps the weights that the optimizer's eval() gives, for scoring and for the checkpoint."""
+        if not self._evaluation_is_stale:
+            return
+        # train() undoes eval() only up to rounding, by which each validation and save would change the run.
+        trained = [parameter.clone() for parameter in self.parameters.values()]
+        for optimizer in self._modal:
+            optimizer.eval()
+        for name, parameter in self.parameters.items():
+            self.slots[EMA + name.removeprefix("model/")].copy_(parameter)
+        for optimizer in self._modal:
+            optimizer.train()
+        for parameter, exact in zip(self.parameters.values(), trained, strict=True):
+            parameter.copy_(exact)
+        self._evaluation_is_stale = False
 
     def scheduled(self, step: Step) -> Step:
         groups = self._optimizer.param_groups
@@ -88,10 +117,11 @@ class TorchOptimizer(ModuleOptimizer):
         if update.clip_value:
             torch.nn.utils.clip_grad_value_(parameters, update.clip_value)
         self._optimizer.step()
+        self._evaluation_is_stale = bool(self._modal)
         for path in update.written:
             state[f"model/{path}"].copy_(inputs[f"written/model/{path}"])
         for name in state:
-            if name.startswith(EMA):
+            if update.ema_decay and name.startswith(EMA):
                 weight = state[f"model/{name.removeprefix(EMA)}"].to(state[name].dtype)
                 state[name].lerp_(weight, inputs["hyper/ema_intake"].to(weight.dtype))
         return reports
