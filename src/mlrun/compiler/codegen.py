@@ -125,7 +125,9 @@ class _Writer(Function):
             for number in range(full):
                 totals = inner(_whole(number * width), totals, width)
         else:
-            totals = self.loop("0", str(full), lambda n, t: inner(self.apply("mul", n, _whole(width)), t, width), totals)
+            totals = self.loop(
+                "0", str(full), lambda n, t: inner(self.apply("mul", n, _whole(width)), t, width), totals
+            )
         return inner(_whole(full * width), totals, rest) if rest else totals
 
     def _take_in(self, term: Term, counters: Counters, position: _Position, total: Register) -> Register:

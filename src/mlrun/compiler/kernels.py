@@ -128,9 +128,11 @@ def _simplified(sizes: Shape, kept: int, terms: Sequence[Term]) -> Kernel:
     joined: list[tuple[int, int]] = []  # a size, and the axis whose strides it has
     for axis in (axis for axis in (*outer, *range(kept, len(sizes))) if sizes[axis] > 1):
         size = sizes[axis]
-        if joined and (joined[-1][1] < kept) == (axis < kept):
-            if all(strides[joined[-1][1]] == strides[axis] * size for strides in strided):
-                size *= joined.pop()[0]
+        is_alike = joined and (joined[-1][1] < kept) == (axis < kept)
+        if is_alike and all(strides[joined[-1][1]] == strides[axis] * size for strides in strided):
+            size *= joined.pop()[0]
         joined.append((size, axis))
-    terms = [term._replace(strides=tuple(term.strides[a] for _, a in joined)) if term.strides else term for term in terms]
+    terms = [
+        term._replace(strides=tuple(term.strides[a] for _, a in joined)) if term.strides else term for term in terms
+    ]
     return Kernel(tuple(size for size, _ in joined), sum(axis < kept for _, axis in joined), tuple(terms))

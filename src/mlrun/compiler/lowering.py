@@ -20,7 +20,7 @@ _WEIGHT_ORDERS = {"linear": (1, 0), "conv2d": KERNEL_ORDER}
 Values = dict[str, Value]
 
 
-def obstacle(program: Program) -> str | None:
+def uncovered(program: Program) -> str | None:
     """What keeps the Program from being compiled, if anything does."""
     for graph in (*program.train.values(), *program.eval.values(), program.update):
         for node in graph.nodes:

@@ -110,9 +110,7 @@ def _linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     return out + bias if bias else out
 
 
-_define(
-    "matmul", _matmul, lambda g, out, a, b: _matmul(g, _swapped(b)), lambda g, out, a, b: _matmul(_swapped(a), g)
-)
+_define("matmul", _matmul, lambda g, out, a, b: _matmul(g, _swapped(b)), lambda g, out, a, b: _matmul(_swapped(a), g))
 _define(
     "linear",
     _linear,

@@ -1,6 +1,7 @@
 """Trains several assembled experiments as one stacked model. Each keeps its own Loop and run folder."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -13,8 +14,9 @@ from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.run import Run
 from mlrun.runs.writer import RunWriter
 from mlrun.tasks.task import Task
+from mlrun.training.driver import Hooks, advance
 from mlrun.training.loop import Divergence
-from mlrun.training.stack import Stack, slot_of, stack_states
+from mlrun.training.stack import Stack, isolating, slot_of, stack_states
 from mlrun.training.stackable import stack_programs
 from mlrun.training.step_loop import StepLoop
 
@@ -90,7 +92,8 @@ def train_together(slots: Sequence[StackedTrial | float], stop: StopRequest) -> 
         if stop.number:
             interrupt()
         while _end_those_done(members, ends, stop):
-            _train_slots(members, ends, stop)
+            is_compiled = next(iter(members.values())).task.engine.compiled
+            (_take_turns if is_compiled else _train_slots)(members, ends, stop)
     except Exception as error:
         raise StackError(explain(error)) from error
     finally:
@@ -124,6 +127,23 @@ def _train_slots(members: dict[int, StackedTrial], ends: list[float], stop: Stop
         state = session.state() if members else {}
     for slot, member in members.items():
         member.state = slot_of(state, active.index(slot))
+
+
+def _take_turns(members: dict[int, StackedTrial], ends: list[float], stop: StopRequest) -> None:
+    """Compiled trials need no trial axis to be fast. In lock-step, each runs the very code that it would run alone."""
+    from mlrun.engines.numpy.compiled import CompiledSession
+
+    with contextlib.ExitStack() as exits:
+        turns, hooks = {}, Hooks()
+        for slot, member in members.items():
+            session = cast(CompiledSession, exits.enter_context(member.task.open(member.state)))
+            turns[slot] = functools.partial(advance, session.stepping(member.loop), session, hooks)
+        while _end_those_done(members, ends, stop):
+            step = _step(members)
+            for slot, member in members.items():
+                if member.loop.progress.step == step and not member.loop.done:
+                    with isolating(member.loop):
+                        turns[slot]()
 
 
 def _end_those_done(members: dict[int, StackedTrial], ends: list[float], stop: StopRequest) -> bool:

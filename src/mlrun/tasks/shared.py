@@ -9,7 +9,8 @@ Made = TypeVar("Made")
 
 
 class Shared:
-    def __init__(self) -> None:
+    def __init__(self, runs: int = 1) -> None:
+        self.runs = runs  # how many have this model, and so would share its compiled code
         self._made: list[tuple[Any, Any, list[str]]] = []  # not a dict, since settings hold lists and dicts
 
     def once(self, key: Any, make: Callable[[], Made]) -> Made:

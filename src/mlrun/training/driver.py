@@ -47,15 +47,20 @@ class Hooks:
 def drive(loop: Stepping, session: Stepper, hooks: Hooks | None = None) -> None:
     hooks = hooks or Hooks()
     while not hooks.agreed(loop.done):
-        hooks.before_step()
-        if not loop.validation_due:  # which it is at once, where a signal cut a validation short
-            steps = hooks.before_update(loop.next_steps(session.steps_per_call, session.state))
-            outcomes = session.train(steps)
-            loop.after_steps(steps, outcomes)
-            hooks.after_update(outcomes)
-        if loop.validation_due:
-            with contextlib.suppress(ScoringInterrupted), hooks.validating():
-                loop.after_validation(session.forward_all(loop.scoring("val")))
-        hooks.after_step()
-        if hooks.agreed(loop.save_due):
-            loop.save(hooks.checkpoint(session.state))
+        advance(loop, session, hooks)
+
+
+def advance(loop: Stepping, session: Stepper, hooks: Hooks) -> None:
+    """Takes one call's steps, and then any validation and save that are due."""
+    hooks.before_step()
+    if not loop.validation_due:  # which it is at once, where a signal cut a validation short
+        steps = hooks.before_update(loop.next_steps(session.steps_per_call, session.state))
+        outcomes = session.train(steps)
+        loop.after_steps(steps, outcomes)
+        hooks.after_update(outcomes)
+    if loop.validation_due:
+        with contextlib.suppress(ScoringInterrupted), hooks.validating():
+            loop.after_validation(session.forward_all(loop.scoring("val")))
+    hooks.after_step()
+    if hooks.agreed(loop.save_due):
+        loop.save(hooks.checkpoint(session.state))

@@ -1,5 +1,6 @@
 """What training asks of an engine, and what an engine sees of training."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -93,6 +94,11 @@ class Engine:
         return True
 
     @property
+    def compiled(self) -> bool:
+        """Whether mlrun's own compiler makes its code. A trial then has the same bytes in a stack as alone."""
+        return False
+
+    @property
     def processes(self) -> int:
         """How many ranks train together, each with a Loop of its own."""
         return 1
@@ -105,6 +111,10 @@ class Engine:
     def resolved(self) -> Self:
         """With whatever follows from this machine filled in, so that a resume repeats it."""
         raise NotImplementedError
+
+    def resuming(self, stored: Self) -> Self:
+        """With what it leaves open taken from the engine that a run has recorded."""
+        return dataclasses.replace(self, threads=self.threads or stored.threads)
 
     def microbatch_size(self, batch_size: int, asked: int | None) -> int:
         """By default, an equal share for each device."""

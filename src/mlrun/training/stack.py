@@ -75,16 +75,16 @@ class Stack:
         scores = {slot: Scores(loop.feed.accumulator()) for slot, loop in loops.items()}
         while part := list(itertools.islice(remaining, _SPAN)):
             for slot, batch, outputs in _by_slot(part, loops):
-                with _alone(loops[slot]):
+                with isolating(loops[slot]):
                     scores[slot].add(batch, outputs)
         for slot, loop in self._validating().items():
-            with _alone(loop):
+            with isolating(loop):
                 loop.validated(scores[slot].values())
 
     def save(self, state: State) -> None:
         for slot, loop in self._loops.items():
             if loop.save_due:
-                with _alone(loop):
+                with isolating(loop):
                     loop.save(slot_of(state, slot))
 
     @property
@@ -131,7 +131,7 @@ class _Span:
 
     def report(self) -> None:
         for slot, batch, outputs in _by_slot(self._scored, self._loops):
-            with _alone(self._loops[slot]):
+            with isolating(self._loops[slot]):
                 reports = {name: values[slot] for name, values in self._reports.items()}
                 rate = float(self._hyper["hyper/lr"][-1, slot])
                 self._loops[slot].count(self._taken, [(batch, outputs)], rate, reports)
@@ -194,7 +194,7 @@ def _by_slot(scored: Scored, slots: Iterable[int]) -> Iterator[tuple[int, Microb
 
 
 @contextlib.contextmanager
-def _alone(loop: StepLoop) -> Iterator[None]:
+def isolating(loop: StepLoop) -> Iterator[None]:
     """What goes wrong with one trial, in a metric or in its folder, ends that trial and no other."""
     try:
         yield

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import logging
 import os
 import sys
@@ -13,8 +14,10 @@ import numpy as np
 import threadpoolctl
 
 from mlrun.autograd.primitives.cores import using_cores
+from mlrun.engines.numpy.payoff import compiling_pays
 from mlrun.engines.numpy.session import NumpySession
 from mlrun.graph import Graph, Program, State
+from mlrun.settings import SettingError
 from mlrun.training.allocator import keep_freed_memory
 from mlrun.training.engine import Engine, Session
 from mlrun.training.machine import count_cores
@@ -26,10 +29,20 @@ log = logging.getLogger(__name__)
 class NumpyEngine(Engine):
     name = "numpy"
     trace: bool = True
+    # None until a new run decides. It stays None in a run stored without this key, which is not compiled.
+    compile: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.compile and not self.trace:
+            raise SettingError("compile", "needs a traced model. With engine.trace=false, set engine.compile=false.")
 
     @property
     def traces(self) -> bool:
         return self.trace
+
+    @property
+    def compiled(self) -> bool:
+        return bool(self.compile)
 
     @property
     def stack_bytes(self) -> int:
@@ -46,13 +59,34 @@ class NumpyEngine(Engine):
             log.warning("engine.threads does not reach Accelerate. Export VECLIB_MAXIMUM_THREADS=%d.", self.threads)
         return dataclasses.replace(self, threads=self.threads or threads)
 
+    def resuming(self, stored: Self) -> Self:
+        engine = super().resuming(stored)
+        return dataclasses.replace(engine, compile=stored.compile) if self.compile is None and self.trace else engine
+
+    def decided(self, program: Program | None, steps: int, microbatches: int) -> Self:
+        """With `compile` filled in, for this many steps of this many microbatches."""
+        if self.compile is not None:
+            return self
+        pays = program is not None and compiling_pays(program, steps, microbatches) and not _obstacle(program)
+        return dataclasses.replace(self, compile=pays)
+
     def check(self, program: Program) -> None:
-        """It runs every Program."""
+        """Without the compiler, it runs every Program."""
+        if self.compile and (obstacle := _obstacle(program)):
+            raise SettingError("engine.compile", f"is true, but {obstacle}. Set it to false.")
 
     @contextlib.contextmanager
     def open(self, program: Program, state: State) -> Iterator[Session]:
-        with self.running(program.train.values()):
-            yield NumpySession(program, state)
+        if not self.compile:
+            with self.running(program.train.values()):
+                yield NumpySession(program, state)
+            return
+        from mlrun.engines.numpy.compiled import CompiledSession
+
+        keep_freed_memory()
+        session = CompiledSession(program, state, self.threads or 1)
+        with contextlib.closing(session), np.errstate(all="ignore"):
+            yield session
 
     @contextlib.contextmanager
     def running(self, graphs: Iterable[Graph]) -> Iterator[None]:
@@ -61,3 +95,15 @@ class NumpyEngine(Engine):
         # The update notices values that are not finite, and says so better than NumPy's warnings.
         with using_cores(self.threads, graphs), np.errstate(all="ignore"):
             yield
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, compiled" if self.compile else super().__str__()
+
+
+def _obstacle(program: Program) -> str | None:
+    from mlrun.compiler.lowering import uncovered
+
+    if not importlib.util.find_spec("llvmlite"):
+        return "the compiler needs llvmlite, which is not installed"
+    found = uncovered(program)
+    return found and f"the compiler does not cover {found}"

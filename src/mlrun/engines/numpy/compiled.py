@@ -1,0 +1,124 @@
+"""A Program and its State, open on compiled code."""
+
+import functools
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from mlrun.compiler.lowering import INDICES_FIT, Lowering, memory_orders
+from mlrun.compiler.routine import SOUND, Executable, Routine
+from mlrun.compiler.team import Team, aligned
+from mlrun.data.source import Microbatch
+from mlrun.data.span import Span
+from mlrun.engines.numpy.payoff import multiplications
+from mlrun.graph import Arrays, Graph, Program, State, UpdateProgram
+from mlrun.optim.update import scored_weights
+from mlrun.training.driver import drive
+from mlrun.training.engine import Outcome, Session, Step
+from mlrun.training.spans import Spans, takes_spans
+
+# A span's batches and outputs stay in the cache, and a signal does not wait long for its end.
+_SPAN_BYTES, _SPAN_MULTIPLICATIONS, _SPAN_STEPS = 2**22, 2**30, 256
+
+
+class CompiledSession(Session):
+    """Each kind of call is compiled when it is first made. Wherever a Microbatch goes, a Span may."""
+
+    steps_per_call = 1
+
+    def __init__(self, program: Program, state: State, threads: int) -> None:
+        self._program, self._threads, self._orders = program, threads, memory_orders(program)
+        self._state = {name: _laid_out(array, self._orders.get(name)) for name, array in state.items()}
+        self._span_limit = min(map(_span_limit, program.train.values()))
+        self._executables: dict[Hashable, tuple[Executable, Team]] = {}
+        self._teams: dict[int, Team] = {}
+
+    def fit(self, loop: Any) -> None:
+        drive(self.stepping(loop), self)
+
+    def stepping(self, loop: Any) -> Any:
+        return Spans(loop, self._span_limit) if takes_spans(loop) else loop
+
+    def train(self, steps: Sequence[Step]) -> list[Outcome]:
+        (step,) = steps
+        *outputs, reports = self._run("step", step.microbatches, step.hyper)
+        return [Outcome(outputs, reports)]
+
+    def gradients(self, batch: Microbatch) -> tuple[Arrays, Arrays]:
+        outputs, grads = self._run("gradients", [batch], {})
+        return outputs, {name.removeprefix("grad/"): grad for name, grad in grads.items()}
+
+    def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
+        return self._run(mode, [batch], {})[0]
+
+    def state(self) -> State:
+        return {name: array.copy() for name, array in self._state.items()}
+
+    def load(self, state: State) -> None:
+        for name, array in self._state.items():
+            array[...] = state[name]
+
+    def close(self) -> None:
+        for team in self._teams.values():
+            team.close()
+
+    def _run(self, kind: str, batches: Sequence[Microbatch], hyper: Mapping[str, Any]) -> list[Arrays]:
+        """The outputs for each microbatch, and then those of the whole."""
+        first = batches[0]
+        length = first.length if isinstance(first, Span) else 1
+        executable, team = self._executable(kind, tuple(batch.rows for batch in batches))
+        given = [*(batch.arrays for batch in batches), hyper]
+        for (number, name), array in executable.inputs.items():
+            values = given[number][name]
+            if np.shape(values)[isinstance(first, Span) :] != array.shape[1:]:
+                raise ValueError(f"{name} has shape {np.shape(values)}, but was traced with {array.shape[1:]}")
+            array[:length] = values
+        taken = executable.run(length, team)
+        if not executable.outputs[INDICES_FIT][taken - 1]:
+            raise IndexError("an index is out of range: class numbers and embedding indices run from 0 to the size - 1")
+        results: list[Arrays] = [{} for _ in given]
+        for (number, name), array in executable.outputs.items():
+            if (number, name) not in (SOUND, INDICES_FIT):
+                results[number][name] = (array[:taken] if isinstance(first, Span) else array[0, ...]).copy()
+        return results
+
+    def _executable(self, kind: str, sizes: tuple[int, ...]) -> tuple[Executable, Team]:
+        if (kind, sizes) not in self._executables:
+            program = self._program
+            graphs = tuple(program.graphs(kind if kind in ("eval", "predict") else "train")[rows] for rows in sizes)
+            update = UpdateProgram(program.dtype, program.trainable, program.update, program.carried)
+            scored = scored_weights(cast(State, {name: name for name in self._state}))
+            routine = _routine(kind, graphs, update, tuple(self._orders.items()), tuple(scored.items()))
+            threads = min(self._threads, routine.threads)
+            if threads not in self._teams:
+                self._teams[threads] = Team(threads)
+            capacity = 1 if kind == "gradients" or len(sizes) > 1 else self._span_limit
+            self._executables[kind, sizes] = Executable(routine, self._state, capacity), self._teams[threads]
+        return self._executables[kind, sizes]
+
+
+@functools.lru_cache(32)
+def _routine(kind: str, graphs: tuple[Graph, ...], update: UpdateProgram, orders: Any, scored: Any) -> Routine:
+    """Kept, since the trials of a sweep often have one Program."""
+    lowering = Lowering(update, dict(orders))
+    if kind == "step":
+        return Routine(lowering.step(graphs))
+    return Routine(lowering.gradients(*graphs) if kind == "gradients" else lowering.forward(*graphs, dict(scored)))
+
+
+def _laid_out(source: np.ndarray, order: Iterable[int] | None) -> np.ndarray:
+    """A copy whose axes lie in memory in this order."""
+    source = np.asarray(source)
+    axes = list(order or range(source.ndim))
+    memory = aligned(source.nbytes).view(source.dtype).reshape([source.shape[axis] for axis in axes])
+    copy = memory.transpose([axes.index(axis) for axis in range(source.ndim)])
+    copy[...] = source
+    return copy
+
+
+def _span_limit(graph: Graph) -> int:
+    passed = [index for name, index in (*graph.inputs.items(), *graph.outputs) if not name.startswith("model/")]
+    size = sum(graph.nodes[index].size * np.dtype(graph.nodes[index].dtype).itemsize for index in passed)
+    return math.ceil(min(_SPAN_STEPS, _SPAN_BYTES / size, _SPAN_MULTIPLICATIONS / (1 + 3 * multiplications(graph))))

@@ -1,0 +1,100 @@
+"""A StepLoop whose steps go to the engine several at once, for steps that take less time than handing them out would.
+
+Each microbatch is read as it would be alone, and its sums are added in turn. So no number depends on where spans end.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from mlrun.data.source import Batches, Microbatch
+from mlrun.data.span import Span, reads_spans, scoring_spans, training_span
+from mlrun.graph import Arrays, Graph, State
+from mlrun.training.engine import Outcome, Step
+from mlrun.training.loop import ScoringInterrupted
+from mlrun.training.noise import with_noise
+from mlrun.training.step_loop import StepLoop
+
+_KEPT_BYTES = 2**22  # of a validation split that is read only once
+
+
+def takes_spans(loop: object) -> bool:
+    return isinstance(loop, StepLoop) and reads_spans(loop.feed.source)
+
+
+class Spans:
+    """Each Step that it gives stands for a run of them: a Span, and a vector of each hyperparameter."""
+
+    def __init__(self, loop: StepLoop, limit: int) -> None:
+        assert isinstance(loop.feed.source, Batches)
+        self._loop, self._source, self._limit = loop, loop.feed.source, limit
+
+    @property
+    def done(self) -> bool:
+        return self._loop.done
+
+    @property
+    def validation_due(self) -> bool:
+        return self._loop.validation_due
+
+    @property
+    def save_due(self) -> bool:
+        return self._loop.save_due
+
+    def next_steps(self, limit: int, state: Callable[[], State]) -> list[Step]:
+        loop, first = self._loop, self._loop.progress.step
+        span = training_span(self._source, first, min(self._limit, loop.next_event(first) - first))
+        steps = range(first, first + span.length)
+        values = [loop.hyperparameters(step) for step in steps]
+        hyper = dict(zip(values[0], np.array([[*each.values()] for each in values]).T, strict=True))
+        return [Step([_completed(span, loop.feed.program.graphs("train")[span.rows], steps)], hyper, {}, first)]
+
+    def after_steps(self, steps: Sequence[Step], outcomes: Sequence[Outcome]) -> None:
+        """The outcome ends with any step that was not finite."""
+        ((step,), ((outputs, reports),)), loop = (steps, outcomes), self._loop
+        taken = len(reports["finite"])
+        if not reports["finite"][-1]:
+            loop.progress.step += taken - 1
+            loop.diverge(step.number + taken)
+            return
+        last = {name: values[-1] for name, values in reports.items()}
+        loop.count(taken, [(step.microbatches[0], outputs[0])], float(step.hyper["hyper/lr"][-1]), last)
+
+    def scoring(self, split: str) -> Iterator[Microbatch]:
+        loop = self._loop
+        for span in self._kept or self._validation_spans():
+            if loop.scoring_must_stop():
+                loop.interrupt()
+                raise ScoringInterrupted
+            yield _completed(span, loop.feed.program.graphs("eval")[span.rows], [loop.progress.step] * span.length)
+
+    def after_validation(self, scored: Iterable[tuple[Microbatch, Arrays]]) -> None:
+        self._loop.after_validation(scored)
+
+    def save(self, state: State) -> None:
+        self._loop.save(state)
+
+    def _validation_spans(self) -> Iterator[Span]:
+        if "val" in self._source.scored_splits:
+            yield from scoring_spans(self._source, "val", self._loop.settings.trainer.max_val_batches, self._limit)
+
+    @functools.cached_property
+    def _kept(self) -> list[Span]:
+        spans, size = [], 0
+        for span in self._validation_spans():
+            spans.append(span)
+            size += sum(array.nbytes for array in span.arrays.values())
+            if size > _KEPT_BYTES:
+                return []
+        return spans
+
+
+def _completed(span: Span, graph: Graph, steps: Sequence[int]) -> Span:
+    """With the Graph's inputs that are not data."""
+    arrays = {"step": np.array(steps)} if "step" in graph.inputs else {}
+    if graph.noise:
+        like = {"weight": span.arrays["weight"][0]}
+        drawn = [with_noise(Microbatch(like, 0, key), {span.rows: graph}).arrays for key in span.keys()]  # noqa: SIM118
+        arrays |= {name: np.array([each[name] for each in drawn]) for name in graph.noise}
+    return span._replace(arrays=span.arrays | arrays) if arrays else span
