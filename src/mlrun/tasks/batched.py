@@ -11,14 +11,15 @@ from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import instantiate
 from mlrun.config.user_rules import with_user_rules
 from mlrun.data.dataset import Dataset
-from mlrun.data.source import Batches, Microbatch
+from mlrun.data.loader_splits import LoaderDataset
+from mlrun.data.source import Batches, DataSource, Microbatch
 from mlrun.graph import Arrays, State, UpdateProgram
 from mlrun.optim.schedules import Plateau
 from mlrun.optim.update import Update
 from mlrun.settings import SettingError
 from mlrun.tasks.building import choose_engine, run_schedule_for, with_callbacks
 from mlrun.tasks.init_from import compare_data
-from mlrun.tasks.kinds import Kind
+from mlrun.tasks.kinds import PORTABLE, Kind
 from mlrun.tasks.loading import TaskParts
 from mlrun.tasks.metrics import choose_metrics, choose_monitor, term_names
 from mlrun.tasks.task import loop_settings_for
@@ -42,13 +43,17 @@ class Batched(NamedTuple):
     engine: Engine
     model: Any
     loss: PerExample | None
-    source: Batches
+    source: DataSource
     runtime: Mapping[str, Any]  # the values of `${data:...}` and `${run:...}`
     fresh: bool
 
     def task_fields(self, config: Config, compiled: Compiled, plateau_mode: Any = None) -> dict[str, Any]:
         """For a SteppedTask. `plateau_mode` is that of a scheduler of the user's own that follows the monitor."""
         source, data = self.source, self.source.data
+        if isinstance(data, LoaderDataset):
+            from mlrun.tasks.loaders.sizing import with_models_classes
+
+            data = with_models_classes(data, config, compiled.sample)
         if self.fresh and config.trainer.init_from:
             compare_data(Path(config.trainer.init_from), data.document())
         run_schedule = run_schedule_for(
@@ -73,9 +78,17 @@ class Batched(NamedTuple):
 def with_batches(parts: TaskParts, kind: Kind) -> Batched:
     config, data, loader = parts.config_with_loss, parts.data, parts.unwrapped or UserData(None, "")
     engine = choose_engine(config, kind.default_engine)
-    config = _sized(_with_loader_settings(config, loader, parts.fresh), engine, len(data.splits["train"]))
-    source = _batches(config, data)
-    source.workers = loader.workers
+    source: DataSource
+    if isinstance(data, LoaderDataset):
+        from mlrun.tasks.loaders.sizing import with_loader_source
+
+        config, source = with_loader_source(config, engine, data, traced=kind is PORTABLE and engine.traces)
+    else:
+        config = _sized(_with_loader_settings(config, loader, parts.fresh), engine, len(data.splits["train"]))
+        source = _batches(config, data)
+        source.workers = loader.workers
+    per_epoch = source.steps_per_epoch
+    parts.runtime |= {"run:steps_per_epoch": per_epoch, "run:total_steps": config.trainer.total_steps(per_epoch)}
     loss = _build_loss(config, data, parts.runtime)
     return Batched(config, engine, parts.model, loss, source, parts.runtime, parts.fresh)
 

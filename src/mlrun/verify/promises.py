@@ -155,7 +155,7 @@ class _Verification:
         return Check(name, "passed", " ".join(said))
 
     def _microbatches(self, name: str) -> Check:
-        comparing, size = self._task.comparing_microbatches(), self._config.trainer.microbatch_size or 1
+        comparing, size = self._task.comparing_microbatches(), self._task.microbatch_size
         if size == 1:
             raise Unsupported("A microbatch is already one row.")
         engine = at_full_precision(self._engine) if self._engine.has_float64 else _NUMPY

@@ -20,7 +20,9 @@ from mlrun.nn.module import PATHS
 from mlrun.nn.normalization import LEFTOVER_ROW
 from mlrun.nn.random import NOISE
 from mlrun.tasks.calling import Loss, call_model, predictions
+from mlrun.tasks.step_argument import takes_step, with_step
 from mlrun.training.modes import kept_in_eval, set_mode
+from mlrun.training.noise import STEP, at_step, step_of
 from mlrun.training.terms import Reducer, is_plain_mean, named_terms, objective
 
 Declare = Callable[[str, Tensor], Tensor]
@@ -35,6 +37,7 @@ class Forward:
         self._buffers = {f"model/{path}": (owner, name) for path, owner, name in model._buffer_places()}
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._reducer, self._kept_in_eval = Reducer(Tensor, self.dtype, where, ignore_index), kept_in_eval(model)
+        self._takes_step = takes_step(model, loss)
         self.row_is_leftover = False  # whether a microbatch of one row is the exception
         # Of the last call: whether the loss was one mean with no stated count, and what its cross-entropy predicted.
         self.count_is_inferred = False
@@ -77,12 +80,14 @@ class Forward:
         return self.parameters | {name: getattr(*place) for name, place in self._buffers.items()}
 
     def _call(self, mode: str, batch: Microbatch, declare: Declare) -> dict[str, Tensor]:
+        batch = at_step(batch, step_of(batch)) if self._takes_step else batch
         inputs = {name: declare(name, Tensor(array)) for name, array in batch.arrays.items()}
+        model, loss = with_step(self.model, self.loss, inputs[STEP] if self._takes_step else None)
         x, y = nest("x", inputs), nest("y", inputs)
         set_mode(self.model, mode == "train", self._kept_in_eval)
         means: list[tuple[Tensor, Tensor]] = []
         with self._surroundings(batch, declare) as written, setting(CROSS_ENTROPIES, means):
-            terms, output = call_model(self.model, self.loss, x, y, mode, contextlib.nullcontext())
+            terms, output = call_model(model, loss, x, y, mode, contextlib.nullcontext())
             outputs = {} if mode == "predict" else self._terms(terms, inputs, means)
         if written and mode != "train":
             raise ValueError(f"{next(iter(written))} is written while evaluating. Write it only `if self.training`.")
