@@ -12,7 +12,7 @@ from mlrun.autograd import Tensor
 from mlrun.checks.report import Report
 from mlrun.config.schema import Config, Target
 from mlrun.data.dataset import SPLITS
-from mlrun.data.source import Batches, Microbatch
+from mlrun.data.source import DataSource, Microbatch
 from mlrun.engines.numpy.engine import NumpyEngine
 from mlrun.errors import users_code
 from mlrun.graph import Arrays, Program, State
@@ -25,6 +25,7 @@ from mlrun.tasks.optimizing import with_rules
 from mlrun.tasks.portable.eager import EagerSession
 from mlrun.tasks.portable.forward import Forward
 from mlrun.tasks.portable.tracing import compile_model
+from mlrun.tasks.step_argument import loss_at_start
 from mlrun.tasks.task import BATCH_STATISTICS, CANNOT_CHECK, Examine, SteppedTask, Unsupported
 from mlrun.training.engine import Session
 from mlrun.training.stackable import stack_key, stack_limit
@@ -96,7 +97,7 @@ def portable_task(given: TaskParts) -> PortableTask:
     return PortableTask(**parts.task_fields(config, compiled), forward=forward)
 
 
-def _compile(forward: Forward, weights: State, source: Batches, config: Config, trace: bool) -> Compiled:
+def _compile(forward: Forward, weights: State, source: DataSource, config: Config, trace: bool) -> Compiled:
     source.filled, forward.row_is_leftover = _fillable(forward, config), source.microbatch_size > 1
     with users_code("The model cannot run on a batch of this data"):
         batch = source.draw(0).microbatches[0]
@@ -104,12 +105,13 @@ def _compile(forward: Forward, weights: State, source: Batches, config: Config, 
         outputs = forward.run("train", weights, batch)[0]
         sample = sample_of(batch, outputs, None if forward.predicted is None else forward.predicted.data)
         if forward.count_is_inferred:
-            if loss := forward.loss:
+            if loss := loss_at_start(forward.loss, Tensor(0)):
                 require_rows_apart(lambda output, y: loss(Tensor(output), Tensor(y)), sample)
             probe = LossProbe(functools.partial(_probed, forward, weights), source)
             forward.follows_ratios = probe.counts_add_up()
             probe.check()
-        return Compiled(*compile_model(forward, functools.partial(_samples, source, config), config, trace), sample)
+        samples = functools.partial(source.samples, max_val_batches=config.trainer.max_val_batches)
+        return Compiled(*compile_model(forward, samples, config, trace), sample)
 
 
 def _probed(forward: Forward, weights: State, batch: Microbatch) -> Arrays:
@@ -122,19 +124,3 @@ def _fillable(forward: Forward, config: Config) -> tuple[str, ...]:
         return ()
     normalizes = any(isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d) for _, each in forward.model.named_modules())
     return ("val", "test") if normalizes else SPLITS
-
-
-def _samples(source: Batches, config: Config, mode: str) -> Iterator[tuple[Microbatch, Microbatch]]:
-    """For each size of microbatch that `mode` meets, two of that size with different rows."""
-    picks = source.picks(0)
-    if mode == "train":
-        picks += source.picks(source.steps_per_epoch - 1)
-    else:
-        picks = picks[:1]
-        for split in source.scored_splits:
-            for most in (None, config.trainer.max_val_batches):
-                scored = source.scoring_picks(split, most)
-                picks += scored[:1] + scored[-1:]
-    for pick in {len(pick.rows): pick for pick in reversed(picks)}.values():
-        others = (pick.rows + 1) % len(source.data.splits[pick.key.split])
-        yield source.read(pick), source.read(pick._replace(rows=others))
