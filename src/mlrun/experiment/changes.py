@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlrun.config.schema import Config, Target
+from mlrun.config.schema import Config
+from mlrun.config.user_code import importing_from
+from mlrun.config.user_rules import is_torch_target
 from mlrun.errors import InputError
 from mlrun.graph import State
 from mlrun.runs.record import read_record
@@ -56,11 +58,8 @@ def find_changes(old: Config, new: Config, folder: Path) -> list[Change]:
 
 def allowed_changes(old: Config, new: Config, folder: Path) -> list[Change]:
     changes = find_changes(old, new, folder)
-    # A torch optimizer or scheduler restores its settings from its own state.
-    own_scheduler = isinstance(old.scheduler, Target) or isinstance(new.scheduler, Target)
-    restored = ["scheduler*"] if own_scheduler else []
-    if own_scheduler or isinstance(old.optimizer, Target):
-        restored.append("optimizer*")
+    is_tuned = any(change.matches(("optimizer*", "scheduler*")) for change in changes)
+    restored = _restored_by_torch(old, new, folder) if is_tuned else ()
     for change in changes:
         if change.matches((*_FIXED, *restored)):
             raise refusal(folder, f"{change.key} cannot change within a run: it is {change.old}, not {change.new}.")
@@ -80,6 +79,14 @@ def require_same_state(expected: State, saved: State, folder: Path) -> None:
             raise refusal(folder, f"The checkpoint does not fit these settings: {name} is {then} there and {now} now.")
 
 
+def _restored_by_torch(old: Config, new: Config, folder: Path) -> tuple[str, ...]:
+    """A torch optimizer or scheduler restores its settings from its own state, which a Rule or a Schedule does not."""
+    with importing_from([folder / "code"]):
+        if is_torch_target(old.scheduler, "scheduler") or is_torch_target(new.scheduler, "scheduler"):
+            return "scheduler*", "optimizer*"
+        return ("optimizer*",) if is_torch_target(old.optimizer, "optimizer") else ()
+
+
 def _was_converted(expected: np.ndarray, saved: np.ndarray) -> bool:
     """Some checkpoints hold every float and complex weight as real numbers of the run's dtype."""
     return expected.shape == saved.shape and expected.dtype.kind not in "iub" and saved.dtype.kind == "f"
@@ -95,6 +102,8 @@ def refusal(folder: Path, cause: str) -> InputError:
 
 def _overlaid(tree: Any, recorded: Any) -> Any:
     """A key that the schema has gained since the run began is no change."""
+    if isinstance(tree, list) and isinstance(recorded, list) and len(tree) == len(recorded):
+        return [_overlaid(*pair) for pair in zip(tree, recorded, strict=True)]
     if not isinstance(tree, dict) or not isinstance(recorded, dict) or "_target_" in recorded:
         return recorded
     return tree | {key: _overlaid(tree.get(key), value) for key, value in recorded.items()}
