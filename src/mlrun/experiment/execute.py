@@ -119,6 +119,7 @@ def _train(
         if checkpoint is None:
             loop.save(state)
         with (
+            task.reading(loop),
             task.open(state) as session,
             listeners(task, writer, loop, observer) as recorder.listeners,
         ):

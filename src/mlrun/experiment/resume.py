@@ -94,6 +94,7 @@ def launch_facts(task: Task) -> dict[str, Any]:
         **{key: described[key].get("_target_") or described[key]["name"] for key in ("model", "data")},
         "tags": list(task.config.tags),
         "total_steps": settings.total_steps,
+        "steps_per_epoch": settings.steps_per_epoch,
         "branch_step": settings.branch_step,
         "monitor": settings.monitor,
         "mode": settings.mode,
@@ -164,6 +165,8 @@ def require_continuable(
     total = task.loop_settings.total_steps
     if total < checkpoint.step:
         raise refusal(folder, f"The run has taken {checkpoint.step:,} steps, so it cannot end after {total:,}.")
+    if total != writer.record.total_steps and task.was_told_length:
+        raise refusal(folder, "The run's length cannot change, since a _target_ was built for ${run:total_steps}.")
     idle = next((change.key for change in changes if change.needs_steps), None)
     if idle and checkpoint.record["since_best"] >= (trainer.early_stop_patience or float("inf")):
         raise InputError(f"{idle} would do nothing: the run has stopped early. Raise trainer.early_stop_patience too.")

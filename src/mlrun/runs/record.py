@@ -83,6 +83,7 @@ class RunRecord:
     tier: str = ""
     tags: list[str] = field(default_factory=list)
     total_steps: int | None = None
+    steps_per_epoch: int | None = None
     branch_step: int | None = None  # the last step before the schedule's decay, from which a longer run goes on
     forked_from: _Origin | None = None
     monitor: str | None = None

@@ -24,6 +24,7 @@ class StepLoop(Loop):
         if checkpoint:
             arrays = {name.removeprefix("loop/"): array for name, array in checkpoint.arrays.items()}
             self._epoch.restore(checkpoint.record["epoch"], arrays)
+            feed.resume_at(checkpoint.record, arrays)
 
     @property
     def hyperparameter_key(self) -> Hashable:
@@ -94,7 +95,10 @@ class StepLoop(Loop):
 
     def scoring(self, split: str) -> Iterator[Microbatch]:
         """Raises ScoringInterrupted between two microbatches, once `interrupt` has been called."""
-        for batch in self.feed.scoring(split, self.settings.trainer.max_val_batches if split == "val" else None):
+        limit, step = self.settings.trainer.max_val_batches, self.progress.step
+        if split != "val":  # which the best checkpoint scores
+            limit, step = None, self.progress.best["step"] if self.progress.best else step
+        for batch in self.feed.scoring(split, limit, step):
             if self.scoring_must_stop():
                 self.interrupt()
                 raise ScoringInterrupted
@@ -105,4 +109,5 @@ class StepLoop(Loop):
 
     def _unlogged(self) -> tuple[dict[str, Any], Arrays]:
         epoch, arrays = self._epoch.saved()
-        return {"window": self._window.saved(), "epoch": epoch}, arrays
+        position, its_arrays = self.feed.position()
+        return {"window": self._window.saved(), "epoch": epoch, **position}, arrays | its_arrays
