@@ -68,7 +68,8 @@ def _continue_run(folder: Path, config: Config | None, observer: Observer, curre
             require_launcher(task)
             if writer.record.stack:
                 writer.record = RunRecord.of(writer.record.document("stack"))
-                log.warning("%s began in a stack of trials and goes on alone, so rounding may differ.", folder.name)
+                if not task.engine.compiled:
+                    log.warning("%s began in a stack of trials and goes on alone, so rounding may differ.", folder.name)
             with catching_signals() as stop:
                 checkpoint = take_over(task, writer, checkpoint, changes, roots if current_code else [])
                 step = checkpoint.step if checkpoint else 0
@@ -139,7 +140,7 @@ def _inherit(config: Config, saved: Config) -> Config:
     if isinstance(engine, AutoEngine):
         engine = build(type(saved.engine), engine.keys, "engine")
     if engine.name == saved.engine.name:
-        engine = dataclasses.replace(engine, threads=engine.threads or saved.engine.threads)
+        engine = engine.resuming(saved.engine)
     unset = (name for name in ("shuffle", "drop_last") if getattr(config.trainer, name) is None)
     trainer = dataclasses.replace(config.trainer, **{name: getattr(saved.trainer, name) for name in unset})
     if trainer.init_from and saved.trainer.init_from and _names_the_same(trainer.init_from, saved.trainer.init_from):

@@ -36,7 +36,9 @@ class StepLoop(Loop):
     def next_event(self, step: int) -> int:
         """The first step after this one at which there is something to log, validate or save."""
         periods = (self._period, self._save_every, self._log_every, self.steps_per_epoch)
-        return min(self.total_steps, *(step + period - step % period for period in periods))
+        branch = self.settings.branch_step or 0
+        last = min(branch, self.total_steps) if step < branch else self.total_steps
+        return min(last, *(step + period - step % period for period in periods))
 
     def next_steps(self, limit: int, state: Callable[[], State]) -> list[Step]:
         first = self.progress.step
