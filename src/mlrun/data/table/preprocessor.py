@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 Column = Mapping[str, Any]
 CYCLES = {"year": 365.2425 * 86400, "week": 7 * 86400, "day": 86400}
-_FAR = 1e6  # standard deviations; keeps a wild cell from overflowing the model
+FAR = 1e6  # standard deviations; keeps a wild cell from overflowing the model
 
 
 def read_categories(chunk: Chunk, column: Column) -> Labels:
@@ -56,6 +56,14 @@ class Preprocessor:
         self._respelt: set[str] = set()  # the columns that this has been said of
         self.version = preprocessing["reading"].get("version", 1)
         self.width = int(self._offsets[-1])
+
+    @property
+    def spans(self) -> dict[str, slice]:
+        """Where each column's inputs lie in `x`."""
+        sizes = {each["name"]: 1 + each["flag_missing"] + 2 * len(each.get("cycles", ())) for each in self._scaled}
+        sizes |= {each["name"]: len(each["categories"]) for each in self._categorical}
+        ends = np.cumsum(list(sizes.values())).tolist()
+        return {name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
 
     def chunks(self, path: Path, keep: Sequence[str] = (), **settings: Any) -> Iterator[Chunk]:
         """A new file, a part at a time. `chunk.text(name)` gives a column in `keep` as it was typed.
@@ -119,9 +127,10 @@ class Preprocessor:
         return {"x": x} | {name: array for name, array in batch.items() if name not in ("dense", "codes")}
 
     def decode(self, outputs: np.ndarray) -> np.ndarray:
-        """A regression's targets or predictions, in the user's units."""
+        """A regression's targets or predictions, in the user's units. Quantiles repeat the targets for each level."""
         target = self.saved["target"]
-        return outputs.astype(np.float64) * np.array(target["std"]) + np.array(target["mean"])
+        by_target = outputs.astype(np.float64).reshape(-1, len(target["std"]))
+        return (by_target * np.array(target["std"]) + np.array(target["mean"])).reshape(outputs.shape)
 
 
 def _features(values: np.ndarray, column: Column) -> Iterator[np.ndarray]:
@@ -133,7 +142,7 @@ def _features(values: np.ndarray, column: Column) -> Iterator[np.ndarray]:
             scaled = np.where((scaled < lowest) | (scaled > highest), 0, np.clip(scaled, low, high))
     scaled /= column["std"]
     scaled[missing] = 0  # the training mean
-    yield np.clip(scaled, -_FAR, _FAR, out=scaled)
+    yield np.clip(scaled, -FAR, FAR, out=scaled)
     if column["flag_missing"]:
         yield missing
     for cycle in column.get("cycles", ()):
