@@ -14,6 +14,7 @@ from mlrun.config.interpolation import escape, fill_in, map_text
 from mlrun.config.options import option_class
 from mlrun.config.schema import AutoEngine, Config, Target
 from mlrun.config.user_code import instantiate, ready_to_call, seeded
+from mlrun.engines.numpy.engine import NumpyEngine
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.errors import users_code
 from mlrun.graph import State
@@ -70,7 +71,7 @@ def choose_engine(config: Config, default: str) -> Engine:
     engine = config.engine
     if isinstance(engine, AutoEngine):
         for key in engine.keys:
-            if default == "numpy" and key in field_types(TorchEngine) and key not in field_types(Engine):
+            if default == "numpy" and key in field_types(TorchEngine) and key not in field_types(NumpyEngine):
                 raise SettingError(f"engine.{key}", "is for torch, and this model runs on NumPy. Add engine=torch.")
         engine = build(option_class("engine", default), engine.keys, "engine")
     if isinstance(engine, TorchEngine) and config.dtype == "float64":
