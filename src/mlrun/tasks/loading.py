@@ -34,6 +34,7 @@ class TaskParts:
     def __init__(self, config: Config, folder: Path, fresh: bool, shared: Shared) -> None:
         self.config, self.fresh = config, fresh
         self.runtime: dict[str, Any] = {"run:dir": str(folder)}  # the values of `${run:...}` and `${data:...}`
+        self.runs_alike = shared.runs
         section, self._begun, self._shared = config.data, None if fresh else folder, shared
         # Data that is told the run's folder is not shared with another run.
         self._origin = section, folder if isinstance(section, Target) and waits_for("run:", section) else None
