@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from mlrun.data.dataset import nest
 from mlrun.data.source import Microbatch
+from mlrun.data.span import Span
 from mlrun.graph import Arrays
 from mlrun.nn.metrics import Metric, per_target
 
@@ -38,7 +40,20 @@ class Means:
         before = self._totals.get(name, (0.0, 0))
         self._totals[name] = before[0] + total, before[1] + count
 
+    def add_each(self, name: str, totals: Sequence[float], counts: Sequence[float]) -> None:
+        """As `add` of each in turn."""
+        total, count = self._totals.get(name, (0.0, 0))
+        self._totals[name] = (
+            functools.reduce(operator.add, totals, total),
+            functools.reduce(operator.add, counts, count),
+        )
+
     def add_terms(self, batch: Microbatch, outputs: Arrays) -> None:
+        if isinstance(batch, Span):
+            counts = batch.sums(batch.joined(outputs["count"])) if "count" in outputs else batch.reals
+            for name in (name for name in outputs if name.startswith("term/")):
+                self.add_each(name.removeprefix("term/"), batch.sums(batch.joined(outputs[name])), counts)
+            return
         count = float(np.add.reduce(outputs["count"][: batch.real], dtype=float)) if "count" in outputs else batch.real
         for name, values in outputs.items():
             if name.startswith("term/"):
@@ -65,6 +80,9 @@ class MetricAccumulator:
             return
         if isinstance(outputs, Summary):
             self._add_summary(outputs)
+            return
+        if isinstance(batch, Span):
+            self._add_span(batch, outputs)
             return
         both = (*outputs.items(), *batch.arrays.items())
         arrays = {name: array[: batch.real] for name, array in both if _is_scored(name)}
@@ -98,6 +116,25 @@ class MetricAccumulator:
             elif name in ("objective", "divisor"):
                 summary[name] = values
         return summary
+
+    def _add_span(self, span: Span, outputs: Arrays) -> None:
+        """As `add` of each of its microbatches. Where every row counts alike, a metric sees them all at once."""
+        if self._ignore_index is not None or "w" in span.arrays or any(metric.of_loss for metric in self._metrics):
+            for part in span.parts(outputs):
+                self.add(*part)
+            return
+        both = (*outputs.items(), *span.arrays.items())
+        arrays = {name: span.joined(array) for name, array in both if _is_scored(name)}
+        if self._decode:
+            arrays = {name: self._decode(array) for name, array in arrays.items()}
+        for metric in self._metrics:
+            if metric.each:
+                output, y, _ = self._counted(arrays)
+                values = metric.each(output, y).reshape(len(y), -1)
+                self._means.add_each(metric.name, span.sums(values), [real * values.shape[1] for real in span.reals])
+        if self._keeps:
+            for name, array in arrays.items():
+                self._kept.setdefault(name, []).append(array.copy())
 
     def _add_summary(self, summary: Summary) -> None:
         for key, array in summary.items():
