@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn import metrics as sk
 
 from mlrun.nn.metrics import METRICS
@@ -30,6 +32,9 @@ def test_one_class_of_many(classes, shape, dtype):
         "classification",
         accuracy=sk.accuracy_score(y, p.argmax(1)),
         f1=sk.f1_score(y, p.argmax(1), average="binary" if classes == 2 else "macro"),
+        precision=sk.precision_score(y, p.argmax(1), average="binary" if classes == 2 else "macro", zero_division=0),
+        recall=sk.recall_score(y, p.argmax(1), average="binary" if classes == 2 else "macro"),
+        average_precision=sk.average_precision_score(y, p[:, 1] if classes == 2 else p),
         auroc=sk.roc_auc_score(y, p[:, 1] if classes == 2 else p, multi_class="ovr"),
         perplexity=np.exp(sk.log_loss(y, p)),
     )
@@ -46,9 +51,25 @@ def test_yes_or_no(labels, dtype):
         "classification",
         accuracy=sk.accuracy_score(y.ravel(), logits.ravel() > 0),
         f1=sk.f1_score(y, logits.squeeze() > 0, average="binary" if labels == 1 else "macro"),
+        precision=sk.precision_score(y, logits.squeeze() > 0, average="binary" if labels == 1 else "macro"),
+        recall=sk.recall_score(y, logits.squeeze() > 0, average="binary" if labels == 1 else "macro"),
+        average_precision=sk.average_precision_score(y, logits.squeeze()),
         auroc=sk.roc_auc_score(y, logits.squeeze()),
         perplexity=np.exp(sk.log_loss(y.ravel(), 1 / (1 + np.exp(-logits.ravel())))),
     )
+
+
+@given(st.integers(0, 2**32 - 1), st.integers(2, 40), st.sampled_from([0, 1]), st.booleans())
+def test_the_positive_class_with_weights_and_ties(seed, rows, positive, lone):
+    rng = np.random.default_rng(seed)
+    y, margins, w = rng.integers(2, size=rows), rng.normal(size=rows).round(), rng.integers(3, size=rows) / 2
+    y[0], w[0] = positive, 1
+    logits = margins[:, None] if lone else np.stack([np.zeros(rows), margins], 1)
+    options = {"pos_label": positive, "sample_weight": w}
+    *expected, _ = sk.precision_recall_fscore_support(y, margins > 0, average="binary", zero_division=0, **options)
+    expected.append(sk.average_precision_score(y, margins if positive else -margins, **options))
+    names = "precision", "recall", "f1", "average_precision"
+    assert [METRICS[name].about(positive).score(logits, y, w) for name in names] == pytest.approx(expected, rel=1e-12)
 
 
 @pytest.mark.parametrize("outputs", [1, 3])
@@ -77,7 +98,12 @@ def test_confident_predictions_are_still_ranked():
 
 @pytest.mark.parametrize(
     ("name", "predictions", "y"),
-    [("auroc", [1.0, 2.0], [1, 1]), ("auroc", [1.0, np.nan], [0, 1]), ("r2", [1.0, 2.0, 3.0], [0.1] * 3)],
+    [
+        ("auroc", [1.0, 2.0], [1, 1]),
+        ("auroc", [1.0, np.nan], [0, 1]),
+        ("r2", [1.0, 2.0, 3.0], [0.1] * 3),
+        ("average_precision", [1.0, 2.0], [0, 0]),
+    ],
 )
 def test_an_undefined_score_is_nan(name, predictions, y):
     assert np.isnan(score(name, predictions, y))

@@ -13,8 +13,8 @@ from mlrun.cli.completion import run_names
 from mlrun.errors import InputError
 
 if TYPE_CHECKING:
+    from mlrun.inference.ensemble import Ensemble
     from mlrun.reporting.entries import Entry
-    from mlrun.runs.run import Run
 
 TABLE_SETTINGS = "data=table data.path=FILE data.target=COLUMN"
 _DATA_KINDS = {
@@ -63,6 +63,13 @@ Sort = Annotated[
 
 
 Checkpoint = Annotated[Literal["best", "last"], typer.Option("--checkpoint", help="Which weights to use.")]
+Ensembled = Annotated[
+    bool | None,
+    flag("--ensemble/--no-ensemble", help="Average a sweep's best setting over its seeds and folds. On with folds."),
+]
+Threshold = Annotated[
+    float | None, typer.Option(metavar="P", help="Predict the positive class from this probability on.")
+]
 FileAndSettings = Annotated[
     list[str] | None,
     typer.Argument(metavar="FILE key=value", help="New data, and keys to override.", show_default=False),
@@ -99,15 +106,19 @@ def file_and_settings(arguments: list[str] | None) -> tuple[Path | None, list[st
     return existing(files[0]) if files else None, [each for each in arguments or () if each not in files]
 
 
-def trained_run(reference: str, runs_dir: Path) -> "Run":
-    from mlrun.inference.model import find_trained
+def trained_model(
+    reference: str, runs_dir: Path, checkpoint: str, ensemble: bool | None, overrides: Sequence[str] = ()
+) -> "Ensemble":
+    from mlrun.inference.ensemble import read_ensemble
+    from mlrun.launchers.queue import find_run_or_sweep
 
     try:
-        return find_trained(reference, runs_dir)
+        found = find_run_or_sweep(reference, runs_dir)
     except InputError:
         if os.path.isfile(reference):
             raise InputError(f"{reference} is a file. Name the run before it, such as `latest`.") from None
         raise
+    return read_ensemble(found, checkpoint, ensemble, overrides)
 
 
 def chosen_runs(runs: Runs, runs_dir: Path, status: Status, tag: Tag, where: Where) -> list["Entry"]:

@@ -1,14 +1,44 @@
 """`mlrun eval`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mlrun.cli.arguments import Checkpoint, FileAndSettings, Json, RunName, RunsDir, file_and_settings, trained_run
-from mlrun.cli.terminal import new_table, number, plain, print_json, print_table, reporting, say_facts, stdout_to_stderr
-from mlrun.cli.views.run import describe_weights
+from mlrun.cli.arguments import (
+    Checkpoint,
+    Ensembled,
+    FileAndSettings,
+    Json,
+    RunName,
+    RunsDir,
+    Threshold,
+    file_and_settings,
+    flag,
+    trained_model,
+)
+from mlrun.cli.terminal import (
+    new_table,
+    number,
+    plain,
+    print_json,
+    print_table,
+    reporting,
+    say,
+    say_facts,
+    stdout_to_stderr,
+)
 from mlrun.errors import InputError
+
+if TYPE_CHECKING:
+    from mlrun.inference.ensemble import Ensemble
+    from mlrun.inference.evaluate import Evaluation
+
+_POOLED = {
+    "train": "has each trial's own training rows, scored by that trial",
+    "val": "is out of fold: each row is scored only by the trials that held it out",
+    "test": "has each trial's own test rows, scored by that trial",
+}
 
 
 def eval(
@@ -17,6 +47,9 @@ def eval(
     split: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="train, val or test. By default, val and test.")
     ] = None,
+    importance: Annotated[bool, flag("--importance", help="Also score with each column shuffled.")] = False,
+    threshold: Threshold = None,
+    ensemble: Ensembled = None,
     checkpoint: Checkpoint = "best",
     runs_dir: RunsDir = Path("runs"),
     as_json: Json = False,
@@ -26,9 +59,9 @@ def eval(
     For example: `mlrun eval latest new.csv engine=torch`
     """
     from mlrun.inference.evaluate import check_overrides, evaluate_file, evaluate_splits
+    from mlrun.inference.importance import THOROUGH
     from mlrun.reporting.outcomes import keep_outcomes
     from mlrun.runs.run import summary
-    from mlrun.tasks.saved_run import read_saved
 
     with reporting(as_json) as notes, stdout_to_stderr():
         file, settings = file_and_settings(arguments)
@@ -36,21 +69,53 @@ def eval(
             raise InputError("--split names a part of the run's own data, and a FILE is scored whole. Give one.")
         check_overrides(settings)
         reading = [each for each in settings if file and each.startswith("data")]
-        saved = read_saved(trained_run(run, runs_dir), checkpoint, [each for each in settings if each not in reading])
-        found = evaluate_file(saved, file, reading) if file else evaluate_splits(saved, split or ())
-        if not file and checkpoint == "best":
-            keep_outcomes(saved.run, saved.checkpoint.step, found.outcomes)
-    baseline = {"answer": found.answer, "metrics": found.baseline} if found.baseline else None
-    facts = {"run": describe_weights(saved), "engine": str(found.engine)}
-    if len(saved.classes) == 2 and any(key.endswith("/f1") for key in found.metrics):
-        facts["f1"] = f"is of the class '{saved.classes[saved.described.get('positive', 1)]}'"
-    say_facts(facts | ({"baseline": f"always {found.answer}"} if baseline else {}))
+        model = trained_model(run, runs_dir, checkpoint, ensemble, [each for each in settings if each not in reading])
+        if model.first.task_kind.computes_loss:
+            model = model.alone_unless_asked("A LightningModule scores itself")
+        asked = threshold, THOROUGH if importance else None
+        found = evaluate_file(model, file, reading, *asked) if file else evaluate_splits(model, split or (), *asked)
+        if not file and checkpoint == "best" and model.is_single:
+            keep_outcomes(model.first.run, model.first.checkpoint.step, found.outcomes)
+    say_facts(_facts(model, found, threshold))
     if as_json:
+        baseline = {"answer": found.answer, "metrics": found.baseline} if found.baseline else None
         engine = {"engine": found.engine.name, "simulated": found.engine.simulated}
-        scored = {"step": saved.checkpoint.step, "metrics": found.metrics, "baseline": baseline, "notes": notes}
-        print_json(summary(saved.run) | engine | scored)
-    else:
-        _print_scores(found.metrics, found.baseline, file)
+        scored = {"metrics": found.metrics, "baseline": baseline, "notes": notes}
+        scored |= {"importance": found.outcomes["importance"]["columns"]} if importance else {}
+        print_json(summary(model.first.run) | engine | model.identity() | scored)
+        return
+    _print_scores(found.metrics, found.baseline, file)
+    if importance:
+        _print_importance(found.outcomes["importance"], file)
+
+
+def _facts(model: "Ensemble", found: "Evaluation", threshold: float | None) -> dict[str, str]:
+    from mlrun.nn.metrics import OF_POSITIVE
+
+    facts, head = {"run": str(model), "engine": str(found.engine)}, model.heads[0]
+    names = [name for name in OF_POSITIVE if any(key.endswith(f"/{name}") for key in found.metrics)]
+    if len(model.first.classes) == 2 and names:
+        others = f", like {', '.join(names[1:])}" if names[1:] else ""
+        facts[names[0]] = f"is of the class '{head.classes[head.positive]}'{others}"
+    if threshold is not None:
+        facts["threshold"] = f"{threshold:g}, for accuracy, f1, precision and recall"
+    facts |= {split: _POOLED[split] for split in found.pooled}
+    return facts | ({"baseline": f"always {found.answer}"} if found.baseline else {})
+
+
+def _print_importance(found: dict[str, Any], file: Path | None) -> None:
+    rows = f"{found['rows']:,} rows of {file or found['split']}"
+    say(f"How each score changes when a column is shuffled, {found['repeats']} times over {rows}:")
+    names = list(found["columns"][0]["changes"])
+    table = new_table("column", *names)
+    for column in found["columns"]:
+        cells = {
+            name: f"{change:+.3g}" if abs(change) < 1000 else f"{change:+,.0f}"
+            for name, change in column["changes"].items()
+        }
+        cells[found["metric"]] += f" ± {column['std']:.2g}"
+        table.add_row(plain(column["column"]), *map(plain, cells.values()))
+    print_table(table)
 
 
 def _print_scores(metrics: dict[str, float], baseline: dict[str, float], file: Path | None) -> None:

@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from mlrun.cli.arguments import Checkpoint, Json, RunName, RunsDir, trained_run
+from mlrun.cli.arguments import Checkpoint, Ensembled, Json, RunName, RunsDir, Threshold, flag, trained_model
 from mlrun.cli.terminal import print_json, reporting, say, stdout_to_stderr
-from mlrun.cli.views.run import describe_weights
 from mlrun.outputs.earlier_results import is_export
 from mlrun.outputs.overwriting import require_safe_output
 
@@ -15,6 +14,9 @@ from mlrun.outputs.overwriting import require_safe_output
 def export(
     run: RunName,
     out: Annotated[Path, typer.Option(help="A .safetensors or .onnx file.", show_default=False)],
+    raw: Annotated[bool, flag("--raw", help="ONNX that takes a table's own columns, and gives the answers.")] = False,
+    threshold: Threshold = None,
+    ensemble: Ensembled = None,
     checkpoint: Checkpoint = "best",
     runs_dir: RunsDir = Path("runs"),
     as_json: Json = False,
@@ -24,15 +26,15 @@ def export(
     A JSON file beside it describes the preprocessing.
     """
     from mlrun.inference.export import description_path, export
-    from mlrun.tasks.saved_run import read_saved
 
-    with reporting(as_json), stdout_to_stderr():
-        saved = read_saved(trained_run(run, runs_dir), checkpoint)
+    with reporting(as_json) as notes, stdout_to_stderr():
+        model = trained_model(run, runs_dir, checkpoint, ensemble)
         for path in (out, description_path(out)):
-            require_safe_output(path, [], [saved.run], runs_dir, is_export)
-        written = export(saved, out)
-    if written["difference"] is not None:
-        say(f"onnxruntime agrees with mlrun to {written['difference']:.1g} of the largest output.")
-    say(f"Wrote {out} and {out}.json, from {describe_weights(saved)}.", "green")
+            require_safe_output(path, [], [member.run for member in model.members], runs_dir, is_export)
+        model, difference = export(model, out, raw, threshold)
+    if difference is not None:
+        say(f"onnxruntime agrees with mlrun to {difference:.1g} of the largest output.")
+    say(f"Wrote {out} and {out}.json, from {model}.", "green")
     if as_json:
-        print_json(written)
+        files = {"out": str(out.absolute()), "description": str(description_path(out).absolute())}
+        print_json(model.identity() | files | {"difference": difference, "notes": notes})

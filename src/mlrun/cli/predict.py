@@ -9,10 +9,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mlrun.cli.arguments import Checkpoint, FileAndSettings, Json, RunName, RunsDir, file_and_settings, trained_run
+from mlrun.cli.arguments import (
+    Checkpoint,
+    Ensembled,
+    FileAndSettings,
+    Json,
+    RunName,
+    RunsDir,
+    Threshold,
+    file_and_settings,
+    trained_model,
+)
 from mlrun.cli.terminal import labelled, print_json, reporting, results, say, stdout_to_stderr
 from mlrun.cli.views.predictions import print_predictions
-from mlrun.cli.views.run import describe_weights
 from mlrun.errors import InputError
 from mlrun.outputs.earlier_results import head, is_predictions
 from mlrun.outputs.overwriting import require_safe_output
@@ -20,7 +29,7 @@ from mlrun.outputs.writing import format_of, writing
 from mlrun.wording import plural
 
 if TYPE_CHECKING:
-    from mlrun.tasks.saved_run import SavedRun
+    from mlrun.inference.ensemble import Ensemble
 
 
 def predict(
@@ -30,6 +39,8 @@ def predict(
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COLUMNS", help="Input columns to copy, such as `id,name`.")
     ] = None,
+    threshold: Threshold = None,
+    ensemble: Ensembled = None,
     prompt: Annotated[str | None, typer.Option(help="For a text model: the text to continue.")] = None,
     length: Annotated[int | None, typer.Option(help="How many tokens to add.", show_default="200")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 takes the likeliest.", show_default="0.8")] = None,
@@ -44,14 +55,15 @@ def predict(
     """
     from mlrun.data.text import read_text
     from mlrun.inference.predict import FORMATS, write_predictions
-    from mlrun.tasks.saved_run import read_saved
 
     sampling = {"length": length, "temperature": temperature, "seed": seed}
     sampling = {name: value for name, value in sampling.items() if value is not None}
     with reporting(as_json) as notes, tempfile.TemporaryFile() as spool:
         with stdout_to_stderr():
             file, settings = file_and_settings(arguments)
-            saved = read_saved(trained_run(run, runs_dir), checkpoint)
+            model = trained_model(run, runs_dir, checkpoint, ensemble)
+            saved, runs = model.first, [member.run for member in model.members]
+            model.check_threshold(threshold)
             saved.require_inputs("predict from")
         if saved.data_kind == "text":
             if keep or settings or (file is None) == (prompt is None):
@@ -59,8 +71,8 @@ def predict(
             text = read_text(file).decode().removesuffix("\n") if file else prompt or ""
             if out:  # an earlier continuation starts with its prompt
                 inputs = [file] if file else []
-                require_safe_output(out, inputs, [saved.run], runs_dir, lambda path: head(path).startswith(text))
-            _continue(saved, text, sampling, out, as_json)
+                require_safe_output(out, inputs, runs, runs_dir, lambda path: head(path).startswith(text))
+            _continue(model, text, sampling, out, as_json)
             return
         if prompt is not None or sampling:
             raise InputError(f"--{next(iter(sampling), 'prompt')} is for a text model, which {saved.run.id} is not.")
@@ -68,16 +80,16 @@ def predict(
             raise InputError(f"Name the file to predict for, as in `mlrun predict {run} FILE --out predictions.csv`.")
         form = format_of(out, FORMATS) if out else ".json" if as_json else ".csv"
         if out:
-            require_safe_output(out, [file], [saved.run], runs_dir, is_predictions)
+            require_safe_output(out, [file], runs, runs_dir, is_predictions)
         with stdout_to_stderr(), writing(out) if out else contextlib.nullcontext(spool) as target:
-            rows = write_predictions(saved, file, target, form, _names(keep or []), settings)
+            rows = write_predictions(model, file, target, form, _names(keep or []), settings, threshold)
         if out is None:
             print_predictions(spool, rows, as_json)
             return
-    say(f"Wrote {plural(rows, 'prediction')} to {out}, by {describe_weights(saved)}.", "green")
+    say(f"Wrote {plural(rows, 'prediction')} to {out}, by {model}.", "green")
     if as_json:
         written = {"rows": rows, "out": str(out.absolute()), "notes": notes}
-        print_json({"id": saved.run.id, "step": saved.checkpoint.step, **written})
+        print_json(model.identity() | written)
 
 
 def _names(options: list[str]) -> list[str]:
@@ -86,16 +98,16 @@ def _names(options: list[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, parted)))
 
 
-def _continue(saved: "SavedRun", prompt: str, sampling: dict[str, Any], out: Path | None, as_json: bool) -> None:
+def _continue(model: "Ensemble", prompt: str, sampling: dict[str, Any], out: Path | None, as_json: bool) -> None:
     from mlrun.inference.model import TrainedModel
 
     with stdout_to_stderr():
-        continuation = TrainedModel(saved).generate(prompt, **sampling)
+        continuation = TrainedModel(model).generate(prompt, **sampling)
     if out:
         with writing(out) as target:
             target.write((prompt + continuation).encode(errors="replace"))
         say(f"Wrote the text to {out}.", "green")
     if as_json:
-        print_json({"id": saved.run.id, "step": saved.checkpoint.step, "prompt": prompt, "prediction": continuation})
+        print_json(model.identity() | {"prompt": prompt, "prediction": continuation})
     elif not out:
         results.print(labelled(prompt, continuation), soft_wrap=True)

@@ -1,6 +1,7 @@
 """The baseline: what a model would score that ignores its inputs and answers as the training targets suggest.
 
-For classes it answers their frequencies, and so predicts the most common one. For quantities it answers the mean.
+For classes it answers their frequencies, and so predicts the most common one. For quantities it answers the mean,
+or under `loss=quantile` the quantiles.
 """
 
 import math
@@ -19,14 +20,17 @@ from mlrun.data.text import Windows
 from mlrun.data.user_datasets import SampleSplit
 from mlrun.nn.metrics import per_target
 from mlrun.tasks.task import Task
+from mlrun.training.calibration import quantile
+from mlrun.training.losses import levels_of
 from mlrun.training.terms import Weighted
 
 # Of targets that are read or of logits that are made at once. Past it there is no baseline, which must stay cheap.
 MAX_VALUES = 2**24
 
 
-def fit_answer(data: Any) -> np.ndarray | None:
-    """Each class's share of the training targets, or else each target's mean."""
+def fit_answer(task: Task) -> np.ndarray | None:
+    """Each class's share of the training targets, or else each target's mean or quantiles."""
+    data = task.data
     if not isinstance(data, Dataset) or data.task is None:
         return None
     train = data.splits["train"]
@@ -34,6 +38,9 @@ def fit_answer(data: Any) -> np.ndarray | None:
         counts = np.bincount(train.tokens[:: len(train.tokens) // MAX_VALUES + 1], minlength=len(data.classes))
     elif (targets := _targets(data, train, None)) is None:
         return None
+    elif levels := levels_of(task.config.loss):
+        columns = targets[0].reshape(len(targets[0]), -1).T
+        return np.array([quantile(column, np.array(levels), targets[1]) for column in columns]).T.ravel()
     elif not data.classes:
         return np.asarray(np.average(targets[0].astype(np.float64), 0, targets[1]))
     else:
@@ -41,7 +48,9 @@ def fit_answer(data: Any) -> np.ndarray | None:
     return counts / counts.sum() if counts.any() else None
 
 
-def describe_answer(answer: np.ndarray, data: Dataset) -> str:
+def describe_answer(answer: np.ndarray, data: Dataset, loss: object) -> str:
+    if levels_of(loss):
+        return "the training quantiles"
     if data.classes:
         return "the most common token" if data.preprocessing.get("kind") == "text" else _class_name(answer, data)
     return "the training mean" if data.task == "regression" else "each label's more common value"
@@ -53,10 +62,13 @@ def score_answer(answer: np.ndarray | None, task: Task, split: str) -> dict[str,
     if answer is None or not isinstance(data, Dataset) or task.metrics is None:
         return {}
     targets = _targets(data, data.splits[split], task.scored_rows(split))
-    if targets is None:
-        return {}
+    return {} if targets is None else score_answer_on(answer, task, *targets)
+
+
+def score_answer_on(answer: np.ndarray, task: Task, y: np.ndarray, w: np.ndarray | None) -> dict[str, float]:
+    assert isinstance(task.data, Dataset)
     with np.errstate(all="ignore"):
-        return dict(_scores(answer, task, data, *targets))
+        return dict(_scores(answer, task, task.data, y, w))
 
 
 def _scores(
@@ -67,11 +79,11 @@ def _scores(
         y, w = np.flatnonzero(totals), totals[totals > 0]
         if not len(y) or len(y) * len(answer) > MAX_VALUES:
             return
-    elif answer.shape != y.shape[1:]:
+    elif answer.shape != y.shape[1:] and not levels_of(task.config.loss):
         return
     logits = _as_output(answer, task, data)
     output = np.broadcast_to(logits, (len(y), *logits.shape))
-    if (loss := _loss(task, data, output, y, w)) is not None:
+    if (loss := built_in_loss(task, data, output, y, w)) is not None:
         yield "loss", loss
     if data.decode:
         output, y = data.decode(output), data.decode(y)
@@ -97,7 +109,8 @@ def _as_output(answer: np.ndarray, task: Task, data: Dataset) -> np.ndarray:
     return np.diff(logits) if getattr(task.config.loss, "name", "") == "bce" else logits
 
 
-def _loss(task: Task, data: Dataset, output: np.ndarray, y: np.ndarray, w: Any) -> float | None:
+def built_in_loss(task: Task, data: Dataset, output: np.ndarray, y: np.ndarray, w: Any) -> float | None:
+    """The run's mean loss for these outputs, or None if the user's code computes it."""
     settings = task.config.loss
     if isinstance(settings, Target) or (loss := settings.per_example(data)) is None:
         return None

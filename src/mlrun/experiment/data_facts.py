@@ -11,7 +11,9 @@ from mlrun.data.keys import Key
 from mlrun.data.listing import shown
 from mlrun.data.user_datasets import SampleSplit
 from mlrun.experiment.baseline import describe_answer, fit_answer, score_answer
+from mlrun.experiment.calibrating import PRIOR, prior_for
 from mlrun.graph import Arrays
+from mlrun.nn.metrics import OF_POSITIVE
 from mlrun.tasks.task import Task
 
 # These keep run.json small, and the look at the inputs brief.
@@ -23,20 +25,22 @@ _ranges: dict[str, dict[str, Any]] = {}  # of the last data, by fingerprint: a s
 
 
 def data_facts(task: Task) -> dict[str, Any]:
-    """For run.json: `baseline`, `positive` and `statistics`. The last is JSON as text, to keep listings fast."""
+    """For run.json: `baseline`, `positive`, `calibration` and `statistics`, which is text to keep listings fast."""
     data = task.data
     if not isinstance(data, Dataset):
         return {}
-    answer, statistics, facts = fit_answer(data), dict[str, Any](), dict[str, Any]()
+    answer, statistics, facts = fit_answer(task), dict[str, Any](), dict[str, Any]()
     splits = task.loop_settings.scored_splits
     scores = {f"{split}/{k}": v for split in splits for k, v in score_answer(answer, task, split).items()}
     if answer is not None and scores:
-        facts["baseline"] = {"answer": describe_answer(answer, data), "metrics": scores}
-    if data.positive is not None and any(metric.name == "f1" and metric.task for metric in task.metrics or ()):
+        facts["baseline"] = {"answer": describe_answer(answer, data, task.config.loss), "metrics": scores}
+    if data.positive is not None and any(metric.name in OF_POSITIVE and metric.task for metric in task.metrics or ()):
         facts["positive"] = shown(data.classes[data.positive])
     loss: Any = task.config.loss
     if getattr(loss, "class_weights", None) == "balanced":
         statistics["class_weights"] = loss.weights(data).tolist()
+    if prior := prior_for(task):
+        facts["calibration"] = {PRIOR: prior}
     if answer is not None and answer.size <= _MOST_ANSWERS:
         statistics["answer"] = answer.tolist()
     # mlrun prepares new tables, images and text itself.

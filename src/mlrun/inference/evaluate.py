@@ -1,42 +1,41 @@
-"""`mlrun eval`: a checkpoint's scores on the run's own splits, or on a new file."""
+"""`mlrun eval`: a model's scores on the run's own splits, or on a new file."""
 
-import dataclasses
-import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from mlrun.config.recorded import read_config
-from mlrun.config.schema import Config, Target
-from mlrun.data.dataset import DataRequest, Dataset, Split
-from mlrun.data.holdout import DataSettings
-from mlrun.data.keys import Key
-from mlrun.engines.torch.engine import TorchEngine
-from mlrun.errors import InputError, suggest, users_code
-from mlrun.experiment.baseline import describe_answer, fit_answer, score_answer
-from mlrun.graph import Arrays
-from mlrun.inference.labelled import read_labelled
+from mlrun.checks.progress import quietly
+from mlrun.config.schema import Target
+from mlrun.errors import InputError, users_code
+from mlrun.experiment.baseline import describe_answer, score_answer, score_answer_on
+from mlrun.experiment.calibrating import coverage, evaluate_calibrated
+from mlrun.inference.ensemble import Ensemble
+from mlrun.inference.importance import Effort, input_columns, permutation_importance
 from mlrun.inference.outcomes import Outcomes
-from mlrun.settings import SettingError
-from mlrun.tasks.assemble import assemble
-from mlrun.tasks.loading import load_data
+from mlrun.inference.pooling import Group, pooled, score_decisions, score_rows
+from mlrun.inference.splits import Scorable, baseline_answer, new_file, own_splits, warn_if_trained_on
 from mlrun.tasks.predictor import require_fit
 from mlrun.tasks.saved_run import SavedRun
 from mlrun.tasks.task import Task
+from mlrun.training.engine import Session
 from mlrun.training.loop import state_of
+from mlrun.training.sampled import Rows
 
-log = logging.getLogger(__name__)
+_MOST_KEPT = 2**28  # outputs, of all the members
 
 
-class Evaluation(NamedTuple):
+@dataclass
+class Evaluation:
     engine: Any
-    metrics: dict[str, float]  # by names such as "val/loss"
-    outcomes: dict[str, Any]  # for each split, what a report draws
-    baseline: dict[str, float]  # named as the metrics are
-    answer: str | None = None  # the baseline's, in words
+    answer: str | None  # the baseline's, in words
+    metrics: dict[str, float] = field(default_factory=dict)  # by names such as "val/loss"
+    baseline: dict[str, float] = field(default_factory=dict)  # named as the metrics are
+    outcomes: dict[str, Any] = field(default_factory=dict)  # what a report draws, by split, and any `importance`
+    pooled: list[str] = field(default_factory=list)  # the splits in which members have different rows
 
 
 def check_overrides(overrides: Sequence[str]) -> None:
@@ -45,145 +44,143 @@ def check_overrides(overrides: Sequence[str]) -> None:
             raise InputError(f"{key} does not act on eval, which takes engine, data, metrics, trainer.max_val_batches.")
 
 
-def evaluate_splits(saved: SavedRun, splits: Sequence[str] = ()) -> Evaluation:
-    """By default, whichever of val and test the run has."""
-    saved.require_inputs("score")
-    with saved.importing_code(prefer_originals=isinstance(saved.config.data, Target)):
-        task = _assemble(saved, saved.config)
-        if task.fingerprint != saved.run.record.fingerprint:
-            raise InputError(
-                f"The data is not what {saved.run.id} was trained on, so its splits are gone. Give the old data as "
-                "data.path=..., or score the new as `mlrun eval RUN FILE`."
-            )
-        held_out = task.loop_settings.scored_splits
-        for split in splits:
-            if split not in ("train", *held_out):
-                hint = suggest(split, ["train", *held_out], "splits")
-                raise InputError(f"--split: {saved.run.id} has no split '{split}'. {hint}")
-        splits = list(dict.fromkeys(splits or held_out or ["train"]))
-        found = _score(saved, task, {split: split for split in splits if split != "train"})
-        if "train" in splits:
-            data = task.data
-            if not isinstance(data, Dataset):
-                raise InputError("The model's own training loader cannot be scored. Use --split val or test.")
-            again = _score_rows(saved, saved.config, data, data.splits["train"], "train")
-            metrics, outcomes = again.metrics | found.metrics, again.outcomes | found.outcomes
-            found = Evaluation(found.engine, metrics, outcomes, again.baseline | found.baseline, again.answer)
-        return found
+def evaluate_splits(
+    model: Ensemble, splits: Sequence[str] = (), threshold: float | None = None, importance: Effort | None = None
+) -> Evaluation:
+    """By default, whichever of val and test the run has. A member is scored only on its own rows of each."""
+    _check(model, threshold, importance)
+    has_own_data = isinstance(model.first.config.data, Target)  # whose test rows, too, may follow the seed
+    with model.first.importing_code(prefer_originals=has_own_data):
+        members = _for_each(model, lambda member: own_splits(member, splits))
+        return _evaluate(model, members, () if has_own_data else ("test",), threshold, importance)
 
 
-def evaluate_file(saved: SavedRun, path: Path, settings: Sequence[str] = ()) -> Evaluation:
+def evaluate_file(
+    model: Ensemble,
+    path: Path,
+    settings: Sequence[str] = (),
+    threshold: float | None = None,
+    importance: Effort | None = None,
+) -> Evaluation:
     """Its scores are named as those of a test split."""
-    saved.require_inputs("score")
-    if not saved.described["arrays"]:
-        raise InputError("This model reads its own data, so mlrun cannot give it a file. Score a --split.")
-    split, config = read_labelled(saved, path, settings), saved.config
-    with saved.importing_code():
-        data = saved.dataset(_Repeated(split, config.trainer.batch_size or 2))
-        if getattr(config.loss, "class_weights", None) == "balanced":
-            config = _with_training_weights(saved)
-        return _score_rows(saved, config, data, split, "test")
+    _check(model, threshold, importance)
+    with model.first.importing_code():
+        members = _for_each(model, lambda member: new_file(member, path, settings))
+        warn_if_trained_on(model.first, path, members[0]["test"].rows, not model.is_single)
+        return _evaluate(model, members, ("test",), threshold, importance)
 
 
-@dataclass(frozen=True)
-class _Repeated:
-    """Stands in for the training rows, of which assembling takes a whole batch."""
-
-    split: Split
-    rows: int
-
-    def __len__(self) -> int:
-        return self.rows
-
-    def take(self, rows: np.ndarray, key: Key) -> Arrays:
-        return self.split.take(rows % len(self.split), key._replace(split="val"))
-
-    def targets(self) -> np.ndarray:
-        return self.split.targets()
-
-    def digest(self) -> bytes:
-        return self.split.digest()
+def _check(model: Ensemble, threshold: float | None, importance: Effort | None) -> None:
+    model.first.require_inputs("score")
+    model.check_threshold(threshold)
+    if importance:
+        input_columns(model.first)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Given(DataSettings):
-    name = "given"
-    data: Dataset
-
-    def load(self, request: DataRequest) -> Dataset:
-        has_labels = self.data.task != "regression" and "kind" not in self.data.preprocessing
-        return dataclasses.replace(self.data, ignore_index=request.ignore_index) if has_labels else self.data
+def _for_each(model: Ensemble, prepare: Callable[[SavedRun], dict[str, Scorable]]) -> list[dict[str, Scorable]]:
+    first = prepare(model.first)
+    with quietly():  # the first has said what there is to say of the data
+        return [first, *map(prepare, model.members[1:])]
 
 
-def _with_training_weights(saved: SavedRun) -> Config:
-    """Balanced weights follow from the training rows, not from the file that is scored."""
-    config, weights = saved.config, None
-    loss: Any = config.loss
-    if recorded := saved.statistics.get("class_weights"):
-        return dataclasses.replace(config, loss=dataclasses.replace(loss, class_weights=tuple(recorded)))
-    try:  # an older run has not recorded them
-        data = load_data(config, {"run:dir": str(saved.run.dir)})
-        weights = tuple(loss.weights(data)) if data.fingerprint() == saved.run.record.fingerprint else None
-    except InputError:
-        pass
-    if weights is None:
-        log.warning("The training data is gone or changed, so this loss is without its balanced class weights.")
-    return dataclasses.replace(config, loss=dataclasses.replace(loss, class_weights=weights))
-
-
-def _score_rows(saved: SavedRun, config: Config, data: Dataset, split: Split, name: str) -> Evaluation:
-    """As a validation split, so that the rows are not augmented."""
-    given = _Given(data=dataclasses.replace(data, splits={"train": data.splits["train"], "val": split}))
-    trainer = dataclasses.replace(config.trainer, max_val_batches=None)
-    return _score(saved, _assemble(saved, dataclasses.replace(config, data=given, trainer=trainer)), {"val": name})
-
-
-def _assemble(saved: SavedRun, config: Config) -> Task:
-    engine = config.engine
-    if isinstance(engine, TorchEngine):
-        engine = dataclasses.replace(engine, devices=1, num_nodes=1, callbacks=(), compile=False)
-        if engine.accelerator == read_config(saved.run.dir).get("engine.accelerator"):  # and so not asked for now
-            engine = _on_this_machine(engine)
-    return assemble(dataclasses.replace(config, engine=engine), saved.run.dir, fresh=False)
-
-
-def _on_this_machine(engine: TorchEngine) -> TorchEngine:
-    try:
-        return engine.resolved()
-    except SettingError:
-        log.warning("This machine has no %s device, so it scores on the CPU in full precision.", engine.accelerator)
-        return dataclasses.replace(engine, accelerator="cpu", precision=None)
-
-
-def _score(saved: SavedRun, task: Task, names: dict[str, str]) -> Evaluation:
-    """`names` gives each split to score the name that it is reported under."""
-    answer = _baseline_answer(saved, task)
-    words = None if answer is None else describe_answer(answer, saved.dataset())
-    found = Evaluation(task.engine, {}, {}, {}, words)
-    if not names:
-        return found
-    state = state_of(saved.checkpoint)
-    require_fit({name: each for name, each in task.state.items() if name.startswith("model/")}, state, saved)
-    with users_code("Scoring failed"), task.open(state) as session:
-        for split, name in names.items():
-            outcomes = Outcomes(saved)
-            _warn_if_partial(task, split)
-            scores = task.evaluate(session, split, watch=outcomes.watch)
-            if drawn := outcomes.document():
-                found.outcomes[name] = drawn
-            found.metrics.update({f"{name}/{key}": value for key, value in scores.items()})
-            baseline = score_answer(answer, task, split)
-            found.baseline.update({f"{name}/{key}": value for key, value in baseline.items()})
+def _evaluate(
+    model: Ensemble,
+    members: list[dict[str, Scorable]],
+    shared: Sequence[str],
+    threshold: float | None,
+    importance: Effort | None,
+) -> Evaluation:
+    """The `shared` splits have the same rows in every member, however each has prepared them."""
+    first, tasks = model.first, [each.task for each in members[0].values()]
+    answer = baseline_answer(first, tasks[-1])
+    words = None if answer is None else describe_answer(answer, first.dataset(), first.config.loss)
+    found = Evaluation(tasks[0].engine, words)
+    groups = {name: _groups(model, [each[name] for each in members], name in shared) for name in members[0]}
+    with users_code("Scoring failed"):
+        for name, scorable in members[0].items():
+            outcomes = Outcomes([] if first.data_kind == "text" else model.heads, first.ignore_index)
+            if model.is_single:
+                scores, baseline = _score_run(model, scorable, answer, outcomes, threshold)
+            else:
+                scores, baseline = _score_members(model, groups[name], answer, outcomes, threshold)
+            if name == "val":  # the quantiles were calibrated to cover these very rows
+                scores.pop("coverage", None)
+            found.metrics |= {f"{name}/{key}": value for key, value in scores.items()}
+            found.baseline |= {f"{name}/{key}": value for key, value in baseline.items()}
+            found.outcomes |= outcomes.documents(name)
+            found.pooled += [name] if len(groups[name]) > 1 else []
+        if importance:
+            name = next(name for name in ("test", "val", "train") if name in groups)
+            found.outcomes["importance"] = permutation_importance(model, groups[name], importance) | {"split": name}
     return found
 
 
-def _baseline_answer(saved: SavedRun, task: Task) -> np.ndarray | None:
-    if "answer" in saved.statistics:
-        return np.array(saved.statistics["answer"])
-    return None if isinstance(task.config.data, _Given) else fit_answer(task.data)
+def _groups(model: Ensemble, members: Sequence[Scorable], shared: bool) -> list[Group]:
+    """The members that have the same rows."""
+    groups: dict[str | None, Group] = {}
+    for place, (member, scorable) in enumerate(zip(model.members, members, strict=True)):
+        groups.setdefault(None if shared else member.run.record.fingerprint, {})[place] = scorable
+    return list(groups.values())
 
 
-def _warn_if_partial(task: Task, split: str) -> None:
-    rows, limit = task.scored_rows(split), task.config.trainer.max_val_batches
-    if rows is not None and isinstance(task.data, Dataset) and len(rows) < len(task.data.splits[split]):
-        log.warning("As in training, val is %d batches. trainer.max_val_batches=null scores all of it.", limit)
+def _score_run(
+    model: Ensemble, scorable: Scorable, answer: np.ndarray | None, outcomes: Outcomes, threshold: float | None
+) -> tuple[dict[str, float], dict[str, float]]:
+    """The scores and the baseline's. Unless there is a threshold, no more than a microbatch's outputs are held."""
+    (task, split), kept = scorable, _Kept()
+    readers = [outcomes.add, *([] if threshold is None else [kept.add])]
+    with _opened(model.first, task) as session:
+        scores = evaluate_calibrated(task, session, split, model.heads[0].calibration, None, *readers)
+    if threshold is not None:
+        scores |= score_decisions(model, kept.rows(), threshold)
+    return scores, score_answer(answer, task, split)
+
+
+def _score_members(
+    model: Ensemble, groups: list[Group], answer: np.ndarray | None, outcomes: Outcomes, threshold: float | None
+) -> tuple[dict[str, float], dict[str, float]]:
+    def rows_of(place: int, scorable: Scorable) -> Rows:
+        kept = _Kept(len(model.members))
+        with _opened(model.members[place], scorable.task) as session:
+            evaluate_calibrated(scorable.task, session, scorable.split, {}, None, kept.add)
+        return kept.rows()
+
+    task = groups[0][0].task
+    rows = pooled(model, [{place: rows_of(place, each) for place, each in group.items()} for group in groups])
+    outcomes.add(rows)
+    scores = score_rows(task, rows) | coverage(task, {}, rows)
+    if threshold is not None:
+        scores |= score_decisions(model, rows, threshold)
+    return scores, {} if answer is None else score_answer_on(answer, task, rows.y, rows.w)
+
+
+@contextlib.contextmanager
+def _opened(saved: SavedRun, task: Task) -> Iterator[Session]:
+    state = state_of(saved.checkpoint)
+    require_fit({name: each for name, each in task.state.items() if name.startswith("model/")}, state, saved)
+    with task.open(state) as session:
+        yield session
+
+
+class _Kept:
+    """All the rows of a split, for one of so many `members`."""
+
+    def __init__(self, members: int = 1) -> None:
+        self._parts, self._room = list[Rows](), _MOST_KEPT // members
+
+    def add(self, rows: Rows) -> None:
+        self._room -= rows.output.size
+        if self._room < 0:
+            raise InputError(
+                f"An ensemble or a threshold is scored on up to {_MOST_KEPT:,} outputs at once, and these are more. "
+                "Score a smaller file."
+            )
+        self._parts.append(Rows(*map(np.array, rows)))
+
+    def rows(self) -> Rows:
+        if len({part.output.shape[1:] for part in self._parts}) != 1:
+            raise InputError(
+                "An ensemble or a threshold is scored from outputs of one shape that line up with a y, and this model "
+                "has none. Score it without --threshold, and with --no-ensemble."
+            )
+        return Rows(*map(np.concatenate, zip(*self._parts, strict=True)))

@@ -1,8 +1,7 @@
-"""`mlrun.load`: finding a trained run, and its model as a Python object."""
+"""`mlrun.load`: a trained model as a Python object."""
 
 import contextlib
 import functools
-import logging
 import os
 import random
 import sys
@@ -13,76 +12,81 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from mlrun.errors import InputError
-from mlrun.inference.answers import Answers, interpret, labelled
+from mlrun.inference.answers import labelled
+from mlrun.inference.ensemble import Ensemble, read_ensemble
 from mlrun.inference.generate import continue_text
-from mlrun.inference.inputs import read_inputs
+from mlrun.inference.heads import Answers, Head, warn_if_uncalibrated
+from mlrun.inference.running import outputs_for
 from mlrun.launchers.queue import find_run_or_sweep
-from mlrun.runs.run import Run, require_begun
+from mlrun.runs.run import Run
 from mlrun.tasks.predictor import predictor_for
-from mlrun.tasks.saved_run import SavedRun, read_saved
 
 if TYPE_CHECKING:
     from mlrun.stochastic import Program
 
-log = logging.getLogger(__name__)
 
+def load(
+    run: Run | str | os.PathLike[str], checkpoint: Literal["best", "last"] = "best", ensemble: bool | None = None
+) -> "TrainedModel":
+    """A run's trained model, which needs nothing but the run's folder. This imports the modules in its code/.
 
-def load(run: Run | str | os.PathLike[str], checkpoint: Literal["best", "last"] = "best") -> "TrainedModel":
-    """A run's trained model, which needs nothing but the run's folder. This imports the modules in its code/."""
+    Of a sweep it is the best setting: with `ensemble`, and by default where it has folds, the mean over its trials.
+    """
     reference = os.fspath(run.dir if isinstance(run, Run) else run)
-    return TrainedModel(read_saved(find_trained(reference, Path("runs")), checkpoint))
-
-
-def find_trained(reference: str, runs_dir: Path) -> Run:
-    """A run, or the best trial of a sweep."""
-    found = find_run_or_sweep(reference, runs_dir)
-    if winner := found.record.winner:
-        log.info("%s is a sweep, so this is its best trial, %s.", found.id, winner)
-        return require_begun(find_run_or_sweep(str(found.dir / winner), runs_dir))
-    return require_begun(found)
+    return TrainedModel(read_ensemble(find_run_or_sweep(reference, Path("runs")), checkpoint, ensemble))
 
 
 class TrainedModel:
     """Its methods take a path as `mlrun predict` does, or the same in memory: an array, a dict of arrays or of
     columns, a list of rows as dicts, a DataFrame, or a list of image paths. They apply the run's preprocessing.
+    Where the targets are of mixed kinds, each prediction is a dict by target.
     """
 
-    def __init__(self, saved: SavedRun) -> None:
-        self._saved = saved
+    def __init__(self, model: Ensemble) -> None:
+        self._model, self._saved = model, model.first
+        warn_if_uncalibrated(model.first)
         with self._running():
-            self._predictor = predictor_for(saved)
+            self._predictors = [predictor_for(member) for member in model.members]
 
     @functools.cached_property
     def program(self) -> "Program":
         """Of a stochastic run: the Program, whose ops hold the trained weights."""
         with self._running():
-            return self._predictor.program()
+            return self._predictors[0].program()
 
     @property
     def classes(self) -> tuple[Any, ...]:
         """The labels, in the order of `predict_proba`'s columns. Empty for regression."""
         return self._saved.classes
 
-    def predict(self, inputs: Any) -> Any:
-        """An array with each row's label, or its value in the target's own units. A text model continues a prompt."""
+    def predict(self, inputs: Any, threshold: float | None = None) -> Any:
+        """An array with each row's label, or its value in the target's own units. A text model continues a prompt.
+
+        Of two classes, the positive one is predicted from a probability of `threshold` on.
+        """
+        self._model.check_threshold(threshold)
         if self._saved.data_kind == "text":
             return self.generate(inputs)
-        return labelled(self._saved, self._answers(inputs))
+        return self._by_target([(head, labelled(head, each)) for head, each in self._answers(inputs, threshold)])
 
-    def predict_proba(self, inputs: Any) -> np.ndarray:
-        probabilities = self._answers(inputs).probabilities
-        if probabilities is None:
+    def predict_proba(self, inputs: Any) -> Any:
+        found = [(head, each.probabilities) for head, each in self._answers(inputs) if each.probabilities is not None]
+        if not found:
             raise InputError(f"{self._saved.run.id} does not predict classes, so it has no probabilities. Use predict.")
-        return probabilities
+        return self._by_target(found)
+
+    def predict_quantiles(self, inputs: Any) -> np.ndarray:
+        """A column for each of `loss.quantiles`, rising. Several targets lie along a further axis."""
+        quantiles = self._answers(inputs)[0][1].quantiles
+        if quantiles is None:
+            raise InputError(f"{self._saved.run.id} has no quantiles. Train it with loss=quantile.")
+        return quantiles
 
     def outputs(self, inputs: Any) -> np.ndarray:
         """What the model itself returns, such as logits. A text model takes an array of token numbers."""
         self._saved.require_inputs("predict from")
-        outputs, rows = [], 0
         with self._running():
-            for x, _ in read_inputs(self._saved, inputs, self._predictor.rows_at_once):
-                outputs.append(self._predictor(x, rows))
-                rows += len(outputs[-1])
+            outputs = [output for output, _ in outputs_for(self._model, self._predictors, inputs)]
         if not outputs:
             raise InputError("The input has no rows. Give at least one.")
         return np.concatenate(outputs)
@@ -92,13 +96,16 @@ class TrainedModel:
         if self._saved.data_kind != "text" or not isinstance(prompt, str):
             raise InputError("Continuing a prompt needs a model that was trained on data=text, and a string.")
         with self._running():
-            return continue_text(self._predictor, prompt, length, temperature, seed)
+            return continue_text(self._predictors[0], prompt, length, temperature, seed)
 
     def __repr__(self) -> str:
-        return f"<TrainedModel of {self._saved.run.id} at step {self._saved.checkpoint.step}>"
+        return f"<TrainedModel of {self._model}>"
 
-    def _answers(self, inputs: Any) -> Answers:
-        return interpret(self._saved, self.outputs(inputs))
+    def _answers(self, inputs: Any, threshold: float | None = None) -> list[tuple[Head, Answers]]:
+        return list(zip(self._model.heads, self._model.answers(self.outputs(inputs), threshold), strict=True))
+
+    def _by_target(self, found: list[tuple[Head, Any]]) -> Any:
+        return found[0][1] if len(self._model.heads) == 1 else {head.names[0]: each for head, each in found}
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

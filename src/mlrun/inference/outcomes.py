@@ -1,61 +1,84 @@
-"""Predictions beside their targets, in a bounded size: a confusion matrix, or a sample of pairs."""
+"""Predictions beside their targets, in a bounded size: a confusion matrix with curves, or a sample of pairs."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from mlrun.data.dataset import nest
-from mlrun.data.source import Microbatch
-from mlrun.graph import Arrays
-from mlrun.inference.answers import interpret
-from mlrun.tasks.saved_run import SavedRun
-from mlrun.training.scores import main_output
+from mlrun.inference.curves import class_curves
+from mlrun.inference.heads import Head
+from mlrun.nn.metrics import log_probabilities, per_target
+from mlrun.training.calibration import calibrated_logits
+from mlrun.training.sampled import Rows, Sample
 
 MAX_CLASSES, MAX_PAIRS = 30, 2000
+_MOST_SCORES = 2**20  # that curves are drawn from
 
 
 class Outcomes:
-    def __init__(self, saved: SavedRun) -> None:
-        self._saved, self._counts = saved, Counter[tuple[int, int]]()
-        self._pairs, self._seen, self._stride = np.empty((0, 2)), 0, 1
+    def __init__(self, heads: Sequence[Head], ignore_index: int | None) -> None:
+        self._heads = {
+            f", {head.names[0]}" if len(heads) > 1 else "": (
+                _Classes(head, ignore_index) if head.task == "classification" else _Pairs(head)
+            )
+            for head in heads
+            if head.task
+        }
 
-    def watch(self, scored: Iterable[tuple[Microbatch, Arrays]]) -> Iterator[tuple[Microbatch, Arrays]]:
-        for batch, outputs in scored:
-            output, y = nest("prediction", outputs), batch.arrays.get("y")
-            if (
-                output is not None
-                and y is not None
-                and self._saved.described["task"]
-                and self._saved.data_kind != "text"
-            ):
-                self._add(main_output(output)[: batch.real], y[: batch.real])
-            yield batch, outputs
+    def add(self, rows: Rows) -> None:
+        for each in self._heads.values():
+            each.add(rows)
 
-    def _add(self, output: np.ndarray, y: np.ndarray) -> None:
-        answers = interpret(self._saved, output)
-        if answers.values.shape != y.shape:
-            return
-        if answers.probabilities is not None:
-            counted = y != self._saved.ignore_index
-            pairs, counts = np.unique(np.stack([y[counted], answers.values[counted]], 1), return_counts=True, axis=0)
-            self._counts.update(dict(zip(map(tuple, pairs.round().astype(int).tolist()), counts.tolist(), strict=True)))
-        elif self._saved.described["task"] == "regression":
-            both = [each.reshape(len(y), -1)[:, 0] for each in (interpret(self._saved, y).values, answers.values)]
-            self._pairs = np.concatenate([self._pairs, np.stack(both, 1)[-self._seen % self._stride :: self._stride]])
-            self._seen += len(y)
-            while len(self._pairs) > MAX_PAIRS:
-                self._pairs, self._stride = self._pairs[::2], self._stride * 2
+    def documents(self, split: str) -> dict[str, Any]:
+        """By the split's name, followed by the target's where their kinds are mixed."""
+        return {split + name: drawn for name, each in self._heads.items() if (drawn := each.document())}
+
+
+class _Pairs:
+    def __init__(self, head: Head) -> None:
+        self._head, self._sample = head, Sample(MAX_PAIRS)
+
+    def add(self, rows: Rows) -> None:
+        actual = self._head.decoded(self._head.targets_of(rows.y))
+        predicted = self._head.answers(rows.output).values
+        if predicted.shape == actual.shape:
+            self._sample.add(*(each.reshape(len(each), -1)[:, 0].astype(np.float64) for each in (actual, predicted)))
 
     def document(self) -> dict[str, Any] | None:
-        if len(self._pairs):
-            target = self._saved.preprocessing.get("target", {}).get("names", ["target"])[0]
-            pairs = dict(zip(("actual", "predicted"), self._pairs.T.tolist(), strict=True))
-            return {"kind": "scatter", "target": target, "rows": self._seen, **pairs}
+        if not self._sample.seen:
+            return None
+        actual, predicted = (each.tolist() for each in self._sample.columns())
+        target = (self._head.names or ["target"])[0]
+        return {
+            "kind": "scatter",
+            "target": target,
+            "rows": self._sample.seen,
+            "actual": actual,
+            "predicted": predicted,
+        }
+
+
+class _Classes:
+    def __init__(self, head: Head, ignore_index: int | None) -> None:
+        self._head, self._ignore_index, self._counts = head, ignore_index, Counter[tuple[int, int]]()
+        self._labels = head.classes or ("no", "yes")
+        self._sample = Sample(max(1000, _MOST_SCORES // len(self._labels)))
+
+    def add(self, rows: Rows) -> None:
+        logits, y = self._head.logits(rows.output), self._head.targets_of(rows.y)
+        if logits is None or logits.shape[:-1] != y.shape:
+            return
+        counted = y != self._ignore_index
+        logits, w, y = logits[counted], per_target(rows.w, y)[counted], y[counted].round().astype(np.int64)
+        pairs, counts = np.unique(np.stack([y, logits.argmax(-1)], 1), return_counts=True, axis=0)
+        self._counts.update(dict(zip(map(tuple, pairs.tolist()), counts.tolist(), strict=True)))
+        self._sample.add(logits, y, w)
+
+    def document(self) -> dict[str, Any] | None:
         if not self._counts:
             return None
-        classes, sizes = self._saved.classes or ("no", "yes"), Counter[int]()
+        classes, sizes = self._labels, Counter[int]()
         for (actual, _), count in self._counts.items():
             sizes[actual] += count
         few = len(classes) <= MAX_CLASSES
@@ -66,4 +89,12 @@ class Outcomes:
         for (actual, predicted), count in self._counts.items():
             if not few or actual in places:
                 matrix[places.get(actual, -1), places.get(predicted, -1)] += count
-        return {"kind": "confusion", "labels": labels, "rows": int(matrix.sum()), "counts": matrix.tolist()}
+        counts = {"labels": labels, "rows": int(matrix.sum()), "counts": matrix.tolist()}
+        return {"kind": "confusion", **counts, **self._curves()}
+
+    def _curves(self) -> dict[str, Any]:
+        logits, y, w = self._sample.columns()
+        if not np.isfinite(logits).all():
+            return {}
+        probabilities = np.exp(log_probabilities(calibrated_logits(logits, self._head.calibration)))
+        return {"curves": class_curves(self._labels, self._head.positive, logits, probabilities, y, w), "drawn": len(y)}

@@ -9,23 +9,31 @@ import pyarrow.compute as pc
 
 from mlrun.errors import InputError
 from mlrun.files import to_json
-from mlrun.inference.answers import columns, interpret
-from mlrun.inference.inputs import read_inputs
+from mlrun.inference.answers import columns
+from mlrun.inference.ensemble import Ensemble
+from mlrun.inference.heads import warn_if_uncalibrated
+from mlrun.inference.running import outputs_for
 from mlrun.outputs.writing import FORMULA, NUMBER
 from mlrun.tasks.predictor import predictor_for
-from mlrun.tasks.saved_run import SavedRun
 
 FORMATS = (".csv", ".parquet", ".json")
 _WRITTEN_AT_ONCE = 2**22  # bytes
 
 
 def write_predictions(
-    saved: SavedRun, source: Path, file: IO[bytes], form: str, keep: Sequence[str] = (), settings: Sequence[str] = ()
+    model: Ensemble,
+    source: Path,
+    file: IO[bytes],
+    form: str,
+    keep: Sequence[str] = (),
+    settings: Sequence[str] = (),
+    threshold: float | None = None,
 ) -> int:
     """Returns the number of rows."""
     rows, writer = 0, None
-    with saved.importing_code():
-        tables = _tables(saved, source, keep, settings)
+    warn_if_uncalibrated(model.first)
+    with model.first.importing_code():
+        tables = _tables(model, source, keep, settings, threshold)
         for table in _gathered(tables) if form == ".parquet" else tables:
             table = _as_text_in_spreadsheets(table) if form == ".csv" else table
             writer = writer or _writer(form, file, table.schema)
@@ -36,14 +44,14 @@ def write_predictions(
     return rows
 
 
-def _tables(saved: SavedRun, source: Path, keep: Sequence[str], settings: Sequence[str]) -> Iterator[pa.Table]:
-    predictor, rows = predictor_for(saved), 0
-    for x, kept in read_inputs(saved, source, predictor.rows_at_once, keep, settings):
-        output = predictor(x, rows)
-        predicted = columns(saved, interpret(saved, output))
+def _tables(
+    model: Ensemble, source: Path, keep: Sequence[str], settings: Sequence[str], threshold: float | None
+) -> Iterator[pa.Table]:
+    predictors = [predictor_for(member) for member in model.members]
+    for output, kept in outputs_for(model, predictors, source, keep, settings):
+        predicted = columns(model.heads, model.answers(output, threshold))
         if name := next((name for name in kept if name in predicted), None):
             raise InputError(f"--keep: the output has its own column '{name}'. Rename it in {source}, or leave it out.")
-        rows += len(output)
         yield pa.table({**kept, **predicted})
 
 

@@ -16,7 +16,7 @@ def is_predictions(path: Path) -> bool:
         names = list(json.loads(head(path).split("\n")[1].removesuffix(",")))
     else:
         names = next(csv.reader([head(path).partition("\n")[0]]))
-    return bool(re.search(r"(^|\0)prediction(_[^\0]*)?(\0p_[^\0]*)*$", "\0".join(names)))
+    return bool(re.search(r"(^|\0)prediction(_[^\0]*)?(\0[pq]_[^\0]*)*$", "\0".join(names)))
 
 
 def is_comparison(path: Path) -> bool:

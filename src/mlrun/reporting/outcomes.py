@@ -1,4 +1,4 @@
-"""evaluation.json: the confusion matrices or pairs that `mlrun eval` last found, kept for the report to draw."""
+"""evaluation.json: the plots' data that `mlrun eval` last found, kept for the report to draw."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ def keep_outcomes(run: Run, step: int, outcomes: dict[str, Any]) -> None:
 
 
 def kept_outcomes(run: Run) -> dict[str, Any]:
-    """By split. Empty unless they are of the checkpoint that is the best now."""
+    """By split, and any `importance`. Empty unless they are of the checkpoint that is the best now."""
     try:
         document = json.loads(read_regular(run.dir / NAME))
         if run.best and document["step"] == run.best["step"]:
@@ -29,5 +29,5 @@ def kept_outcomes(run: Run) -> dict[str, Any]:
 
 
 def _is_whole(drawn: dict[str, Any]) -> bool:
-    lists = {"confusion": ("labels", "counts"), "scatter": ("actual", "predicted")}[drawn["kind"]]
-    return isinstance(drawn["rows"], int) and all(isinstance(drawn[key], list) for key in lists)
+    lists = {"confusion": ("labels", "counts"), "scatter": ("actual", "predicted"), "importance": ("columns",)}
+    return isinstance(drawn["rows"], int) and all(isinstance(drawn[key], list) for key in lists[drawn["kind"]])

@@ -5,7 +5,7 @@ import functools
 import inspect
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mlrun.config.schema import Config, Target
@@ -13,9 +13,11 @@ from mlrun.config.user_code import instantiate
 from mlrun.data.dataset import Dataset, nest
 from mlrun.errors import suggest
 from mlrun.graph import Arrays
-from mlrun.nn.metrics import METRICS, Metric
+from mlrun.nn.metrics import METRICS, OF_POSITIVE, Metric
 from mlrun.optim.schedules import Mode, Plateau
 from mlrun.settings import SettingError
+from mlrun.training.calibration import median
+from mlrun.training.losses import levels_of
 from mlrun.training.scores import main_output
 from mlrun.training.terms import RESERVED, is_column_against_vector
 
@@ -32,11 +34,18 @@ def choose_metrics(config: Config, data: Dataset, sample: Arrays, runtime: Mappi
             "The model's output has shape (rows, 1) and y has (rows,). In your own loss or metric, take output[:, 0] "
             "before combining them, or they broadcast to every pair of rows."
         )
+    if not (levels := levels_of(config.loss)):
+        return _chosen(config, data, sample, runtime)
+    # The loss has checked the output's shape, and the median that these metrics read has that of the targets.
+    metrics = _chosen(config, data, sample | {"prediction": sample["y"]}, runtime)
+    return [_of_median(metric, levels) if metric.task else metric for metric in metrics]
+
+
+def _chosen(config: Config, data: Dataset, sample: Arrays, runtime: Mapping[str, Any]) -> list[Metric]:
     if config.metrics == "auto":
-        names = ("perplexity", *_AUTO[data.task]) if data.preprocessing.get("kind") == "text" else _AUTO[data.task]
-        metrics = [each for name in names if not _misfit(each := _built_in(name, data, sample), data, sample)]
-        return [metric for metric in metrics if f"term/{metric.name}" not in sample]
-    metrics = []
+        usual = (_built_in(name, data, sample) for name in _usual_names(data, sample))
+        return [each for each in usual if not _misfit(each, data, sample) and f"term/{each.name}" not in sample]
+    metrics: list[Metric] = []
     for index, item in enumerate(config.metrics):
         key = f"metrics.{index}"
         metric = _user_metric(item, key, runtime) if isinstance(item, Target) else _built_in(item, data, sample)
@@ -51,19 +60,41 @@ def choose_metrics(config: Config, data: Dataset, sample: Arrays, runtime: Mappi
     return metrics
 
 
+def _usual_names(data: Dataset, sample: Arrays) -> tuple[str, ...]:
+    if data.preprocessing.get("kind") == "text":
+        return "perplexity", *_AUTO[data.task]
+    # auroc keeps every prediction of an epoch, which is too much where each pixel or token has a label.
+    if len(data.classes) == 2 and "y" in sample and sample["y"].ndim == 1:
+        return *_AUTO[data.task], "auroc"
+    return _AUTO[data.task]
+
+
+def _of_median(metric: Metric, levels: Sequence[float]) -> Metric:
+    def reading(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda output, *targets: function(median(output, levels), *targets)
+
+    if metric.each:
+        return dataclasses.replace(metric, each=reading(metric.each))
+    return dataclasses.replace(metric, score=reading(metric.score))
+
+
 def _built_in(name: str, data: Dataset, sample: Arrays) -> Metric:
     metric = METRICS[name]
-    if name == "f1" and data.positive is not None:
-        return dataclasses.replace(metric, score=functools.partial(metric.score, positive=data.positive))
+    if name in OF_POSITIVE and data.positive is not None:
+        return metric.about(data.positive)
     if name == "perplexity" and "count" in sample and data.task != "regression" and _misfit(metric, data, sample):
         return dataclasses.replace(metric, each=None, of_loss=True)  # the model pairs its logits and labels itself
     return metric
 
 
 def describe_f1(metrics: Sequence[Metric], data: Any) -> dict[str, str]:
-    if not any(metric.name == "f1" and metric.task for metric in metrics) or len(data.classes) != 2:
+    """Names the positive class, where a metric is about it."""
+    names = [metric.name for metric in metrics if metric.name in OF_POSITIVE and metric.task]
+    if not names or len(data.classes) != 2:
         return {}
-    return {"f1": f"of the class {data.classes[1 if data.positive is None else data.positive]!r} (data.positive)"}
+    others = f", like {', '.join(names[1:])}" if names[1:] else ""
+    label = data.classes[1 if data.positive is None else data.positive]
+    return {names[0]: f"of the class {label!r} (data.positive){others}"}
 
 
 def term_names(outputs: Arrays) -> list[str]:

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
 from mlrun import nn
-from mlrun.autograd import Tensor
+from mlrun.autograd import Tensor, where
 from mlrun.data.dataset import Dataset, TargetKind
 from mlrun.nn.losses import IGNORE_INDEX, cross_entropy_and_counts
-from mlrun.settings import Fraction, NonNegative, Positive, SettingError
+from mlrun.settings import Fraction, NonNegative, Positive, Range, SettingError
 from mlrun.training.scores import main_output
 from mlrun.training.terms import Weighted
 
 PerExample = Callable[[Any, Any], Any]
+MAX_QUANTILES = 99
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,3 +154,40 @@ class Huber(LossSettings):
 
     def per_example(self, data: Dataset) -> PerExample:
         return lambda output, y: nn.huber_loss(main_output(output), y, self.delta, reduction="none")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantile(LossSettings):
+    """The pinball loss. The model has an output for each level and target, with the levels on the outer axis."""
+
+    name = "quantile"
+    task = "regression"
+    quantiles: tuple[Annotated[float, Range(above=0, below=1)], ...] = (0.1, 0.5, 0.9)
+
+    def __post_init__(self) -> None:
+        if not 0 < len(set(self.quantiles)) == len(self.quantiles) <= MAX_QUANTILES:
+            raise SettingError("quantiles", f"needs from 1 to {MAX_QUANTILES} different levels, such as [0.1,0.9].")
+
+    def num_outputs(self, data: Dataset) -> int:
+        return len(levels_of(self)) * data.num_outputs
+
+    def per_example(self, data: Dataset) -> PerExample:
+        levels = np.array(levels_of(self))
+
+        def loss(output: Any, y: Tensor) -> Tensor:
+            predicted = main_output(output)
+            if predicted.size != len(levels) * y.size:
+                raise ValueError(
+                    f"the model gives {predicted.size // len(y)} outputs, and the levels {levels.tolist()} need "
+                    f"{len(levels) * y.size // len(y)}. Size its last layer by ${{data:num_outputs}}."
+                )
+            miss = y.to(predicted.dtype).reshape(len(y), 1, -1) - predicted.reshape(len(y), len(levels), -1)
+            level = Tensor(levels[:, None], dtype=predicted.dtype)
+            return (miss * where(miss > 0, level, level - 1)).mean(1).reshape(y.shape)
+
+        return loss
+
+
+def levels_of(loss: object) -> tuple[float, ...]:
+    """The quantiles that a model learns under this loss, rising. The median is among them, as its prediction."""
+    return tuple(sorted({*loss.quantiles, 0.5})) if isinstance(loss, Quantile) else ()

@@ -1,4 +1,4 @@
-"""A report's confusion matrix or scatter plot. A report never runs code from a folder, and never downloads."""
+"""What a report draws of a run's predictions. A report never runs code from a folder, and never downloads."""
 
 import dataclasses
 import os
@@ -15,27 +15,34 @@ from mlrun.reporting.outcomes import kept_outcomes
 from mlrun.runs.run import Run
 from mlrun.tasks.kinds import recorded_kind
 
+# A report takes a quick look at the columns' importance, and none where there are too many for that.
+_SHUFFLED_ROWS, _REPEATS, _FEWEST_ROWS = 60_000, 2, 100
+
 
 def outcomes_for(run: Run) -> tuple[dict[str, Any], str | None]:
     """By split, and why there are none if there could be."""
-    if (kept := kept_outcomes(run)) or not run.best:
+    kept, config = kept_outcomes(run), read_config(run.dir)
+    is_table = config.get("data.name") == "table"
+    if not run.best or (kept and ("importance" in kept or not is_table)):
         return kept, None
-    config = read_config(run.dir)
     kind = recorded_kind(run.record.tier, run.record.data)
     if not config or config.get("data.name") == "text" or kind.computes_loss:  # then mlrun scores no predictions
         return {}, None
     try:
         with quietly():  # what loading the data says was said when the run began
-            return _computed(run)
+            found, note = _computed(run)
     except (InputError, MemoryError) as error:
-        return {}, f"Predictions are not drawn. {error}"
+        found, note = {}, f"Predictions are not drawn. {error}"
+    return kept | found, None if kept else note
 
 
 def _computed(run: Run) -> tuple[dict[str, Any], str | None]:
     import platformdirs
 
     from mlrun.engines.numpy.engine import NumpyEngine
+    from mlrun.inference.ensemble import Ensemble
     from mlrun.inference.evaluate import evaluate_splits
+    from mlrun.inference.importance import Effort
     from mlrun.tasks.saved_run import read_saved
 
     if beyond := _what_it_needs(run.dir):
@@ -48,7 +55,10 @@ def _computed(run: Run) -> tuple[dict[str, Any], str | None]:
         data = dataclasses.replace(data, root=str(root))
     # NumPy, since another engine's settings can name a program to start.
     config = dataclasses.replace(saved.config, data=data, engine=NumpyEngine())
-    return evaluate_splits(dataclasses.replace(saved, config=config)).outcomes, None
+    columns = len(saved.preprocessing.get("columns", ())) if saved.data_kind == "table" else 0
+    rows = _SHUFFLED_ROWS // (_REPEATS * columns) if columns else 0
+    effort = Effort(min(rows, 2000), _REPEATS) if rows >= _FEWEST_ROWS else None
+    return evaluate_splits(Ensemble([dataclasses.replace(saved, config=config)]), importance=effort).outcomes, None
 
 
 def _what_it_needs(folder: Path) -> str | None:

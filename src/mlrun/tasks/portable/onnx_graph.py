@@ -18,19 +18,20 @@ OPSET = 18
 class Builder:
     """Collects the nodes and constants of an ONNX graph. Its methods take and return the names of values."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix  # of the names that it makes up
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
         self.rows = ""  # the batch size, as a list of one number
         self.dtype = "float32"  # of the first operand of the node being lowered
 
     def __call__(self, op: str, *inputs: str, **attributes: Any) -> str:
-        name = f"{op.lower()}_{len(self.nodes)}"
+        name = f"{self._prefix}{op.lower()}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(op, inputs, [name], **attributes))
         return name
 
     def constant(self, value: Any, dtype: str | None = None, name: str = "") -> str:
-        name = name or f"constant_{len(self.initializers)}"
+        name = name or f"{self._prefix}constant_{len(self.initializers)}"
         self.initializers.append(numpy_helper.from_array(np.asarray(value, dtype or self.dtype), name))
         return name
 

@@ -1,0 +1,2 @@
+# The pinball loss, for a median and intervals around it.
+name: quantile

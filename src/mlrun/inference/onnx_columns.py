@@ -1,0 +1,160 @@
+"""A table's preprocessing as ONNX nodes, from an input for each column to the model's `x`."""
+
+import logging
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import pyarrow as pa
+from onnx import helper
+
+from mlrun.checks.progress import quietly
+from mlrun.data.listing import shown, some
+from mlrun.data.table.chunk import Chunk, Reading
+from mlrun.data.table.kinds import read_values
+from mlrun.data.table.numbers import FALSE, TRUE
+from mlrun.data.table.preprocessor import FAR, Preprocessor
+from mlrun.errors import InputError
+from mlrun.inference.ensemble import Ensemble
+from mlrun.tasks.portable.onnx_graph import Builder
+
+log = logging.getLogger(__name__)
+
+Column = Mapping[str, Any]
+_TYPES = {"number": onnx.TensorProto.FLOAT, "boolean": onnx.TensorProto.STRING, "category": onnx.TensorProto.STRING}
+_REFUSED = {"date": "dates", "time": "times", "text": "free text"}  # ONNX has no parser, and no hash of strings
+_COARSE = 1e-3  # of a column's spread
+_WIDEST_CODE = 12  # digits, with leading zeros
+
+
+def raw_columns(model: Ensemble) -> dict[str, Column]:
+    """Those that any member takes, by name. Refuses what ONNX cannot hold."""
+    if model.first.data_kind != "table":
+        raise InputError(f"--raw takes a table's columns, and {model.first.run.id} was not trained on one. Remove it.")
+    every = [column for member in model.members for column in member.preprocessing["columns"]]
+    columns = {column["name"]: column for column in reversed(every)}
+    columns = {name: columns[name] for name in dict.fromkeys(column["name"] for column in every)}
+    refused = [
+        f"{shown(name)} ({_REFUSED.get(column['kind'], column['kind'])})"
+        for name, column in columns.items()
+        if column["kind"] not in _TYPES
+    ]
+    if refused:
+        raise InputError(
+            f"--raw takes numbers and categories, and ONNX cannot read {some(refused, 20)}. Train with such a column "
+            "in data.ignore or turned into numbers, or export without --raw."
+        )
+    for name, column in columns.items():
+        if column["kind"] == "number" and np.spacing(np.float32(abs(column["mean"]))) > _COARSE * column["std"]:
+            message = "The values of %s lie so close together that float32 rounds them, which moves the predictions. "
+            log.warning(message + "Subtract a constant from the column, and train again.", shown(name))
+    return columns
+
+
+def declared(column: Column) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(column["name"], _TYPES[column["kind"]], ["rows"])
+
+
+def prepared(b: Builder, preprocessing: Mapping[str, Any]) -> str:
+    """`x`, as Preprocessor makes it."""
+    columns, spans = preprocessing["columns"], Preprocessor(preprocessing).spans
+    parts, places = [], []
+    if scaled := [column for column in columns if column["kind"] != "category"]:
+        values, missing = _scaled(b, scaled, preprocessing)
+        flagged = [place for place, column in enumerate(scaled) if column["flag_missing"]]
+        parts += [values, b("Gather", b.cast(missing, "float32"), b.sizes(flagged), axis=1)] if flagged else [values]
+        starts = [spans[column["name"]].start for column in scaled]
+        places += [*starts, *(starts[place] + 1 for place in flagged)]
+    for column in columns:
+        if column["kind"] == "category":
+            parts.append(_one_hot(b, column, preprocessing))
+            places += range(spans[column["name"]].start, spans[column["name"]].stop)
+    return b("Gather", b("Concat", *parts, axis=1), b.sizes(np.argsort(places).tolist()), axis=1)
+
+
+def _scaled(b: Builder, columns: Sequence[Column], preprocessing: Mapping[str, Any]) -> tuple[str, str]:
+    """All the numbers side by side, and whether each is missing. The arithmetic is in float64, as mlrun's is."""
+    cells = [_truth(b, each, preprocessing) if each["kind"] == "boolean" else each["name"] for each in columns]
+    given = b("Concat", *(b("Unsqueeze", each, b.sizes([1])) for each in cells), axis=1)
+    missing = b("IsNaN", given)
+    are_numbers = b.constant([column["kind"] == "number" for column in columns], "bool")
+    for mark in _missing_numbers(preprocessing):
+        missing = b("Or", missing, b("And", b("Equal", given, b.constant(mark)), are_numbers))
+    unlimited = [-np.inf, -np.inf, np.inf, np.inf]
+    limits = np.array([column.get("limits", unlimited) for column in columns]).T
+    lowest, low, high, highest = (b.constant(each, "float64") for each in limits)
+    mean, std = (b.constant([column[key] for column in columns], "float64") for key in ("mean", "std"))
+    values = b.cast(given, "float64")
+    unusable = b("Or", missing, b("Or", b("Less", values, lowest), b("Greater", values, highest)))
+    values = b("Where", unusable, mean, b("Min", b("Max", values, low), high))
+    scaled = b.cast(b("Div", b("Sub", values, mean), std), "float32")
+    return b("Clip", scaled, b.constant(-FAR), b.constant(FAR)), missing
+
+
+def _missing_numbers(preprocessing: Mapping[str, Any]) -> list[float]:
+    """The marks in data.missing that are numbers, such as -999."""
+    marks = preprocessing["reading"]["missing"]
+    return [float(mark) for mark in marks if mark.removeprefix("-").replace(".", "", 1).isdecimal()]
+
+
+def _truth(b: Builder, column: Column, preprocessing: Mapping[str, Any]) -> str:
+    words = _spellings([*TRUE, *FALSE, "0", "1"], endings=("",))
+    values = read_values(_chunk(column, words, preprocessing), column)
+    return _looked_up(b, column, words, values_floats=values.tolist(), default_float=np.nan)
+
+
+def _one_hot(b: Builder, column: Column, preprocessing: Mapping[str, Any]) -> str:
+    """mlrun itself says what each likely spelling counts as, so the file cannot come to another answer for it."""
+    known, reading = column["categories"], _reading(preprocessing)
+    marks = [*reading.missing, *(reading.missing_marks if column.get("codes") else ())]
+    padded = (label.zfill(width) for label in known if column.get("codes") for width in range(_WIDEST_CODE + 1))
+    labels = _spellings([*known, *marks, "NaN"], endings=("", ".")) + [each for each in padded if each.isdecimal()]
+    labels = list(dict.fromkeys(labels))
+    with quietly():
+        alone = Preprocessor({**preprocessing, "columns": [column]})
+        codes = alone.compact([_chunk(column, labels, preprocessing)])["codes"][:, 0]
+    spelt = [label for label, code in zip(labels, codes, strict=True) if code >= 0]
+    code = _looked_up(b, column, spelt, values_int64s=codes[codes >= 0].tolist(), default_int64=-1)
+    return b.cast(b("Equal", b("Unsqueeze", code, b.sizes([1])), b.sizes(range(len(known)))), "float32")
+
+
+def _spellings(labels: Iterable[str], endings: Sequence[str]) -> list[str]:
+    """ONNX folds case only in a locale that the machine may lack, and cannot trim, so the variants are listed."""
+    found = []
+    for label in labels:
+        stem = label.removesuffix(".0")
+        numbers = [stem, f"{stem}.0"] if stem.removeprefix("-").isdecimal() else []
+        cases = [label, label.lower(), label.upper(), label.title(), label.capitalize(), label.rstrip(".")]
+        found += [*cases, *numbers, unicodedata.normalize("NFD", label), f" {label}", f"{label} ", f" {label} "]
+        found += [label + ending for ending in endings]
+    return list(dict.fromkeys(found))
+
+
+def _looked_up(b: Builder, column: Column, keys: Sequence[str], **values: Any) -> str:
+    return b("LabelEncoder", column["name"], domain="ai.onnx.ml", keys_strings=keys, **values)
+
+
+def _reading(preprocessing: Mapping[str, Any]) -> Reading:
+    saved = preprocessing["reading"]
+    return Reading(missing=tuple(saved["missing"]), version=saved.get("version", 1))
+
+
+def _chunk(column: Column, cells: Sequence[str], preprocessing: Mapping[str, Any]) -> Chunk:
+    columns = {column["name"]: pa.array(cells, pa.string())}
+    return Chunk(Path("--raw"), _reading(preprocessing), columns, len(cells), str, "spellings")
+
+
+def sample_table(columns: Mapping[str, Column], rows: int) -> dict[str, np.ndarray]:
+    """Made-up inputs to check a file with. Some cells are missing, far out of range or of no known category."""
+    generator, table = np.random.default_rng(rows), {}
+    for name, column in columns.items():
+        if column["kind"] == "number":
+            spreads = generator.choice([np.nan, 10, 1000, 1], rows, p=[0.1, 0.02, 0.02, 0.86])
+            table[name] = (column["mean"] + column["std"] * spreads * generator.normal(size=rows)).astype(np.float32)
+        else:
+            cells = ["yes", "No", ""] if column["kind"] == "boolean" else [*column["categories"], "", "never seen"]
+            table[name] = np.array(cells, object)[generator.integers(len(cells), size=rows)]
+    return table

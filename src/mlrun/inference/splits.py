@@ -1,0 +1,198 @@
+"""A stored run assembled again to score some rows: its own splits, or a new file. Use it in `importing_code`."""
+
+import dataclasses
+import filecmp
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlrun.checks.progress import quietly
+from mlrun.config.recorded import read_config
+from mlrun.config.schema import Config
+from mlrun.data.dataset import ArraySplit, DataRequest, Dataset, Split
+from mlrun.data.equal_rows import find_copies
+from mlrun.data.holdout import DataSettings, FileSettings
+from mlrun.data.keys import Key
+from mlrun.engines.torch.engine import TorchEngine
+from mlrun.errors import InputError, suggest
+from mlrun.experiment.baseline import fit_answer
+from mlrun.graph import Arrays
+from mlrun.inference.labelled import read_labelled
+from mlrun.settings import SettingError
+from mlrun.tasks.assemble import assemble
+from mlrun.tasks.loading import load_data
+from mlrun.tasks.saved_run import SavedRun
+from mlrun.tasks.task import Task
+
+log = logging.getLogger(__name__)
+
+_MOST_COMPARED = 1000  # columns
+
+
+class Scorable(NamedTuple):
+    task: Task
+    split: str  # as the task calls it
+
+    @property
+    def rows(self) -> Split | None:
+        """None where the model reads its own data."""
+        return self.task.data.splits[self.split] if isinstance(self.task.data, Dataset) else None
+
+
+def own_splits(saved: SavedRun, splits: Sequence[str] = ()) -> dict[str, Scorable]:
+    """By default, whichever of val and test the run has."""
+    task = _assemble(saved, saved.config)
+    if task.fingerprint != saved.run.record.fingerprint:
+        raise InputError(
+            f"The data is not what {saved.run.id} was trained on, so its splits are gone. Give the old data as "
+            "data.path=..., or score the new as `mlrun eval RUN FILE`."
+        )
+    held_out, data = task.loop_settings.scored_splits, task.data
+    for split in splits:
+        if split not in ("train", *held_out):
+            hint = suggest(split, ["train", *held_out], "splits")
+            raise InputError(f"--split: {saved.run.id} has no split '{split}'. {hint}")
+    splits = splits or held_out or ["train"]
+    found = {split: Scorable(task, split) for split in splits if split != "train"}
+    if "val" in found:
+        _warn_if_partial(task)
+    if "train" not in splits:
+        return found
+    if not isinstance(data, Dataset):
+        raise InputError("The model's own training loader cannot be scored. Use --split val or test.")
+    return {"train": _as_validation(saved, saved.config, data, data.splits["train"])} | found
+
+
+def new_file(saved: SavedRun, path: Path, settings: Sequence[str] = ()) -> dict[str, Scorable]:
+    """Its scores are named as those of a test split."""
+    if not saved.described["arrays"]:
+        raise InputError("This model reads its own data, so mlrun cannot give it a file. Score a --split.")
+    split, config = read_labelled(saved, path, settings), saved.config
+    data = saved.dataset(_Repeated(split, config.trainer.batch_size or 2))
+    if getattr(config.loss, "class_weights", None) == "balanced":
+        config = _with_training_weights(saved)
+    return {"test": _as_validation(saved, config, data, split)}
+
+
+def baseline_answer(saved: SavedRun, task: Task) -> np.ndarray | None:
+    if "answer" in saved.statistics:
+        return np.array(saved.statistics["answer"])
+    return None if isinstance(task.config.data, _Given) else fit_answer(task)
+
+
+def warn_if_trained_on(saved: SavedRun, path: Path, rows: Split | None, ensemble: bool) -> None:
+    """Between them, an ensemble's folds have trained on every row of their file, so those are looked for one by one."""
+    data, fix = saved.config.data, "Without a FILE, eval scores only rows that were held out."
+    if not isinstance(data, FileSettings) or not Path(data.path).exists():
+        return
+    if path.samefile(data.path) or filecmp.cmp(path, data.path, shallow=False):
+        log.warning("%s has the rows that were trained on, so its scores are too good. %s", path, fix)
+    elif ensemble and isinstance(rows, ArraySplit) and (count := _rows_also_in_training(saved, rows)):
+        message = "%s: %s of its %s rows were also trained on, so its scores are too good. %s"
+        log.warning(message, path, f"{count:,}", f"{len(rows):,}", fix)
+
+
+def _rows_also_in_training(saved: SavedRun, new: ArraySplit) -> int:
+    try:
+        with quietly():
+            data = load_data(saved.config, {"run:dir": str(saved.run.dir)})
+    except InputError:
+        return 0
+    names = ["train", "val"] if getattr(saved.config.data, "folds", None) else ["train"]
+    splits = [*(data.splits[name] for name in names), new]
+    stored = [each for each in splits if isinstance(each, ArraySplit)]
+    if saved.data_kind == "images" or data.fingerprint() != saved.run.record.fingerprint or len(stored) < len(splits):
+        return 0
+    columns = []
+    for name in sorted(new.arrays.keys() - {"w"}):
+        flat = [each.arrays[name].reshape(len(each.arrays[name]), -1) for each in stored]
+        width = min(each.shape[1] for each in flat)
+        picked = np.unique(np.linspace(0, width - 1, min(width, _MOST_COMPARED), dtype=int))
+        parts = [
+            each[:, picked][slice(None) if split.rows is None else split.rows]
+            for each, split in zip(flat, stored, strict=True)
+        ]
+        columns += [column.__getitem__ for column in np.concatenate(parts).astype(np.float32).T]
+    rows = sum(map(len, splits))
+    copies = find_copies(np.arange(rows), columns)
+    return 0 if copies is None else int(np.count_nonzero(copies[-len(new) :] < rows - len(new)))
+
+
+@dataclass(frozen=True)
+class _Repeated:
+    """Stands in for the training rows, of which assembling takes a whole batch."""
+
+    split: Split
+    rows: int
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def take(self, rows: np.ndarray, key: Key) -> Arrays:
+        return self.split.take(rows % len(self.split), key._replace(split="val"))
+
+    def targets(self) -> np.ndarray:
+        return self.split.targets()
+
+    def digest(self) -> bytes:
+        return self.split.digest()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Given(DataSettings):
+    name = "given"
+    data: Dataset
+
+    def load(self, request: DataRequest) -> Dataset:
+        has_labels = self.data.task != "regression" and "kind" not in self.data.preprocessing
+        return dataclasses.replace(self.data, ignore_index=request.ignore_index) if has_labels else self.data
+
+
+def _with_training_weights(saved: SavedRun) -> Config:
+    """Balanced weights follow from the training rows, not from the file that is scored."""
+    config, weights = saved.config, None
+    loss: Any = config.loss
+    if recorded := saved.statistics.get("class_weights"):
+        return dataclasses.replace(config, loss=dataclasses.replace(loss, class_weights=tuple(recorded)))
+    try:  # an older run has not recorded them
+        data = load_data(config, {"run:dir": str(saved.run.dir)})
+        weights = tuple(loss.weights(data)) if data.fingerprint() == saved.run.record.fingerprint else None
+    except InputError:
+        pass
+    if weights is None:
+        log.warning("The training data is gone or changed, so this loss is without its balanced class weights.")
+    return dataclasses.replace(config, loss=dataclasses.replace(loss, class_weights=weights))
+
+
+def _as_validation(saved: SavedRun, config: Config, data: Dataset, split: Split) -> Scorable:
+    """As a validation split, so that the rows are not augmented."""
+    given = _Given(data=dataclasses.replace(data, splits={"train": data.splits["train"], "val": split}))
+    trainer = dataclasses.replace(config.trainer, max_val_batches=None)
+    return Scorable(_assemble(saved, dataclasses.replace(config, data=given, trainer=trainer)), "val")
+
+
+def _assemble(saved: SavedRun, config: Config) -> Task:
+    engine = config.engine
+    if isinstance(engine, TorchEngine):
+        engine = dataclasses.replace(engine, devices=1, num_nodes=1, callbacks=(), compile=False)
+        if engine.accelerator == read_config(saved.run.dir).get("engine.accelerator"):  # and so not asked for now
+            engine = _on_this_machine(engine)
+    return assemble(dataclasses.replace(config, engine=engine), saved.run.dir, fresh=False)
+
+
+def _on_this_machine(engine: TorchEngine) -> TorchEngine:
+    try:
+        return engine.resolved()
+    except SettingError:
+        log.warning("This machine has no %s device, so it scores on the CPU in full precision.", engine.accelerator)
+        return dataclasses.replace(engine, accelerator="cpu", precision=None)
+
+
+def _warn_if_partial(task: Task) -> None:
+    rows, limit = task.scored_rows("val"), task.config.trainer.max_val_batches
+    if rows is not None and isinstance(task.data, Dataset) and len(rows) < len(task.data.splits["val"]):
+        log.warning("As in training, val is %d batches. trainer.max_val_batches=null scores all of it.", limit)
