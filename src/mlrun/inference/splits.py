@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlrun.checks.progress import quietly
+from mlrun.config.interpolation import deferred, fill_in
 from mlrun.config.recorded import read_config
-from mlrun.config.schema import Config
+from mlrun.config.resolving import LATE
+from mlrun.config.schema import Config, Target
 from mlrun.data.dataset import ArraySplit, DataRequest, Dataset, Split
 from mlrun.data.equal_rows import find_copies
 from mlrun.data.holdout import DataSettings, FileSettings
@@ -172,6 +174,11 @@ def _as_validation(saved: SavedRun, config: Config, data: Dataset, split: Split)
     """As a validation split, so that the rows are not augmented."""
     given = _Given(data=dataclasses.replace(data, splits={"train": data.splits["train"], "val": split}))
     trainer = dataclasses.replace(config.trainer, max_val_batches=None)
+    if isinstance(config.loss, Target):  # it keeps the run's length, which these rows would change
+        record = saved.run.record
+        lengths = {"run:total_steps": record.total_steps, "run:steps_per_epoch": record.steps_per_epoch}
+        known = {name: deferred(name) for name in LATE} | lengths
+        config = dataclasses.replace(config, loss=Target(fill_in(config.loss.keys, known, "loss")))
     return Scorable(_assemble(saved, dataclasses.replace(config, data=given, trainer=trainer)), "val")
 
 
@@ -181,7 +188,8 @@ def _assemble(saved: SavedRun, config: Config) -> Task:
         engine = dataclasses.replace(engine, devices=1, num_nodes=1, callbacks=(), compile=False)
         if engine.accelerator == read_config(saved.run.dir).get("engine.accelerator"):  # and so not asked for now
             engine = _on_this_machine(engine)
-    return assemble(dataclasses.replace(config, engine=engine), saved.run.dir, fresh=False)
+    task = assemble(dataclasses.replace(config, engine=engine), saved.run.dir, fresh=False)
+    return task.at_step(saved.checkpoint.step)
 
 
 def _on_this_machine(engine: TorchEngine) -> TorchEngine:
