@@ -52,6 +52,7 @@ OPTIONS = {
     "loss": {
         **_in_module("training.losses", cross_entropy="CrossEntropy", bce="BinaryCrossEntropy", auto="Auto"),
         **_in_module("training.losses", mse="SquaredError", mae="AbsoluteError", huber="Huber", model="FromModel"),
+        "quantile": "mlrun.training.losses:Quantile",
     },
     "launcher": {"local": "mlrun.launchers.local:Local", "slurm": "mlrun.launchers.slurm.launcher:Slurm"},
 }
