@@ -1,4 +1,4 @@
-"""`mlrun.train` and `mlrun.resume`."""
+"""`mlrun.train`, `mlrun.resume` and `mlrun.fork`."""
 
 import os
 import signal
@@ -9,6 +9,7 @@ from mlrun.config.schema import load_config
 from mlrun.config.user_code import roots_for
 from mlrun.errors import InputError, RunError
 from mlrun.experiment.execute import Observer
+from mlrun.experiment.fork import fork_run
 from mlrun.experiment.resume import resume_run
 from mlrun.experiment.start import start_run
 from mlrun.runs import notes
@@ -31,6 +32,13 @@ def resume(run: Run | str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     """Continues a run as `mlrun resume` does, and returns it finished."""
     folder = run.dir if isinstance(run, Run) else find_run(os.fspath(run), Path("runs")).dir
     return _finished(resume_run(folder, _listed(overrides), Observer()))
+
+
+def fork(run: Run | str | os.PathLike[str], overrides: Sequence[str] = (), step: int | None = None) -> Run:
+    """Trains a new run from a checkpoint as `mlrun fork` does, and returns it finished."""
+    source = find_run(os.fspath(run.dir if isinstance(run, Run) else run), Path("runs"))
+    forked = fork_run(source, step, _listed(overrides), lambda new, changes: resume_run(new.dir, changes, Observer()))
+    return _finished(forked)
 
 
 def _listed(overrides: Sequence[str]) -> list[str]:

@@ -26,6 +26,9 @@ _FIXED = (
     "trainer.batch_size", "trainer.shuffle", "trainer.monitor", "trainer.mode", "trainer.init_*",
     "trainer.drop_last", "data.positive", "data.rules",
 )  # fmt: skip
+# Of those, what a fork may change as it begins, if the checkpoint still fits. All but the seed void its best score.
+_RESCORING = ("model.*", "loss.*")
+_FORKABLE = ("seed", *_RESCORING)
 # These say where and how a run is carried out, so they may change even when it has no steps left.
 _INERT = ("tags", "vars*", "engine*", "data.*path", "data.root", "trackers", "launcher*", "environment*")
 
@@ -37,6 +40,14 @@ class Change(NamedTuple):
 
     def matches(self, patterns: tuple[str, ...]) -> bool:
         return any(fnmatchcase(self.key, pattern) for pattern in patterns)
+
+    @property
+    def suits_a_fork(self) -> bool:
+        return self.matches(_FORKABLE) and not self.matches(("*.name", "*._target_"))
+
+    @property
+    def voids_best(self) -> bool:
+        return self.matches(_RESCORING)
 
     @property
     def needs_steps(self) -> bool:
@@ -60,8 +71,10 @@ def allowed_changes(old: Config, new: Config, folder: Path) -> list[Change]:
     changes = find_changes(old, new, folder)
     is_tuned = any(change.matches(("optimizer*", "scheduler*")) for change in changes)
     restored = _restored_by_torch(old, new, folder) if is_tuned else ()
+    record = read_record(folder)
+    new_fork = record.forked_from and not record.owner
     for change in changes:
-        if change.matches((*_FIXED, *restored)):
+        if change.matches((*_FIXED, *restored)) and not (new_fork and change.suits_a_fork):
             raise refusal(folder, f"{change.key} cannot change within a run: it is {change.old}, not {change.new}.")
     return changes
 
@@ -95,7 +108,7 @@ def _was_converted(expected: np.ndarray, saved: np.ndarray) -> bool:
 def refusal(folder: Path, cause: str) -> InputError:
     conf, weights = (shlex.quote(text) for text in (f"conf={folder / 'config.yaml'}", f"trainer.init_from={folder}"))
     return InputError(
-        f"{cause} Fork the run instead, leaving out init_from to start from new weights:\n"
+        f"{cause} Fork the run from its weights alone, or leave out init_from to start from new ones:\n"
         f"  mlrun train {conf} {weights} KEY=VALUE"
     )
 

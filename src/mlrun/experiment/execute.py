@@ -62,7 +62,7 @@ def finishing(writer: RunWriter, stop: StopRequest, train: Callable[[], dict[str
 
 
 def stored_state(task: Task, checkpoint: Checkpoint) -> State:
-    return state_of(checkpoint) if getattr(task, "reads_lazily", False) else in_memory(state_of(checkpoint))
+    return state_of(checkpoint) if task.reads_lazily else in_memory(state_of(checkpoint))
 
 
 def starting_state(task: Task, checkpoint: Checkpoint | None) -> State:

@@ -9,6 +9,7 @@ from typing import Any
 from mlrun.runs.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
 from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.record import RunRecord
+from mlrun.runs.trackers.wandb import forget_tracked_run
 from mlrun.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ def before_decay(task: Task, record: RunRecord, checkpoints: Checkpoints, newest
         log.warning("The run is now longer, so it goes back to step %d, before its rate began to decay.", found.step)
         if newest.step == record.total_steps:
             checkpoints.set_aside(newest.step)
+        forget_tracked_run(checkpoints.folder.parent)
         return found
     if shared < newest.step or task.schedule_follows_length:
         log.warning("The schedule now spans the new length, so the rate jumps at step %d.", newest.step + 1)

@@ -17,7 +17,6 @@ from mlrun.runs.metric_log import MetricLog, Record
 from mlrun.runs.parts import SMALL_BYTES, StoredArray
 from mlrun.runs.writer import RunWriter
 from mlrun.training.loop import LoopSettings
-from mlrun.training.settings import TrainerSettings
 
 # A small model's epoch may take less time than writing its checkpoint. Saving changes no number.
 WRITE_EVERY_SECONDS = 2
@@ -38,9 +37,6 @@ class Recorder:
         checkpoint: Checkpoint | None,
         interval: float = WRITE_EVERY_SECONDS,
     ) -> None:
-        if isinstance(settings, int):  # as stacked.py still calls it
-            self.keep, self.write = settings, lambda held: (self._write(held), self._wait())
-            settings = LoopSettings(TrainerSettings(keep_checkpoints=settings), 1, 1, (), None, "min", ())
         self._writer, self.checkpoints = writer, Checkpoints(writer.folder)
         self._retention = Retention(settings.trainer.keep_checkpoints, settings.branch_step)
         self._interval = 0 if settings.trainer.checkpoint_every_steps else interval

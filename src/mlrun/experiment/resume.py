@@ -22,9 +22,8 @@ from mlrun.runs import notes
 from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.description import checksum, restore_description
-from mlrun.runs.metric_log import read_records
 from mlrun.runs.provenance import versions
-from mlrun.runs.record import FORMAT, RunRecord, code_record, damaged
+from mlrun.runs.record import FORMAT, RunRecord, code_record, damaged, read_record
 from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter, write_files
 from mlrun.settings import build
@@ -54,7 +53,13 @@ def continue_run(folder: Path, config: Config | None, observer: Observer, curren
 def _continue_run(folder: Path, config: Config | None, observer: Observer, current_code: bool) -> Run:
     with contextlib.closing(RunWriter.reopen(folder)) as writer:
         require_whole_record(writer)
-        saved, checkpoint = saved_config(folder), newest_checkpoint(folder)
+        saved = saved_config(folder)
+        try:
+            checkpoint = newest_checkpoint(folder)
+        except InputError:
+            if not _rebuild_frozen(saved, writer):
+                raise
+            checkpoint = newest_checkpoint(folder)
         completed = writer.record.status == "completed" and checkpoint and checkpoint.step == writer.record.step
         if completed and checkpoint and config is None and not find_changes(saved, saved, folder):
             return _leave_completed(folder, checkpoint)
@@ -110,13 +115,29 @@ def launch_facts(task: Task) -> dict[str, Any]:
 def newest_checkpoint(folder: Path) -> Checkpoint | None:
     checkpoint = Checkpoints(folder).newest()
     if checkpoint is None:
-        if next(read_records(folder), None):
+        # Training logs its first steps while a large first checkpoint is still on its way to the disk.
+        if read_record(folder).step:
             raise InputError(
                 f"{folder} has lost its checkpoints. Restore them, or start again with "
                 f"`mlrun train conf={folder / 'config.yaml'}`."
             )
         log.warning("%s stopped before its first checkpoint, so it starts at step 0.", folder.name)
     return checkpoint
+
+
+def _rebuild_frozen(config: Config, writer: RunWriter) -> bool:
+    """Every checkpoint needs the one file of frozen weights, but building the model gives those again."""
+    checkpoints = Checkpoints(writer.folder)
+    if not checkpoints.frozen_part():
+        return False
+    roots = roots_on_resume(writer.folder, writer.record.code, False) if config.uses_user_code else []
+    with contextlib.suppress(InputError, OSError), importing_from(roots):
+        task = assemble(config, writer.folder)
+        untrained = {name: task.state[name] for name in task.loop_settings.untrained(task.state)}
+        if untrained and checkpoints.restore_frozen(untrained):
+            log.warning("The file of frozen weights has been written again, from the model as it is built.")
+            return True
+    return False
 
 
 def require_whole_record(writer: RunWriter) -> None:
@@ -193,6 +214,8 @@ def take_over(
             checkpoint = _rewind(folder, before_decay(task, writer.record, checkpoints, checkpoint))
             if writer.record.arithmetic != ARITHMETIC:
                 checkpoint = corrected(task, folder, checkpoint)
+            if any(change.voids_best for change in changes):
+                checkpoint = _without_best(checkpoints, checkpoint)
         else:
             checkpoints.remove_unnamed_parts()
         step = checkpoint.step if checkpoint else 0
@@ -216,6 +239,13 @@ def _rewind(folder: Path, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     log.warning("The best checkpoint, of step %s, is damaged; later ones will take its place.", checkpoint.best_step)
     return dataclasses.replace(checkpoint, record={**checkpoint.record, "best": None, "since_best": 0})
+
+
+def _without_best(checkpoints: Checkpoints, checkpoint: Checkpoint) -> Checkpoint:
+    log.warning("The model or the loss has changed, so only later checkpoints can be the best.")
+    plateau = checkpoint.record["plateau"] | {"best": None}
+    record = checkpoint.record | {"best": None, "since_best": 0, "plateau": plateau}
+    return checkpoints.rewind(checkpoints.replace_last(Checkpoint(checkpoint.arrays, record)))[0]
 
 
 def _replace_code(writer: RunWriter, roots: Sequence[Path]) -> list[Change]:

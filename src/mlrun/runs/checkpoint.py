@@ -1,6 +1,6 @@
 """Reading one checkpoint: a sealed file with the Loop's record in its metadata, and any parts that it names."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,10 +38,11 @@ class Checkpoint:
         return sum(array.nbytes for array in self.arrays.values())
 
 
-def read_checkpoint(path: Path, header_only: bool = False, lazy: bool = False) -> Checkpoint:
+def read_checkpoint(path: Path, header_only: bool = False, lazy: bool | Callable[[str], bool] = False) -> Checkpoint:
     """Reads and verifies a checkpoint. With `header_only` it has no arrays, and they are not verified.
 
     With `lazy`, the State's large arrays stay on the disk, and can be read for as long as `path` is this file.
+    A function chooses them by name.
     """
     with reading(path), open_regular(path) as file:  # once, since a live run may replace it
         body, digest, own = read_seal(path, file)
@@ -50,7 +51,11 @@ def read_checkpoint(path: Path, header_only: bool = False, lazy: bool = False) -
             return checkpoint
         pieces = [*own.values(), *_pieces_in_parts(path, checkpoint.parts)]
         for name, stored in joined(pieces).items():
-            if lazy and stored.nbytes > _LAZY_BYTES and not name.startswith("loop/"):
+            if (
+                (lazy(name) if callable(lazy) else lazy)
+                and stored.nbytes > _LAZY_BYTES
+                and not name.startswith("loop/")
+            ):
                 for piece in stored.pieces:
                     piece.read(file if name in own else None)
                 checkpoint.arrays[name] = stored

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlrun.errors import InputError, RunError
-from mlrun.files import copy_atomically, link_atomically, remove_partial_files
+from mlrun.files import copy_atomically, link_atomically, remove_partial_files, sync
+from mlrun.graph import Arrays
 from mlrun.runs.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
 from mlrun.runs.draft import Draft
-from mlrun.runs.parts import PARTS, SMALL_BYTES
+from mlrun.runs.parts import FROZEN, PARTS, SMALL_BYTES, write_part
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +95,20 @@ class Checkpoints:
         """A file for each step that has one, in order. Only their headers are read."""
         steps = {_step_in(path): path for path in (self.best, *self._earlier(), self.last)}
         return {step: path for step, path in sorted(steps.items()) if step >= 0}
+
+    def frozen_part(self) -> str | None:
+        """The name that the last checkpoint has for it."""
+        header = _header(self.last)
+        return next((name for name in header.parts if name.startswith(f"{FROZEN}-")), None) if header else None
+
+    def restore_frozen(self, untrained: Arrays) -> bool:
+        """Writes the frozen part again. False if these are not the very weights that it held."""
+        path = next(iter(write_part(self.parts, FROZEN, untrained, {}).values())).path
+        if path.name != self.frozen_part():
+            path.unlink()
+            return False
+        sync(path)
+        return True
 
     def set_aside(self, step: int) -> None:
         """Keeps `last` and `best` of a run that ended at `step`, under names that nothing replaces or removes."""

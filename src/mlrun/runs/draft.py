@@ -7,10 +7,8 @@ from typing import Any
 from mlrun.files import sync
 from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.lazy import LiveArray
-from mlrun.runs.parts import PARTS, StoredArray, store_once, worth_a_part
+from mlrun.runs.parts import FROZEN, PARTS, StoredArray, store_once, worth_a_part
 from mlrun.runs.sealed_file import SealedWriter
-
-_FROZEN = "frozen"
 
 
 class Draft:
@@ -58,7 +56,7 @@ class Draft:
         pieces = [piece for each in arrays.values() if self._is_in_parts(each) for piece in each.pieces]
         untrained = {name: arrays[name] for name in checkpoint.untrained if not self._is_in_parts(arrays[name])}
         if worth_a_part(arrays, untrained):
-            part, unchanged = store_once(self._parts_folder, _FROZEN, untrained, {})
+            part, unchanged = store_once(self._parts_folder, FROZEN, untrained, {})
             # It is named even if nothing in it is used, or it would be removed, and written again with other values.
             parts[part.name] = [piece.name for piece in unchanged]
         for piece in pieces:

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,16 +31,26 @@ def read_records(folder: Path) -> Iterator[dict[str, Any]]:
                 yield record
 
 
+def records_up_to(folder: Path, step: int, count: int) -> list[dict[str, Any]]:
+    """The log as it was at the checkpoint of `step`, which had seen `count` records."""
+    kept = [record for record in read_records(folder) if record["step"] <= step and record["split"] != "test"]
+    if len(kept) < count:
+        log.warning("%s has lost %d of its earlier records.", folder / NAME, count - len(kept))
+    return kept[:count]
+
+
+def encode(records: Iterable[Record]) -> bytes:
+    return "".join(to_json(record) + "\n" for record in records).encode()
+
+
 class MetricLog:
     def __init__(self, folder: Path, step: int, count: int) -> None:
-        """Opens the log as it was at the checkpoint of `step`, which had seen `count` records."""
-        kept = [record for record in read_records(folder) if record["step"] <= step and record["split"] != "test"]
-        if len(kept) < count:
-            log.warning("%s has lost %d of its earlier records.", folder / NAME, count - len(kept))
+        """Opens the log, without what came after the checkpoint of `step`."""
+        kept = records_up_to(folder, step, count)
         self._path = folder / NAME
         # A new file, so that a process which once held the run cannot append to it.
         if self._path.exists():
-            write_atomically(self._path, b"".join(map(_line, kept[:count])))
+            write_atomically(self._path, encode(kept))
         self._open()
         seconds = kept[-1].get("time") if kept else 0
         self._zero = time.monotonic() - (seconds if isinstance(seconds, float | int) and 0 < seconds < 1e12 else 0)
@@ -49,7 +59,7 @@ class MetricLog:
         """Writes the record, and returns it with the seconds of training so far."""
         position = {key: record[key] for key in ("step", "epoch", "split")}
         timed = {**position, "time": round(time.monotonic() - self._zero, 3), **record}
-        line = _line(timed)
+        line = encode([timed])
         while line:  # a full disk first cuts a write short, and fails only the next
             line = line[self._file.write(line) :]
         self._synced = False
@@ -78,7 +88,3 @@ class MetricLog:
     def _open(self) -> None:
         # Unbuffered, so that a record reaches the file in one write and nothing is left to fail on closing.
         self._file, self._synced = self._path.open("a+b", buffering=0), True
-
-
-def _line(record: Record) -> bytes:
-    return (to_json(record) + "\n").encode()

@@ -17,6 +17,7 @@ from mlrun.runs.lazy import LazyArray
 from mlrun.runs.sealed_file import DamagedCheckpoint, Piece, SealedWriter, checksum, mismatch, read_seal, reading
 
 PARTS = "parts"
+FROZEN = "frozen"  # the label of the part with the frozen weights, where they are not sharded
 # Under this size a checkpoint is one file, `best` is a copy of its own, and nothing is left to a thread.
 SMALL_BYTES = 2**19
 

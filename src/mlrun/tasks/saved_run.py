@@ -17,9 +17,11 @@ from mlrun.config.user_code import importing_from
 from mlrun.data.dataset import ArraySplit, Dataset, Split
 from mlrun.errors import InputError
 from mlrun.graph import Arrays
+from mlrun.optim.update import EMA
 from mlrun.runs.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
 from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.description import read_description
+from mlrun.runs.lazy import LazyArray
 from mlrun.runs.run import Run
 from mlrun.tasks.kinds import Kind, recorded_kind
 from mlrun.tasks.task import Unsupported
@@ -115,13 +117,22 @@ def read_saved(run: Run, which: str = "best", overrides: Sequence[str] = ()) -> 
         log.warning("%s has no best checkpoint yet, so this is its last.", run.id)
         which = "last"
     try:
-        checkpoint = read_checkpoint(getattr(checkpoints, which))
+        checkpoint = _without_slots(getattr(checkpoints, which))
     except DamagedCheckpoint as damage:
         other = "last" if which == "best" else "best"
         raise InputError(f"{damage} Restore it from a copy, or try --checkpoint {other}.") from damage
     if run.status != "completed":
         log.warning("%s is %s; these are its weights at step %d.", run.id, run.status, checkpoint.step)
     return SavedRun(run, config, _described(run), checkpoint, which)
+
+
+def _without_slots(path: Path) -> Checkpoint:
+    """The optimizer's state is verified, but only training needs it, so zeros that take no room stand for it."""
+    checkpoint = read_checkpoint(path, lazy=lambda name: name.startswith("optimizer/") and not name.startswith(EMA))
+    for name, array in checkpoint.arrays.items():
+        if isinstance(array, LazyArray):
+            checkpoint.arrays[name] = np.broadcast_to(np.zeros((), array.dtype), array.shape)
+    return checkpoint
 
 
 def _described(run: Run) -> dict[str, Any]:

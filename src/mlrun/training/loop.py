@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -61,6 +61,11 @@ class LoopSettings:
     plateau: Plateau | None = None  # a schedule that follows the monitored value
     branch_step: int | None = None  # up to which every longer run is the same, so that its checkpoint is kept
 
+    def untrained(self, state: Iterable[str]) -> tuple[str, ...]:
+        """The names of the buffers and frozen parameters."""
+        trainable = set(self.trainable)
+        return tuple(name for name in state if name.startswith("model/") and name not in trainable)
+
 
 @dataclass
 class Progress:
@@ -87,7 +92,6 @@ class Loop:
         self.failure: BaseException | None = None
         self.validation_due = False
         self._period = settings.trainer.validation_period(self.steps_per_epoch)
-        self._trainable = frozenset(settings.trainable)
         if checkpoint:
             self._restore(checkpoint)
         self._mark_saved()
@@ -157,10 +161,10 @@ class Loop:
     def save(self, state: Mapping[str, Any]) -> None:
         """The State may hold views of live tensors, and whatever runs/lazy.py has."""
         step = self.progress.step
-        for name, array in state.items():
-            if name in self._trainable and not _is_finite(array):
+        for name in self.settings.trainable:
+            if name in state and not _is_finite(state[name]):
                 raise self._diverged(f"{name.removeprefix('model/')} is not finite after step {step}", step)
-        untrained = tuple(name for name in state if name.startswith("model/") and name not in self._trainable)
+        untrained = self.settings.untrained(state)
         state = self.write_shards(dict(state), step, untrained)
         unlogged, arrays = self._unlogged()
         progress = vars(self.progress) | {"metrics": dict(self.progress.metrics)}  # the one part that changes in place

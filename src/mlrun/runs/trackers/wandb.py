@@ -13,6 +13,7 @@ from mlrun.files import write_json
 from mlrun.runs.metric_log import Record
 from mlrun.runs.trackers.tracker import Send, Tracker, measurements
 
+_NOTE = "wandb.json"
 # W&B would also record the command line and the git remote, either of which may hold a secret.
 _METRICS_ONLY: dict[str, Any] = {
     "x_disable_meta": True,
@@ -37,7 +38,7 @@ class WeightsAndBiases(Tracker):
     def open(self, folder: Path, config: Mapping[str, Any], history: Sequence[Record]) -> Iterator[Send]:
         import wandb
 
-        path = folder / "wandb.json"
+        path = folder / _NOTE
         note: dict[str, Any] = {"id": secrets.token_hex(8), "next": 0, "unfinished": None}
         note |= json.loads(path.read_text()) if path.exists() else {}
         # A killed process leaves an unknown part of its offline records unwritten, so they are all written again.
@@ -79,3 +80,8 @@ class WeightsAndBiases(Tracker):
                     wandb.teardown()  # or that fails at exit, with a traceback
                 raise
             write_json(path, note | {"unfinished": None})
+
+
+def forget_tracked_run(folder: Path) -> None:
+    """W&B cannot replace a step's values, so a run that takes steps again in another way is tracked as a new one."""
+    (folder / _NOTE).unlink(missing_ok=True)
