@@ -118,7 +118,7 @@ def test_frozen_weights_are_stored_once_and_serve_every_reader():
     assert mlrun.load(run).predict_proba(np.ones((1, 3))).sum() == pytest.approx(1)
 
 
-@pytest.mark.parametrize("damage", [os.unlink, lambda path: path.write_bytes(path.read_bytes()[:-4] + b"torn")])
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 10**5)])
 def test_lost_frozen_weights_are_built_again(damage):
     unbroken = train(*FROZEN, "runs_dir=whole")
     interrupt(4, lambda: train(*FROZEN))
