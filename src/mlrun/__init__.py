@@ -5,16 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mlrun.errors import InputError, MlrunError, RunError
-    from mlrun.experiment.api import resume, train
+    from mlrun.experiment.api import fork, resume, train
     from mlrun.inference.model import load
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "MlrunError", "RunError", "load", "resume", "train"]
+__all__ = ["InputError", "MlrunError", "RunError", "fork", "load", "resume", "train"]
 
 _HOMES = {
     "InputError": "mlrun.errors",
     "MlrunError": "mlrun.errors",
     "RunError": "mlrun.errors",
+    "fork": "mlrun.experiment.api",
     "load": "mlrun.inference.model",
     "resume": "mlrun.experiment.api",
     "train": "mlrun.experiment.api",

@@ -13,7 +13,7 @@ from mlrun.cli import completion, streams
 
 # Each command is the function of its name in the module of its name.
 _PANELS = {
-    "Training": ["train", "sweep", "resume", "cancel", "config"],
+    "Training": ["train", "sweep", "resume", "fork", "cancel", "config"],
     "Checks": ["gradcheck", "verify"],
     "Results": ["ls", "show", "compare", "report", "rm"],
     "Trained models": ["eval", "predict", "export"],
