@@ -176,14 +176,18 @@ class Batches(DataSource):
 
     def picks(self, step: int) -> list[Pick]:
         epoch, place = divmod(step, self.steps_per_epoch)
+        order, start = self.order(epoch), place * self.batch_size
+        return self._cut(order[start : start + self.batch_size], order, Key(self.seed, "train", step, 0))
+
+    def order(self, epoch: int) -> np.ndarray:
+        """The training rows, as this epoch takes them."""
         if self._order[0] != epoch:
             size = len(self.data.splits["train"])
             self._order = (
                 epoch,
                 stream(self.seed, "order", epoch).permutation(size) if self.shuffle else np.arange(size),
             )
-        order, start = self._order[1], place * self.batch_size
-        return self._cut(order[start : start + self.batch_size], order, Key(self.seed, "train", step, 0))
+        return self._order[1]
 
     def scoring_picks(self, split: str, max_batches: int | None = None) -> list[Pick]:
         rows = np.arange(len(self.data.splits[split]))
