@@ -47,6 +47,12 @@ class Predictor:
         """An `onnx.ModelProto` that takes any number of rows."""
         raise Unsupported(f"The model of {self.saved.run.id} has no ONNX form. Export its weights as .safetensors.")
 
+    def module(self) -> Any:
+        """The `torch.nn.Module`, with its trained weights and in eval mode."""
+        raise Unsupported(
+            f"The model of {self.saved.run.id} is not a torch module. Export it as .safetensors or .onnx."
+        )
+
     def program(self) -> Any:
         raise Unsupported(f"{self.saved.run.id} is not a stochastic program. Use predict.")
 
