@@ -15,6 +15,12 @@ def write_samples():
         lines.append(f"P{row},plant no. {row},{height:.2f},{soil},{('fern', 'ivy', 'moss')[row % 3]}")
     Path("plants.csv").write_text("\n".join(lines) + "\n")
     Path("new.csv").write_text("\n".join(lines[:7]) + "\n")
+    risk, grade = generator.normal(size=300), generator.choice(["a", "b"], 300)
+    status = np.where(risk + generator.normal(size=300) > 1, "bad", "good")
+    loans = zip(risk.round(2), grade, status, generator.normal(500 + 40 * risk, 20).round(), strict=True)
+    lines = ["risk,grade,status,cost", *(",".join(map(str, loan)) for loan in loans)]
+    Path("loans.csv").write_text("\n".join(lines[:-40]) + "\n")
+    Path("new_loans.csv").write_text("\n".join(lines[:1] + lines[-40:]) + "\n")
     for number in range(20):
         folder = Path("photos", ("cat", "dog")[number % 2])
         folder.mkdir(parents=True, exist_ok=True)
