@@ -8,6 +8,7 @@ from typing import Any
 
 from mlrun.config.interpolation import as_written
 from mlrun.errors import RunError, explain, trace
+from mlrun.experiment.calibrating import calibrate, evaluate_calibrated, needs_calibration
 from mlrun.experiment.ranks import fit_on_all_ranks
 from mlrun.experiment.recorder import Recorder, progress_facts
 from mlrun.experiment.signals import StopRequest
@@ -83,7 +84,7 @@ def listeners(task: Task, writer: RunWriter, loop: Loop, observer: Observer) -> 
 def conclude(
     task: Task, loop: Loop, recorder: Recorder, stop: StopRequest, engine: contextlib.AbstractContextManager[Session]
 ) -> dict[str, Any]:
-    """What run.json is to say of a Loop that is done. The engine is entered only to score a test split."""
+    """What run.json is to say of a Loop that is done. The engine is entered only to calibrate or test."""
     settings, progress = loop.settings, loop.progress
     recorder.flush()
     if loop.failure:
@@ -96,15 +97,22 @@ def conclude(
         )
     if progress.best is None:
         log.warning("%s was never finite, so there is no best checkpoint; use the last.", settings.monitor)
-    if "test" in settings.scored_splits:
+    fitted = {}
+    if "test" in settings.scored_splits or needs_calibration(task):
         with engine as session:
-            path = recorder.checkpoints.best if progress.best else recorder.checkpoints.last
-            session.load(stored_state(task, read_checkpoint(path, lazy=True)))
+
+            def load(which: str) -> None:
+                session.load(stored_state(task, read_checkpoint(getattr(recorder.checkpoints, which), lazy=True)))
+
             try:
-                loop.log("test", task.evaluate(session, "test", loop))
+                fitted = calibrate(task, session, loop, load)
+                if "test" in settings.scored_splits:
+                    load("best" if progress.best else "last")
+                    calibration = fitted.get(str(progress.best["step"] if progress.best else progress.step), {})
+                    loop.log("test", evaluate_calibrated(task, session, "test", calibration, loop))
             except ScoringInterrupted:
                 return {"status": "interrupted", "signal": stop.number}
-    return {"status": "completed", **progress_facts(vars(progress))}
+    return {"status": "completed", **progress_facts(vars(progress)), **({"calibration": fitted} if fitted else {})}
 
 
 def _train(
