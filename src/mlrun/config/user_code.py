@@ -179,7 +179,8 @@ def check_call(keys: Mapping[str, Any], key: str, takes: int = 0) -> list[str]:
             raise SettingError(f"{key}.{name}", f"is not an argument of {keys['_target_']}. {hint}")
     unfilled = named[len(keys.get("_args_", ())) :]
     missing = [each.name for each in unfilled if each.default is each.empty and each.name not in given]
-    passed = [name for name in missing if name != "sample_weight" or not key.startswith("metrics")]
+    optional = "sample_weight" if key.startswith("metrics") else "step" if key == "loss" else None
+    passed = [name for name in missing if name != optional]
     if missing and not keys.get("_partial_") and not (len(passed) == takes and inspect.isfunction(function)):
         raise SettingError(
             f"{key}.{missing[0]}",
