@@ -4,16 +4,13 @@ import shlex
 import signal
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 
 from mlrun.cli.terminal import messages, number, print_json, say, say_facts, say_left_running, short_path
 from mlrun.launchers.submissions import read_submission
 from mlrun.runs.run import Run, summary
-
-if TYPE_CHECKING:
-    from mlrun.tasks.saved_run import SavedRun
 
 
 def follow_job(run: Run, detach: bool) -> Run:
@@ -65,14 +62,12 @@ def scores(run: Run) -> dict[str, str]:
         lines["baseline"] = f"{line}  (always {baseline['answer']})"
     lines["test"] = _listed(run.metrics, "test/")
     if run.best and (positive := run.record.positive):
-        lines["f1"] = f"is of the class {positive}; data.positive chooses another"
+        about = [name for name in ("f1", "precision", "recall", "average_precision") if split + name in run.metrics]
+        others = f", like {', '.join(about[1:])}" if about[1:] else ""
+        lines[about[0] if about else "f1"] = f"is of the class {positive}{others}; data.positive chooses another"
     return {name: line for name, line in lines.items() if line}
 
 
 def _listed(metrics: Mapping[str, Any], split: str) -> str:
     shown = [name for name in metrics if name.startswith(split) and not name.endswith(("/lr", "/grad_norm"))]
     return "  ".join(f"{name} {number(metrics[name])}" for name in sorted(shown, key=lambda name: "loss" not in name))
-
-
-def describe_weights(saved: "SavedRun") -> str:
-    return f"{saved.run.id} at step {saved.checkpoint.step:,} ({saved.which})"
