@@ -61,6 +61,7 @@ def _facts(run: Run) -> dict[str, Any]:
         "versions": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
         "commit": record.git
         and record.git["commit"][:12] + (" with uncommitted changes" if record.git["dirty"] else ""),
+        "fork of": (origin := record.forked_from) and f"{origin['run']} at step {origin['step']:,}",
         "changes": "; ".join(f"{each['key']}={each['new']} after step {each['step']}" for each in record.changes),
         "best used": " ".join(f"{key}={as_text(value)}" for key, value in _settings_at_best(run).items()),
         "notes": "\n".join(record.notes),
