@@ -69,9 +69,9 @@ def test_a_pages_commands_work_in_order(project, page, shorten):
     if page == "checks.md":
         _, fused, plain = (line.split() for line in printed[-1].splitlines())
         assert fused[-2:] == plain[-2:]
-    if page == "results.md":
-        (example,) = blocks(page, "python")
-        exec(f"import mlrun\n{example}", {})
+    if page == "predictions.md":
+        for example in blocks(page, "python"):
+            exec(f"import mlrun\n{example}", {})
 
 
 @pytest.mark.parametrize("page", PAGES)
