@@ -58,6 +58,9 @@ class TorchPredictor(Predictor):
             outputs, dtype = self._module.run("predict", batch, {}), self._module.dtype
         return {name: to_numpy(each.to(dtype) if each.is_floating_point() else each) for name, each in outputs.items()}
 
+    def module(self) -> torch.nn.Module:
+        return self._module.module
+
     def to_onnx(self) -> Any:
         self._module.place(torch.device("cpu"))
         x, rows = self.random_inputs(_EXPORTED_ROWS), torch.export.Dim("batch")
