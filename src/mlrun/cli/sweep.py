@@ -18,8 +18,11 @@ def sweep(
     """Train many runs, and rank them.
 
     For example: `mlrun sweep conf=digits_mlp optimizer.lr=1e-3,1e-2 seed=0,1,2`
+
+    Or any script: `mlrun sweep lr=1e-3,1e-2 seed=0,1,2 -- python train.py --lr {lr} --seed {seed}`
     """
     from mlrun.cli.views.sweep_progress import SweepDisplay
+    from mlrun.config.other_projects import suggesting_a_command
     from mlrun.sweep import driver
     from mlrun.sweep.planning import make_plan
 
@@ -27,7 +30,9 @@ def sweep(
         if not settings:
             raise InputError("Say what to sweep, as in `mlrun sweep conf=digits_mlp optimizer.lr=1e-3,1e-2`.")
         with stdout_to_stderr():
-            plan, first = make_plan(*split_conf(settings))
+            conf, overrides = split_conf(settings)
+            with suggesting_a_command("sweep", conf, overrides):
+                plan, first = make_plan(conf, overrides)
             if dry_run:
                 driver.check_first_trial(plan, first)
             else:

@@ -19,6 +19,8 @@ def train(
     """Train one run.
 
     For example: `mlrun train conf=digits_mlp optimizer.lr=1e-3 trainer.epochs=5`
+
+    Or any script: `mlrun train lr=1e-3 -- python train.py --lr {lr} --out {run_dir}`
     """
     if multirun:
         from mlrun.cli.sweep import sweep
@@ -26,6 +28,7 @@ def train(
         sweep(settings, dry_run, detach, as_json)
         return
     from mlrun.cli.views.progress import Display
+    from mlrun.config.other_projects import suggesting_a_command
     from mlrun.config.schema import load_config
     from mlrun.config.search import SearchPath
     from mlrun.config.user_code import roots_for
@@ -35,16 +38,22 @@ def train(
     with reporting(as_json), stdout_to_stderr():
         if not settings:
             shipped = ", ".join(SearchPath().options("experiment"))
-            raise InputError(f"Say what to train: conf=FILE, {TABLE_SETTINGS}, or conf=NAME for one of {shipped}.")
-        checked, folder = load_config(*split_conf(settings))
-        checked = single.for_one_run(checked, settings)
-        if dry_run:
-            report = start.dry_run(checked, roots_for(folder), Display())
-        else:
-            run = single.start(checked, roots_for(folder), detach, Display(), partial(follow_job, detach=detach))
+            raise InputError(
+                f"Say what to train: conf=FILE, {TABLE_SETTINGS}, -- python SCRIPT, or conf=NAME for one of {shipped}."
+            )
+        conf, overrides = split_conf(settings)
+        with suggesting_a_command("train", conf, overrides):
+            checked, folder = load_config(conf, overrides)
+            checked = single.for_one_run(checked, overrides)
+            if dry_run:
+                report = start.dry_run(checked, roots_for(folder), Display())
+            else:
+                run = single.start(checked, roots_for(folder), detach, Display(), partial(follow_job, detach=detach))
     if not dry_run:
         finish_run(run, as_json)
         return
-    say(f"The dry run passed: the first step's loss is {number(report['metrics']['train/loss'])}. Nothing was written.")
+    metrics = report["metrics"]
+    found = f"the first step's loss is {number(metrics['train/loss'])}" if metrics else "the command can be started"
+    say(f"The dry run passed: {found}. Nothing was written.")
     if as_json:
         print_json(report)

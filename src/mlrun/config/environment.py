@@ -21,7 +21,7 @@ from mlrun.settings import Origins, SettingError, join_key, origin_of
 log = logging.getLogger(__name__)
 
 _PASSED_ON = re.compile(
-    r"(vars|sweep\.(params|cases)|engine\.(trainer_args|callbacks))\..*"
+    r"(vars|sweep\.(params|cases)|engine\.(trainer_args|callbacks))\..*|command\.(run|resume|args).*"
     r"|data\.(\w*path|root|mirror)|engine\.(python|sdk)|trackers\.(project|entity|group|repo|experiment)"
 )
 _NAMES_CODE = re.compile(r"(?!vars\.).*\._target_|metrics(\.\d+)?\.name")

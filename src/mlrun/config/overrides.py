@@ -2,11 +2,14 @@
 
 import itertools
 import math
+import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from mlrun.config.files import MAX_DEPTH
+from mlrun.config.interpolation import escape
 from mlrun.errors import InputError
 from mlrun.redaction import redact_secrets
 from mlrun.settings import Origin
@@ -21,6 +24,19 @@ class Override:
     origin: Origin
     remove: bool = False
     typed: str = ""  # the whole argument, if it came from a command line
+
+
+def parse_overrides(arguments: Sequence[str | Override]) -> list[Override]:
+    """What follows `--` is `command.run`, word for word."""
+    settings = list(itertools.takewhile(lambda each: each != "--", arguments))
+    overrides = [parse_override(each) if isinstance(each, str) else each for each in settings]
+    if len(settings) == len(arguments):
+        return overrides
+    words = [redact_secrets(escape(str(each))) for each in arguments[len(settings) + 1 :]]
+    if not words:
+        raise InputError("Nothing follows --. Put the command there, as in: -- python train.py --lr {lr}")
+    is_quoted = len(words) == 1 and " " in words[0] and not os.path.exists(words[0])
+    return [*overrides, Override("command.run", words[0] if is_quoted else words, Origin())]
 
 
 def parse_override(argument: str) -> Override:

@@ -1,6 +1,7 @@
 """Where config files are looked for: beside the user's file, then among the shipped ones."""
 
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +49,12 @@ class SearchPath:
 def find_config(conf: str) -> Path:
     """A file, a run folder, a file without its suffix, or a shipped experiment."""
     given = conf if os.path.lexists(conf) else os.path.expanduser(conf)
+    if given.endswith((".py", ".sh")):
+        program = "python" if given.endswith(".py") else "sh"
+        raise InputError(
+            f"conf: {conf} is a script, not a config. To run it as it is, put its command after --, as in:\n"
+            f"  mlrun train lr=1e-3 -- {program} {shlex.quote(conf)} --lr {{lr}}"
+        )
     for candidate in (given, *(given + suffix for suffix in _SUFFIXES)):
         if os.path.isfile(candidate):
             return Path(candidate)

@@ -53,7 +53,8 @@ def _changed_files(folder: Path, code: Mapping[str, Any]) -> list[str]:
 @contextlib.contextmanager
 def importing_from(roots: Sequence[Path]) -> Iterator[None]:
     """Puts `roots` on the import path, and unloads their modules afterwards: the next run's may have the same names."""
-    loaded, no_bytecode = set(sys.modules), sys.dont_write_bytecode
+    loaded, no_bytecode, arguments = set(sys.modules), sys.dont_write_bytecode, sys.argv
+    sys.argv = arguments[:1] if roots else arguments  # a module may call parse_args() as it is imported
     sys.path[:0] = map(str, roots)
     sys.dont_write_bytecode = no_bytecode or bool(roots)
     importlib.invalidate_caches()
@@ -65,7 +66,7 @@ def importing_from(roots: Sequence[Path]) -> Iterator[None]:
         packages = {name.partition(".")[0] for name in _user_modules(roots)} - loaded
         for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
             del sys.modules[name]
-        sys.dont_write_bytecode = no_bytecode
+        sys.dont_write_bytecode, sys.argv = no_bytecode, arguments
         for root in roots:
             with contextlib.suppress(ValueError):
                 sys.path.remove(str(root))
@@ -151,7 +152,9 @@ def locate(name: str, key: str) -> Any:
             found = importlib.import_module(path)
         except (Exception, SystemExit) as error:
             if not isinstance(error, ModuleNotFoundError) or error.name != path:
-                raise InputError(f"{key}: importing {path} failed: {explain(error)}") from error
+                as_script = f"\nIf it is a script, run it as one: mlrun train -- python {path.replace('.', '/')}.py"
+                hint = as_script if isinstance(error, SystemExit) else ""
+                raise InputError(f"{key}: importing {path} failed: {explain(error)}{hint}") from error
             if found is None:
                 raise SettingError(key, f"names '{part}', but no {part}.py is beside the config or here.") from None
             names = [each for each, value in vars(found).items() if callable(value) and not each.startswith("_")]

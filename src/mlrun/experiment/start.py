@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from mlrun.data.holdout import RowSettings
 from mlrun.errors import InputError, users_code
 from mlrun.experiment.data_facts import data_facts
 from mlrun.experiment.execute import Observer, execute
+from mlrun.experiment.external import begin_external, dry_run_external
 from mlrun.experiment.ranks import on_every_rank, require_launcher
 from mlrun.experiment.resume import continue_run, launch_facts, saved_config
 from mlrun.experiment.signals import catching_signals
@@ -24,7 +25,7 @@ from mlrun.runs.provenance import git_state
 from mlrun.runs.record import code_record
 from mlrun.runs.run import Run, read_or_unstarted, read_run
 from mlrun.runs.writer import RunWriter, new_id, require_vacant
-from mlrun.tasks.assemble import assemble
+from mlrun.tasks.assemble import assemble, external_task
 from mlrun.tasks.init_from import weights_checksum
 from mlrun.tasks.task import Task
 from mlrun.training.loop import NullLogger
@@ -41,8 +42,15 @@ def _start_run(config: Config, roots: Sequence[Path], observer: Observer) -> Run
     if os.path.exists(folder / "run.json"):
         return continue_run(folder, _under_stored_rules(config, folder), observer)
     require_vacant(folder, "run")
+    return begin(config, folder, roots, observer, lambda: assemble(config, folder))
+
+
+def begin(config: Config, folder: Path, roots: Sequence[Path], observer: Observer, build: Callable[[], Task]) -> Run:
+    """Trains in a new folder. `build` assembles the Task, once the user's code can be imported."""
+    if external := external_task(config):
+        return begin_external(external, folder, roots, observer)
     with importing_from(roots if config.uses_user_code else []):
-        return begin_run(assemble(config, folder), folder, roots, observer)
+        return begin_run(build(), folder, roots, observer)
 
 
 def _under_stored_rules(config: Config, folder: Path) -> Config:
@@ -94,6 +102,8 @@ def _notes_at_submission(folder: Path) -> list[str]:
 
 def dry_run(config: Config, roots: Sequence[Path], observer: Observer) -> dict[str, Any]:
     """Assembles the experiment, then takes one step and validates briefly."""
+    if external := external_task(config):
+        return dry_run_external(external, observer)
     with importing_from(roots if config.uses_user_code else []), tempfile.TemporaryDirectory() as scratch:
         task = assemble(config, Path(scratch))
         observer.announce(task.describe())

@@ -41,7 +41,12 @@ class JobObserver(Observer):
         yield lambda record: self.on_record(loop, record)
 
     def on_record(self, loop: Loop, record: Record) -> None:
-        if self._verbose and (record["split"] != "train" or record["step"] % loop.steps_per_epoch == 0):
+        # A run of unknown length is a command's, which prints its own progress.
+        if (
+            self._verbose
+            and loop.total_steps
+            and (record["split"] != "train" or record["step"] % loop.steps_per_epoch == 0)
+        ):
             names = [name for name in record if name not in ("step", "epoch", "split", "time") and "/" not in name]
             scores = "  ".join(f"{record['split']}/{name} {record[name]:.4g}" for name in names)
             print(f"epoch {record['epoch']}  step {record['step']:,}  {scores}", flush=True)

@@ -5,8 +5,8 @@ Each is an empty file, and whoever removes that file has the trial.
 
 from pathlib import Path
 
-from mlrun.launchers.submissions import JOBS
 from mlrun.launchers.submitting import set_queued
+from mlrun.runs.writer import JOBS
 
 
 class Backlog:

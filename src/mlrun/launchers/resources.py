@@ -5,6 +5,7 @@ from typing import Any
 
 from mlrun.config.schema import AutoEngine, Config
 from mlrun.launchers.job import Resources
+from mlrun.tasks.assemble import external_task
 from mlrun.tasks.kinds import Kind
 
 
@@ -25,6 +26,9 @@ def with_threads(config: Config, threads: int) -> Config:
 
 def resources_of(config: Config, kind: Kind | None) -> Resources:
     """With an unknown `kind`, `engine: auto` may turn out to be torch."""
+    if task := external_task(config):
+        gpus = task.gpus or getattr(config.launcher, "gpus_per_node", None) or 1
+        return Resources(gpu=task.gpus != 0, gpus_each=gpus, external=True, exclusive=task.is_exclusive)
     keys = engine_keys(config)
     default = kind.default_engine if kind else "torch"
     engine = default if keys["name"] == "auto" else keys["name"]
@@ -39,6 +43,8 @@ def resources_of(config: Config, kind: Kind | None) -> Resources:
 
 def record_names(config: Config) -> dict[str, str]:
     """The engine, model and data, as run.json names them before any Task is built."""
+    if task := external_task(config):
+        return {key: task.facts()[key] for key in ("engine", "model")}
     tree = config.tree()
     names = {key: str(tree[key].get("_target_") or tree[key]["name"]) for key in ("model", "data") if tree[key]}
     return {"engine": engine_keys(config)["name"], **names}

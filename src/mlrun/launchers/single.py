@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
+from mlrun.config.overrides import parse_overrides
 from mlrun.config.schema import Config, Target, load_config
 from mlrun.errors import InputError
 from mlrun.experiment.changes import allowed_changes
@@ -65,7 +66,7 @@ class RunJob(Job):
 
 def for_one_run(config: Config, overrides: Sequence[str]) -> Config:
     """Refuses what was typed for a sweep, and drops what the file has for one."""
-    for key in (each.lstrip("+").partition("=")[0] for each in overrides):
+    for key in (each.key for each in parse_overrides(overrides)):
         if key.partition(".")[0] == "sweep" or key in ("launcher.workers", "launcher.max_parallel"):
             raise InputError(f"{key} does nothing for one run. Remove it, or use `mlrun sweep`.")
     if config.sweep.params or config.sweep.cases:
@@ -122,8 +123,9 @@ def _submit_new(config: Config, roots: Sequence[Path]) -> Run:
         with Preflight(roots) as checks:
             checks.check(config)
             launcher.check(resources_of(config, kind_of(config)), folder)
+            code = checks.code()
             if launcher.code_globs is not None:
-                files = snapshot(checks.code(), launcher.code_globs, folder.parent)
+                files = snapshot(code, launcher.code_globs, folder.parent)
         if weights := checks.weights.get(config.trainer.init_from or ""):
             config = config.with_trainer(init_from=weights)
         shutil.rmtree(home, ignore_errors=True)

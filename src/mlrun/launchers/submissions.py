@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlrun.files import read_regular, write_json
+from mlrun.runs.writer import JOBS
 
-JOBS = ".slurm"  # beside the runs, for every launcher: the name is part of the stored format
 JOB_ID = re.compile(r"[A-Za-z0-9][\w.:@-]*")
 
 

@@ -23,6 +23,7 @@ from mlrun.runs.record import HEARTBEAT_SECONDS, LOST_AFTER_SECONDS, RunRecord, 
 from mlrun.runs.run import Run
 from mlrun.runs.takeover import take_lock
 
+JOBS = ".slurm"  # beside the runs, for every launcher: the name is part of the stored format
 _STOP = ".stop"
 
 
@@ -41,10 +42,20 @@ def require_vacant(folder: Path, kind: str) -> None:
         raise InputError(f"run_id: {folder} already exists and is no {kind}. Choose another run_id.")
 
 
-def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+def write_files(folder: Path, files: Mapping[str, bytes | Path]) -> None:
+    """A file that is given by its path is one that never changes, so it is shared where the file system can."""
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / name, content)
+        if isinstance(content, Path):
+            with contextlib.suppress(OSError):
+                os.link(content, folder / name)
+                continue
+        write_atomically(folder / name, content.read_bytes() if isinstance(content, Path) else content)
+
+
+def is_code_copy(folder: Path) -> bool:
+    """Whether it is the code that a run, a sweep or a job has kept."""
+    return folder.name == "code" and (folder.with_name("run.json").is_file() or folder.parent.parent.name == JOBS)
 
 
 def ask_to_stop(run: Run) -> None:
@@ -61,7 +72,7 @@ class RunWriter:
         self._write_at = math.inf  # when run.json is next due, by the monotonic clock
 
     @classmethod
-    def create(cls, folder: Path, named: bool, facts: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
+    def create(cls, folder: Path, named: bool, facts: Mapping[str, Any], files: Mapping[str, bytes | Path]) -> Self:
         """The folder appears whole and already locked, or not at all. Unless `named`, it may get another id."""
         parent = folder.parent
         staging = parent / f".{secrets.token_hex(8)}{PARTIAL}"

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import shlex
 from collections.abc import Sequence
@@ -84,13 +85,16 @@ def _with_values(plan: Plan, override: Override) -> Plan:
     axes = plan.repeated if is_repeated else plan.axes
     place = next(place for place, axis in enumerate(axes) if axis.key == key)
     old = _values(axes[place])
+    texts = dict(zip(map(repr, space.values), space.texts or [override.origin.text], strict=False))
     new = [value for value in _values(space) if not any(_same(value, each) for each in old)]
     if key == "seed" and (taken := [seed for seed in new if seed in plan.fresh_seeds]):
         raise SettingError(key, f"has {taken[0]}, which sweep.confirm keeps for itself. Choose other seeds.")
     if not new:
         log.info("The sweep has those values of %s already.", key)
         return plan
-    longer = [*axes[:place], dataclasses.replace(axes[place], kind="choice", values=[*old, *new]), *axes[place + 1 :]]
+    written = [*(axes[place].texts or [None] * len(old)), *(texts.get(repr(value)) for value in new)]
+    longer = list(axes)
+    longer[place] = dataclasses.replace(axes[place], kind="choice", values=[*old, *new], texts=written)
     if is_repeated:
         require_size(plan.points, plan.axes, longer)
         return _with_missing_trials(dataclasses.replace(plan, repeated=longer))
@@ -147,7 +151,8 @@ def _picks_new_files(plan: Plan) -> bool:
 def _first_arguments(plan: Plan, folder: Path) -> tuple[str | None, list[Override]]:
     """The config and the unswept overrides of the sweep's command, if they still give what the plan has kept."""
     words = shlex.split(read_record(folder).command)[2:]
-    conf = next((word.removeprefix("conf=") for word in words if word.startswith("conf=")), None)
+    settings = itertools.takewhile(lambda word: word != "--", words)
+    conf = next((word.removeprefix("conf=") for word in settings if word.startswith("conf=")), None)
     with contextlib.suppress(InputError):
         search = search_beside(find_config(conf) if conf else None)
         fixed = read_arguments([word for word in words if word != f"conf={conf}"], search)[1]

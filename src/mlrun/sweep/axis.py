@@ -2,11 +2,12 @@
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
+from pathlib import Path
 from typing import Any, Literal
 
-from mlrun.settings import conforms
+from mlrun.settings import Origin, conforms
 
 Position = int | float
 CASES = "sweep.cases"
@@ -20,6 +21,7 @@ class Axis:
     log: bool = False
     place: str = ""  # where it was written
     folder: str = ""  # where its relative paths start
+    texts: list[str | None] = field(default_factory=list)  # the choices as they were written, where that is known
 
     @property
     def count(self) -> int | None:
@@ -58,6 +60,10 @@ class Axis:
             exact = Decimal(repr(start)) + position * Decimal(repr(step))
             return start + position * step if self.is_whole else float(exact)
         return self.values[position] if self.kind == "choice" else position
+
+    def origin(self, position: Position) -> Origin:
+        is_flag = position in range(len(self.texts)) and isinstance(self.value(position), bool)
+        return Origin(self.place, Path(self.folder), self.texts[int(position)] if is_flag else None)
 
     def settings(self, position: Position) -> dict[str, Any]:
         return self.value(position) if self.key == CASES else {self.key: self.value(position)}

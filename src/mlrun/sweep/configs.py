@@ -11,14 +11,14 @@ from mlrun.config.schema import Config, check_config
 from mlrun.launchers import Launcher
 from mlrun.launchers.local import Local
 from mlrun.launchers.resources import with_threads
-from mlrun.settings import Origin, absolute_path, build, origin_of
+from mlrun.settings import absolute_path, build, origin_of
 from mlrun.sweep.plan import Plan, Point, trial_name
 
 
 def overrides_at(plan: Plan, point: Point, number: int) -> tuple[list[Override], list[Override]]:
     """Those that choose config files, and the others."""
     overrides = [
-        Override(key, value, Origin(axis.place, Path(axis.folder)))
+        Override(key, value, axis.origin(position))
         for axis, position in plan.placed(point, number)
         for key, value in axis.settings(position).items()
     ]

@@ -66,7 +66,9 @@ class Ending(NamedTuple):
 
 def check_first_trial(plan: Plan, first: Config) -> None:
     """Assembles the first trial, where that runs none of the user's code and takes no device."""
-    if not plan.has_queue and not first.uses_user_code and engine_keys(first)["name"] in ("auto", "numpy"):
+    if plan.has_queue or plan.layout.external:
+        return
+    if not first.uses_user_code and engine_keys(first)["name"] in ("auto", "numpy"):
         with quietly():
             monitor = assemble(first, Path(first.runs_dir)).loop_settings.monitor
         if plan.search["pruner"] and not monitor:

@@ -12,7 +12,7 @@ from typing import Any
 
 from mlrun.config.compose import Composition, compose, picks_a_file, search_beside
 from mlrun.config.launching import MAX_TRIALS, SweepSettings
-from mlrun.config.overrides import Override, parse_override
+from mlrun.config.overrides import Override, parse_overrides
 from mlrun.config.schema import Config
 from mlrun.config.search import SearchPath, find_config
 from mlrun.config.user_code import roots_for
@@ -92,7 +92,7 @@ def _refuse_unused(settings: SweepSettings, sampler: str, pruner: str | None) ->
 def read_arguments(arguments: Sequence[str], search: SearchPath) -> tuple[list[Axis], list[Override]]:
     axes: dict[str, Axis] = {}
     fixed: list[Override] = []
-    for override in map(parse_override, arguments):
+    for override in parse_overrides(arguments):
         key = override.key.removeprefix("sweep.params.")
         axis = None if override.remove else read_space(key, override.origin.text, Origin(), search)
         if key in axes or (axis and any(each.key == key for each in fixed)):
@@ -119,6 +119,9 @@ def _all_axes(settings: SweepSettings, base: Composition, typed: list[Axis], fix
         else:
             axis = read_space(key, space, origin, base.search) or read_space(key, [space], origin, base.search)
             assert axis
+            if isinstance(space, list):
+                texts = [origin_of(f"sweep.params.{key}.{n}", base.origins).text for n in range(len(space))]
+                axis = dataclasses.replace(axis, texts=texts)
             axes[key] = axis
     axes |= {axis.key: axis for axis in typed}
     keys = [key for axis in axes.values() for key in axis.keys]
@@ -192,8 +195,9 @@ def with_checked_trials(plan: Plan, conf: str | None, fixed: list[Override], che
         unlike |= {_scoring(config): config for config in corner_configs(plan)}
     if first.launcher.has_queue and len({(each.devices, each.nodes) for each in needs}) > 1:
         raise InputError("Queued trials all need the same engine.devices and num_nodes. Start a sweep for each.")
+    layout = Resources(*map(max, zip(*map(dataclasses.astuple, needs), strict=True)))
     # A program has no rows to memorise: its loss is the cost of fresh rollouts.
-    needs_validation = size_of(plan.axes) > 1 and has_rows(first)
+    needs_validation = size_of(plan.axes) > 1 and (has_rows(first) or layout.external)
     unvalidated = any(isinstance(each.data, DataSettings) and each.data.val_fraction == 0 for each in unlike.values())
     if needs_validation and unvalidated and not first.trainer.monitor:
         raise no_validation()
@@ -201,7 +205,7 @@ def with_checked_trials(plan: Plan, conf: str | None, fixed: list[Override], che
         first = first.with_trainer(monitor=monitor)
     if plan.search["pruner"] and (first.trainer.monitor or "").startswith("train/"):
         raise SettingError("sweep.pruner", "compares validation values, but trainer.monitor is a training one.")
-    layout = Resources(*map(max, zip(*map(dataclasses.astuple, needs), strict=True)))
+    plan = dataclasses.replace(plan, stack=plan.stack and not layout.external)
     found = {"launcher": first.tree()["launcher"], "layout": layout, "weights": checks.weights, "code": checks.code()}
     return dataclasses.replace(plan, **found, monitor=monitor, needs_validation=needs_validation), first
 

@@ -63,7 +63,7 @@ def _read(key: str, space: Any, origin: Origin, search: SearchPath) -> Axis | No
         raise ValueError("has an empty value. Leave no space after a comma, and no comma at the end.")
     if any(_FUNCTION.match(item) for item in items):
         raise ValueError(f"has a space inside a list of choices. {_EXAMPLES}")
-    return Axis(key, "choice", [parse_override(f"key={item}").value for item in items])
+    return Axis(key, "choice", [parse_override(f"key={item}").value for item in items], texts=[*items])
 
 
 def _split(text: str) -> list[str]:

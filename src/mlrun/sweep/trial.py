@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mlrun.config.schema import Config
-from mlrun.config.user_code import importing_from, roots_on_resume
+from mlrun.config.user_code import roots_on_resume
 from mlrun.errors import InputError, RunError
 from mlrun.experiment.execute import Listener
 from mlrun.experiment.ranks import on_every_rank
 from mlrun.experiment.resume import continue_run
 from mlrun.experiment.signals import StopRequest
-from mlrun.experiment.start import begin_run
+from mlrun.experiment.start import begin
 from mlrun.launchers.attempt import JobObserver, attempt
 from mlrun.runs.metric_log import Record, read_records
 from mlrun.runs.record import FINISHED
@@ -67,14 +67,12 @@ class Trials:
             if (folder / "run.json").exists():  # under its own config, which keeps the thread count that it had
                 return observer.finish(continue_run(folder, self.moved_config(number), observer))
             config = self.config(number, threads)
-            return observer.finish(on_every_rank(lambda: config, lambda: begin(config, observer)))
+            return observer.finish(on_every_rank(lambda: config, lambda: begin_trial(config, observer)))
 
-        def begin(config: Config, observer: TrialObserver) -> Run:
+        def begin_trial(config: Config, observer: TrialObserver) -> Run:
             if not is_vacant(folder):
                 raise InputError(f"{folder} has lost its run.json. Restore it, or remove the folder to train it again.")
-            roots = self.roots
-            with importing_from(roots if config.uses_user_code else []):
-                return begin_run(self.assemble(number, config), folder, roots, observer)
+            return begin(config, folder, self.roots, observer, lambda: self.assemble(number, config))
 
         return attempt(folder, train, stop)
 
@@ -105,7 +103,7 @@ class Trials:
     @property
     def roots(self) -> list[Path]:
         copy = self.state.folder / "code"
-        if self._plan.has_queue and copy.is_dir():
+        if (self._plan.has_queue or self._plan.layout.external) and copy.is_dir():
             return [copy]
         return roots_on_resume(self.state.folder, self._plan.code, current=False)
 

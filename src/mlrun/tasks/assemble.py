@@ -8,18 +8,27 @@ from mlrun.config.user_code import locate
 from mlrun.settings import SettingError
 from mlrun.tasks.building import build_model
 from mlrun.tasks.detection import is_datamodule, kind_of_class, kind_without_model
+from mlrun.tasks.external import ExternalTask
 from mlrun.tasks.kinds import Kind
 from mlrun.tasks.loading import TaskParts, waits_for
 from mlrun.tasks.shared import Shared
-from mlrun.tasks.task import Task
+from mlrun.tasks.task import Task, Unsupported
 
 
 def assemble(config: Config, folder: Path, fresh: bool = True, shared: Shared | None = None) -> Task:
     """`folder` is where the run will be. A run that is not `fresh` has a checkpoint, so it needs no `init_from`."""
+    if external_task(config):
+        raise Unsupported("A command trains by itself, so mlrun sees no model, gradients or weights to work on.")
     for tracker in config.trackers:
         tracker.check()
     parts = TaskParts(config, folder, fresh, shared or Shared())
     return pkgutil.resolve_name(_kind(parts).build)(parts)
+
+
+def external_task(config: Config) -> ExternalTask | None:
+    """The task of a config that trains in a process of its own. Any other is for `assemble`."""
+    kind = kind_without_model(config)
+    return pkgutil.resolve_name(kind.build)(config) if kind and kind.is_external else None
 
 
 def _kind(parts: TaskParts) -> Kind:

@@ -8,12 +8,14 @@ class Kind:
     tier: str  # as it is printed, and recorded in run.json
     # Both are "module:name" and imported on first use, since they may need torch.
     build: str  # a function from TaskParts to the Task
-    predictor: str  # the Predictor class of a stored run
+    predictor: str = ""  # the Predictor class of a stored run
     default_engine: str  # what `engine: auto` stands for
     computes_loss: bool = False  # and its metrics, so the `loss` and `metrics` sections do not apply
     has_loaders: bool = False  # so its data is known only by their lengths, and only by building the Task
     has_rows: bool = True  # False if it makes fresh data at every step, and so has no splits
     takes_any_length: bool = False  # of token sequences, and not only that of its training data
+    # It trains in a process of its own, so `build` takes the Config and gives an ExternalTask.
+    is_external: bool = False
     cannot_predict: str = ""  # why, and what to do instead
 
 
@@ -49,10 +51,18 @@ ROLLOUTS = Kind(
     cannot_predict="trained a stochastic program, which has no inputs to {doing}. `mlrun show` has what it learnt, "
     "`mlrun export --out weights.safetensors` its weights, and mlrun.load(RUN).program runs it.",
 )
+COMMAND = Kind(
+    tier="command",
+    build="mlrun.tasks.command.task:command_task",
+    default_engine="command",
+    computes_loss=True,
+    has_rows=False,
+    is_external=True,
+)
 
 
 def recorded_kind(tier: str, data: str) -> Kind:
     """The kind of a stored run, from the `tier` and `data` of its run.json. Portable for a run that has not begun."""
     if data == "rollouts":
         return ROLLOUTS
-    return next((kind for kind in (TORCH, LIGHTNING) if kind.tier == tier), PORTABLE)
+    return next((kind for kind in (TORCH, LIGHTNING, COMMAND) if kind.tier == tier), PORTABLE)

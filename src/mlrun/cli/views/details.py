@@ -46,14 +46,17 @@ def _facts(run: Run) -> dict[str, Any]:
         status, notes = f"{run.status}, before step 1", "\n".join(record.notes)
         return {"run": short_path(run.dir), "status": status, "error": run.error, "job": job, "notes": notes}
     trace, early = run.dir / "traceback.txt", run.status == "completed" and run.step < (record.total_steps or 0)
+    length, output = f" of {record.total_steps:,}" if record.total_steps else "", run.dir / "output.log"
     return {
         "run": short_path(run.dir),
-        "status": f"{run.status} at step {run.step:,} of {record.total_steps:,}" + (", stopped early" if early else ""),
+        "status": f"{run.status} at step {run.step:,}{length}" + (", stopped early" if early else ""),
         "error": run.error,
         "traceback": run.error and trace.is_file() and short_path(trace),
-        "engine": record.engine_label,
+        "command": record.command,
+        "output": output.is_file() and short_path(output),
+        "engine": record.total_steps and record.engine_label,
         "stack": record.stack and f"trained as one of {len(record.stack):,} stacked trials",
-        "model": f"{record.model} ({record.tier} tier) on {record.data}",
+        "model": record.total_steps and f"{record.model} ({record.tier} tier) on {record.data}",
         "tags": ", ".join(run.tags),
         **scores(run),
         "started": f"{datetime.fromtimestamp(record.created):%Y-%m-%d %H:%M:%S} on {record.host}",
@@ -105,7 +108,7 @@ def _aligned(facts: Mapping[str, Any], wrap: bool = True) -> Text:
     lines = []
     for name, fact in facts.items():
         parts = plain(fact).plain.split("\n") if fact else []
-        if wrap and results.is_terminal and name not in ("run", "traceback"):
+        if wrap and results.is_terminal and name not in ("run", "traceback", "output"):
             width = max(20, results.width - 11)
             parts = [line for part in parts for line in textwrap.wrap(part, width, break_on_hyphens=False)]
         lines += [Text.assemble(plain(f"{'' if n else name:<10} ", "bold"), part) for n, part in enumerate(parts)]
@@ -151,7 +154,8 @@ def follow_run(run: Run) -> Run:
             record = newest_record(run.dir)
             values = [f"{record.get('split')}/{name} {number(record[name])}" for name in list(record)[4:8]]
             total = run.record.total_steps or 0
-            status = f"{run.status}  step {record.get('step', 0):,} of {total:,}" if total else run.status
+            status = f"{run.status}  step {record.get('step', 0):,}" if total or record else run.status
+            status += f" of {total:,}" if total else ""
             line = "  ".join([status, *values])
             if line != last and time.monotonic() >= due:
                 last, began = line, time.monotonic()

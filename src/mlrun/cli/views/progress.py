@@ -44,6 +44,9 @@ class Display(Observer):
 
     @contextlib.contextmanager
     def watching(self, loop: Loop) -> Iterator[Listener]:
+        if not loop.total_steps:  # a command, which prints its own progress
+            yield lambda record: None
+            return
         period = loop.settings.trainer.validation_period(loop.steps_per_epoch)
         validates = "val" in loop.settings.scored_splits
         spoke, table = time.monotonic(), _Table(loop)

@@ -55,7 +55,8 @@ class SlurmJob:
         return DelayedSubmission(self)
 
     def _requeue(self, run: Run, received: int | None, requeues: int) -> None:
-        print(f"Saved at step {run.step:,} on signal {received}.", flush=True)
+        verb = "Stopped" if run.record.total_steps == 0 else "Saved"  # what a command saves is its own affair
+        print(f"{verb} at step {run.step:,} on signal {received}.", flush=True)
         job = commands.own_job()
         if is_cancelled(run.dir) or received == signal.SIGINT or not commands.is_running(job):
             return

@@ -41,8 +41,9 @@ class Slurm(SlurmSettings, Launcher):
             raise InputError(f"Slurm cannot log to {folder}, which has a %, a backslash or a line break. Set runs_dir.")
         if self.nodes not in (None, resources.nodes):
             raise SettingError("launcher.nodes", f"is {self.nodes}, so set engine.num_nodes={self.nodes} too.")
-        if (self.gpus_per_node or 0) > resources.devices:
-            problem = f"would leave GPUs idle. Lower it, or set engine.devices={self.gpus_per_node}."
+        if (self.gpus_per_node or 0) > resources.devices * resources.gpus_each:
+            key = "command.gpus" if resources.external else "engine.devices"
+            problem = f"would leave GPUs idle. Lower it, or set {key}={self.gpus_per_node}."
             raise SettingError("launcher.gpus_per_node", problem)
         if self.gpus_per_node and not resources.gpu:
             raise SettingError("launcher.gpus_per_node", "asks for GPUs that this engine cannot use. Set engine=torch.")

@@ -35,14 +35,17 @@ def find_gpus() -> list[str]:
 def divide(plan: Plan, trials: int, cores: int, gpus: list[str]) -> list[Share]:
     """A share for each worker."""
     devices, threads = plan.layout.devices, plan.layout.threads
-    fitting = len(gpus) // devices if gpus else cores // (devices * (threads or 1))
-    workers = max(1, min(plan.launcher["workers"] or fitting, trials))
+    each = devices * plan.layout.gpus_each
+    fitting = len(gpus) // each if gpus else cores // (devices * (threads or 1))
+    workers = max(1, min(plan.launcher["workers"] or (1 if plan.layout.exclusive else fitting), trials))
+    if workers > 1 and plan.layout.exclusive:
+        log.warning("Trials that run at once write the same command.outputs, so one may keep another's files.")
     if not threads:
         limit = os.environ.get("OMP_NUM_THREADS", "")
         threads = max(1, min(cores // (workers * devices), int(limit) if limit.isdecimal() else cores))
     if workers > 1 and workers * devices * threads > cores:
         log.warning("%d threads will share %d cores. Lower launcher.workers.", workers * devices * threads, cores)
-    places = [range(worker * devices, worker * devices + min(devices, len(gpus))) for worker in range(workers)]
+    places = [range(worker * each, worker * each + min(each, len(gpus))) for worker in range(workers)]
     return [Share(threads, tuple(gpus[place % len(gpus)] for place in own)) for own in places]
 
 

@@ -1,0 +1,137 @@
+"""A script and all that it starts, as one process group that cannot outlive this process."""
+
+import contextlib
+import os
+import selectors
+import shutil
+import signal
+import subprocess
+import termios
+import time
+import tty
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+# It leads the group, and waits on a pipe that closes when this process dies, however that happens. The TERM is for
+# launchers such as torchrun, whose workers are in groups of their own.
+_WATCHDOG = "trap '' HUP INT TERM USR1 USR2; read _; kill -TERM 0; sleep 1; kill -KILL 0"
+_LINGERING_SECONDS = 2  # for what the script has left running, such as a logger's uploader, before it is told to stop
+_READ_BYTES = 2**18
+_ALIVE = 0  # beside the streams 1 and 2: a pipe that every descendant inherits and none writes to
+
+
+class ProcessGroup:
+    def __init__(
+        self, words: Sequence[str], directory: Path, environment: Mapping[str, str], grace: float, lock: IO[bytes]
+    ) -> None:
+        """`grace` is the seconds between a request to stop and SIGKILL. `lock` stays open while the group may live."""
+        self.was_stopped = False  # whether it was told to stop before it ended
+        self._grace, self._selector = grace, selectors.DefaultSelector()
+        self._stop_at = self._kill_at = float("inf")
+        with contextlib.ExitStack() as undo, contextlib.ExitStack() as theirs:
+            undo.callback(self._selector.close)
+            self._watchdog = subprocess.Popen(
+                ["/bin/sh", "-c", _WATCHDOG],
+                stdin=subprocess.PIPE,
+                stdout=lock,
+                stderr=subprocess.DEVNULL,
+                env={"PATH": environment.get("PATH", os.defpath)},
+                process_group=0,
+            )
+            undo.enter_context(self._watchdog)
+            undo.callback(self._signal, signal.SIGKILL)
+            ends = {}
+            for stream, (ours, ends[stream]) in {1: _terminal(), 2: os.pipe(), _ALIVE: os.pipe()}.items():
+                undo.callback(os.close, ours)
+                theirs.callback(os.close, ends[stream])
+                os.set_blocking(ours, False)
+                self._selector.register(ours, selectors.EVENT_READ, stream)
+            self.process = subprocess.Popen(
+                words,
+                stdin=subprocess.DEVNULL,
+                stdout=ends[1],
+                stderr=ends[2],
+                pass_fds=[ends[_ALIVE]],
+                cwd=directory,
+                env=environment,
+                process_group=self._watchdog.pid,
+                preexec_fn=_ignore_warnings_of_slurm if "SLURM_JOB_ID" in environment else None,
+            )
+            self._exits = undo.pop_all()
+
+    @property
+    def is_running(self) -> bool:
+        now, has_exited = time.monotonic(), self.process.poll() is not None
+        if has_exited and not self.was_stopped:
+            self._stop_at = min(self._stop_at, now + _LINGERING_SECONDS)
+        if now >= self._stop_at:
+            self._ask_to_stop(signal.SIGTERM)
+        return now < self._kill_at and (not has_exited or bool(self._selector.get_map()))
+
+    def read(self, seconds: float) -> Iterator[tuple[int, bytes]]:
+        """What comes within that time, by stream."""
+        if not self._selector.get_map():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(seconds)
+            return
+        for key in sorted((key for key, _ in self._selector.select(seconds)), key=lambda key: key.data):
+            chunk, has_ended = _drain(key.fd)
+            if chunk and key.data != _ALIVE:
+                yield key.data, chunk
+            if has_ended:
+                self._selector.unregister(key.fd)
+
+    def stop(self, number: int) -> None:
+        if not self.was_stopped and self.process.poll() is None:
+            self.was_stopped = True
+            self._ask_to_stop(number)
+
+    def close(self) -> None:
+        """Kills whatever is left."""
+        self._exits.close()
+        self.process.kill()  # in case it has left the group
+        self.process.wait()
+
+    def _ask_to_stop(self, number: int) -> None:
+        if self._kill_at == float("inf"):
+            self._kill_at = time.monotonic() + self._grace
+            self._signal(number)
+            self._signal(signal.SIGCONT)
+            with contextlib.suppress(ProcessLookupError):
+                if self.process.poll() is None and os.getpgid(self.process.pid) != self._watchdog.pid:
+                    os.killpg(os.getpgid(self.process.pid), number)  # as `timeout` does, it has made its own group
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._watchdog.pid, number)
+
+
+def _terminal() -> tuple[int, int]:
+    """For stdout, which most programs would hold back in blocks if it were a pipe."""
+    ours, theirs = os.openpty()
+    tty.setraw(theirs)
+    termios.tcsetwinsize(theirs, tuple(reversed(shutil.get_terminal_size((200, 50)))))  # type: ignore[arg-type]
+    return ours, theirs
+
+
+def _drain(descriptor: int) -> tuple[bytes, bool]:
+    """What is waiting, and whether the last writer has gone."""
+    chunk = bytearray()
+    while len(chunk) < _READ_BYTES:
+        try:
+            part = os.read(descriptor, _READ_BYTES)
+        except BlockingIOError:
+            break
+        except OSError:  # which is how a terminal ends
+            part = b""
+        if not part:
+            return bytes(chunk), True
+        chunk += part
+    return bytes(chunk), False
+
+
+def _ignore_warnings_of_slurm() -> None:
+    """Slurm sends these to every process of a job. They would kill a script before it is told to save and stop."""
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
