@@ -7,9 +7,10 @@ if TYPE_CHECKING:
     from mlrun.errors import InputError, MlrunError, RunError
     from mlrun.experiment.api import fork, resume, train
     from mlrun.inference.model import load
+    from mlrun.tasks.command.api import log
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "MlrunError", "RunError", "fork", "load", "resume", "train"]
+__all__ = ["InputError", "MlrunError", "RunError", "fork", "load", "log", "resume", "train"]
 
 _HOMES = {
     "InputError": "mlrun.errors",
@@ -17,6 +18,7 @@ _HOMES = {
     "RunError": "mlrun.errors",
     "fork": "mlrun.experiment.api",
     "load": "mlrun.inference.model",
+    "log": "mlrun.tasks.command.api",
     "resume": "mlrun.experiment.api",
     "train": "mlrun.experiment.api",
 }

@@ -25,16 +25,22 @@ _COMMANDS = {name: panel for panel, names in _PANELS.items() for name in names}
 # Contexts and commands are typed Any below, since they are Click's in some versions of Typer and its own in others.
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
         if not ctx.resilient_parsing and any(each.name == "settings" for each in self.params):
-            self._refuse_settings_as_options(ctx, args)
+            self._refuse_settings_as_options(ctx, args[:end])
+        if self.params[0].name == "settings" and "--" in args:  # Click drops the first, and a command follows it
+            args = [*args[:end], "--", *args[end:]]
         return super().parse_args(ctx, args)
 
     def _refuse_settings_as_options(self, ctx: Any, args: list[str]) -> None:
         known = [name for each in self.get_params(ctx) for name in each.opts if name.startswith("--")]
         for name in (each.partition("=")[0] for each in args):
-            if name.startswith("--") and name != "--" and not difflib.get_close_matches(name, known, cutoff=0.75):
+            if name.startswith("--") and not difflib.get_close_matches(name, known, cutoff=0.75):
                 example = "conf=my.yaml" if name.startswith("--conf") else "optimizer.lr=1e-3"
-                ctx.fail(f"No such option: {name}. Settings take no dashes, as in {example}.")
+                fix = f"Settings take no dashes, as in {example}."
+                if any(each.endswith((".py", ".sh")) for each in args):
+                    fix = "A script's command goes after --, as in: mlrun train -- python train.py --lr 0.1"
+                ctx.fail(f"No such option: {name}. {fix}")
 
 
 class _Commands(TyperGroup):
@@ -75,6 +81,8 @@ def _root(
     Try `mlrun train conf=digits_mlp`, or for a table of your own:
 
     `mlrun train data=table data.path=FILE data.target=COLUMN`
+
+    Or for any script: `mlrun sweep lr=1e-3,1e-2 -- python train.py --lr {lr}`
     """
 
 

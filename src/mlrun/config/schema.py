@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from mlrun.config.command import CommandSettings, check_command, keys_that_apply
 from mlrun.config.compose import Composition, compose
 from mlrun.config.environment import References, check_values, defer_to_shell, find_references, warn_of_changes
 from mlrun.config.files import CONF_DIR, to_yaml
@@ -41,7 +42,7 @@ from mlrun.training.settings import TrainerSettings
 _PATH_LIKE = re.compile(r"(^|[._])(path|root|dir|file|filename|folder)s?(\.\d+)?$")
 # Of the lone surrogates, a path can hold only those that stand for undecodable bytes.
 _FOLDER_NAME = re.compile(r"(?![.-])[^/\\\x00-\x1f\ud800-\udc7f\udd00-\udfff]+")
-_NOT_RUN = ("vars.", "sweep.")
+_NOT_RUN = ("vars.", "sweep.", "command.")
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class Config:
     trackers: tuple[Tracker, ...] = ()
     launcher: LauncherSettings
     sweep: SweepSettings = field(default_factory=SweepSettings)
+    command: CommandSettings | None = None
     environment: dict[str, Any] = field(default_factory=dict)  # a check value for each variable that is referred to
     _references: References = field(default=References(), compare=False, repr=False)
     _given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
@@ -116,7 +118,7 @@ class Config:
 
     def tree(self) -> dict[str, Any]:
         """The config as plain values that are safe to store: text from the environment is its `${oc.env:NAME}`."""
-        tree = self._references.restored(_plain(self))
+        tree = self._references.restored(keys_that_apply(_plain(self)))
         return {key: value for key, value in tree.items() if value or key != "environment"}
 
     def to_yaml(self) -> str:
@@ -139,6 +141,8 @@ def check_config(composition: Composition) -> Config:
     resolved = defer_to_shell(resolve(composition.tree, origins))
     values = dict(resolved.tree)
     _refuse_deferred(values, origins)
+    if values.get("command") is not None:
+        values["command"] = check_command(values, origins)
     for group in GROUPS:
         values[group] = _section(group, values.get(group) or {}, origins)
     if values.get("metrics", "auto") != "auto":

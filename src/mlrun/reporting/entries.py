@@ -45,7 +45,10 @@ class Entry:
         """Those of the best checkpoint, which is also the one that the test split scores."""
         run = self.source
         tested = {name: value for name, value in run.metrics.items() if name.startswith("test/")}
-        return (run.best["metrics"] if run.best else run.metrics) | tested
+        best = run.best["metrics"] if run.best else run.metrics
+        return best | {
+            name: value for name, value in tested.items() if name not in best
+        }  # a script may test as it goes
 
     @property
     def tags(self) -> list[str]:
