@@ -192,9 +192,9 @@ def _section(group: str, keys: dict[str, Any], origins: Origins, key: str = "") 
 
 def _auto_engine(keys: dict[str, Any], origins: Origins) -> AutoEngine:
     """Wrong keys are refused now, unless some engine that `auto` may choose takes them."""
-    torch = option_class("engine", "torch")
-    only_torch = field_types(torch).keys() - field_types(Engine).keys()
-    build(torch if only_torch & keys.keys() else option_class("engine", "numpy"), keys, "engine", origins)
+    torch, numpy = (option_class("engine", name) for name in ("torch", "numpy"))
+    only_torch = field_types(torch).keys() - field_types(numpy).keys()
+    build(torch if only_torch & keys.keys() else numpy, keys, "engine", origins)
     return AutoEngine(keys)
 
 
