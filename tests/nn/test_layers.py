@@ -81,6 +81,7 @@ LAYERS = [
 def test_every_layer_is_tested():
     classes = {name for name in nn.__all__ if name[0].isupper() and not name.endswith("Loss")}
     separately = {"Dropout", "MultiheadAttention", "Module", "ModuleList", "Parameter", "Sequential"}
+    separately |= {"Conv1d", "ConvTranspose2d", "GRU", "GroupNorm", "LSTM", "RMSNorm"}  # in test_sequence_layers.py
     assert classes == {name for name, *_ in LAYERS} | separately
 
 

@@ -15,7 +15,7 @@ from mlrun.nn.activations import (
     Tanh,
 )
 from mlrun.nn.attention import MultiheadAttention
-from mlrun.nn.convolution import AvgPool2d, Conv2d, MaxPool2d
+from mlrun.nn.convolution import AvgPool2d, Conv1d, Conv2d, ConvTranspose2d, MaxPool2d
 from mlrun.nn.dense import Dropout, Embedding, Flatten, Linear
 from mlrun.nn.losses import (
     BCEWithLogitsLoss,
@@ -30,21 +30,27 @@ from mlrun.nn.losses import (
     mse_loss,
 )
 from mlrun.nn.module import Module, ModuleList, Parameter, Sequential
-from mlrun.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm
+from mlrun.nn.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from mlrun.nn.random import manual_seed, rand, randn
+from mlrun.nn.recurrent import GRU, LSTM
 
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
     "AvgPool2d",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
+    "Conv1d",
     "Conv2d",
+    "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
     "Flatten",
+    "GroupNorm",
     "HuberLoss",
     "Identity",
     "L1Loss",
@@ -58,6 +64,7 @@ __all__ = [
     "ModuleList",
     "MultiheadAttention",
     "Parameter",
+    "RMSNorm",
     "ReLU",
     "Sequential",
     "SiLU",

@@ -1,4 +1,4 @@
-"""Batch and layer normalisation."""
+"""Batch, layer, group and RMS normalisation."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -9,7 +9,7 @@ import numpy as np
 from mlrun.autograd import Tensor
 from mlrun.autograd.context import FLOAT
 from mlrun.autograd.tensor import as_tensor, common
-from mlrun.nn.dense import check_sizes
+from mlrun.nn.dense import check_sizes, operands
 from mlrun.nn.init import Rng
 from mlrun.nn.module import Module, Parameter
 
@@ -98,3 +98,52 @@ class LayerNorm(_Normalization):
             raise ValueError(f"LayerNorm takes a shape that ends in {self._shape}, but got {x.shape}")
         rows = x.flatten(-len(self._shape))
         return rows._op("layer_norm", weight.flatten(), bias.flatten(), eps=self.eps).reshape(x.shape)
+
+
+class RMSNorm(Module):
+    """As in torch, `eps` defaults to the dtype's resolution."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        *,
+        rng: Rng = None,
+    ) -> None:
+        self._shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+        check_sizes(*self._shape)
+        if eps is not None and not eps >= 0:
+            raise ValueError(f"eps must be at least 0, not {eps}")
+        self.eps = eps
+        self.weight = Parameter(np.ones(self._shape, FLOAT.get())) if elementwise_affine else None
+
+    def forward(self, x: Any) -> Tensor:
+        x, *weight = operands(as_tensor(x).to_float(), self.weight)
+        if x.shape[-len(self._shape) :] != self._shape:
+            raise ValueError(f"RMSNorm takes a shape that ends in {self._shape}, but got {x.shape}")
+        eps = float(np.finfo(x.dtype).eps) if self.eps is None else self.eps
+        out = x / (x.square().mean(range(-len(self._shape), 0), keepdims=True) + eps).sqrt()
+        return out * weight[0] if weight else out
+
+
+class GroupNorm(_Normalization):
+    """For (batch, channels, ...). Each row's groups of channels are normalised apart."""
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True, *, rng: Rng = None
+    ) -> None:
+        super().__init__((num_channels,), eps, affine)
+        if num_groups < 1 or num_channels % num_groups:
+            raise ValueError(f"{num_groups} groups do not divide {num_channels} channels")
+        self.num_groups, self.num_channels = num_groups, num_channels
+
+    def forward(self, x: Any) -> Tensor:
+        x, weight, bias = self._operands(x)
+        if x.shape[1:2] != self._shape:
+            raise ValueError(f"GroupNorm takes (batch, {self.num_channels}, ...), but got shape {x.shape}")
+        groups = x.reshape(len(x), self.num_groups, -1)
+        groups, ones, zeros = common(groups, np.ones(groups.shape[2]), np.zeros(groups.shape[2]))
+        out = groups._op("layer_norm", ones, zeros, eps=self.eps).reshape(x.shape)
+        per_channel = (-1, *[1] * (x.ndim - 2))
+        return out if self.weight is None else out * weight.reshape(per_channel) + bias.reshape(per_channel)

@@ -9,6 +9,7 @@ import numpy as np
 
 from mlrun import nn
 from mlrun.autograd import concat, maximum, where
+from mlrun.data.dataset import flatten
 
 Shape = tuple[int, ...]
 
@@ -126,21 +127,59 @@ class _Lookup(nn.Embedding):
         return super().forward(indices)
 
 
+class _Called(nn.Module):
+    """A layer with keyword inputs. All that it returns is joined into one Tensor."""
+
+    def __init__(self, make: Callable[[], nn.Module], **given: Any) -> None:
+        self.layer, self._given = make(), given
+
+    def forward(self, *inputs: Any) -> Any:
+        return concat([each.flatten() for each in flatten("output", self.layer(*inputs, **self._given)).values()])
+
+
+def _called(make: Callable[[], nn.Module], *shapes: Shape, **given: Any) -> Case:
+    return Case(partial(_Called, make, **given), shapes)
+
+
+_REAL = np.array([[True, True, True], [False, True, False]])
+
 LAYER_CASES: dict[str, list[Case]] = {
     **{name: [_layer(getattr(nn, name), (3, 4), values=each) for each in ("normal", "tied")] for name in _ACTIVATIONS},
     "GELU": [_layer(nn.GELU, (3, 4), each) for each in ("none", "tanh")],
     "Linear": PRIMITIVE_CASES["linear"],
+    "Conv1d": [
+        _layer(nn.Conv1d, (2, 2, 5), 2, 3, 2, padding="same"),
+        _layer(nn.Conv1d, (1, 4, 6), 4, 2, 3, 2, 2, groups=2, padding_mode="reflect"),
+    ],
     "Conv2d": _CONVOLUTIONS,
+    "ConvTranspose2d": [
+        _layer(nn.ConvTranspose2d, (2, 2, 2, 3), 2, 3, 3, 2, 1, 1),
+        _layer(nn.ConvTranspose2d, (1, 4, 2, 2), 4, 2, (2, 1), (1, 3), groups=2, bias=False, dilation=2),
+    ],
     "MaxPool2d": PRIMITIVE_CASES["max_pool2d"],
     "AvgPool2d": PRIMITIVE_CASES["avg_pool2d"],
     "BatchNorm1d": [_layer(nn.BatchNorm1d, (5, 3), 3), _layer(nn.BatchNorm1d, (2, 3, 4), 3, affine=False)],
     "BatchNorm2d": [_layer(nn.BatchNorm2d, (2, 2, 3, 3), 2)],
     "LayerNorm": PRIMITIVE_CASES["layer_norm"],
+    "RMSNorm": [_layer(nn.RMSNorm, (3, 4), 4), _layer(nn.RMSNorm, (2, 3, 2), (3, 2), 0.1, False)],
+    "GroupNorm": [_layer(nn.GroupNorm, (2, 4, 3), 2, 4), _layer(nn.GroupNorm, (2, 3), 1, 3, affine=False)],
+    "LSTM": [
+        _called(partial(nn.LSTM, 2, 2, batch_first=True, bidirectional=True), (2, 3, 2), mask=_REAL),
+        _called(partial(nn.LSTM, 2, 2, 2, dropout=0.2, proj_size=1), (2, 2, 2)),
+    ],
+    "GRU": [
+        _called(partial(nn.GRU, 2, 2, batch_first=True), (2, 3, 2), lengths=np.array([3, 1])),
+        _called(partial(nn.GRU, 2, 2, bias=False), (2, 2, 2), (1, 2, 2)),
+    ],
     "Dropout": [_layer(nn.Dropout, (4, 6), 0.3)],
     "Embedding": [Case(partial(_Lookup, 4, 3), ())],
     "Flatten": [_layer(nn.Flatten, (2, 3, 2))],
     "Sequential": [Case(lambda: nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), ((2, 3),))],
-    "MultiheadAttention": [_layer(nn.MultiheadAttention, (2, 3, 4), 4, 2, 0.1, causal=each) for each in (False, True)],
+    "MultiheadAttention": [
+        *(_layer(nn.MultiheadAttention, (2, 3, 4), 4, 2, 0.1, causal=each) for each in (False, True)),
+        _called(partial(nn.MultiheadAttention, 4, 2, causal=True, rotary=True), (2, 3, 4), mask=_REAL),
+        _called(partial(nn.MultiheadAttention, 4, 2, kdim=3, vdim=2), (2, 2, 4), (2, 3, 3), (2, 3, 2), mask=_REAL),
+    ],
     "CrossEntropyLoss": [
         *_loss(nn.CrossEntropyLoss, (4, 3), _LABELS),
         *_loss(nn.CrossEntropyLoss, (4, 3), _LABELS, weight=[1, 2, 0.5], label_smoothing=0.1),
