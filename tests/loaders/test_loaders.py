@@ -104,6 +104,11 @@ def test_a_datamodules_sampler_and_packing_are_honoured(feeds, kind):
     assert_plain_loop(run, feeds, feeds.TRAIN[kind]())
 
 
+def test_a_lightning_module_takes_the_loaders_that_a_function_returns(feeds):
+    overrides = [given("buckets"), "model._target_=feeds.lightning", "dtype=float64", "trainer.log_every_steps=1"]
+    assert_plain_loop(mlrun.train(None, [*overrides, "trainer.epochs=1"]), feeds, feeds.TRAIN["buckets"]())
+
+
 def test_a_packing_collate_fn_takes_the_trainers_batches(feeds):
     sizes = ["trainer.batch_size=24", "trainer.shuffle=false", "trainer.epochs=2", "dtype=float64"]
     run = train("data={_target_:feeds.rows,collate_fn:feeds.pack}", *sizes)
@@ -189,6 +194,7 @@ def test_a_signal_is_heeded_while_reading_forward(monkeypatch):
     assert_same_run(mlrun.resume(run).dir, train(*overrides).dir)
 
 
+@long
 def test_a_resume_says_when_the_batches_have_changed():
     run = stopped_at(3, given("weighted"), "trainer.epochs=1")
     Path("feeds.py").write_text(Path("feeds.py").read_text().replace("manual_seed(7)", "manual_seed(8)"))
@@ -217,13 +223,7 @@ def test_a_stream_goes_on_with_another_number_of_ranks(feeds, more):
     assert_plain_loop(run, feeds, feeds.TRAIN["own_generator"](num_workers=2))
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        "{name:mlp,hidden:[6]}",
-        "{name:mlp,hidden:[6],batch_norm:true}",
-    ],
-)
+@pytest.mark.parametrize("model", ["{name:mlp,hidden:[6]}", "{name:mlp,hidden:[6],batch_norm:true}"])
 def test_a_portable_model_is_traced_for_every_size_that_it_meets(model):
     overrides = [given("own_generator"), f"model={model}", "dtype=float64", "trainer.max_steps=12"]
     traced, eager = (saved(train(*overrides, f"engine.trace={each}").dir) for each in ("true", "false"))

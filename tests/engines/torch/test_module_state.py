@@ -86,8 +86,8 @@ def test_a_datamodules_order_short_batch_and_collate_functions_are_honoured():
     assert run.metrics["val/loss"] == pytest.approx(-torch.tensor(state["model/bias"]).log_softmax(0)[0].item())
     shuffled = saved(mlrun.train(None, [*overrides, "trainer.shuffle=true", "trainer.drop_last=false"]).dir)
     assert sorted(shuffled["model/queue"][:14]) == list(range(14)) != shuffled["model/queue"][:14].tolist()
-    with pytest.raises(mlrun.InputError, match="without a sampler of its own"):
-        mlrun.train(None, [*overrides, "data.replacement=true"])
+    drawn = saved(mlrun.train(None, [*overrides, "data.replacement=true"]).dir)["model/queue"][:12].tolist()
+    assert len(set(drawn)) < len(drawn)
 
 
 def test_the_same_command_continues_a_run_with_its_loaders_settings():

@@ -199,6 +199,26 @@ class Net(torch.nn.Module):
         return self.layer(x if edges is None else x[: len(edges) - 1])
 
 
+def lightning():
+    import pytorch_lightning as pl
+
+    class Lit(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = Net().layer
+
+        def training_step(self, batch, index):
+            return torch.nn.functional.cross_entropy(self.layer(batch[0]), batch[1])
+
+        def validation_step(self, batch, index):
+            self.log("val_loss", self.training_step(batch, index))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    return Lit()
+
+
 def annealed(output, y, step, total):
     return ((output[:, 0] - y) ** 2) * (1 + step / total)
 
