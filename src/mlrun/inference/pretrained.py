@@ -1,0 +1,113 @@
+"""`mlrun export --format pretrained`: a transformers model or a peft adapter, as `save_pretrained` writes it."""
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import mlrun
+from mlrun.data.listing import some
+from mlrun.errors import InputError, users_code
+from mlrun.files import partial_path, read_regular, write_json
+from mlrun.outputs.overwriting import require_safe_output
+from mlrun.tasks.predictor import predictor_for
+from mlrun.tasks.saved_run import SavedRun
+
+log = logging.getLogger(__name__)
+
+_DESCRIPTION = "mlrun.json"  # where the export came from, and its files, which alone a later export may replace
+_CONFIGS = ("config.json", "adapter_config.json")  # by which `from_pretrained` knows a folder
+
+
+def export_pretrained(saved: SavedRun, out: Path, runs_dir: Path) -> Path:
+    """Returns the path of the description. Other files in the folder, such as a tokenizer's, stay."""
+    if os.path.exists(out) and not os.path.isdir(out):
+        raise InputError(f"--out: {out} is a file, and this format is a folder. Choose another name.")
+    earlier = _earlier_files(out)
+
+    def is_earlier(path: Path) -> bool:
+        return any(path == (out / name).resolve() for name in earlier)
+
+    def require_free(names: set[str]) -> None:
+        for name in sorted(names):
+            require_safe_output(out / name, [], [saved.run], runs_dir, is_earlier)
+
+    require_free({_DESCRIPTION, *_CONFIGS, *earlier})
+    origin = {"mlrun": mlrun.__version__, "run": saved.run.id, "checkpoint": saved.which, "step": saved.checkpoint.step}
+    with saved.importing_code(), _staging(out) as staging:
+        model = _pretrained_model(predictor_for(saved).module(), saved.run.id)
+        with users_code(f"{type(model).__name__}.save_pretrained failed"):
+            model.save_pretrained(str(staging))
+        names = {str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()}
+        require_free(names)
+        out.mkdir(exist_ok=True)
+        # First with the earlier files too, so that an export which is cut short can be made again.
+        write_json(out / _DESCRIPTION, origin | {"files": sorted(names | earlier)})
+        for name in names:
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).replace(out / name)
+        for name in earlier - names - {_DESCRIPTION}:
+            (out / name).unlink(missing_ok=True)
+        write_json(out / _DESCRIPTION, origin | {"files": sorted(names)})
+    return out / _DESCRIPTION
+
+
+def _pretrained_model(module: Any, run: str) -> Any:
+    """The module, or the one inside it that has `save_pretrained`. Says which trained weights that leaves out."""
+    found: dict[str, Any] = {}
+    for path, each in module.named_modules():  # a module comes before those inside it
+        if hasattr(each, "save_pretrained") and not any(not outer or path.startswith(f"{outer}.") for outer in found):
+            found[path] = each
+    trained = {path: each for path, each in found.items() if any(one.requires_grad for one in each.parameters())}
+    found = trained or found
+    if not found:
+        raise InputError(f"The model of {run} holds no transformers or peft model. Export it as .safetensors.")
+    if len(found) > 1:
+        raise InputError(
+            f"The model of {run} holds several pretrained models: {some(list(found), 4)}. Save the one you want in "
+            "Python, as in mlrun.load(RUN).module.NAME.save_pretrained(DIR)."
+        )
+    (model,) = found.values()
+    written = {tensor.data_ptr() for tensor in _saved_tensors(model)}
+    lost = [name for name, each in module.named_parameters() if each.requires_grad and each.data_ptr() not in written]
+    if lost:
+        log.warning(
+            "save_pretrained leaves out %s, which the run could train. A .safetensors export has them all.",
+            some(lost, 4),
+        )
+    return model
+
+
+def _saved_tensors(model: Any) -> list[Any]:
+    if not hasattr(model, "peft_config"):
+        return list(model.parameters())
+    from peft import get_peft_model_state_dict
+
+    adapters = (get_peft_model_state_dict(model, None, name, save_embedding_layers=False) for name in model.peft_config)
+    return [tensor for adapter in adapters for tensor in adapter.values()]
+
+
+def _earlier_files(out: Path) -> set[str]:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        description = json.loads(read_regular(out / _DESCRIPTION))
+        inside = {name for name in description["files"] if (out / name).resolve().is_relative_to(out.resolve())}
+        return inside | {_DESCRIPTION} if "mlrun" in description else set()
+    return set()
+
+
+@contextlib.contextmanager
+def _staging(out: Path) -> Iterator[Path]:
+    """A folder on the file system of `out`."""
+    real = Path(os.path.realpath(out))
+    staging = partial_path(real / "export" if real.is_dir() else real)
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror or error}. Choose another --out.") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
