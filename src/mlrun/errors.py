@@ -10,6 +10,10 @@ from mlrun.redaction import redact
 
 _PACKAGE = f"{Path(__file__).parent}/"
 _ENDLESS_WORD = re.compile(r"(\S{60})\S{340,}")
+LESS_MEMORY = (
+    "If the batch is the cause, lower trainer.microbatch_size, or on torch set engine.activation_checkpointing=true. "
+    "If the model is, freeze some of it, or on torch divide it among several engine.devices with engine.shard=true."
+)
 
 
 class MlrunError(Exception):
@@ -47,11 +51,22 @@ def suggest(word: object, known: Iterable[str], noun: str = "choices") -> str:
 
 def explain(error: BaseException) -> str:
     """The error in one line, with the innermost line of the user's own code that led to it."""
-    text = str(error) if isinstance(error, MlrunError) else f"{type(error).__name__}: {error}"
+    text = str(error) if isinstance(error, MlrunError) else _out_of_memory(error) or f"{type(error).__name__}: {error}"
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if is_users_file(frame.filename):
             return redact(f"{text}\n  at {frame.filename}, line {frame.lineno}: {frame.line}")
     return redact(text)
+
+
+def _out_of_memory(error: BaseException) -> str | None:
+    """Torch has no class for this on a CPU or on MPS, and on CUDA it adds a paragraph about its allocator."""
+    text = str(error)
+    on_gpu = isinstance(error, RuntimeError) and re.search(r"(CUDA|CUDA error:|MPS backend) out of memory", text)
+    if not (on_gpu or isinstance(error, MemoryError) or "DefaultCPUAllocator: " in text):
+        return None
+    size = re.search(r"allocate ([\d.]+ \w+)", text)
+    asked = f" when {size[1]} more were asked for" if size else ""
+    return f"{'The GPU' if on_gpu else 'This machine'} ran out of memory{asked}. {LESS_MEMORY}"
 
 
 def trace() -> str:

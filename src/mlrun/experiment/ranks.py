@@ -1,6 +1,7 @@
 """Rank 0 of a run on several processes. It holds the folder and decides; the other ranks only train beside it."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 import tempfile
@@ -15,18 +16,21 @@ from mlrun.engines.torch.cluster import ClusterEnvironment, detect_cluster
 from mlrun.engines.torch.engine import require_torch
 from mlrun.errors import MlrunError, RunError, explain
 from mlrun.experiment.signals import StopRequest
-from mlrun.experiment.worker_rank import Job, run_launched_worker, training_together
+from mlrun.experiment.worker_rank import Job, fit_as_rank, run_launched_worker, training_together
 from mlrun.graph import State
-from mlrun.runs.checkpoint import Checkpoint
+from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
+from mlrun.runs.checkpoints import Checkpoints
+from mlrun.runs.lazy import in_memory
 from mlrun.runs.run import Run, amended
 from mlrun.settings import SettingError
 from mlrun.tasks.task import Task
 from mlrun.training.engine import Session
-from mlrun.training.loop import Loop
+from mlrun.training.loop import Loop, state_of
 from mlrun.wording import plural
 
 if TYPE_CHECKING:
     from mlrun.engines.torch.rank_store import RankStore
+    from mlrun.engines.torch.ranks import Ranks
 
 _READY_SECONDS = 1800  # for the other ranks to load the data and build the model
 _LAUNCHED: ContextVar["RankStore | None"] = ContextVar("store", default=None)  # set under torchrun or srun
@@ -92,8 +96,24 @@ def fit_on_all_ranks(
             raise store.lost_rank()
         store.set("go")
         with training_together(task, store, stop) as ranks:
-            ranks.broadcast(start)
-            session.fit(loop)
+            _send_start(task, folder, *start, ranks)
+            fit_as_rank(task, folder, session, loop, ranks)
+
+
+def _send_start(task: Task, folder: Path, state: State, checkpoint: Checkpoint | None, ranks: "Ranks") -> None:
+    """Ranks that see the run's folder read what they need from there, a tensor at a time."""
+    path = checkpoint.path if checkpoint and checkpoint.path else Checkpoints(folder).last
+    is_shared = all(ranks.gather(ranks.broadcast(path).exists()))
+    if not is_shared and getattr(task.engine, "shard", False):
+        raise RunError(
+            f"With engine.shard every rank writes to {folder}, but not all see it. Put runs_dir on a shared disk."
+        )
+    if not (is_shared and task.reads_lazily):
+        state = in_memory(state)
+    elif checkpoint is None:
+        state = state_of(read_checkpoint(path, lazy=True))
+    rest = checkpoint and {name: each for name, each in checkpoint.arrays.items() if name not in state}
+    ranks.broadcast((state, checkpoint and dataclasses.replace(checkpoint, arrays=rest or {})))
 
 
 def _is_one_run(config: Config, cluster: ClusterEnvironment) -> bool:

@@ -17,9 +17,11 @@ from mlrun.data.workers import die_with
 from mlrun.errors import InputError, MlrunError, RunError, explain
 from mlrun.experiment.signals import StopRequest, catching_signals
 from mlrun.runs.run import Run
+from mlrun.runs.shards import ShardWriter
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.task import Task
-from mlrun.training.loop import NullLogger
+from mlrun.training.engine import Session
+from mlrun.training.loop import Loop, NullLogger
 
 if TYPE_CHECKING:
     from mlrun.engines.torch.rank_store import RankStore
@@ -43,6 +45,12 @@ def training_together(task: Task, store: "RankStore", stop: StopRequest) -> Iter
     with task.serving(cluster.rank, cluster.world_size), process_group(store, accelerator) as ranks:
         yield ranks
         stop.number = next(filter(None, ranks.gather(stop.number)), None)
+
+
+def fit_as_rank(task: Task, folder: Path, session: Session, loop: Loop, ranks: "Ranks") -> None:
+    if getattr(task.engine, "shard", False):
+        loop.write_shards = ShardWriter(folder, ranks.rank, ranks.gather, own_host=ranks.rank != ranks.local_rank)
+    session.fit(loop)
 
 
 def run_launched_worker(store: "RankStore") -> Run:
@@ -95,13 +103,14 @@ def _train(job: Job, store: "RankStore", stop: StopRequest) -> None:
         if not store.has("go"):
             return
         with training_together(task, store, stop) as ranks:
+            ranks.gather(ranks.broadcast(None).exists())  # whether it sees the checkpoint
             state, checkpoint = ranks.broadcast(None)
             loop = task.start_loop(NullLogger(), checkpoint)
             stop.on_signal = loop.interrupt
             if stop.number:
                 loop.interrupt()
             with task.open(state) as session:
-                session.fit(loop)
+                fit_as_rank(task, job.folder, session, loop, ranks)
 
 
 def _main(scratch: str, parent: str) -> None:

@@ -65,7 +65,7 @@ def transplant(weights: State, path: Path, skip: Sequence[str], module: Any = No
             "trainer.init_skip (globs work).",
         )
     log.info("Starting from %s: %d of %d tensors.", path, len(taken), len(initial))
-    return weights | {f"model/{name}": stored[name].astype(initial[name].dtype) for name in taken}
+    return weights | {f"model/{name}": stored[name].astype(initial[name].dtype, copy=False) for name in taken}
 
 
 def tied_names(module: Any) -> list[list[str]]:

@@ -90,8 +90,9 @@ class MetricAccumulator:
             arrays = {name: array if name == "w" else self._decode(array) for name, array in arrays.items()}
         for metric in self._metrics:
             if metric.each:
-                output, y, w = self._counted(arrays)
-                values = metric.each(output, y)
+                done = outputs.get(f"each/{metric.name}")  # by an engine that keeps the predictions to itself
+                output, y, w = self._counted(arrays if done is None else arrays | {"prediction": done[: batch.real]})
+                values = metric.each(output, y) if done is None else output
                 if w is None:
                     self._means.add(metric.name, float(np.add.reduce(values, None, float)), values.size)
                 else:

@@ -59,6 +59,7 @@ def check_model(config: Config, roots: Sequence[Path], full: bool = False, rows:
 def at_full_precision(engine: Any) -> Any:
     """For torch, also in one process and on a device that has float64."""
     plain: dict[str, Any] = {"devices": 1, "num_nodes": 1, "precision": None, "compile": False}
+    plain |= {"shard": False, "group_size": None, "tf32": False}
     if isinstance(engine, AutoEngine):
         keys = {key: value for key, value in engine.keys.items() if key not in plain}
         if keys.get("accelerator") in ("mps", "gpu"):

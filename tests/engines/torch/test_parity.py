@@ -15,6 +15,7 @@ from mlrun.autograd.tracing import trace
 from mlrun.config.schema import load_config
 from mlrun.engines.numpy.plan import Plan
 from mlrun.engines.torch.lowering import KERNELS, Lowered
+from mlrun.engines.torch.update.graph_update import GraphUpdate
 from mlrun.tasks.assemble import assemble
 from mlrun.training.loop import NullLogger
 
@@ -76,16 +77,13 @@ def test_float32_gradients_and_updates_agree(user, model, optimizer, schedule):
             (outputs, grads), (our_outputs, our_grads) = (h.gradients(step.microbatches[0]) for h in (first, second))
             assert our_outputs["objective"] == pytest.approx(outputs["objective"], rel=1e-5)
             assert distance(grads, our_grads) < 1e-5
-            inputs = state | {f"grad/{name}": grad for name, grad in grads.items()}
+            inputs = {f"grad/{name}": grad for name, grad in grads.items()} | {"objective": outputs["objective"]}
             inputs |= {f"written/{name}": value for name, value in outputs.items()}
-            inputs |= {name: np.float32(value) for name, value in step.hyper.items()}
-            inputs |= {"objective": outputs["objective"], "active": np.True_}
-            updated = Lowered(program.update, torch.device("cpu"), reuse=True)(
-                {k: torch.tensor(v) for k, v in inputs.items()}
-            )
+            updated, inputs = ({name: torch.tensor(each) for name, each in side.items()} for side in (state, inputs))
+            GraphUpdate(program.update, updated, torch.device("cpu")).apply(updated, {**step.hyper, **inputs})
             first.train([step])
-            for name in updated.keys() & state.keys():
-                np.testing.assert_allclose(updated[name], first.state()[name], rtol=1e-6, atol=1e-6)
+            for name, expected in first.state().items():
+                np.testing.assert_allclose(updated[name], expected, rtol=1e-6, atol=1e-6)
 
 
 @pytest.mark.parametrize(("first", "second"), [("numpy", "torch"), ("torch", "numpy")])

@@ -1,4 +1,4 @@
-"""The fused update against the Graph, and queueing several steps as on a GPU."""
+"""Queueing several steps as on a GPU, and stacks of trials."""
 
 import dataclasses
 import subprocess
@@ -13,7 +13,7 @@ from mlrun.autograd.stacking import stack_graphs
 from mlrun.config.schema import load_config
 from mlrun.engines.torch import accumulation
 from mlrun.engines.torch import session as sessions
-from mlrun.engines.torch.networks import GraphNetwork
+from mlrun.engines.torch.graph_network import GraphNetwork
 from mlrun.engines.torch.queueing import MOST_STEPS, steps_to_queue
 from mlrun.engines.torch.session import TorchSession
 from mlrun.tasks.assemble import assemble
@@ -22,8 +22,6 @@ from mlrun.training.engine import Outcome
 from mlrun.training.loop import NullLogger
 from mlrun.training.stack import Stack, stack_states
 from support import saved
-
-FUSED = ["adam", "adamw", "{name:adam,amsgrad:true,weight_decay:0.1}", "{name:adamw,amsgrad:true,betas:[0.3,0.9]}"]
 
 
 def prepared(folder, *settings, count=6):
@@ -37,7 +35,7 @@ def opened(task, device="cpu"):
     engine, program, state, device = task.engine, task.feed.program, task.state, torch.device(device)
     if task.tier == "torch":
         return ModuleSession(engine, program, task.module, state, device)
-    return TorchSession(engine, program, GraphNetwork(program, state, device, False), state, device)
+    return TorchSession(engine, program, GraphNetwork(program, state, device, engine), state, device)
 
 
 def poisoned(step):
@@ -47,37 +45,6 @@ def poisoned(step):
 
 def assert_same(first, second):
     assert {name: each.tobytes() for name, each in first.items()} == {name: second[name].tobytes() for name in second}
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float64", 1e-13)])
-@pytest.mark.parametrize("optimizer", FUSED)
-def test_fused_adam_makes_the_graphs_update(project, optimizer, dtype, tolerance):
-    settings = [f"optimizer={optimizer}", "optimizer.lr=0.1", "scheduler=onecycle", f"dtype={dtype}"]
-    task, steps = prepared(project, *settings, count=12)
-    fused, graph = opened(task), opened(task)
-    assert fused.optimizer.fused
-    for step in steps:
-        graph.load(fused.state())
-        graph.optimizer.fused = None
-        fused.train([step])
-        graph.train([step])
-        for name, expected in graph.state().items():
-            np.testing.assert_allclose(fused.state()[name], expected, rtol=tolerance, atol=tolerance, err_msg=name)
-
-
-@pytest.mark.parametrize(
-    "setting",
-    [
-        "optimizer=lamb",
-        "optimizer.groups=[{ndim:1,lr_scale:2}]",
-        "optimizer={name:adamw,groups:[{ndim:1,weight_decay:0}]}",
-        "trainer.clip_norm=1",
-        "trainer.ema_decay=0.9",
-        "trainer.track_grad_norm=2",
-    ],
-)
-def test_any_other_update_runs_as_its_graph(project, setting):
-    assert not opened(prepared(project, setting, count=0)[0]).optimizer.fused
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "lamb"])

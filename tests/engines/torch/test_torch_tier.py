@@ -224,12 +224,13 @@ def test_a_handle_works_outside_fit(user):
     with importing_from([user]):
         task = assemble(load_config("torch.yaml", ["dtype=float64"])[0], user / "run")
         batch = task.feed.source.draw(0).microbatches[0]
-        with task.open(task.state) as session:
+        start = {name: array.copy() for name, array in task.state.items()}
+        with task.open(start) as session:
             slope = session.gradients(batch)[1]["model/0.weight"][0, 0]
-            assert all((array == task.state[name]).all() for name, array in session.state().items())
+            assert all((array == start[name]).all() for name, array in session.state().items())
             objectives = []
             for shift in (1e-6, -1e-6):
-                state = {name: array.copy() for name, array in task.state.items()}
+                state = {name: array.copy() for name, array in start.items()}
                 state["model/0.weight"][0, 0] += shift
                 session.load(state)
                 objectives.append(session.gradients(batch)[0]["objective"])

@@ -1,25 +1,77 @@
-"""Weights between torch and NumPy with their dtype kept, and converting a model to the run's dtype."""
+"""Tensors as State entries and back, with their dtype kept and no needless copy, and converting a model's dtype."""
 
-from collections.abc import Mapping
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
+from mlrun.engines.torch.shard_group import group_of, local
+from mlrun.engines.torch.spilling import is_spilled, page_out
+from mlrun.runs.lazy import LiveArray, Shard
+
+Entry = Callable[[torch.Tensor], Any]  # makes a tensor's State entry
+
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """A copy."""
+    return np.array(view_of(tensor), order="C") if tensor.is_cpu else np.asarray(view_of(tensor), order="C")
+
+
+def view_of(tensor: torch.Tensor) -> np.ndarray:
+    """It shares the memory of a tensor on the CPU."""
     if tensor.dtype == torch.bfloat16:
         import ml_dtypes
 
-        return to_numpy(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
-    return np.array(tensor.numpy(force=True), order="C")
+        return view_of(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+    return tensor.numpy(force=True)
 
 
-def to_torch(array: np.ndarray) -> torch.Tensor:
+def to_torch(array: Any) -> torch.Tensor:
     """A copy, on the CPU."""
+    return shared_tensor(np.array(array, order="C"))
+
+
+def shared_tensor(array: np.ndarray) -> torch.Tensor:
+    """It shares the array's memory, and so is not to be written to."""
     if array.dtype.name == "bfloat16":
-        return to_torch(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(np.array(array, order="C"))
+        return shared_tensor(array.view(np.int16)).view(torch.bfloat16)
+    with warnings.catch_warnings(action="ignore"):  # of an array that is read-only
+        return torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())
+
+
+def stand_in(tensor: torch.Tensor) -> np.ndarray:
+    """An array of the tensor's shape and dtype that takes no memory."""
+    return np.broadcast_to(view_of(torch.zeros((), dtype=tensor.dtype, device="cpu")), tensor.shape)
+
+
+def live_entry(tensor: torch.Tensor, lock: "threading.Lock | None" = None) -> Any:
+    """A State entry that reads the tensor only when it is saved. Of a sharded tensor, it has this rank's rows."""
+    own = local(tensor).detach()
+
+    def fetch() -> np.ndarray:
+        if not is_spilled(own):
+            return view_of(own)
+        copy = to_numpy(own)
+        page_out(own)
+        return copy
+
+    return _placed(LiveArray(tuple(own.shape), stand_in(own).dtype, fetch, lock), tensor)
+
+
+def copied_entry(tensor: torch.Tensor) -> Any:
+    return _placed(to_numpy(local(tensor)), tensor)
+
+
+def read_entry(entry: Any, like: torch.Tensor | None = None) -> torch.Tensor:
+    """On the CPU, and not to be written to. Where `like` is sharded, only the rows that this rank has of it."""
+    if isinstance(entry, Shard):
+        entry = entry.local
+    elif like is not None and (group := group_of(like)):
+        entry = entry[group.rows(len(like))]
+    return shared_tensor(np.asarray(entry))
 
 
 def convert_module(module: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
@@ -34,14 +86,20 @@ def input_dtype(module: torch.nn.Module, dtype: torch.dtype) -> torch.dtype:
     return dtypes.pop() if len(dtypes) == 1 else dtype
 
 
-def load_weights(tensors: Mapping[str, torch.Tensor], stored: Mapping[str, np.ndarray], dtype: torch.dtype) -> None:
+@torch.no_grad()
+def load_weights(tensors: Mapping[str, torch.Tensor], stored: Mapping[str, Any], dtype: torch.dtype) -> None:
     """Copies into live tensors. Some checkpoints hold every float and complex weight as real numbers of `dtype`."""
-    with torch.no_grad():
-        for name, tensor in tensors.items():
-            value = to_torch(stored[name]).to(tensor.device)
-            if tensor.is_complex() and not value.is_complex() and torch.equal(tensor.real.to(dtype), value):
-                continue  # as built, so the imaginary part is known
-            if tensor.is_floating_point() and value.dtype == dtype != tensor.dtype:
-                tensor.data = value  # as it was trained
-            else:
-                tensor.copy_(value)
+    for name, tensor in tensors.items():
+        value, own = read_entry(stored[name], tensor), local(tensor)
+        if own.is_complex() and not value.is_complex() and torch.equal(own.real.to("cpu", dtype), value):
+            continue  # as built, so the imaginary part is known
+        if own.is_floating_point() and value.dtype == dtype != own.dtype:
+            tensor.data = value.to(own.device, copy=True)  # as it was trained
+        elif not own.is_cpu or (value.data_ptr(), value.stride()) != (own.data_ptr(), own.stride()):
+            own.copy_(value)
+        page_out(own)
+
+
+def _placed(own: Any, tensor: torch.Tensor) -> Any:
+    group = group_of(tensor)
+    return Shard(own, group.rows(len(tensor)).start, tuple(tensor.shape)) if group else own

@@ -22,6 +22,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from mlrun.engines.torch.shard_group import local
+
 Place = tuple[Any, ...]  # the keys that lead to a value
 Skip = Callable[[Any, str, Any], bool]  # of an attribute's owner, name and value
 
@@ -31,6 +33,7 @@ _OPEN = (torch.nn.Module, data.Dataset, data.Sampler, data.DataLoader, types.Sim
 _STATELESS = (io.IOBase, logging.Logger, weakref.ref, types.ModuleType, torch.utils.hooks.RemovableHandle)
 _CLOSED_PACKAGES = {"torch", "lightning", "pytorch_lightning", "mlrun", *sys.stdlib_module_names} - {"__main__"}
 _MODULE_INTERNALS = vars(torch.nn.Module()).keys() - {"training"} | {"_compiled_call_impl"}
+_MODULE_INTERNALS |= {"_flat_weights", "_flat_weight_refs"}  # an RNN's list of its parameters, which it renews
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 BUFFER = " (buffer)"  # ends the name of a buffer that `state_dict` leaves out
 WEIGHT = " (weight)"  # and of a weight in a module that no root has registered, such as a callback's average
@@ -117,6 +120,8 @@ class Reader:
             return _other(value)
         if torch.is_tensor(value) and (value.is_meta or value.is_quantized or value.layout != torch.strided):
             return _other(value)
+        if torch.is_tensor(value) and (local(value) is not value or _is_freed(value)):
+            return _other(value)  # a sharded parameter, or one whose gathered values have been freed
         rows = value[:: 1 + value.nbytes // _MANY_BYTES] if value.ndim and self._sampling else value
         stamp = str(value.dtype), tuple(value.shape), checksum(rows)
         if self._first and value.nbytes <= _MANY_BYTES:  # to go back to, if it is written in place
@@ -284,6 +289,10 @@ def _other(value: Any, content: Any = None) -> Node:
     """Of a value that can be watched but not saved."""
     identity = (id(value.__self__), id(value.__func__)) if isinstance(value, types.MethodType) else id(value)
     return Node("other", type(value).__name__, stamp=(identity, content), value=value)
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    return tensor.numel() > 0 and not tensor.untyped_storage().size()
 
 
 def checksum(array: Any) -> int:

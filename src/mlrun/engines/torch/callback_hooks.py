@@ -79,7 +79,7 @@ class CallbackHooks(TorchHooks):
         self._trainer, self._module = trainer, trainer.lightning_module
         self._state, self._log = model.callback_state, model.callback_state.log
         # The hooks that start a fit and an epoch run again on a resume, and then what they changed is put back.
-        self._resumed = model.state() if loop.progress.step else None
+        self._resumed = (model.loaded or model.state()) if loop.progress.step else None
         self._in_epoch, self._val_turn = False, 0
         self._batch: tuple[Any, int] = (), 0  # the `batch` and `batch_idx` of the step that is being taken
         self._profiled = contextlib.ExitStack()
@@ -193,6 +193,7 @@ class CallbackHooks(TorchHooks):
     def _put_back(self) -> None:
         if self._resumed:
             self._model.load(self._resumed)
+            self._model.optimizer.restore()
             self._state.restore_loaded()
             self._resumed = None
             self._show_progress()

@@ -1,25 +1,18 @@
-"""Training on several ranks: DDP sums the gradients while backward runs, and the ranks exchange sums and counts."""
+"""Training on several ranks that each hold the whole model: DDP sums the gradients while backward runs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from mlrun.data.source import Microbatch
 from mlrun.engines.torch.ranks import Ranks
-from mlrun.graph import Arrays
-from mlrun.training.scores import Summary
 
 
 class DataParallel:
-    """Microbatch i of a step, or of a scored split, belongs to rank i modulo the number of ranks."""
-
-    def __init__(
-        self, ranks: Ranks, parameters: Sequence[torch.Tensor], summarize: Callable[[Microbatch, Arrays], Summary]
-    ) -> None:
-        self._ranks, self._parameters, self._summarize = ranks, parameters, summarize
+    def __init__(self, ranks: Ranks, parameters: Sequence[torch.Tensor]) -> None:
+        self._ranks, self._parameters = ranks, parameters
         self._was_sparse: set[torch.Tensor] = set()
         self._hooks = [each.register_post_accumulate_grad_hook(self._densify) for each in parameters]
         # Looking for unused parameters also keeps DDP from regrouping its buckets after a process's first step, so
@@ -47,13 +40,6 @@ class DataParallel:
         for parameter, was_sparse in zip(self._parameters, sparse, strict=True):
             if was_sparse and parameter.grad is not None:
                 parameter.grad = parameter.grad.to_sparse(1)
-
-    def exchange(self, batches: Sequence[Microbatch], own_outputs: Sequence[Arrays]) -> list[Arrays]:
-        """A Summary of each microbatch, given the outputs of this rank's."""
-        rank, size = self._ranks.rank, self._ranks.size
-        own = [self._summarize(*scored) for scored in zip(batches[rank::size], own_outputs, strict=True)]
-        by_rank = self._ranks.gather_arrays(own)
-        return [Summary(by_rank[index % size][index // size]) for index in range(len(batches))]
 
     def _densify(self, parameter: torch.Tensor) -> None:
         """DDP takes a sparse gradient only from an Embedding that every rank uses in every step."""

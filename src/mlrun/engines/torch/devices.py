@@ -1,6 +1,7 @@
 """Which device a process trains on, and moving arrays to it and back."""
 
 import contextlib
+import importlib
 import os
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from mlrun.training.allocator import keep_freed_memory
 
 HALVES = (torch.float16, torch.bfloat16)
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_MOST_VARIANTS = 64  # every Graph of a portable model is a variant of one function
 
 
 def choose_accelerator(engine: TorchSettings) -> Literal["cpu", "cuda", "mps"]:
@@ -30,7 +32,7 @@ def choose_accelerator(engine: TorchSettings) -> Literal["cpu", "cuda", "mps"]:
         raise SettingError(
             "engine.accelerator", f"is {asked}, but torch {torch.__version__} {cause}. Set it to cpu, or auto."
         )
-    if counts[kind] < engine.devices:
+    if counts[kind] < engine.devices and not _has_own_gpu():
         raise SettingError(
             "engine.devices",
             f"is {engine.devices}, but this machine has {counts[kind]} of kind {kind}. "
@@ -39,26 +41,67 @@ def choose_accelerator(engine: TorchSettings) -> Literal["cpu", "cuda", "mps"]:
     return kind
 
 
+def _has_own_gpu() -> bool:
+    """Whether Slurm has bound one GPU to this task, which then sees no other."""
+    per_task = os.environ.get("SLURM_GPUS_PER_TASK") or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
+    return bool(per_task) and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1" and torch.cuda.device_count() == 1
+
+
 @contextlib.contextmanager
 def use_device(engine: TorchSettings) -> Iterator[torch.device]:
     """Gives this process's device. Torch's global switches are put back afterwards, for the next run in it."""
     kind = choose_accelerator(engine)
-    device = torch.device("cpu") if kind == "cpu" else torch.device(kind, RANKS.get().local_rank)
-    cudnn = torch.backends.cudnn
-    threads, switches = torch.get_num_threads(), (cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32)
-    strict, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.set_num_threads(engine.threads or threads)
-    # Exact resume needs repeatable convolutions, and parity needs float32 ones.
-    cudnn.deterministic, cudnn.allow_tf32 = True, False
+    device = (
+        torch.device("cpu") if kind == "cpu" else torch.device(kind, 0 if _has_own_gpu() else RANKS.get().local_rank)
+    )
     keep_freed_memory()
-    if kind == "cuda":
-        torch.cuda.set_device(device)
-    if kind == "cuda" and engine.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_switches_kept())
+        stack.enter_context(_explaining_kernels(engine))
+        torch.set_num_threads(engine.threads or torch.get_num_threads())
+        # Exact resume needs repeatable convolutions, and parity needs float32 ones.
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, engine.tf32
+        if engine.tf32:
+            torch.backends.cuda.matmul.allow_tf32 = True
+        if kind == "cuda":
+            torch.cuda.set_device(device)
+        if kind == "cuda" and engine.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        if engine.compile:
+            # Dynamo stops compiling a function after a few variants, and counts those of earlier runs too.
+            stack.enter_context(importlib.import_module("torch._dynamo").config.patch(recompile_limit=_MOST_VARIANTS))
+            stack.callback(torch.compiler.reset)
         yield device
+
+
+@contextlib.contextmanager
+def _switches_kept() -> Iterator[None]:
+    """TF32 is read by its new names, since `allow_tf32` cannot be read once the user's code has set one of those."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    threads, switches = torch.get_num_threads(), (cudnn.deterministic, cudnn.benchmark)
+    strict, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    precisions: list[tuple[Any, str]] = [(each, each.fp32_precision) for each in (cudnn.conv, cudnn.rnn, matmul)]  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        cudnn.deterministic, cudnn.benchmark = switches
+        cudnn.allow_tf32 = precisions[0][1] == "tf32"
+        if matmul.fp32_precision != precisions[2][1]:
+            matmul.allow_tf32 = precisions[2][1] == "tf32"
+        for backend, precision in precisions:
+            if backend.fp32_precision != precision:
+                backend.fp32_precision = precision
+        if torch.are_deterministic_algorithms_enabled() != strict:
+            torch.use_deterministic_algorithms(strict, warn_only=warns)
+
+
+@contextlib.contextmanager
+def _explaining_kernels(engine: TorchSettings) -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
         kernel, found, _ = str(error).partition(" does not have a deterministic implementation")
         if found and engine.deterministic:
@@ -68,11 +111,6 @@ def use_device(engine: TorchSettings) -> Iterator[torch.device]:
                 "only to within rounding.",
             ) from error
         raise
-    finally:
-        torch.set_num_threads(threads)
-        cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32 = switches
-        if torch.are_deterministic_algorithms_enabled() != strict:
-            torch.use_deterministic_algorithms(strict, warn_only=warns)
 
 
 def apply_trainer_switches(engine: TorchSettings) -> contextlib.AbstractContextManager[Any]:

@@ -7,13 +7,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from mlrun.config.schema import AutoEngine
 from mlrun.engines.torch.settings import TorchSettings
 from mlrun.errors import InputError
 from mlrun.graph import Program, State
 from mlrun.settings import SettingError
-from mlrun.training.engine import Session
+from mlrun.training.engine import Engine, Session
 from mlrun.training.settings import LIGHTNING_KEYS
 from mlrun.wording import plural
 
@@ -27,9 +28,13 @@ class TorchEngine(TorchSettings):
     @property
     def stack_bytes(self) -> int:
         # Ranks, callbacks and a loss scale each belong to one run.
-        if self.processes > 1 or self.precision or self.compile or self.callback_sections:
+        if self.processes > 1 or self.precision or self.compile or self.callback_sections or self.uses_blocks:
             return 0
         return 0 if self.trainer_args.keys() - {"default_root_dir"} else 2**25 if self.accelerator == "cpu" else 2**29
+
+    @property
+    def uses_blocks(self) -> bool:
+        return bool(self.shard or self.activation_checkpointing)
 
     def in_folder(self, run: Path) -> Self:
         """What callbacks write under the Trainer's `default_root_dir` then stays with the run."""
@@ -61,9 +66,11 @@ class TorchEngine(TorchSettings):
         return size
 
     def check(self, program: Program) -> None:
+        from mlrun.engines.torch.graph_network import blocks_of
         from mlrun.engines.torch.lowering import require_lowerable
 
         self.check_stepping(program.dtype)
+        blocks_of(program, self)
         for graph in (*program.train.values(), *program.eval.values()):
             require_lowerable(graph)
 
@@ -73,11 +80,25 @@ class TorchEngine(TorchSettings):
         if dtype == "float64" and self.accelerator == "mps":
             raise SettingError("dtype", "is float64, which MPS does not have. Set engine.accelerator=cpu.")
 
+    def check_own_steps(self, dtype: str) -> None:
+        """Refuses what cannot act on a LightningModule."""
+        self.check_dtype(dtype)
+        for name in ("shard", "activation_checkpointing"):
+            if getattr(self, name):
+                raise SettingError(
+                    f"engine.{name}", "does not act on a LightningModule. Remove it, or use a torch.nn.Module."
+                )
+
     def check_stepping(self, dtype: str) -> None:
         """Refuses what cannot act on a model whose steps mlrun takes itself."""
         from mlrun.engines.torch.trainer import check_trainer_settings
 
         self.check_dtype(dtype)
+        if self.shard and self.processes > 1 and (self.shards == 1 or self.processes % self.shards):
+            raise SettingError(
+                "engine.group_size",
+                f"is {self.group_size}, but must be at least 2, and divide the {self.processes} processes evenly.",
+            )
         for name in self.trainer_args:
             if name not in (*_SWITCHES, "profiler", "enable_model_summary", "default_root_dir"):
                 hint = f"Use {LIGHTNING_KEYS[name]}." if name in LIGHTNING_KEYS else "Remove it."
@@ -92,18 +113,35 @@ class TorchEngine(TorchSettings):
     @contextlib.contextmanager
     def open(self, program: Program, state: State) -> Iterator[Session]:
         from mlrun.engines.torch.devices import use_device
-        from mlrun.engines.torch.networks import GraphNetwork
+        from mlrun.engines.torch.graph_network import GraphNetwork
         from mlrun.engines.torch.session import TorchSession
 
         with use_device(self) as device:
-            yield TorchSession(self, program, GraphNetwork(program, state, device, self.compile), state, device)
+            yield TorchSession(self, program, GraphNetwork(program, state, device, self), state, device)
 
     def __str__(self) -> str:
         each = plural(self.threads or 0, "thread")
         nodes = f" on {self.num_nodes} nodes" if self.num_nodes > 1 else ""
         layout = f"{self.processes} processes{nodes} of {each}" if self.processes > 1 else each
-        parts = [f"torch on {self.accelerator}", layout, self.precision, "compiled" if self.compile else None]
-        return ", ".join(filter(None, parts))
+        extras = {
+            f"sharded over {self.shards}": self.shards > 1,
+            "activation checkpointing": self.activation_checkpointing,
+            str(self.precision): self.precision,
+            "TF32": self.tf32,
+            "compiled": self.compile,
+        }
+        return ", ".join([f"torch on {self.accelerator}", layout, *(text for text, is_on in extras.items() if is_on)])
+
+
+def building(engine: Engine | AutoEngine) -> contextlib.AbstractContextManager[Any]:
+    """Surrounds the making of a model. One that torch is to shard need not fit in memory."""
+    keys = engine.keys if isinstance(engine, AutoEngine) else vars(engine) if isinstance(engine, TorchEngine) else {}
+    if not keys.get("shard"):
+        return contextlib.nullcontext()
+    require_torch()
+    from mlrun.engines.torch.spilling import Spilling
+
+    return Spilling()
 
 
 def require_torch() -> None:

@@ -38,6 +38,8 @@ class LocalRanks(api.SubprocessContext):
         if not (result and result.failures):
             return None
         index, failure = next(iter(result.failures.items()))
+        if failure.exitcode == -signal.SIGKILL:
+            return f"Rank {index + 1} was killed (Killed). The system does that when memory runs out."
         if failure.exitcode < 0:
             return f"Rank {index + 1} was killed ({signal.strsignal(-failure.exitcode)})."
         return f"Rank {index + 1} exited with status {failure.exitcode}."

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,7 +13,6 @@ from mlrun.errors import InputError
 from mlrun.graph import Graph
 
 Tensors = dict[str, Tensor]
-_ARITHMETIC = ("add", "sub", "mul", "div", "sqrt")
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -95,6 +93,39 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+class _Call(NamedTuple):
+    node: int
+    kernel: Callable[..., Tensor]
+    sources: Sequence[int]
+    frees: Sequence[int]  # the sources that nothing later reads
+    line: str
+
+
+def _run(calls: Sequence[_Call], values: Any) -> None:
+    for index, kernel, sources, frees, line in calls:
+        try:
+            values[index] = kernel(*[values[source] for source in sources])
+        except (RuntimeError, IndexError) as error:
+            raise type(error)(f"{error}\n  at {line}") from error
+        for source in frees:
+            values[source] = None
+
+
+class Part:
+    """Some nodes of a Graph, as a function from the values that it `reads` to those that it `writes` for later ones."""
+
+    def __init__(self, calls: Sequence[_Call]) -> None:
+        made = {call.node for call in calls}
+        self._calls, self.frees = calls, {source for call in calls for source in call.frees}
+        self.reads = sorted({source for call in calls for source in call.sources} - made)
+        self.writes = sorted(made - self.frees)
+
+    def __call__(self, *given: Tensor) -> tuple[Tensor, ...]:
+        values = dict(zip(self.reads, given, strict=True))
+        _run(self._calls, values)
+        return tuple(values[index] for index in self.writes)
+
+
 def require_lowerable(graph: Graph) -> None:
     for node in graph.nodes:
         if node.op not in KERNELS and node.op not in ("input", "constant"):
@@ -104,44 +135,10 @@ def require_lowerable(graph: Graph) -> None:
             )
 
 
-def _in_place(graph: Graph, index: int, dying: Sequence[int]) -> Callable[..., Tensor] | None:
-    """The node's kernel, writing over an operand that only arithmetic has made or read, and so has no alias."""
-    node, nodes = graph.nodes[index], graph.nodes
-    for place, source in enumerate(node.inputs if node.op in _ARITHMETIC else ()):
-        fits = (nodes[source].shape, nodes[source].dtype) == (node.shape, node.dtype)
-        users = (each for each in nodes[source:index] if each is nodes[source] or source in each.inputs)
-        if fits and source in dying and all(each.op in _ARITHMETIC for each in users):
-            return partial(_into, KERNELS[node.op], place)
-    return None
-
-
-def _into(kernel: Callable[..., Tensor], place: int, *operands: Tensor) -> Tensor:
-    return kernel(*operands, out=operands[place])
-
-
-def _on_host(graph: Graph, index: int) -> Callable[..., Tensor] | None:
-    """A better kernel for a CPU, where reading a value costs nothing."""
-    node = graph.nodes[index]
-    if node.op == "where" and graph.nodes[node.inputs[1]].shape == node.shape:
-        return _usually_first
-    return _exact_root if node.op == "sqrt" else None
-
-
-def _usually_first(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """The update commits whole tensors by a flag for each trial, which mostly needs no copy."""
-    return x if condition.all() else torch.where(condition, x, y)
-
-
-def _exact_root(x: Tensor) -> Tensor:
-    """Torch's square root is often one bit off, which RMSprop's momentum magnifies. NumPy's is no slower."""
-    with np.errstate(invalid="ignore"):
-        return torch.from_numpy(np.asarray(np.sqrt(x.detach().numpy())))
-
-
 class Lowered:
-    """A Graph as a function from named tensors to named tensors. One that will `reuse` memory has no gradient."""
+    """A Graph as a function from named tensors to named tensors."""
 
-    def __init__(self, graph: Graph, device: torch.device, reuse: bool = False) -> None:
+    def __init__(self, graph: Graph, device: torch.device) -> None:
         self.inputs, self._outputs, self._nodes = graph.inputs, graph.outputs, graph.nodes
         self._start = [
             to_tensor(node.options["value"].array, device) if node.op == "constant" else None for node in graph.nodes
@@ -149,32 +146,32 @@ class Lowered:
         last_reader = {source: index for index, node in enumerate(graph.nodes) for source in node.inputs}
         kept = {index for _, index in graph.outputs}
         self._calls = [
-            (
+            _Call(
                 index,
                 partial(KERNELS[node.op], **node.options) if node.attrs else KERNELS[node.op],
                 node.inputs,
                 [source for source in node.inputs if last_reader[source] == index and source not in kept],
+                node.line,
             )
             for index, node in enumerate(graph.nodes)
             if node.op not in ("input", "constant")
         ]
-        if reuse:
-            for place, (index, kernel, sources, frees) in enumerate(self._calls):
-                better = _on_host(graph, index) if device.type == "cpu" else None
-                self._calls[place] = index, better or _in_place(graph, index, frees) or kernel, sources, frees
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensors:
+        values = self.start(inputs)
+        _run(self._calls, values)
+        return {name: values[index] for name, index in self._outputs}
+
+    def start(self, inputs: Mapping[str, Tensor]) -> list[Any]:
+        """A place for each node's value, with the constants and the inputs in theirs."""
         values: list[Any] = list(self._start)
         for name, index in self.inputs.items():
             values[index] = inputs[name]
-        for index, kernel, sources, frees in self._calls:
-            try:
-                values[index] = kernel(*[values[source] for source in sources])
-            except (RuntimeError, IndexError) as error:
-                raise type(error)(f"{error}\n  at {self._nodes[index].line}") from error
-            for source in frees:
-                values[source] = None
-        return {name: values[index] for name, index in self._outputs}
+        return values
+
+    def part(self, nodes: Sequence[int]) -> "Part":
+        """Of nodes that follow one another."""
+        return Part([call for call in self._calls if nodes[0] <= call.node <= nodes[-1]])
 
     def require_shapes(self, arrays: Mapping[str, Any]) -> None:
         for name, array in arrays.items():

@@ -4,11 +4,13 @@ import collections
 import json
 from collections.abc import Mapping
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from mlrun.engines.torch.arrays import to_torch
+from mlrun.engines.torch.shard_group import local
 from mlrun.errors import RunError
 from mlrun.graph import State
 from mlrun.training.engine import ENGINE_STATE
@@ -21,6 +23,16 @@ _MAPPINGS: dict[str, Any] = {
     "OrderedDict": collections.OrderedDict,
     "defaultdict": lambda items: collections.defaultdict(dict, items),
 }
+
+
+class Packed(NamedTuple):
+    """In a tree, a tensor that is a State entry already, or still. That need not be in memory."""
+
+    entry: Any
+    dtype: torch.dtype
+
+    def read(self) -> torch.Tensor:
+        return to_torch(self.entry).to(self.dtype)
 
 
 def pack(tree: Mapping[str, Any], share: bool = False) -> State:
@@ -41,11 +53,15 @@ def pack(tree: Mapping[str, Any], share: bool = False) -> State:
         return name
 
     def encode(value: Any, place: str) -> Any:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, Packed):
+            arrays[name := f"{ENGINE_STATE}{len(arrays)}"] = value.entry
+            return ["tensor", name, str(value.dtype).removeprefix("torch.")]
+        if isinstance(value, torch.Tensor) and local(value) is value:
             dense = value.detach().to_dense()
             narrow = dense.is_floating_point() and dense.dtype not in (torch.float16, torch.float32, torch.float64)
             held = dense.float() if narrow else dense
-            return ["tensor", store(held.numpy(force=True)), str(value.dtype).removeprefix("torch.")]
+            where = [] if value.is_cpu else ["device"]
+            return ["tensor", store(held.numpy(force=True)), str(value.dtype).removeprefix("torch."), *where]
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiubc":
             return ["array" if isinstance(value, np.ndarray) else "scalar", store(np.asarray(value))]
         if value is None or isinstance(value, bool | int | float | str):
@@ -74,17 +90,21 @@ def pack(tree: Mapping[str, Any], share: bool = False) -> State:
     return {_TREE: np.frombuffer(text.encode(), np.uint8), **arrays} if tree else {}
 
 
-def unpack(state: State, only: str | None = None) -> Any:
-    """The tree, or `only` one of its parts, which is None if there is none such."""
+def unpack(state: State, only: str | None = None, device: torch.device | None = None, read: bool = True) -> Any:
+    """The tree, or `only` one of its parts, which is None if there is none such.
+
+    Tensors that were off the CPU go to `device`. Unless they are to be `read`, all tensors stay Packed.
+    """
 
     def decode(value: Any) -> Any:
         if not isinstance(value, list):
             return value
         kind, content, *detail = value
         if kind == "tensor":
-            return torch.tensor(state[content]).to(getattr(torch, detail[0]))
+            packed = Packed(state[content], getattr(torch, detail[0]))
+            return packed.read().to(device if detail[1:] else None) if read else packed
         if kind in ("array", "scalar"):
-            return state[content].copy() if kind == "array" else state[content][()]
+            return np.array(state[content]) if kind == "array" else np.asarray(state[content])[()]
         if kind == "texts":
             return np.array(content, detail[0])
         if kind in ("complex", "bytes"):
@@ -93,5 +113,5 @@ def unpack(state: State, only: str | None = None) -> Any:
             return _MAPPINGS.get(detail[0], dict)({decode(key): decode(item) for key, item in content})
         return Path(content) if kind == "path" else _SEQUENCES[kind](map(decode, content))
 
-    tree: Any = json.loads(state[_TREE].tobytes()) if _TREE in state else ["mapping", [], "dict"]
+    tree: Any = json.loads(np.asarray(state[_TREE]).tobytes()) if _TREE in state else ["mapping", [], "dict"]
     return decode(tree if only is None else dict(tree[1]).get(only))

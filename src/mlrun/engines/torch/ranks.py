@@ -52,15 +52,15 @@ class Ranks:
         dist.broadcast_object_list(held, 0)
         return held[0]
 
-    def add_up(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Sums tensors over the ranks, in one message for each dtype."""
+    def add_up(self, tensors: Sequence[torch.Tensor], group: Any = None) -> list[torch.Tensor]:
+        """Sums tensors over the ranks, or those of a process `group`, in one message for each dtype."""
         totals = list(tensors)
         if self.size == 1:
             return totals
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             indices = [index for index, tensor in enumerate(tensors) if tensor.dtype == dtype]
             flat = torch.cat([tensors[index].reshape(-1) for index in indices])
-            dist.all_reduce(flat)
+            dist.all_reduce(flat, group=group)
             for index, part in zip(indices, flat.split([tensors[index].numel() for index in indices]), strict=True):
                 totals[index] = part.view(tensors[index].shape)
         return totals

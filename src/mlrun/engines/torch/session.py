@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import itertools
+import logging
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -12,7 +14,7 @@ from mlrun.data.source import Microbatch
 from mlrun.engines.torch.accumulation import GradientAccumulator
 from mlrun.engines.torch.callback_hooks import calling_callbacks
 from mlrun.engines.torch.data_parallel import DataParallel
-from mlrun.engines.torch.devices import apply_trainer_switches, autocast, fetch, snapshot, wait
+from mlrun.engines.torch.devices import apply_trainer_switches, fetch, snapshot, wait
 from mlrun.engines.torch.hooks import TorchHooks
 from mlrun.engines.torch.lowering import Tensors
 from mlrun.engines.torch.model_state import ModelState
@@ -23,6 +25,8 @@ from mlrun.graph import Arrays
 from mlrun.training.driver import drive
 from mlrun.training.engine import Outcome, Session, Step, Stepping
 from mlrun.training.step_loop import StepLoop
+
+log = logging.getLogger(__name__)
 
 
 class TorchSession(ModelState, Session):
@@ -41,11 +45,14 @@ class TorchSession(ModelState, Session):
         with contextlib.ExitStack() as stack:
             stack.callback(self._end_fit)
             stack.enter_context(apply_trainer_switches(self.engine))
-            self.steps_per_call = 1
-            accumulator.wants_predictions = bool(loop.feed.metrics or self.callback_state.callbacks)
-            if ranks.size > 1:
-                parameters = list(self.optimizer.parameters.values())
-                accumulator.parallel = DataParallel(ranks, parameters, loop.feed.accumulator().summarize)
+            self.steps_per_call, accumulator.feed = 1, loop.feed
+            if self.engine.shard and ranks.size > 1:
+                self._shard()
+            elif self.engine.shard:
+                log.warning("engine.shard divides nothing here: this one process trains the whole model.")
+            self._prepare_training()
+            if ranks.size > 1 and not accumulator.sharding:
+                accumulator.parallel = DataParallel(ranks, list(self.optimizer.parameters.values()))
             if self.engine.needs_trainer:
                 self._hooks = stack.enter_context(calling_callbacks(self, loop))
             else:
@@ -54,11 +61,10 @@ class TorchSession(ModelState, Session):
 
     def train(self, steps: Sequence[Step]) -> list[Outcome]:
         """Queues all the steps and then waits once. Those after a step that is not finite change nothing."""
-        start, outcomes, going = time.perf_counter(), [], None
-        for step, given in zip(steps, self.optimizer.hyperparameters(steps), strict=True):
-            if going is not None and given:
-                given["active"] = given["active"] & going
-            outputs, reports = self._step(step, given)
+        self._prepare_training()
+        start, outcomes, going, self.loaded = time.perf_counter(), [], None, None
+        for step in steps:
+            outputs, reports = self._step(step, going)
             outcomes.append(Outcome(outputs, {name: fetch(value) for name, value in reports.items()}))
             going = reports["finite"].any() if going is None else reports["finite"].any() & going
             if going.is_cpu and not going:
@@ -71,50 +77,73 @@ class TorchSession(ModelState, Session):
 
     def forward_all(self, batches: Iterable[Microbatch], mode: str = "eval") -> Iterator[tuple[Microbatch, Arrays]]:
         """During a fit on several ranks, they take turns at the microbatches, and each gets a Summary of all."""
-        ranks, parallel, remaining = RANKS.get(), self._accumulator.parallel, iter(batches)
-        while several := list(itertools.islice(remaining, ranks.size if parallel else self.steps_per_call)):
-            own = several[ranks.rank :: ranks.size] if parallel else several
-            outputs = [self._accumulator.fetched(self._evaluate(batch, mode)) for batch in own]
+        ranks, accumulator, remaining = RANKS.get(), self._accumulator, iter(batches)
+        together = accumulator.together
+        while several := list(itertools.islice(remaining, ranks.size if together else self.steps_per_call)):
+            own = several[ranks.rank :: ranks.size] if together else several
+            outputs = accumulator.score(mode, several, own)
             wait(self.device)
             if self._hooks:
                 self._hooks.after_scoring(own, outputs)
-            yield from zip(several, parallel.exchange(several, outputs) if parallel else outputs, strict=True)
+            yield from zip(several, accumulator.exchange(several, outputs) if together else outputs, strict=True)
 
+    @torch.no_grad()
     def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
-        return {name: snapshot(value) for name, value in self._evaluate(batch, mode).items()}
+        outputs = self._accumulator.run(mode, batch, self.optimizer.averaged_weights())
+        return {name: snapshot(value) for name, value in outputs.items()}
 
     def gradients(self, batch: Microbatch) -> tuple[Arrays, Arrays]:
+        self._bring_to_device()
         self._accumulator.zero_grad()
-        attributes = self._attributes()
-        outputs, loss = self._accumulator.forward(batch, {})
-        if loss is not None:
-            loss.backward()
-        self._restore_attributes(attributes)
+        with self.attributes_kept():
+            outputs, loss = self._accumulator.forward(batch, {})
+            if loss is not None:
+                loss.backward()
         grads = {name: snapshot(dense_gradient(parameter)) for name, parameter in self.optimizer.parameters.items()}
         return {name: snapshot(value) for name, value in outputs.items()}, grads
 
     @functools.cached_property
     def _accumulator(self) -> GradientAccumulator:
-        return GradientAccumulator(self.engine, self._program, self.network, self.device)
+        return GradientAccumulator(self, self._program)
 
     @property
     def _may_queue(self) -> bool:
         """Ranks, callbacks and torch's schedulers all act between one step and the next."""
-        return self.optimizer.queues and not self.engine.needs_trainer and not self._accumulator.parallel
+        return self.optimizer.queues and not self.engine.needs_trainer and not self._accumulator.together
+
+    def _shard(self) -> None:
+        """Each rank takes its rows of the loaded State. After the fit, the Session needs another `load`."""
+        from mlrun.engines.torch.sharding import Sharding
+
+        assert self.loaded is not None
+        self._accumulator.sharding = Sharding(self.network, RANKS.get(), self.engine.shards, self.device)
+        self.load(self.loaded)
+
+    def _bring_to_device(self) -> None:
+        """For training on a model that was left on the host to be sharded."""
+
+    def _prepare_training(self) -> None:
+        self._bring_to_device()
+        self.optimizer.restore()
 
     def _end_fit(self) -> None:
-        if self._accumulator.parallel:
-            self._accumulator.parallel.close()
-        self._hooks, self._accumulator.parallel, self._accumulator.wants_predictions = None, None, True
+        accumulator = self._accumulator
+        accumulator.zero_grad()
+        if summing := accumulator.parallel or accumulator.sharding:
+            summing.close()
+        self._hooks = accumulator.feed = accumulator.parallel = accumulator.sharding = None
 
-    def _step(self, step: Step, given: Tensors) -> tuple[list[Arrays], Tensors]:
+    def _step(self, step: Step, going: torch.Tensor | None) -> tuple[list[Arrays], Tensors]:
+        """Once training is not `going`, a step counts as not finite."""
         while True:
             outputs, inputs = self._accumulator.accumulate(
                 step.microbatches, self._scale.scale if self._scale else None
             )
             if self._hooks:
                 self._hooks.after_backward()
-            reports = self.optimizer.step(step, inputs | given)
+            if going is not None:
+                inputs["objective"] = torch.where(going, inputs["objective"], math.nan)
+            reports = self.optimizer.step(step, inputs)
             if self._scale is not None:
                 if reports["finite"].any():  # which waits for the device
                     self._scale.succeed()
@@ -122,7 +151,3 @@ class TorchSession(ModelState, Session):
                     continue
             self.optimizer.count_step()
             return outputs, reports
-
-    def _evaluate(self, batch: Microbatch, mode: str) -> Tensors:
-        with torch.no_grad(), autocast(self.engine, self.device):
-            return self.network.run(mode, batch, self.optimizer.averaged_weights())

@@ -34,6 +34,8 @@ class TorchSettings(Engine):
         **{name: f"Use {ours}." for name, ours in (LIGHTNING_KEYS | _OWNED).items()},
         "gpus": "Use engine.accelerator=cuda and engine.devices.",
         "num_workers": "Use data.num_workers.",
+        "fsdp": "Use engine.shard=true.",
+        "gradient_checkpointing": "Use engine.activation_checkpointing.",
     }
 
     accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"] = "auto"
@@ -42,10 +44,16 @@ class TorchSettings(Engine):
     precision: Literal["bf16-mixed", "16-mixed"] | None = None
     compile: bool = False
     deterministic: bool = True
+    tf32: bool = False
+    shard: bool = False
+    group_size: Processes | None = None  # of the ranks that share the State; all of them by default
+    activation_checkpointing: bool | str | tuple[str, ...] = False
     callbacks: tuple[dict[str, Any], ...] | dict[str, Any] = ()
     trainer_args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if self.group_size and not self.shard:
+            raise SettingError("group_size", "acts only with engine.shard=true. Set that, or set this to null.")
         for name, value in self.trainer_args.items():
             if name in _OWNED and not isinstance(value, Path):  # which only `in_folder` can give
                 raise SettingError(f"trainer_args.{name}", f"is set by mlrun. Use {_OWNED[name]}.")
@@ -62,6 +70,16 @@ class TorchSettings(Engine):
     @property
     def processes(self) -> int:
         return self.devices * self.num_nodes
+
+    @property
+    def shards(self) -> int:
+        """Into how many parts the State is divided."""
+        return min(self.group_size or self.processes, self.processes) if self.shard else 1
+
+    @property
+    def checkpointed(self) -> bool | tuple[str, ...]:
+        setting = self.activation_checkpointing
+        return (setting,) if isinstance(setting, str) else setting
 
     @property
     def needs_trainer(self) -> bool:

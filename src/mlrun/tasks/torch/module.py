@@ -9,28 +9,36 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mlrun import autograd
 from mlrun.autograd.tracing import Tracer, trace
 from mlrun.data.dataset import nest
 from mlrun.data.source import Microbatch
-from mlrun.engines.torch.arrays import convert_module, input_dtype, to_numpy
+from mlrun.engines.torch.arrays import convert_module, input_dtype, live_entry, load_weights, view_of
 from mlrun.engines.torch.attributes import Attributes
+from mlrun.engines.torch.blocks import is_within, wrapped
 from mlrun.engines.torch.devices import reseed, to_tensor
+from mlrun.engines.torch.engine import TorchEngine
 from mlrun.engines.torch.lowering import Lowered, Tensors
+from mlrun.engines.torch.networks import Network
+from mlrun.engines.torch.spilling import OnDemand, is_spilled, saving_nothing, spilled
 from mlrun.errors import RunError
 from mlrun.graph import State
 from mlrun.tasks.calling import Loss, call_model, predictions
 from mlrun.tasks.loss_checks import Proportions, cannot_cut
+from mlrun.tasks.step_argument import takes_step, with_step
+from mlrun.tasks.torch.checkpointing import Recomputing, blocks_of, checkpointed_modules
 from mlrun.tasks.torch.counting import Counting
 from mlrun.tasks.torch.torch_optimizer import TorchOptimizerSpec
 from mlrun.training.modes import kept_in_eval, set_mode
+from mlrun.training.noise import step_of
 from mlrun.training.scores import main_output
 from mlrun.training.terms import Reducer, Weighted, is_plain_mean, named_terms, objective
 
 
-class UserModule:
+class UserModule(Network):
     """Without a `loss`, the module computes its own."""
 
     def __init__(self, module: torch.nn.Module, loss: Loss | None, dtype: str, ignore_index: int | None) -> None:
@@ -38,6 +46,7 @@ class UserModule:
         self.module, self.loss, self.optimizer_spec = convert_module(module, self.dtype), loss, TorchOptimizerSpec()
         if isinstance(loss, torch.nn.Module):
             convert_module(loss, self.dtype)
+        self._step = 0 if takes_step(module, loss) else None  # of the last call, if the loss or the model takes it
         self.row_is_leftover = False  # whether a microbatch of one row is the exception
         # Whether the loss is one mean that states no count, and whether any mean in it may then give the count.
         self.count_is_inferred, self.follows_means = not isinstance(loss, BuiltInLoss), True
@@ -46,43 +55,81 @@ class UserModule:
         self.predicted: Tensor | None = None
         self.parts: tuple[Any, ...] = ()  # the count of each mean in it
         self.proportions: Proportions | None = None
-        self._untrained: Tensors | None = None
+        self._untrained: set[str] | None = None
         # Trained parameters that the user's code has frozen for now: as a checkpoint holds them, and as they are.
         self._paused, self._paused_now = list[str](), list[str]()
         self._reducer = Reducer(Tensor, self.dtype, torch.where, ignore_index)
         self._kept_in_eval = kept_in_eval(module)
         self.device, self._mode = torch.device("cpu"), ""
         self._call: Callable[..., Any] = module
-        self._find_tensors()
+        self.blocks: dict[str, torch.nn.Module] = {}
+        self._wrappers = contextlib.ExitStack()
+        self._users: dict[str, set[str]] = {}  # by parameter, the blocks that have used it while it was offloaded
+        self.recomputing: Recomputing | None = None
+        self.find_tensors()
         self._watch_attributes()
 
-    def place(self, device: torch.device, compiled: bool = False) -> None:
-        self.device, self._mode = device, ""
-        self.module.to(device)
+    def offload(self) -> None:
+        """Leaves the parameters on the host, and the large ones in files, until they are sharded."""
+        self.offloaded, self.blocks = True, blocks_of(self.module)
+        for parameter in self.parameters.values():
+            parameter.data = spilled(parameter.data.cpu())
+
+    def place(self, device: torch.device, engine: TorchEngine | None = None) -> None:
+        """With the `engine`'s checkpointing and compiling."""
+        self.device, self._mode, self._call = device, "", self.module
+        self.module._apply(lambda each: each if self.offloaded and isinstance(each, Parameter) else each.to(device))
         if isinstance(self.loss, torch.nn.Module):
             self.loss.to(device)
-        self._call = torch.compile(self.module) if compiled else self.module
-        self._find_tensors()
+        self.find_tensors()
+        self._wrappers.close()
+        if engine is None:
+            return
+        checkpointed = checkpointed_modules(self.module, engine.checkpointed)
+        if engine.compile and engine.uses_blocks:  # the compiler cannot follow what surrounds a block
+            self._wrappers.enter_context(wrapped(self.blocks or checkpointed, self._compiled))
+        elif engine.compile:
+            self._call = torch.compile(self.module)
+        if checkpointed:
+            self.recomputing = self.recomputing or Recomputing(checkpointed, self.module, self.attributes, device)
+            self._wrappers.enter_context(wrapped(checkpointed, self.recomputing.call))
 
     def materialize(self, batch: Microbatch) -> None:
         """Lazy layers make their parameters when they first see a batch."""
         if any(map(torch.nn.parameter.is_lazy, self.tensors().values())):
             with torch.no_grad():
                 self.run("eval", batch, {})
-            self._find_tensors()
+            self.find_tensors()
             self._watch_attributes()
 
     def train_only(self, names: Collection[str]) -> None:
         """Freezing the others spares their backward pass."""
-        self._untrained = {
-            name: each.requires_grad_(False) for name, each in self.parameters.items() if name not in names
-        }
+        self._untrained = self.parameters.keys() - set(names)
+        for name in self._untrained:
+            self.parameters[name].requires_grad_(False)
 
     def tensors(self) -> Tensors:
         return {**self.parameters, **self._buffers()}
 
     def weights(self) -> State:
-        return {name: to_numpy(tensor) for name, tensor in self.tensors().items()}
+        """No copy: they change as the module does. One that is not in the host's memory is read when asked for."""
+        return {
+            name: view_of(each) if each.is_cpu and not is_spilled(each) else live_entry(each)
+            for name, each in self.tensors().items()
+        }
+
+    def load(self, state: State) -> None:
+        load_weights(self.tensors(), state, self.dtype)
+        self._input_dtype = input_dtype(self.module, self.dtype)
+
+    def units(self) -> Mapping[str, Collection[str]]:
+        """By what the rehearsal has shown. A parameter that it did not use belongs to the block that holds it."""
+        units: dict[str, list[str]] = {path: [] for path in self.blocks}
+        for name in self.parameters:
+            path = next((path for path in self.blocks if is_within(name.removeprefix("model/"), path)), "")
+            if path and self._users.get(name, set()) <= {path}:
+                units[path].append(name)
+        return units
 
     def run(self, mode: str, batch: Microbatch, instead: Mapping[str, Tensor]) -> Tensors:
         if mode != self._mode or self.module.training != (mode == "train"):
@@ -90,10 +137,18 @@ class UserModule:
             set_mode(self.module, mode == "train", self._kept_in_eval)
         # Copies, since the user's code may write to its inputs.
         inputs = {name: to_tensor(np.array(array), self.device) for name, array in batch.arrays.items()}
+        self._step = None if self._step is None else step_of(batch)
         reseed(self.device, *batch.key, "forward")
         counting = Counting(self.follows_means)
         watching = counting if self.count_is_inferred and mode != "predict" else contextlib.nullcontext()
-        with self._surroundings(instead) as written, self._leftover_norms(mode, batch), self._freezing():
+        caches = self.recomputing.without_caches() if self.recomputing else contextlib.nullcontext()
+        with (
+            self._surroundings(instead) as written,
+            self._leftover_norms(mode, batch),
+            self._freezing(),
+            caches,
+            self._on_demand(),
+        ):
             terms, predicted = self.call(mode, inputs, watching)
         outputs = predicted if mode == "predict" else self._terms(terms, inputs, counting) | predicted
         if mode == "train":
@@ -108,7 +163,8 @@ class UserModule:
     def call(self, mode: str, inputs: Tensors, around_loss: AbstractContextManager[Any]) -> tuple[Any, Tensors]:
         """The loss terms and the predictions. It does nothing but call the module, so torch can export it."""
         y = self._as_model_takes(inputs, "y") if self.loss is None else nest("y", inputs)
-        terms, output = call_model(self._call, self.loss, self._as_model_takes(inputs, "x"), y, mode, around_loss)
+        model, loss = with_step(self._call, self.loss, self._step)
+        terms, output = call_model(model, loss, self._as_model_takes(inputs, "x"), y, mode, around_loss)
         return terms, predictions(output, Tensor, inputs["weight"].shape[0])
 
     def _terms(self, returned: Any, inputs: Tensors, counting: Counting) -> Tensors:
@@ -121,7 +177,7 @@ class UserModule:
         dtype = self._input_dtype
         return nest(part, {name: each.to(dtype) if each.is_floating_point() else each for name, each in inputs.items()})
 
-    def _find_tensors(self) -> None:
+    def find_tensors(self) -> None:
         self.parameters: Tensors = {f"model/{path}": tensor for path, tensor in self.module.named_parameters()}
         persistent = self.module.state_dict(keep_vars=True)
         self._buffer_places = {
@@ -140,6 +196,18 @@ class UserModule:
     def _buffers(self) -> Tensors:
         return {name: getattr(*place) for name, place in self._buffer_places.items()}
 
+    def _compiled(self, path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs) if self.offloaded else _compiled_call()(call, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _on_demand(self) -> Iterator[None]:
+        if not self.offloaded:
+            yield
+            return
+        fetching = OnDemand(self.parameters, self.device, self._users)
+        with wrapped(self.blocks, fetching.block), fetching.within(""), fetching, saving_nothing():
+            yield
+
     @contextlib.contextmanager
     def _freezing(self) -> Iterator[None]:
         """Keeps track of the parameters that the user's code freezes and unfreezes as it runs."""
@@ -152,7 +220,7 @@ class UserModule:
                 parameter.requires_grad_(name not in self._paused)
         yield
         self._paused[:] = self._paused_now = [name for name, each in trained.items() if not each.requires_grad]
-        if thawed := next((name for name, each in self._untrained.items() if each.requires_grad), None):
+        if thawed := min((name for name in self._untrained if self.parameters[name].requires_grad), default=None):
             raise RunError(
                 f"{thawed.removeprefix('model/')} has been unfrozen, but it was frozen at launch and has no optimizer "
                 "state. Build it trainable, and freeze it in `forward` until it is to train."
@@ -199,6 +267,12 @@ class UserModule:
         for name, tensor in written.items():
             if self._mode != "predict" and tensor.shape != buffers[name].shape:
                 raise ValueError(f"the buffer {name} changes shape. If it is a cache, register it as not persistent.")
+
+
+@functools.cache
+def _compiled_call() -> Callable[..., Any]:
+    """Blocks that are alike share their compiled code."""
+    return torch.compile(lambda call, /, *args, **kwargs: call(*args, **kwargs))
 
 
 class BuiltInLoss:

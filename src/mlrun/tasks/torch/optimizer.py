@@ -5,12 +5,11 @@ import functools
 
 import torch
 
-from mlrun.engines.torch.arrays import to_numpy
-from mlrun.engines.torch.devices import to_tensor
+from mlrun.engines.torch.arrays import Entry, stand_in
 from mlrun.engines.torch.lowering import Tensors
 from mlrun.engines.torch.networks import Network
 from mlrun.engines.torch.optimizer import Optimizer
-from mlrun.engines.torch.updating import GraphUpdate
+from mlrun.engines.torch.update.graph_update import GraphUpdate
 from mlrun.graph import State, UpdateProgram
 from mlrun.optim.update import Update
 from mlrun.training.engine import Step
@@ -28,19 +27,14 @@ class ModuleOptimizer(Optimizer):
         if self.torch_optimizer is None:
             self._missed.record(self._used())
 
-    def arrays(self) -> State:
-        return super().arrays() | self._missed.state()
+    def entries(self, entry: Entry) -> State:
+        return super().entries(entry) | self._missed.state()
 
-    def _apply(self, step: Step, weights: Tensors, inputs: Tensors) -> Tensors:
+    def _apply(self, step: Step, state: Tensors, inputs: Tensors) -> Tensors:
         used = self._used()
         if not self._missed.any(used):
-            return super()._apply(step, weights, inputs)
-        if self.fused:
-            hypers = self._missed.hyperparameters(step, used)
-            return self.fused.apply(weights, self.slots, inputs, hypers, bool(step.hyper.get("active", True)))
-        each = self._missed.inputs(step, used, self._program.dtype)
-        inputs |= {name: to_tensor(array, self._device) for name, array in each.items()}
-        return self._uneven_update.apply(weights, self.slots, inputs)
+            return super()._apply(step, state, inputs)
+        return self._uneven_update.apply(state, {**step.hyper, **self._missed.inputs(step, used, "float64"), **inputs})
 
     def _used(self) -> list[bool]:
         return [each.grad is not None for each in self.parameters.values()]
@@ -49,5 +43,5 @@ class ModuleOptimizer(Optimizer):
     def _uneven_update(self) -> GraphUpdate:
         """The update that can leave parameters out. It is the slower, so it is traced when one first goes unused."""
         update = dataclasses.replace(self._plan, uneven=True)
-        state = {name: to_numpy(tensor) for name, tensor in (self._network.tensors() | self.slots).items()}
-        return GraphUpdate(update.graph(dict(sorted(state.items())), self._program.dtype), self._device)
+        tensors = sorted((self._network.tensors() | self.slots).items())
+        return self._lowered(update.graph({name: stand_in(each) for name, each in tensors}, self._program.dtype))

@@ -107,7 +107,8 @@ class _Exported(torch.nn.Module):
     def __init__(self, module: UserModule, names: list[str], batch: Arrays) -> None:
         super().__init__()
         self.model, self._call, self._names = module.module, module.call, names
-        self._constants = {name: torch.from_numpy(array[:1]) for name, array in batch.items() if name not in names}
+        others = {name: array for name, array in batch.items() if name not in names and array.ndim}
+        self._constants = {name: torch.from_numpy(array[:1]) for name, array in others.items()}
 
     def forward(self, arrays: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         inputs = dict(zip(self._names, arrays, strict=True))

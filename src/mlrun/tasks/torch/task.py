@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,22 +13,24 @@ import torch
 
 from mlrun.checks.report import Report
 from mlrun.config.schema import Config, Target
-from mlrun.data.source import Batches, Microbatch
-from mlrun.engines.torch.arrays import load_weights, to_numpy
+from mlrun.data.source import DataSource, Microbatch
+from mlrun.engines.torch.attribute_tree import checksum
 from mlrun.engines.torch.attributes import say_unsaved
 from mlrun.engines.torch.buffers import cannot_carry, changed_tensors
 from mlrun.engines.torch.devices import HALVES, autocast, snapshot, use_device
-from mlrun.engines.torch.engine import TorchEngine
+from mlrun.engines.torch.engine import TorchEngine, building
+from mlrun.engines.torch.spilling import page_out
 from mlrun.errors import InputError, users_code
 from mlrun.graph import Arrays, State
 from mlrun.settings import SettingError
-from mlrun.tasks.batched import Compiled, sample_of, with_batches
-from mlrun.tasks.building import starting_weights
+from mlrun.tasks.batched import Batched, Compiled, sample_of, with_batches
+from mlrun.tasks.building import build_model, starting_weights
 from mlrun.tasks.calling import Loss
 from mlrun.tasks.kinds import TORCH
 from mlrun.tasks.loading import TaskParts
 from mlrun.tasks.loss_checks import LossProbe, require_rows_apart
 from mlrun.tasks.optimizing import with_rules
+from mlrun.tasks.step_argument import loss_at_start
 from mlrun.tasks.task import BATCH_STATISTICS, CANNOT_CHECK, Examine, SteppedTask, Unsupported
 from mlrun.tasks.torch.matrices import outer_in_graph
 from mlrun.tasks.torch.module import BuiltInLoss, UserModule
@@ -38,6 +40,7 @@ from mlrun.tasks.torch.session import ModuleSession
 from mlrun.tasks.torch.torch_optimizer import TorchOptimizerSpec, rate_holder
 from mlrun.training.engine import Session
 from mlrun.training.modes import carried_buffers
+from mlrun.training.noise import at_step
 from mlrun.training.updating import plan_update, update_program
 
 log = logging.getLogger(__name__)
@@ -47,7 +50,10 @@ _CANNOT_RUN = "The model cannot run on a batch of this data"
 
 @dataclass(frozen=True, kw_only=True)
 class TorchTask(SteppedTask):
+    """Its `state` is no copy: the weights are the module's own, so it holds only until a Session trains or loads."""
+
     kind = TORCH
+    reads_lazily = True
     engine: TorchEngine
     module: UserModule
 
@@ -80,7 +86,7 @@ class TorchTask(SteppedTask):
             raise Unsupported(BATCH_STATISTICS)
         if changed := module.attributes.changed():
             raise Unsupported(f"The model keeps state in {changed[0]}, which passes from each microbatch to the next.")
-        reseeded = batch._replace(key=batch.key._replace(step=1))
+        reseeded = at_step(batch._replace(key=batch.key._replace(step=1)), 0)
         if module.run("train", reseeded, {})["objective"] != outputs["objective"]:
             raise Unsupported("The model draws noise from torch, which is seeded for each microbatch.")
         return Widening(noting=False)
@@ -92,13 +98,22 @@ class TorchTask(SteppedTask):
 
 def torch_task(given: TaskParts) -> TorchTask:
     parts = with_batches(given, TORCH)
-    module = _wrap(parts.model, parts.loss, parts.source, parts.config)
-    config, weights = starting_weights(parts.config, module.weights(), parts.fresh, parts.model)
-    compiled = _compile(module, weights, parts.source, with_rules(config, parts.runtime), parts.runtime, parts.fresh)
+    config, module = _starting_module(parts, parts.model)
+    rebuild = lambda: _starting_module(parts, build_model(given.config_with_loss, given.runtime))[1]  # noqa: E731
+    compiled = _compile(module, rebuild, parts.source, with_rules(config, parts.runtime), parts.runtime, parts.fresh)
     return TorchTask(**parts.task_fields(config, compiled, module.optimizer_spec.plateau_mode), module=module)
 
 
-def _wrap(model: Any, loss: Loss | None, source: Batches, config: Config) -> UserModule:
+def _starting_module(parts: Batched, model: Any) -> tuple[Config, UserModule]:
+    module = _wrap(model, parts.loss, parts.source, parts.config)
+    built = module.weights()
+    config, weights = starting_weights(parts.config, built, parts.fresh, model)
+    if weights is not built:
+        module.load(weights)
+    return config, module
+
+
+def _wrap(model: Any, loss: Loss | None, source: DataSource, config: Config) -> UserModule:
     if not isinstance(config.engine, TorchEngine):
         raise SettingError("engine", "must be torch for a torch.nn.Module. Use engine=torch.")
     if isinstance(loss, torch.nn.Module) and any(each.requires_grad for each in loss.parameters()):
@@ -106,22 +121,40 @@ def _wrap(model: Any, loss: Loss | None, source: Batches, config: Config) -> Use
     if loss is not None and not isinstance(config.loss, Target):
         loss = BuiltInLoss(loss, config.dtype)
     with users_code(_CANNOT_RUN):
-        module = UserModule(model, loss, config.dtype, source.data.ignore_index)
+        with building(config.engine):  # a float64 run widens the weights
+            module = UserModule(model, loss, config.dtype, source.data.ignore_index)
         module.row_is_leftover = source.microbatch_size > 1
         module.materialize(source.draw(0).microbatches[0])
+        if config.engine.shard:
+            module.offload()
     return module
 
 
 def _compile(
-    module: UserModule, weights: State, source: Batches, config: Config, runtime: Mapping[str, Any], fresh: bool
+    module: UserModule,
+    rebuild: Callable[[], UserModule],
+    source: DataSource,
+    config: Config,
+    runtime: Mapping[str, Any],
+    fresh: bool,
 ) -> Compiled:
     assert isinstance(config.engine, TorchEngine)
     trained = {name: tensor.requires_grad for name, tensor in module.parameters.items()}  # as built
     with users_code(_CANNOT_RUN), use_device(config.engine) as device, autocast(config.engine, device):
         module.place(device)
-        load_weights(module.tensors(), weights, module.dtype)
-        sample, outer = _rehearse(module, source, weights, config.engine)
+        before = _checksums(module)
+        sample, outer = _rehearse(module, source, config.engine)
+        changes_attributes = bool(module.attributes.changed())
         module.attributes.restore(None, device)
+        module.place(device, dataclasses.replace(config.engine, compile=False))
+    if module.recomputing:
+        module.recomputing.replays_attributes = changes_attributes
+    if overwritten := [name for name, each in _checksums(module).items() if each != before[name]]:
+        if config.engine.processes > 1:
+            raise InputError(cannot_carry(overwritten[0]))
+        # Few models write to their parameters as they run, so none pays for a copy to go back to.
+        module.load(rebuild().weights())
+    weights = module.weights()
     for name, parameter in module.parameters.items():
         parameter.requires_grad_(trained[name])
     if isinstance(config.optimizer, Target):
@@ -148,7 +181,15 @@ def _compile(
     return Compiled(program, update, state, sample)
 
 
-def _rehearse(module: UserModule, source: Batches, weights: State, engine: TorchEngine) -> tuple[Arrays, set[str]]:
+def _checksums(module: UserModule) -> dict[str, int]:
+    sums = {}
+    for name, parameter in module.parameters.items():
+        sums[name] = checksum(parameter)
+        page_out(parameter)
+    return sums
+
+
+def _rehearse(module: UserModule, source: DataSource, engine: TorchEngine) -> tuple[Arrays, set[str]]:
     """Runs the model on the first and the last microbatch of an epoch.
 
     Returns the first with its outputs, and the State names of the embeddings and output layers.
@@ -158,36 +199,34 @@ def _rehearse(module: UserModule, source: Batches, weights: State, engine: Torch
     if not outputs["objective"].requires_grad and ("divisor" not in outputs or outputs["divisor"]):
         raise ValueError("the loss depends on no parameter that requires a gradient")
     outer = outer_in_graph(outputs["objective"], module.parameters)
-    if module.device.type == "cuda" and engine.deterministic and outputs["objective"].requires_grad:
+    must_repeat = module.device.type == "cuda" and engine.deterministic
+    if must_repeat and outputs["objective"].requires_grad and not module.offloaded:
         outputs["objective"].backward()  # which shows whether its kernels are repeatable
         module.module.zero_grad()
     if engine.processes > 1:
-        _require_no_state(module, outputs, weights)
+        _require_no_state(module, outputs)
     arrays = {name: snapshot(each) for name, each in outputs.items() if not name.startswith("model/")}
     sample = sample_of(batch, arrays, None if module.predicted is None else snapshot(module.predicted))
     del outputs  # and with them the activations
     module.count_is_inferred = module.last_was_plain_mean
-    last = source.picks(source.steps_per_epoch - 1)[-1]
-    if last.real == 1:
+    if last := source.leftover_row():
         with users_code(
             "An epoch ends with a batch of one row. Set trainer.drop_last=true, as the model cannot take it"
         ):
-            module.run("train", source.read(last), {})
+            module.run("train", last, {})
     say_unsaved(module.attributes.unsaved())
     if module.count_is_inferred:
         _probe_loss(module, source, sample, engine)
     return sample, outer
 
 
-def _require_no_state(module: UserModule, outputs: Mapping[str, torch.Tensor], weights: State) -> None:
+def _require_no_state(module: UserModule, outputs: Mapping[str, torch.Tensor]) -> None:
     written = {name: outputs[name] for name in carried_buffers(name for name in outputs if name.startswith("model/"))}
-    changed = changed_tensors(module.tensors(), written)
-    changed += [name for name, each in module.parameters.items() if to_numpy(each).tobytes() != weights[name].tobytes()]
-    if changed:
+    if changed := changed_tensors(module.tensors(), written):
         raise InputError(cannot_carry(changed[0]))
 
 
-def _probe_loss(module: UserModule, source: Batches, sample: Arrays, engine: TorchEngine) -> None:
+def _probe_loss(module: UserModule, source: DataSource, sample: Arrays, engine: TorchEngine) -> None:
     def score(batch: Microbatch) -> Arrays:
         with torch.no_grad():
             outputs = module.run("eval", batch, {})
@@ -195,8 +234,9 @@ def _probe_loss(module: UserModule, source: Batches, sample: Arrays, engine: Tor
         return {name: snapshot(outputs[name]) for name in ("term/loss", "count")} | {"parts": parts}
 
     def loss(output: np.ndarray, y: np.ndarray) -> Any:
-        assert module.loss is not None
-        return module.loss(*(torch.tensor(each, device=module.device) for each in (output, y)))
+        function = loss_at_start(module.loss, 0)
+        assert function is not None
+        return function(*(torch.tensor(each, device=module.device) for each in (output, y)))
 
     if module.loss:
         require_rows_apart(loss, sample)

@@ -1,15 +1,22 @@
 """An optimizer or a scheduler that is a torch class, in the place of mlrun's."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils._pytree import tree_map_only
 
+from mlrun.engines.torch.arrays import Entry
 from mlrun.engines.torch.lowering import Tensors
 from mlrun.engines.torch.networks import Network
+from mlrun.engines.torch.optimizer import read_like
+from mlrun.engines.torch.packing import Packed, unpack
+from mlrun.engines.torch.shard_group import group_of, local
 from mlrun.graph import State, UpdateProgram
 from mlrun.optim.update import EMA, Update
 from mlrun.tasks.torch.combined import with_modes
@@ -47,10 +54,11 @@ class TorchOptimizer(ModuleOptimizer):
         assert spec.update is not None
         super().__init__(program, network, state, device, spec.update)
         if spec.optimizer:
-            self.fused, self.torch_optimizer = None, spec.optimizer(list(self.parameters.values()))
+            self.torch_optimizer = spec.optimizer(list(self.parameters.values()))
         self._optimizer = self.torch_optimizer or rate_holder(spec.update.rule.lr)
         self._rates = [float(group["lr"]) for group in self._optimizer.param_groups]
         self._scheduler, self._interval = spec.scheduler(self._optimizer) if spec.scheduler else None, spec.interval
+        self._saved = unpack(state, "own", read=False)
         self._modal, self._evaluation_is_stale = with_modes(self._optimizer), False
         for optimizer in self._modal:
             optimizer.train()
@@ -59,9 +67,9 @@ class TorchOptimizer(ModuleOptimizer):
         self._refresh_evaluation()
         return super().averaged_weights()
 
-    def arrays(self) -> State:
+    def entries(self, entry: Entry) -> State:
         self._refresh_evaluation()
-        return super().arrays()
+        return super().entries(entry)
 
     @torch.no_grad()
     def _refresh_evaluation(self) -> None:
@@ -80,6 +88,20 @@ class TorchOptimizer(ModuleOptimizer):
             parameter.copy_(exact)
         self._evaluation_is_stale = False
 
+    def restore(self) -> None:
+        super().restore()
+        if not self._saved:
+            return
+        saved, self._saved = self._saved, None
+        parameters = [each for group in self._optimizer.param_groups for each in group["params"]]
+        for index, parameter in enumerate(parameters):
+            if index in (states := saved["optimizer"]["state"]):
+                states[index] = _map_packed(functools.partial(_read_beside, parameter), states[index])
+        saved = _map_packed(Packed.read, saved)
+        self._optimizer.load_state_dict(saved["optimizer"])
+        if self._scheduler is not None:
+            self._scheduler.load_state_dict(saved["scheduler"])
+
     def scheduled(self, step: Step) -> Step:
         groups = self._optimizer.param_groups
         if self._scheduler is None:  # mlrun's schedule sets the rate, and the groups keep their proportions
@@ -97,42 +119,69 @@ class TorchOptimizer(ModuleOptimizer):
         else:
             self._scheduler.step()
 
-    def _apply(self, step: Step, weights: Tensors, inputs: Tensors) -> Tensors:
+    def _apply(self, step: Step, state: Tensors, inputs: Tensors) -> Tensors:
         """With the user's optimizer, does in torch calls what the update Graph does."""
         if self.torch_optimizer is None:
-            return super()._apply(step, weights, inputs)
-        update, state = self._plan, weights | self.slots
-        parameters = [state[f"model/{path}"] for path in update.trained]
-        grads = [inputs[f"grad/model/{path}"] for path in update.trained]
-        total = torch.nn.utils.get_total_norm(grads)
+            return super()._apply(step, state, inputs)
+        update, parameters = self._plan, list(self.parameters.values())
+        grads = [inputs[f"grad/{name}"] for name in self.parameters]
+        total = torch.linalg.vector_norm(_norms(parameters, grads, 2))
         reports = {"finite": total.isfinite() & inputs["objective"].isfinite()}
         if update.grad_norm:
-            norms = torch.stack([torch.linalg.vector_norm(grad, update.grad_norm) for grad in grads])
+            norms = _norms(parameters, grads, update.grad_norm)
             reports["grad_norm"] = torch.linalg.vector_norm(norms, update.grad_norm)
             reports |= {f"grad_norm/{path}": norm for path, norm in zip(update.trained, norms, strict=True)}
         if not reports["finite"]:
             return reports
-        if update.clip_norm:
-            torch.nn.utils.clip_grads_with_norm_(parameters, update.clip_norm, total)
-        if update.clip_value:
-            torch.nn.utils.clip_grad_value_(parameters, update.clip_value)
-        self._optimizer.step()
+        with _mixing_shards(parameters):
+            if update.clip_norm:
+                torch.nn.utils.clip_grads_with_norm_(parameters, update.clip_norm, total)
+            if update.clip_value:
+                torch.nn.utils.clip_grad_value_(parameters, update.clip_value)
+            self._optimizer.step()
         self._evaluation_is_stale = bool(self._modal)
         for path in update.written:
             state[f"model/{path}"].copy_(inputs[f"written/model/{path}"])
         for name in state:
             if update.ema_decay and name.startswith(EMA):
                 weight = state[f"model/{name.removeprefix(EMA)}"].to(state[name].dtype)
-                state[name].lerp_(weight, inputs["hyper/ema_intake"].to(weight.dtype))
+                state[name].lerp_(weight, step.hyper["hyper/ema_intake"])
         return reports
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "optimizer": self._optimizer.state_dict(),
-            "scheduler": self._scheduler and self._scheduler.state_dict(),
-        }
+    def state_dict(self, entry: Entry) -> dict[str, Any]:
+        def packed(tensor: Any) -> Any:
+            if local(tensor) is not tensor and not group_of(tensor):
+                return tensor.full_tensor()
+            return Packed(entry(tensor), tensor.dtype) if tensor.ndim and not tensor.is_sparse else tensor
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._optimizer.load_state_dict(saved["optimizer"])
-        if self._scheduler is not None:
-            self._scheduler.load_state_dict(saved["scheduler"])
+        self.restore()
+        saved = self._optimizer.state_dict()
+        saved["state"] = tree_map_only(torch.Tensor, packed, saved["state"])
+        return {"optimizer": saved, "scheduler": self._scheduler and self._scheduler.state_dict()}
+
+
+def _map_packed(read: Callable[[Packed], torch.Tensor], tree: Any) -> Any:
+    return tree_map_only(Packed, read, tree, is_leaf=lambda each: isinstance(each, Packed))
+
+
+def _read_beside(parameter: torch.Tensor, packed: Packed) -> torch.Tensor:
+    """A count of steps stays on the CPU, for torch to place."""
+    return read_like(packed.entry, parameter, packed.dtype) if packed.entry.shape else packed.read()
+
+
+def _norms(parameters: Sequence[torch.Tensor], grads: Sequence[torch.Tensor], p: float) -> torch.Tensor:
+    """Of each whole gradient, given this rank's rows of it."""
+    norms = torch.stack(torch._foreach_norm([each if each.numel() else each.new_zeros(1) for each in grads], p))
+    sharded = [index for index, each in enumerate(parameters) if local(each) is not each]
+    if sharded and (group := group_of(parameters[sharded[0]])):
+        norms[sharded] = torch.linalg.vector_norm(group.gather_rows(norms[None, sharded], group.size), p, 0)
+    return norms
+
+
+def _mixing_shards(parameters: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """Lets torch take sharded tensors together with those that every rank has whole."""
+    if all(local(each) is each for each in parameters):
+        return contextlib.nullcontext()
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    return implicit_replication()
