@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mlrun.config.command import TEMPLATE_KEYS, argument_name, set_argument
 from mlrun.config.environment import check_values
 from mlrun.config.files import CONF_DIR, MAX_DEPTH, MAX_INCLUSIONS, Layer, read_layer
 from mlrun.config.interpolation import children, place_in
 from mlrun.config.options import PLUGIN_GROUPS
-from mlrun.config.overrides import Override, parse_override
+from mlrun.config.overrides import Override, parse_overrides
 from mlrun.config.search import GROUPS, SearchPath, find_config
 from mlrun.data.holdout import RULES, with_first_rules
 from mlrun.errors import InputError, suggest
@@ -92,7 +93,9 @@ class Composition:
             *sections, name = parts = each.key.split(".")
             if len(parts) > MAX_DEPTH:
                 raise SettingError(parts[0], f"is nested more than {MAX_DEPTH} deep.")
-            if each.remove or any(part.isdecimal() for part in parts):
+            if argument := argument_name(each.key, self.tree.get("command")):
+                set_argument(self.tree["command"], argument, each, self.origins)
+            elif each.remove or any(part.isdecimal() for part in parts):
                 self._edit(each, sections, name)
             else:
                 self.merge(Layer({name: each.value}, {name: each.origin}).under(".".join(sections)))
@@ -176,7 +179,7 @@ class Composition:
 def compose(conf: str | None, arguments: Sequence[str | Override] = ()) -> Composition:
     path = None if conf is None else find_config(conf)
     composition = Composition(search_beside(path))
-    overrides = [parse_override(each) if isinstance(each, str) else each for each in arguments]
+    overrides = parse_overrides(arguments)
     for_hydra = [each for each in overrides if path and _is_user_group(each.key, composition.search)]
     composition.include(CONF_DIR / "config.yaml")
     if path:
@@ -202,6 +205,8 @@ def _is_user_group(key: str, search: SearchPath) -> bool:
 
 
 def _precedence(key: str) -> int:
+    if key in TEMPLATE_KEYS:  # which decide what the other keys mean
+        return -1
     group, _, rest = key.partition(".")
     return 0 if group == "experiment" else 1 if group in GROUPS and rest in ("", "name", "_target_") else 2
 
