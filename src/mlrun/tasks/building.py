@@ -15,7 +15,7 @@ from mlrun.config.options import option_class
 from mlrun.config.schema import AutoEngine, Config, Target
 from mlrun.config.user_code import instantiate, ready_to_call, seeded
 from mlrun.engines.numpy.engine import NumpyEngine
-from mlrun.engines.torch.engine import TorchEngine
+from mlrun.engines.torch.engine import TorchEngine, building
 from mlrun.errors import users_code
 from mlrun.graph import State
 from mlrun.optim.run_schedule import RunSchedule
@@ -42,7 +42,7 @@ def build_model(config: Config, runtime: Mapping[str, Any]) -> Any:
         with users_code("model"):
             return config.model.build(runtime["data:input_shape"], runtime["data:num_outputs"])
 
-    with setting(FLOAT, np.dtype(config.dtype)):
+    with setting(FLOAT, np.dtype(config.dtype)), building(config.engine):
         return seeded(make, config.seed, "model", (config.model, "model") if isinstance(config.model, Target) else None)
 
 
