@@ -19,6 +19,7 @@ from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.record import RunRecord, has_record, read_record
 from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import is_vacant, new_id, write_files
+from mlrun.tasks.kinds import recorded_kind
 
 GoOn = Callable[[Run, Sequence[str]], Run]  # resumes a run with overrides
 
@@ -29,6 +30,8 @@ _NOT_INHERITED = ("owner", "pid", "signal", "error", "stack", "calibration")
 
 def fork_run(source: Run, step: int | None, overrides: Sequence[str], go_on: GoOn) -> Run:
     """Without a `step`, from the newest checkpoint. The source is only read, and may be live."""
+    if recorded_kind(source.record.tier, source.record.data).is_external:
+        raise InputError(f"{source.id} ran a command, so mlrun has no checkpoint of it to fork. Start another run.")
     config = saved_config(source.dir, overrides)
     keys = [each.lstrip("+").partition("=")[0] for each in overrides]
     beside = source.dir.parent.parent if is_file(source.dir.parent / "plan.json") else source.dir.parent

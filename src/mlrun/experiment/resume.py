@@ -14,6 +14,7 @@ from mlrun.experiment.changes import Change, allowed_changes, find_changes, refu
 from mlrun.experiment.corrections import ARITHMETIC, corrected
 from mlrun.experiment.execute import Observer, execute
 from mlrun.experiment.extension import before_decay, redated
+from mlrun.experiment.external import continue_external
 from mlrun.experiment.ranks import on_every_rank, require_launcher
 from mlrun.experiment.recorder import progress_facts
 from mlrun.experiment.signals import catching_signals
@@ -28,6 +29,7 @@ from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter, write_files
 from mlrun.settings import build
 from mlrun.tasks.assemble import assemble
+from mlrun.tasks.kinds import recorded_kind
 from mlrun.tasks.task import Task
 from mlrun.training.loop import state_of
 
@@ -43,6 +45,9 @@ def resume_run(folder: Path, overrides: Sequence[str], observer: Observer, curre
 
 def continue_run(folder: Path, config: Config | None, observer: Observer, current_code: bool = False) -> Run:
     """Continues under `config`, or under the run's own."""
+    record = read_record(folder)
+    if recorded_kind(record.tier, record.data).is_external and not record.is_sweep:
+        return continue_external(saved_config(folder), config, folder, observer, current_code)
     return on_every_rank(
         lambda: config or saved_config(folder),
         lambda: _continue_run(folder, config, observer, current_code),

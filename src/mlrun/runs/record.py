@@ -109,7 +109,9 @@ class RunRecord:
     signal: Annotated[int, Range(above=0, below=128)] | None = None  # the one that interrupted it
     on_worker_rank: bool = False  # whether this process was a rank other than 0; never stored
     stack: list[str] = field(default_factory=list)  # the trials that this one trains with, itself among them
-    command: str = ""  # of a sweep
+    command: str = ""  # that started a sweep, or that a run has carried out
+    exit_status: int | None = None  # of a run's command; minus the signal that killed it
+    sources: dict[str, str] = field(default_factory=dict)  # where each of a command's metrics is read from
     winner: str | None = None  # of a sweep
 
     @staticmethod

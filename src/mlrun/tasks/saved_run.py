@@ -109,6 +109,10 @@ class SavedRun:
 def read_saved(run: Run, which: str = "best", overrides: Sequence[str] = ()) -> SavedRun:
     if which not in ("best", "last"):
         raise InputError(f"The checkpoint must be best or last, not {which!r}.")
+    if recorded_kind(run.record.tier, run.record.data).is_external:
+        raise Unsupported(
+            f"{run.id} ran a command, so its model is the script's own. See what that saved in {run.dir}."
+        )
     if not (run.dir / "config.yaml").is_file():
         raise InputError(f"{run.dir} has lost its config.yaml. Restore it from a copy.")
     config = dataclasses.replace(load_config(str(run.dir / "config.yaml"), overrides)[0], trackers=())
