@@ -126,6 +126,8 @@ def _train(
             loop.interrupt()
         if checkpoint is None:
             loop.save(state)
+            if task.engine.processes > 1:
+                recorder.flush()  # the other ranks start from it
         with (
             task.reading(loop),
             task.open(state) as session,
