@@ -16,7 +16,7 @@ from mlrun.config.schema import load_config
 from mlrun.sweep.planning import make_plan
 
 # A cluster, several devices, a Poplar SDK or a download.
-NEEDS_MORE = re.compile(r"launcher=slurm|engine\.(devices|num_nodes|sdk)=|timm|mnist|fashion")
+NEEDS_MORE = re.compile(r"launcher=slurm|engine\.(devices|num_nodes|sdk)=|timm|lora|mnist|fashion")
 LEFT_TO_THE_LONG_FORM = ["gradcheck conf=bet.yaml"]
 COMMANDS = typer.main.get_command(app)
 
@@ -41,7 +41,7 @@ def compose(arguments):
     settings = list(COMMANDS.get_command(None, name).make_context(name, rest).params.get("settings") or ())
     if name == "sweep":
         make_plan(*split_conf(settings))
-    elif name != "resume":
+    elif name not in ("resume", "export"):
         load_config(*split_conf(settings))
 
 
