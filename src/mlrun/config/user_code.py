@@ -136,6 +136,8 @@ def seeded(make: Callable[[], Any], seed: int, name: str, imports: tuple[Target,
         locate(str(imports[0]), f"{imports[1]}._target_")
     had_torch = "torch" in sys.modules
     reseed_globals(seed, name)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(torch.initial_seed())  # for what is made on a GPU
     made = make()
     return made if had_torch or "torch" not in sys.modules else seeded(make, seed, name)
 
