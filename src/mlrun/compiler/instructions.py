@@ -13,6 +13,7 @@ _BINARY = {
     "div": ("fdiv", "", ""),
     "and": ("", "and", "and"),
     "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
     "shift_left": ("", "shl", "shl"),
     "shift_right": ("", "ashr", "lshr"),
     "equal": ("fcmp oeq", "icmp eq", "icmp eq"),

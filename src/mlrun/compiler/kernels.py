@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mlrun.compiler.functions import FUNCTIONS
 from mlrun.compiler.fusion import REDUCTIONS, Loop
 from mlrun.compiler.values import Affine, Shape, Value, compose, identity
@@ -62,7 +64,7 @@ class Kernel(NamedTuple):
         return axes
 
 
-Operand = tuple[Value, int]  # an array or a stored Value, and an offset in elements
+Operand = tuple[Value, int]  # an array or a stored Value, and an offset in bytes
 
 
 def to_kernel(loop: Loop, stored: set[Value]) -> tuple[Kernel, list[Operand]]:
@@ -114,7 +116,7 @@ class _Builder:
     def _access(self, op: str, value: Value, index: Affine, args: tuple[int, ...] = (), step: Any = None) -> int:
         root, start = (value.args[0], value.attr) if value.op == "alias" else (value, 0)
         ((offset, *strides),) = compose(((start, *value.strides),), index, len(self.sizes))
-        operand = self.operands.setdefault((root, offset), len(self.operands))
+        operand = self.operands.setdefault((root, offset * np.dtype(value.dtype).itemsize), len(self.operands))
         return self._add(Term(op, value.dtype, args, step, operand, tuple(strides)))
 
     def _add(self, term: Term) -> int:

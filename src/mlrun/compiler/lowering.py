@@ -1,11 +1,12 @@
 """A Program's Graphs as assignments to named arrays: a training step, a gradient, or a forward pass."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from mlrun.compiler.decoding import decoded
 from mlrun.compiler.fusion import Assignments
 from mlrun.compiler.images import KERNEL_ORDER
 from mlrun.compiler.routine import SOUND, WHOLE
@@ -57,10 +58,10 @@ def _parameter(name: str) -> str:
 
 
 class Lowering:
-    """Each is used once. `orders` is how the State lies in memory."""
+    """Each is used once. `orders` is how the State lies in memory, and `given` names the arrays of a microbatch."""
 
-    def __init__(self, program: UpdateProgram, orders: Mapping[str, Shape]) -> None:
-        self._program, self._orders = program, orders
+    def __init__(self, program: UpdateProgram, orders: Mapping[str, Shape], given: Collection[str]) -> None:
+        self._program, self._orders, self._given = program, orders, given
         self._arrays: dict[Any, Value] = {}
         self._fits: list[Value] = []
 
@@ -130,7 +131,9 @@ class Lowering:
         return {name: grads.get(graph.inputs.get(name, -1)) or fill(x.shape, x.dtype, 0) for name, x in likes.items()}
 
     def _input(self, name: str, node: Node, number: int) -> Value:
-        return self._state(name, node) if _is_state(name) else self._array(("in", (number, name)), node)
+        if _is_state(name):
+            return self._state(name, node)
+        return decoded(name, node, self._given, lambda name, shape, dtype: array(("in", (number, name)), shape, dtype))
 
     def _state(self, name: str, like: Any) -> Value:
         return self._array(("state", name), like, self._orders.get(name))

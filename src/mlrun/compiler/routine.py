@@ -33,12 +33,11 @@ class Routine:
         self.threads = max(1, int(self.cycles // _CYCLES_FOR_A_THREAD))  # the most that are of use
         places, self.scratch_bytes = _lay_out(operands)
         flat = [operand for each in operands for operand in each]
-        arrays = {value for value, _ in flat if value.op == "array"}
-        self.arrays = {value.attr: value for value in sorted(arrays, key=lambda value: value.serial)}
+        self.arrays = {value.attr: value for value, _ in flat if value.op == "array"}
         numbers = {name: number for number, name in enumerate(self.arrays, 1)}
         # For each operand: which array it lies in, with 0 for the scratch memory, and at which byte.
         self.homes = np.array([0 if value in places else numbers[value.attr] for value, _ in flat])
-        self.offsets = np.array([places.get(value, 0) + start * _itemsize(value) for value, start in flat])
+        self.offsets = np.array([places.get(value, 0) + start for value, start in flat])
         firsts = np.cumsum([0, *map(len, operands)])
         self.calls = np.array(
             [

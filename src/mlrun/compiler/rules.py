@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 
 from mlrun.compiler import images
 from mlrun.compiler.functions import first_hit, maximum
-from mlrun.compiler.values import Affine, Placing, Value, affine_map, apply, fill, iota, lookup, placed, where
+from mlrun.compiler.tiling import CACHED_ELEMENTS
+from mlrun.compiler.values import Affine, Placing, Value, affine_map, apply, fill, iota, largest_divisor, lookup, placed, where
+
+_PANEL = 32  # columns
 
 Bounds = tuple[tuple[int, int, int], ...]
 
@@ -93,12 +96,23 @@ def _matmul(a: Value, b: Value) -> Value:
     """Vectors run along b's rows or a's columns, so one of them must be contiguous. The cheaper is made so."""
     *_, rows, depth = a.shape
     columns = b.shape[-1]
+    if len(a.shape) == len(b.shape) == 2 and depth * columns > CACHED_ELEMENTS and rows >= 64 and columns % _PANEL == 0:
+        return _by_panels(a, b)
     if b.strides[-1] != 1 and rows >= 16 and rows * (depth + columns) < depth * columns:
         a, b = _swapped(_by_rows(_swapped(a))), b.stored()
     else:
         a, b = a.stored(), _by_rows(b)
     terms = a.reshape(*a.shape, 1) * b.reshape(*b.shape[:-2], 1, depth, columns)
     return terms.sum([len(terms.shape) - 2]).reshape(*terms.shape[:-2], columns)
+
+
+def _by_panels(a: Value, b: Value) -> Value:
+    """For a b that outgrows the cache: it is copied into panels of a few columns, each of which fits."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    height = largest_divisor(rows, 8) if a.strides[1] != 1 else 1  # a tile's rows are brought together likewise
+    a = a.reshape(rows // height, height, 1, 1, depth).stored((0, 2, 3, 4, 1))
+    b = b.reshape(depth, columns // _PANEL, _PANEL).transpose((1, 2, 0)).stored((0, 2, 1))
+    return (a * b).sum([4]).reshape(rows, columns)
 
 
 def _rows(x: Value) -> Value:

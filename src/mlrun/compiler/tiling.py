@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mlrun.compiler.kernels import STORES, Kernel
 from mlrun.compiler.values import largest_divisor
 
-_CACHED_ELEMENTS = 2**17  # of an operand that every tile reads again
+CACHED_ELEMENTS = 2**17  # of an operand that every tile reads again
 
 
 class Vectors(NamedTuple):
@@ -29,12 +29,13 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(kernel: Kernel, vectors: Vectors) -> Tiling:
-    lanes = vectors.size // (8 if kernel.terms[-1].dtype == "float64" else 4)
+    lanes = vectors.size // (8 if kernel.terms[-1].dtype in ("float64", "uint64") else 4)
     costs = {axis: _cycles(kernel, axis, lanes) for axis in (*reversed(range(len(kernel.sizes))), None)}
     axis = min(costs, key=costs.__getitem__)
     tile, order = _tile(kernel, axis, lanes, vectors.registers), list(range(kernel.kept))
-    if axis in order and _is_product(kernel) and kernel.sizes[axis] * kernel.length > _CACHED_ELEMENTS:
-        order.insert(0, order.pop(axis))
+    columns, rows = _product_axes(kernel, axis)
+    if math.prod(kernel.sizes[each] for each in columns) * kernel.length > CACHED_ELEMENTS:
+        order.sort(key=lambda each: each in rows)  # so that each panel of columns is used up while it is in the cache
     passes, shared = [-(-kernel.sizes[each] // tile[each]) for each in order], 0
     # Two indices may name one element, so such writes keep their order.
     if kernel.terms[-1].index is None:
@@ -70,18 +71,27 @@ def _is_product(kernel: Kernel) -> bool:
     return all(terms[each].op == "load" for each in product.args)
 
 
+def _product_axes(kernel: Kernel, axis: int | None) -> tuple[list[int], list[int]]:
+    """The result's axes along which only a product's operand of vectors varies, and those along which it does not."""
+    if not _is_product(kernel) or axis not in range(kernel.kept):
+        return [], []
+    varies = kernel.dependence()
+    operands = sorted((varies[each] for each in kernel.reduced_terms if kernel.terms[each].op == "load"), key=len)
+    vectors = next((each for each in operands if axis in each), frozenset([axis]))
+    others = frozenset().union(*(each for each in operands if each is not vectors))
+    kept = range(kernel.kept)
+    return [each for each in kept if each in vectors - others], [each for each in kept if each not in vectors]
+
+
 def _tile(kernel: Kernel, axis: int | None, lanes: int, registers: int) -> tuple[int, ...]:
     tile, sizes = [1] * kernel.kept, kernel.sizes
     if axis is None or axis >= kernel.kept:
         if kernel.kept and kernel.length > 4 * lanes:  # several sums at once, since each must wait for its last step
             tile[-1] = largest_divisor(sizes[kernel.kept - 1], 4)
         return tuple(tile)
-    inner, across = kernel.reduced_terms, -(-sizes[axis] // lanes)
-    # The axes along which the vectors that a product loads stay the same.
-    loaded = [each for place, each in enumerate(kernel.dependence()) if place in inner and axis in each]
-    rows = [each for each in range(kernel.kept) if _is_product(kernel) and each not in min(loaded, key=len, default=())]
-    rows = [each for each in rows if each != axis]
-    columns = min(across, 2 if rows else 4 if 0 < len(inner) < 12 else 1)
+    across = -(-sizes[axis] // lanes)
+    rows = _product_axes(kernel, axis)[1]
+    columns = min(across, 2 if rows else 4 if 0 < len(kernel.reduced_terms) < 12 else 1)
     tile[axis], room = columns * lanes, min(14, (registers - 4) // columns)
     for each in reversed(rows):
         even = largest_divisor(sizes[each], room)

@@ -169,6 +169,11 @@ class Value:
     def copy(self, strides: Shape) -> Value:
         return _make("copy", self.shape, self.dtype, (self,), None, strides).stored()
 
+    def reinterpreted(self, dtype: str, size: int) -> Value:
+        """The first bytes of its elements in C's order, as a vector of another type."""
+        memory = self.copy(dense(self.shape))
+        return _make("alias", (size,), dtype, memory.args, 0, dense((size,)))
+
     def sum(self, axes: Iterable[int]) -> Value:
         return self._reduce("sum", axes)
 

@@ -21,7 +21,6 @@ class Standardise:
     mean: float
     std: float
     dtype: str
-    ignores_key: ClassVar = True
 
     def __call__(self, batch: Arrays, key: Key) -> Arrays:
         x = batch["x"].astype(self.dtype)

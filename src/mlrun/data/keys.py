@@ -19,9 +19,16 @@ class Key(NamedTuple):
 
 
 def stream(seed: int, *names: int | str) -> np.random.Generator:
-    words = [zlib.crc32(name.encode()) if isinstance(name, str) else name for name in names]
     # The length is included because NumPy ignores trailing zeros in a seed.
-    return np.random.Generator(np.random.PCG64([seed, len(words), *words]))
+    words = [seed, len(names), *(zlib.crc32(name.encode()) if isinstance(name, str) else name for name in names)]
+    # An array is the same seed as a list, and NumPy reads it in half the time.
+    return np.random.Generator(np.random.PCG64(np.array(words, np.uint32) if max(words) < 2**32 else words))
+
+
+def generator_state(key: Key, name: str) -> bytes:
+    """Where the `uniform_rows` of a whole batch begin: PCG64's state and increment, in 16 little-endian bytes each."""
+    state = stream(key.seed, key.split, key.step, name).bit_generator.state["state"]
+    return state["state"].to_bytes(16, "little") + state["inc"].to_bytes(16, "little")
 
 
 def uniform_rows(key: Key, name: str, shape: tuple[int, ...], rows: int) -> np.ndarray:

@@ -5,7 +5,8 @@ from itertools import groupby
 
 import numpy as np
 
-from mlrun.data.dataset import ArraySplit, Split
+from mlrun.data.builtin import Standardise
+from mlrun.data.dataset import ArraySplit
 from mlrun.data.keys import Key
 from mlrun.data.source import Batches, Microbatch, Pick, Source
 from mlrun.graph import Arrays
@@ -15,6 +16,7 @@ class Span(Microbatch):
     """Microbatches of one shape along a leading axis. `key` is the first one's, and `real` the last's.
 
     All but the last are full. In training each is a step, and otherwise they follow one another in their split.
+    Pixels and noise may come in the short forms that compiler/decoding.py lists.
     """
 
     @property
@@ -25,14 +27,14 @@ class Span(Microbatch):
     def reals(self) -> list[int]:
         return [self.rows] * (self.length - 1) + [self.real]
 
-    def keys(self) -> list[Key]:
+    def each_key(self) -> list[Key]:
         seed, split, step, row = self.key
         steps, rows = (1, 0) if split == "train" else (0, self.rows)
         return [Key(seed, split, step + each * steps, row + each * rows) for each in range(self.length)]
 
     def parts(self, outputs: Arrays) -> Iterator[tuple[Microbatch, Arrays]]:
         """Each microbatch, with its share of the Span's outputs."""
-        for place, (real, key) in enumerate(zip(self.reals, self.keys(), strict=True)):
+        for place, (real, key) in enumerate(zip(self.reals, self.each_key(), strict=True)):
             arrays, own = ({name: array[place] for name, array in each.items()} for each in (self.arrays, outputs))
             yield Microbatch(arrays, real, key), own
 
@@ -78,15 +80,19 @@ def _read(source: Batches, full: np.ndarray, weight: float, last: Pick, key: Key
     weights = np.full(rows.shape, weight, source.dtype)
     weights[-1, : last.real], weights[-1, last.real :] = last.weight, 0
     span = Span({"weight": weights}, last.real, key)
-    if _ignores_key(split):
-        taken = split.take(rows.reshape(-1), key)
+    if isinstance(split, ArraySplit) and (taken := _take_together(split, rows.reshape(-1), key)):
         span.arrays.update({name: array.reshape(*rows.shape, *array.shape[1:]) for name, array in taken.items()})
+        if isinstance(scaled := split.transform, Standardise) and "bytes/x" in taken:
+            span.arrays["scaling/x"] = np.full((len(rows), 2), (scaled.mean, 1 / scaled.std), scaled.dtype)
     else:
-        parts = [split.take(*each) for each in zip(rows, span.keys(), strict=True)]
+        parts = [split.take(*each) for each in zip(rows, span.each_key(), strict=True)]
         span.arrays.update({name: np.array([part[name] for part in parts]) for name in parts[0]})
     return span
 
 
-def _ignores_key(split: Split) -> bool:
-    """Whether a row is the same in whichever batch it is taken. A transform says so by an attribute of this name."""
-    return isinstance(split, ArraySplit) and getattr(split.transform, "ignores_key", split.transform is None)
+def _take_together(split: ArraySplit, rows: np.ndarray, key: Key) -> Arrays | None:
+    """None unless a row is the same in whichever batch it is taken. A transform says so by `ignores_key`."""
+    if isinstance(split.transform, Standardise) and split.arrays["x"].dtype == np.uint8:
+        stored = rows if split.rows is None else split.rows[rows]
+        return {"bytes/x": split.arrays["x"].take(stored, 0), "y": split.arrays["y"].take(stored).astype(np.int64)}
+    return split.take(rows, key) if getattr(split.transform, "ignores_key", split.transform is None) else None

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from mlrun.data.keys import generator_state, uniform_rows
 from mlrun.data.source import Batches, Microbatch
 from mlrun.data.span import Span, reads_spans, scoring_spans, training_span
 from mlrun.graph import Arrays, Graph, State
 from mlrun.training.engine import Outcome, Step
 from mlrun.training.loop import ScoringInterrupted
-from mlrun.training.noise import with_noise
+from mlrun.training.noise import STEP
 from mlrun.training.step_loop import StepLoop
 
 _KEPT_BYTES = 2**22  # of a validation split that is read only once
@@ -92,9 +93,11 @@ class Spans:
 
 def _completed(span: Span, graph: Graph, steps: Sequence[int]) -> Span:
     """With the Graph's inputs that are not data."""
-    arrays = {"step": np.array(steps)} if "step" in graph.inputs else {}
-    if graph.noise:
-        like = {"weight": span.arrays["weight"][0]}
-        drawn = [with_noise(Microbatch(like, 0, key), {span.rows: graph}).arrays for key in span.keys()]  # noqa: SIM118
-        arrays |= {name: np.array([each[name] for each in drawn]) for name in graph.noise}
+    arrays = {STEP: np.array(steps)} if STEP in graph.inputs else {}
+    for name, node in graph.noise.items():
+        if span.key.split == "train":
+            states = b"".join(generator_state(key, name) for key in span.each_key())
+            arrays[f"generator/{name}"] = np.frombuffer(states, "<u8").reshape(-1, 4)
+        else:
+            arrays[name] = np.array([uniform_rows(key, name, node.shape, span.rows) for key in span.each_key()])
     return span._replace(arrays=span.arrays | arrays) if arrays else span

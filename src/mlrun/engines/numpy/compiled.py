@@ -20,7 +20,7 @@ from mlrun.training.engine import Outcome, Session, Step
 from mlrun.training.spans import Spans, takes_spans
 
 # A span's batches and outputs stay in the cache, and a signal does not wait long for its end.
-_SPAN_BYTES, _SPAN_MULTIPLICATIONS, _SPAN_STEPS = 2**22, 2**30, 256
+_SPAN_BYTES, _SPAN_MULTIPLICATIONS, _SPAN_STEPS = 2**23, 2**30, 256
 
 
 class CompiledSession(Session):
@@ -68,7 +68,7 @@ class CompiledSession(Session):
         """The outputs for each microbatch, and then those of the whole."""
         first = batches[0]
         length = first.length if isinstance(first, Span) else 1
-        executable, team = self._executable(kind, tuple(batch.rows for batch in batches))
+        executable, team = self._executable(kind, tuple(batch.rows for batch in batches), tuple(first.arrays))
         given = [*(batch.arrays for batch in batches), hyper]
         for (number, name), array in executable.inputs.items():
             values = given[number][name]
@@ -84,25 +84,25 @@ class CompiledSession(Session):
                 results[number][name] = (array[:taken] if isinstance(first, Span) else array[0, ...]).copy()
         return results
 
-    def _executable(self, kind: str, sizes: tuple[int, ...]) -> tuple[Executable, Team]:
-        if (kind, sizes) not in self._executables:
+    def _executable(self, kind: str, sizes: tuple[int, ...], names: tuple[str, ...]) -> tuple[Executable, Team]:
+        if (key := (kind, sizes, names)) not in self._executables:
             program = self._program
             graphs = tuple(program.graphs(kind if kind in ("eval", "predict") else "train")[rows] for rows in sizes)
             update = UpdateProgram(program.dtype, program.trainable, program.update, program.carried)
             scored = scored_weights(cast(State, {name: name for name in self._state}))
-            routine = _routine(kind, graphs, update, tuple(self._orders.items()), tuple(scored.items()))
+            routine = _routine(kind, graphs, names, update, tuple(self._orders.items()), tuple(scored.items()))
             threads = min(self._threads, routine.threads)
             if threads not in self._teams:
                 self._teams[threads] = Team(threads)
             capacity = 1 if kind == "gradients" or len(sizes) > 1 else self._span_limit
-            self._executables[kind, sizes] = Executable(routine, self._state, capacity), self._teams[threads]
-        return self._executables[kind, sizes]
+            self._executables[key] = Executable(routine, self._state, capacity), self._teams[threads]
+        return self._executables[key]
 
 
 @functools.lru_cache(32)
-def _routine(kind: str, graphs: tuple[Graph, ...], update: UpdateProgram, orders: Any, scored: Any) -> Routine:
+def _routine(kind: str, graphs: tuple[Graph, ...], names: tuple[str, ...], update: UpdateProgram, orders: Any, scored: Any) -> Routine:
     """Kept, since the trials of a sweep often have one Program."""
-    lowering = Lowering(update, dict(orders))
+    lowering = Lowering(update, dict(orders), names)
     if kind == "step":
         return Routine(lowering.step(graphs))
     return Routine(lowering.gradients(*graphs) if kind == "gradients" else lowering.forward(*graphs, dict(scored)))
