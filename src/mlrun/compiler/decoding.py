@@ -77,5 +77,7 @@ def _sums_of_powers(count: int, apart: int, first: int) -> list[Constant]:
     """1 + a + ... + a^(n-1) for n = first, first + apart, ..., as the low and the high halves. `first` is 0 or 1."""
     modulus = 2**128
     leap, power = sum(pow(_MULTIPLIER, k, modulus) for k in range(apart)), pow(_MULTIPLIER, apart, modulus)
-    sums = list(itertools.accumulate(range(count - 1), lambda total, _: (total * power + leap) % modulus, initial=first))
+    sums = list(
+        itertools.accumulate(range(count - 1), lambda total, _: (total * power + leap) % modulus, initial=first)
+    )
     return [Constant.of(np.array([each >> shift & (2**64 - 1) for each in sums], np.uint64)) for shift in (0, 64)]

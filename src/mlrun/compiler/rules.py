@@ -8,7 +8,19 @@ from typing import Any, NamedTuple
 from mlrun.compiler import images
 from mlrun.compiler.functions import first_hit, maximum
 from mlrun.compiler.tiling import CACHED_ELEMENTS
-from mlrun.compiler.values import Affine, Placing, Value, affine_map, apply, fill, iota, largest_divisor, lookup, placed, where
+from mlrun.compiler.values import (
+    Affine,
+    Placing,
+    Value,
+    affine_map,
+    apply,
+    fill,
+    iota,
+    largest_divisor,
+    lookup,
+    placed,
+    where,
+)
 
 _PANEL = 32  # columns
 

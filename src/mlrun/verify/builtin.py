@@ -26,7 +26,7 @@ from mlrun.training.engine import Engine
 from mlrun.training.noise import with_noise
 from mlrun.training.settings import TrainerSettings
 from mlrun.verify.cases import LAYER_CASES, PRIMITIVE_CASES, Case
-from mlrun.verify.verdicts import PARITY, compared_note, distance, verdict
+from mlrun.verify.verdicts import PARITY, compared_note, distance, engine_name, is_reference, verdict
 
 CASES = PRIMITIVE_CASES | LAYER_CASES
 
@@ -73,11 +73,11 @@ def _program(cases: Sequence[tuple[str, int]], seed: int, dtype: str) -> tuple[P
 
 
 def check_builtin(engine: Engine, seed: int, full: bool = False, names: Collection[str] = CASES) -> Report:
-    differenced = engine if engine.has_float64 and engine.name != "numpy" else None
+    differenced = engine if engine.has_float64 and not is_reference(engine) else None
     checks = [
         _check_by_differences(name, differenced, seed, full) for name in with_progress(names, "Primitives and layers")
     ]
-    if engine.name == "numpy":
+    if is_reference(engine):
         return Report(checks)
     # Differences say nothing of an engine's forward pass, nor of which way it breaks a tie.
     apart = _distances_from_numpy([check.name for check in checks], engine, seed)
@@ -85,7 +85,8 @@ def check_builtin(engine: Engine, seed: int, full: bool = False, names: Collecti
     for index, check in enumerate(checks):
         facts = {**check.facts, "from_numpy": apart[check.name]}
         if check.status != "failed" and not apart[check.name] <= limit:
-            detail = f"On {engine.name} its value or gradient is {apart[check.name]:.2g} from NumPy's, over {limit:g}."
+            how_far = f"{apart[check.name]:.2g} from NumPy's, over {limit:g}"
+            detail = f"On {engine_name(engine)} its value or gradient is {how_far}."
             check = Check(check.name, "failed", detail)
         checks[index] = dataclasses.replace(check, facts=facts)
     return Report(checks, [] if engine.has_float64 else [compared_note(engine)])

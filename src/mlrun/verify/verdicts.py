@@ -13,7 +13,12 @@ PARITY = {"float32": 1e-5, "float64": 1e-10}
 
 
 def engine_name(engine: Engine) -> str:
-    return engine_label(engine.name, engine.simulated)
+    return f"compiled {engine.name}" if engine.compiled else engine_label(engine.name, engine.simulated)
+
+
+def is_reference(engine: Engine) -> bool:
+    """Whether it is the plain NumPy executor, with which all others are compared."""
+    return engine.name == "numpy" and not engine.compiled
 
 
 def compared_note(engine: Engine) -> str:

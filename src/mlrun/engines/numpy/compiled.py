@@ -31,7 +31,7 @@ class CompiledSession(Session):
     def __init__(self, program: Program, state: State, threads: int) -> None:
         self._program, self._threads, self._orders = program, threads, memory_orders(program)
         self._state = {name: _laid_out(array, self._orders.get(name)) for name, array in state.items()}
-        self._span_limit = min(map(_span_limit, program.train.values()))
+        self._span_limit = min(map(_span_limit, program.train.values()), default=1)
         self._executables: dict[Hashable, tuple[Executable, Team]] = {}
         self._teams: dict[int, Team] = {}
 
@@ -100,7 +100,9 @@ class CompiledSession(Session):
 
 
 @functools.lru_cache(32)
-def _routine(kind: str, graphs: tuple[Graph, ...], names: tuple[str, ...], update: UpdateProgram, orders: Any, scored: Any) -> Routine:
+def _routine(
+    kind: str, graphs: tuple[Graph, ...], names: tuple[str, ...], update: UpdateProgram, orders: Any, scored: Any
+) -> Routine:
     """Kept, since the trials of a sweep often have one Program."""
     lowering = Lowering(update, dict(orders), names)
     if kind == "step":

@@ -1,7 +1,9 @@
 """The Task of a portable model: traced into a Program, or with `engine.trace=false` run as Python on NumPy."""
 
 import contextlib
+import dataclasses
 import functools
+import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
@@ -94,7 +96,18 @@ def portable_task(given: TaskParts) -> PortableTask:
     forward = Forward(parts.model, parts.loss, parts.config.dtype, parts.source.data.ignore_index)
     config, weights = starting_weights(parts.config, forward.weights(), parts.fresh, parts.model)
     compiled = _compile(forward, weights, parts.source, with_rules(config, parts.runtime), parts.engine.traces)
-    return PortableTask(**parts.task_fields(config, compiled), forward=forward)
+    task = PortableTask(**parts.task_fields(config, compiled), forward=forward)
+    return _with_executor(task, given.runs_alike) if given.fresh else task
+
+
+def _with_executor(task: PortableTask, runs: int) -> PortableTask:
+    """Decides whether a new run on NumPy is compiled, and records that in its config."""
+    engine, trainer = task.engine, task.config.trainer
+    if not isinstance(engine, NumpyEngine):
+        return task
+    microbatches = math.ceil((trainer.batch_size or 1) / (trainer.microbatch_size or trainer.batch_size or 1))
+    engine = engine.decided(task.program, runs * task.loop_settings.total_steps, microbatches)
+    return dataclasses.replace(task, engine=engine, config=dataclasses.replace(task.config, engine=engine))
 
 
 def _compile(forward: Forward, weights: State, source: DataSource, config: Config, trace: bool) -> Compiled:
