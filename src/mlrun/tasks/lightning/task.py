@@ -146,7 +146,7 @@ def lightning_task(parts: TaskParts) -> LightningTask:
         _refuse_unusable(config, module, data)
         config = dataclasses.replace(config, engine=engine, trainer=sized)
         probing = with_callbacks(engine, rehearsal)
-        probing.check_dtype(config.dtype)
+        probing.check_own_steps(config.dtype)
         check_trainer_settings(probing)
         with users_code("The LightningModule cannot take a first step"):
             found = probe(_project(config, module, data, user_data, rehearsal), probing, sized)
