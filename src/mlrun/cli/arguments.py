@@ -29,7 +29,7 @@ def flag(*names: str, help: str) -> Any:
 
 
 Json = Annotated[bool, flag("--json", help="Print one JSON document on stdout.")]
-Detach = Annotated[bool, flag("--detach", help="Return once the jobs are submitted.")]
+Detach = Annotated[bool, flag("--detach", help="Return at once, and let it go on in the background.")]
 RunsDir = Annotated[Path, typer.Option("--runs-dir", help="The folder that holds the runs.")]
 RunName = Annotated[
     str,
@@ -78,13 +78,18 @@ FileAndSettings = Annotated[
 
 def split_conf(arguments: Sequence[str] | None) -> tuple[str | None, list[str]]:
     """Takes `conf=` out before Hydra's grammar sees it, so that any path is taken literally."""
-    confs = [each.removeprefix("conf=") for each in arguments or () if each.startswith("conf=")]
-    rest = [each for each in arguments or () if not each.startswith("conf=")]
+    arguments = list(arguments or ())
+    end = arguments.index("--") if "--" in arguments else len(arguments)  # a script's command may follow
+    confs = [each.removeprefix("conf=") for each in arguments[:end] if each.startswith("conf=")]
+    rest = [each for each in arguments[:end] if not each.startswith("conf=")]
+    if script := next((each for each in rest if "=" not in each and each.endswith((".py", ".sh"))), None):
+        command = shlex.join(["python" if script.endswith(".py") else "sh", script])
+        raise InputError(f"'{script}' is not a setting. A script's command goes after --, as in: -- {command}")
     if len(confs) > 1:
         raise InputError("conf is given twice. Give one; a file can build on another through its defaults list.")
     if not confs and rest and "=" not in rest[0] and not rest[0].startswith("~"):
         raise InputError(f"'{rest[0]}' is not a setting. Did you mean {shlex.join(_settings_for(rest[0]))}?")
-    return confs[0] if confs else None, rest
+    return confs[0] if confs else None, [*rest, *arguments[end:]]
 
 
 def _settings_for(word: str) -> list[str]:
