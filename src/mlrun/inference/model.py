@@ -55,6 +55,13 @@ class TrainedModel:
             return self._predictors[0].program()
 
     @property
+    def module(self) -> Any:
+        """Of a torch or Lightning run: the `torch.nn.Module`, with its trained weights and in eval mode."""
+        if not self._model.is_single:
+            raise InputError("An ensemble has a module for each trial. Load one trial, or pass ensemble=False.")
+        return self._predictors[0].module()
+
+    @property
     def classes(self) -> tuple[Any, ...]:
         """The labels, in the order of `predict_proba`'s columns. Empty for regression."""
         return self._saved.classes
