@@ -40,7 +40,7 @@ def test_the_curves_are_scikit_learns_and_names_stay_text(cli, browse):
     for title, (x, y) in expected.items():
         drawn = traces(page, f"{title} of")[-1]
         assert drawn["x"] == pytest.approx(x, abs=1e-5) and drawn["y"] == pytest.approx(y, abs=1e-5)
-    assert f"ROC of {ODD[0][:29]}…: val, auroc {sk.roc_auc_score(truth, p):.4g}" in page.locator("h3").all_inner_texts()
+    assert f"ROC of {ODD[0][:29]}…: val, area {sk.roc_auc_score(truth, p):.4g}" in page.locator("h3").all_inner_texts()
     assert page.locator(".card:has-text('Permutation importance') .ytick text").all_text_contents() == [ODD[1], "noise"]
 
     measured = cli("eval", "latest", "--importance", "--json")["importance"]

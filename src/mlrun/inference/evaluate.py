@@ -18,6 +18,7 @@ from mlrun.inference.importance import Effort, input_columns, permutation_import
 from mlrun.inference.outcomes import Outcomes
 from mlrun.inference.pooling import Group, pooled, score_decisions, score_rows
 from mlrun.inference.splits import Scorable, baseline_answer, new_file, own_splits, warn_if_trained_on
+from mlrun.nn.metrics import OF_DECISIONS
 from mlrun.tasks.predictor import require_fit
 from mlrun.tasks.saved_run import SavedRun
 from mlrun.tasks.task import Task
@@ -105,13 +106,16 @@ def _evaluate(
                 scores, baseline = _score_members(model, groups[name], answer, outcomes, threshold)
             if name == "val":  # the quantiles were calibrated to cover these very rows
                 scores.pop("coverage", None)
+            if threshold is not None:  # the baseline decides without one
+                baseline = {key: value for key, value in baseline.items() if not key.startswith(OF_DECISIONS)}
             found.metrics |= {f"{name}/{key}": value for key, value in scores.items()}
             found.baseline |= {f"{name}/{key}": value for key, value in baseline.items()}
             found.outcomes |= outcomes.documents(name)
             found.pooled += [name] if len(groups[name]) > 1 else []
         if importance:
             name = next(name for name in ("test", "val", "train") if name in groups)
-            found.outcomes["importance"] = permutation_importance(model, groups[name], importance) | {"split": name}
+            measured = permutation_importance(model, groups[name], importance, threshold)
+            found.outcomes["importance"] = measured | {"split": name}
     return found
 
 
@@ -148,9 +152,7 @@ def _score_members(
     task = groups[0][0].task
     rows = pooled(model, [{place: rows_of(place, each) for place, each in group.items()} for group in groups])
     outcomes.add(rows)
-    scores = score_rows(task, rows) | coverage(task, {}, rows)
-    if threshold is not None:
-        scores |= score_decisions(model, rows, threshold)
+    scores = score_rows(model, task, rows, threshold) | coverage(task, {}, rows)
     return scores, {} if answer is None else score_answer_on(answer, task, rows.y, rows.w)
 
 

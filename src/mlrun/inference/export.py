@@ -96,7 +96,7 @@ def description_path(out: Path) -> Path:
 def _description(model: Ensemble, form: str) -> dict[str, Any]:
     saved, levels = model.first, model.heads[0].levels
     inputs = (_in_float32(saved) if form == ".onnx" else saved).zeros("x", 0)
-    fitted = [{"preprocessing": member.preprocessing} for member in model.members]
+    fitted: list[dict[str, Any]] = [{"preprocessing": member.preprocessing} for member in model.members]
     if unapplied := form != ".onnx" and any(map(calibration_of, model.members)):
         fitted = [
             each | {"calibration": calibration_of(member)} for each, member in zip(fitted, model.members, strict=True)

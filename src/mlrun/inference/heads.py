@@ -101,7 +101,7 @@ class Head:
         """
         like = self.output_of(members[0][1])
         if self.logits(members[0][1]) is None:
-            mean = np.mean([head._estimate(output) for head, output in members], 0, np.float64)
+            mean = np.array([head._estimate(output) for head, output in members], np.float64).mean(0)
             return self.encoded(mean).reshape(like.shape)
         found = [(head.logits(output), head.calibration) for head, output in members]
         logs = [log_probabilities(calibrated_logits(logits, fit)) for logits, fit in found if logits is not None]

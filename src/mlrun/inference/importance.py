@@ -55,7 +55,7 @@ class _Member:
 
     def scored(self, column: str | None = None, repeat: int = 0) -> Rows:
         """Members with the same rows shuffle them alike, as if the table itself had been shuffled."""
-        if column not in self.spans:
+        if column is None or column not in self.spans:
             return self._rows
         x, span = self._x.copy(), self.spans[column]
         x[:, span] = x[np.random.default_rng([1, repeat]).permutation(len(x)), span]
@@ -68,27 +68,30 @@ class _Member:
         )
 
 
-def permutation_importance(model: Ensemble, groups: Sequence[Group], effort: Effort) -> dict[str, Any]:
+def permutation_importance(
+    model: Ensemble, groups: Sequence[Group], effort: Effort, threshold: float | None
+) -> dict[str, Any]:
     """Each column's mean change in every score. They are ranked by the loss, or else by the first metric."""
     task, samples = groups[0][0].task, [_sample(model, group, effort.rows // len(groups) or 1) for group in groups]
 
-    def scored(column: str | None = None, repeat: int = 0) -> Rows:
-        return pooled(model, [{n: member.scored(column, repeat) for n, member in each.items()} for each in samples])
+    def scores(column: str | None = None, repeat: int = 0) -> dict[str, float]:
+        rows = pooled(model, [{n: member.scored(column, repeat) for n, member in each.items()} for each in samples])
+        return score_rows(model, task, rows, threshold)
 
-    usual = score_rows(task, intact := scored())
+    usual = scores()
     modes = {"loss": "min"} | {metric.name: metric.mode for metric in task.metrics or ()}
     if not (metric := next((name for name in usual if modes.get(name)), None)):
         raise InputError("--importance needs a built-in loss or metric. Add one, as in 'metrics=[accuracy]'.")
     names = dict.fromkeys(name for group in samples for member in group.values() for name in member.spans)
     changes: dict[str, list[dict[str, float]]] = {name: [] for name in names}
     for name, repeat in with_progress(list(itertools.product(names, range(effort.repeats))), "Shuffling columns"):
-        changes[name].append({key: value - usual[key] for key, value in score_rows(task, scored(name, repeat)).items()})
+        changes[name].append({key: value - usual[key] for key, value in scores(name, repeat).items()})
     columns = [_summary(name, each, metric, 1 if modes[metric] == "min" else -1) for name, each in changes.items()]
     return {
         "kind": "importance",
         "metric": metric,
         "mode": modes[metric],
-        "rows": len(intact.y),
+        "rows": sum(len(next(iter(each.values())).scored().y) for each in samples),
         "repeats": effort.repeats,
         "columns": sorted(columns, key=lambda column: -column["importance"]),
     }

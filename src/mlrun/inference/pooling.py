@@ -29,13 +29,14 @@ def pooled(model: Ensemble, groups: Sequence[Mapping[int, Rows]]) -> Rows:
     return Rows(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def score_rows(task: Task, rows: Rows) -> dict[str, float]:
+def score_rows(model: Ensemble, task: Task, rows: Rows, threshold: float | None) -> dict[str, float]:
     """The task's metrics, and its loss if that is a built-in one."""
     data = task.data
     assert isinstance(data, Dataset)
     loss = built_in_loss(task, data, *rows)
     metrics = [metric for metric in task.metrics or () if not metric.of_loss]
-    return ({} if loss is None else {"loss": loss}) | _measured(metrics, rows, data.decode, data.ignore_index)
+    scores = ({} if loss is None else {"loss": loss}) | _measured(metrics, rows, data.decode, data.ignore_index)
+    return scores if threshold is None else scores | score_decisions(model, rows, threshold)
 
 
 def _measured(metrics: Sequence[Metric], rows: Rows, decode: Decode | None, ignored: int | None) -> dict[str, float]:
@@ -47,7 +48,7 @@ def _measured(metrics: Sequence[Metric], rows: Rows, decode: Decode | None, igno
 
 def score_decisions(model: Ensemble, rows: Rows, threshold: float) -> dict[str, float]:
     """Accuracy, f1, precision and recall at the threshold. Of mixed targets, for each one of two classes."""
-    scores = {}
+    scores: dict[str, float] = {}
     for head in (head for head in model.heads if head.is_binary):
         answers = head.answers(rows.output, threshold)
         if answers.probabilities is None:

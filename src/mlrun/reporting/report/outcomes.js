@@ -46,7 +46,7 @@ function classCurves(parent, split, { curves, drawn, rows }) {
       line: { color: colour(index), width: 1.8 },
       ...points(curve),
     }));
-    chart(parent, title + of + (alone && area ? `, ${area} ${figure(curves[0][area])}` : ""), [...(guide ? [{ ...GUIDE, ...guide }] : []), ...traces], {
+    chart(parent, title + of + (alone && area ? `, area ${figure(curves[0][area])}` : ""), [...(guide ? [{ ...GUIDE, ...guide }] : []), ...traces], {
       showlegend: !alone,
       xaxis: { title: { text: xTitle, standoff: 4 }, range },
       yaxis: { title: { text: yTitle }, range },
@@ -82,7 +82,7 @@ function importance(parent, { columns, metric, mode, split, rows }) {
     hoverinfo: "text",
   }], {
     height: Math.max(280, 17 * shown.length + 70),
-    xaxis: { title: { text: literal(`${mode === "max" ? "fall" : "rise"} in ${metric} when the column is shuffled`), standoff: 4 }, zeroline: true },
+    xaxis: { title: { text: literal(`${mode === "max" ? "fall" : "rise"} in ${metric} if shuffled`), standoff: 4 }, zeroline: true },
     yaxis: { tickvals: places, ticktext: shown.map(({ column }) => literal(brief(String(column), 30))), autorange: "reversed", showgrid: false },
   });
 }
