@@ -13,6 +13,8 @@ from mlrun.data.keys import Key
 from mlrun.graph import Arrays
 
 TargetKind = Literal["classification", "regression"]
+# Mixed: a table's several targets, each of its own kind. `preprocessing["target"]["parts"]` describes them.
+DataKind = TargetKind | Literal["mixed"]
 SPLITS = ("train", "val", "test")
 
 
@@ -126,7 +128,7 @@ def rarer_class(y: np.ndarray) -> int:
 @dataclass(frozen=True)
 class Dataset:
     splits: Mapping[str, Split]
-    task: TargetKind | None
+    task: DataKind | None
     # The label of each class number. Empty with classification means that each target column is a yes or no.
     classes: tuple[Any, ...] = ()
     preprocessing: Mapping[str, Any] = field(default_factory=dict)  # as JSON: what turns a stored input into `x`
@@ -148,6 +150,8 @@ class Dataset:
 
     @property
     def num_outputs(self) -> int:
+        if self.task == "mixed":
+            return sum(len(part.get("classes", ())) or 1 for part in self.preprocessing["target"]["parts"])
         return len(self.classes) or math.prod(np.shape(self.example().get("y", 0)))
 
     def fingerprint(self) -> str:
@@ -174,5 +178,7 @@ class Dataset:
         inputs = "x".join(map(str, shape or [1])) if isinstance(shape, list) else shape
         if self.classes:
             return f"{rows} rows of {inputs}; {len(self.classes):,} classes"
+        if self.task == "mixed":
+            return f"{rows} rows of {inputs}; {len(self.preprocessing['target']['parts'])} targets"
         kind = {"classification": "yes-or-no labels", "regression": "regression outputs", None: "target values"}
         return f"{rows} rows of {inputs}; {kind[self.task]}: {self.num_outputs}"

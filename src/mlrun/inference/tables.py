@@ -65,7 +65,7 @@ class _Gaps:
 
     def __init__(self, columns: Sequence[Mapping[str, Any]]) -> None:
         self._categories = [each["name"] for each in columns if each["kind"] == "category"]
-        self._numbers = [each for each in columns if each["kind"] != "category"]
+        self._numbers = [each for each in columns if "mean" in each]
         self._counts, self._first = Counter[tuple[str, str, str]](), dict[tuple[str, str, str], str]()
 
     def add(self, chunk: Chunk, codes: np.ndarray) -> None:
@@ -103,7 +103,7 @@ def labelled_table(saved: SavedRun, path: Path, settings: Sequence[str]) -> Arra
         if not chunk.sparse:
             for name in target["names"]:
                 chunk.require(name, "the run's data.target")
-        y, labelled = _classes(saved, chunk, target["names"][0]) if saved.classes else _quantities(chunk, target)
+        y, labelled = _targets(saved, chunk, target)
         arrays = {**preprocessor.compact([chunk]), "y": y}
         gaps.add(chunk, arrays["codes"])
         if weight and not parts and chunk.find(weight) is None:
@@ -122,13 +122,25 @@ def labelled_table(saved: SavedRun, path: Path, settings: Sequence[str]) -> Arra
     return split
 
 
-def _classes(saved: SavedRun, chunk: Chunk, name: str) -> tuple[np.ndarray, np.ndarray]:
+def _targets(saved: SavedRun, chunk: Chunk, target: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    """`y` as training had it, and whether each row has all of it."""
+    if "parts" not in target:
+        return _classes(chunk, target, saved.classes) if saved.classes else _quantities(chunk, target)
+    alone = [{"names": [part["name"]], **part} for part in target["parts"]]
+    found = [
+        _classes(chunk, each, each["classes"]) if "classes" in each else _quantities(chunk, each) for each in alone
+    ]
+    return np.stack([y for y, _ in found], 1, dtype=float), np.all([labelled for _, labelled in found], 0)
+
+
+def _classes(chunk: Chunk, target: Mapping[str, Any], classes: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    name = target["names"][0]
     labels = read_labels(chunk, name)
-    y = numbered(labels, list(map(str, saved.classes)))
-    missing = (*chunk.reading.missing_marks, str(saved.preprocessing["target"].get("ignored", "")))
+    y = numbered(labels, list(map(str, classes)))
+    missing = (*chunk.reading.missing_marks, str(target.get("ignored", "")))
     strange = (y < 0) & ~np.array([identity(label).lower() in missing for label in labels.typed])[labels.which]
     if strange.any():
-        problem = f"is none of the model's classes: {some(saved.classes, 20)}. Correct it or delete the row."
+        problem = f"is none of the model's classes: {some(classes, 20)}. Correct it or delete the row."
         raise chunk.fault(name, int(strange.argmax()), problem)
     return y.astype(np.int64), y >= 0
 

@@ -14,6 +14,7 @@ from mlrun.data.table.kinds import ENOUGH_ROWS, infer_input, read_values, sample
 from mlrun.data.table.labels import identity, in_order, lookalikes
 from mlrun.data.table.numbers import holds_numbers
 from mlrun.data.table.preprocessor import CYCLES, caseless, read_categories
+from mlrun.data.table.text import fit_text
 from mlrun.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ IDS = "left out as ids"
 CODES = "codes"  # in place of a key, for a column of numbers that was found to be categories
 MAX_CATEGORIES = 50_000
 _FEW_CATEGORIES = 100  # with more, one that occurs once is not worth an input
+_WILD = 20  # a deviation of this many ranges between quartiles comes from a few values alone
 _ROUNDING = 1.2e-7  # float32's
 _NOT_A_NUMBER = (
     "Correct it or delete the row; or list it in data.missing; or add the column to data.categorical or data.ignore."
@@ -33,8 +35,11 @@ class Fitted(NamedTuple):
     kind: str  # in words
 
 
-def fit_column(chunk: Chunk, name: str, role: str | None, rows: np.ndarray, trends: bool) -> Fitted:
+def fit_column(chunk: Chunk, name: str, role: str | None, rows: np.ndarray, trends: bool, robust: bool) -> Fitted:
     """Fits one column on the training `rows`. `role` is the key that names the column, if one does."""
+    if role == "data.text":
+        text = fit_text(chunk, name, rows)
+        return Fitted(text, "text" if text else "left out as text in which nothing repeats")
     if role in ("data.categorical", CODES) or (column := infer_input(chunk, name))["kind"] == "category":
         return _fit_categories(chunk, name, role, rows)
     values = read_values(chunk, column, _NOT_A_NUMBER)
@@ -53,6 +58,8 @@ def fit_column(chunk: Chunk, name: str, role: str | None, rows: np.ndarray, tren
         return Fitted(None, "left out as constant")
     warn_of_bounds(chunk, column)
     column |= {"mean": mean, "std": std or 1.0, "flag_missing": bool(missing.any())}
+    if robust and column["kind"] == "number":
+        column |= _scaling_without_outliers(known, std)
     if column["kind"] == "date":
         column["cycles"] = [cycle for cycle, period in CYCLES.items() if _turns(known, period)]
     elif column["kind"] == "time":
@@ -63,6 +70,12 @@ def fit_column(chunk: Chunk, name: str, role: str | None, rows: np.ndarray, tren
     if chunk.reading.version > 1 and column["kind"] != "boolean":
         column["limits"] = _limits(low, high, std, column["kind"] == "date" or trends)
     return Fitted(column, f"{column['kind']}s")
+
+
+def _scaling_without_outliers(known: np.ndarray, std: float) -> dict[str, float]:
+    """The median and the quartiles' range, where a few wild values would leave the rest equal in float32."""
+    low, median, high = np.quantile(known[:: len(known) // 100_000 + 1], [0.25, 0.5, 0.75]).tolist()
+    return {"mean": median, "std": high - low} if 0 < _WILD * (high - low) < std else {}
 
 
 def _is_rounding(low: float, high: float) -> bool:

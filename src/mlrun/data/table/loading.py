@@ -16,10 +16,12 @@ from mlrun.data.table.chunk import Chunk, Reading
 from mlrun.data.table.fitting import CODES, IDS, fit_column
 from mlrun.data.table.leaks.scan import Findings, scan_table
 from mlrun.data.table.leaks.splitting import choose_split
+from mlrun.data.table.mixed import fit_mixed, read_mixed
 from mlrun.data.table.preprocessor import Preprocessor
 from mlrun.data.table.reader import read_table
 from mlrun.data.table.schema import TableSchema, listed
 from mlrun.data.table.target import Target, check_classes, read_target, read_weights, warn_of_rows_without
+from mlrun.data.table.text import is_free_text
 from mlrun.errors import InputError
 from mlrun.graph import Arrays
 from mlrun.settings import SettingError
@@ -31,7 +33,7 @@ MAX_INPUTS = 200_000
 _ALSO = {
     "data.target": ("data.categorical",),
     "data.weight": ("data.ignore",),
-    "data.group_by": ("data.ignore", "data.keep", "data.categorical"),
+    "data.group_by": ("data.ignore", "data.keep", "data.categorical", "data.text"),
     "data.time_by": ("data.ignore", "data.keep", "data.categorical"),
     "data.keep": ("data.categorical",),
 }
@@ -46,6 +48,8 @@ def load_table(settings: TableSchema, wanted: DataRequest) -> Dataset:
 def _load(settings: TableSchema, wanted: DataRequest) -> Dataset:
     table = read_table(settings.paths["train"], _reading(settings))
     roles = _roles(settings, table)
+    if "text" in settings.detect:
+        roles |= {name: "data.text" for name in table.columns if name not in roles and is_free_text(table, name)}
     alike = dataclasses.replace(table.reading, usual_decimal=table.decimal, shared=True)
     files = {split: table if split == "train" else read_table(path, alike) for split, path in settings.paths.items()}
     tables = list(files.values())
@@ -55,17 +59,20 @@ def _load(settings: TableSchema, wanted: DataRequest) -> Dataset:
     how: dict[str, Any] = {}
     if settings.holds_out("val" in rows):
         usable = rows.pop("train")
-        classes = target.y[usable] if target.classes else None
+        classes = next((each.y[usable] for each in target.parts or [target] if each.classes), None)
         (kept, held), how = choose_split(settings, table, usable, classes, found, roles)
         rows = {"train": usable[kept], "val": usable[held], **rows}
     if target.classes:
         check_classes(target, rows["train"], table)
 
-    preprocessing = _fit(table, roles, rows["train"], target, found, how.get("columns", []))
+    preprocessing = _fit(settings, table, roles, rows["train"], target, found, how.get("columns", []))
     y, scaled = target.y, target.task == "regression" and not wanted.own_loss
     if scaled:
         y, scaling = target.scaled(rows["train"], table)
         preprocessing["target"] |= scaling
+    elif target.parts:
+        y, meaning = fit_mixed(target, rows["train"], table, scales=not wanted.own_loss)
+        preprocessing["target"] |= meaning
     preprocessor = Preprocessor(preprocessing, wanted.dtype)
     if not preprocessor.width:
         raise InputError(
@@ -93,7 +100,7 @@ def _load(settings: TableSchema, wanted: DataRequest) -> Dataset:
 
 def _reading(settings: TableSchema) -> Reading:
     targets = listed(settings.target)
-    labels = (*listed(settings.categorical), *filter(None, [settings.group_column]))
+    labels = (*listed(settings.categorical), *listed(settings.text), *filter(None, [settings.group_column]))
     return Reading(
         separator=settings.separator_mark,
         encoding=settings.encoding,
@@ -112,7 +119,7 @@ def _roles(settings: TableSchema, table: Chunk) -> dict[str, str]:
     """The key that names each column that one does. Where two may, it is the one that says whether it is an input."""
     roles: dict[str, str] = {}
     named = vars(settings) | {"group_by": settings.group_column, "time_by": settings.time_column}
-    for field in ("target", "weight", "group_by", "time_by", "ignore", "keep", "categorical"):
+    for field in ("target", "weight", "group_by", "time_by", "ignore", "keep", "categorical", "text"):
         key = f"data.{field}"
         for name in listed(named[field] or ()):
             column = table.require(name, key)
@@ -130,10 +137,12 @@ def _target(settings: TableSchema, tables: list[Chunk], roles: dict[str, str], w
     for other in tables[1:]:
         for name in names:
             other.require(name, "data.target")
-    as_typed = any(tables[0].find(name) in names for name in listed(settings.categorical))
-    if as_typed and (len(names) > 1 or task == "regression"):
-        raise SettingError("data.categorical", "names a target, which is only for one column of classes. Remove it.")
-    target = read_target(tables, names, task, as_typed)
+    as_typed = set(names) & {tables[0].find(name) for name in listed(settings.categorical)}
+    if as_typed and task == "regression":
+        raise SettingError("data.categorical", "names a target, which is only for a column of classes. Remove it.")
+    if mixed := read_mixed(tables, names, task, as_typed, flags="mixed_targets" in settings.detect):
+        return mixed
+    target = read_target(tables, names, task, bool(as_typed))
     if as_typed or settings.rules == 1:
         return target
     target = target.without(wanted.ignore_index)
@@ -152,8 +161,9 @@ def _rows_with_targets(settings: TableSchema, files: dict[str, Chunk], target: T
             raise InputError(f"{table.path}: no row has a value for {some(target.names)}. Check data.target.")
         warn_of_rows_without(table, target.names, known, fix=bool(target.classes))
         rows[split], start = start + np.flatnonzero(known), start + table.rows
-        if target.classes and split != "train" and settings.rules > 1:
-            require_known_labels(target.y[rows[split]], target.y[rows["train"]], target.classes, table.path)
+        for each in target.parts or [target]:
+            if each.classes and split != "train" and settings.rules > 1:
+                require_known_labels(each.y[rows[split]], each.y[rows["train"]], each.classes, table.path)
     return rows
 
 
@@ -161,17 +171,24 @@ def _check_overlap(files: dict[str, Chunk], arrays: Arrays, rows: dict[str, np.n
     others = [split for split in files if split != "train"]
     ends = np.cumsum([len(rows[split]) for split in ("train", *others)])
     y = arrays["y"].reshape(len(arrays["y"]), -1)
-    columns = [column.__getitem__ for part in (arrays["dense"], arrays["codes"], y) for column in part.T]
+    rarest = [terms[:, :8] for name, terms in arrays.items() if name.startswith("terms/")]  # they tell texts apart
+    columns = [column.__getitem__ for part in (arrays["dense"], arrays["codes"], *rarest, y) for column in part.T]
     copies = find_copies(np.concatenate([rows[split] for split in ("train", *others)]), columns)
     places = {str(files[split].path): np.arange(ends[index], ends[index + 1]) for index, split in enumerate(others)}
     warn_of_shared_rows(copies, ends[0], places)
 
 
 def _fit(
-    table: Chunk, roles: dict[str, str], rows: np.ndarray, target: Target, found: Findings | None, split_by: list[str]
+    settings: TableSchema,
+    table: Chunk,
+    roles: dict[str, str],
+    rows: np.ndarray,
+    target: Target,
+    found: Findings | None,
+    split_by: list[str],
 ) -> dict[str, Any]:
     columns, kinds = [], dict[str, list[str]]()
-    inputs = (None, "data.categorical", "data.keep", *(["data.time_by"] if found else []))
+    inputs = (None, "data.categorical", "data.text", "data.keep", *(["data.time_by"] if found else []))
     codes = found.codes if found else []
     for name in table.columns:
         role = roles.get(name)
@@ -179,14 +196,18 @@ def _fit(
             kinds.setdefault("left out, as it decides the split" if name in split_by else IDS, []).append(name)
         elif role in inputs:
             trends = bool(found and name in found.trending)
-            column, kind = fit_column(table, name, CODES if name in codes else role, rows, trends)
+            role = CODES if name in codes else role
+            column, kind = fit_column(table, name, role, rows, trends, robust="outliers" in settings.detect)
             columns += [column] if column else []
-            size = f" ({len(column['categories']):,})" if column and "categories" in column else ""
-            kinds.setdefault(kind, []).append(name + size)
+            known = column and column.get("categories", column.get("terms"))
+            kinds.setdefault(kind, []).append(f"{name} ({len(known):,})" if known else name)
         elif role != "data.target":
             kinds.setdefault(f"left out by {role}", []).append(name)
     if ids := kinds.pop(IDS, None):
-        message = "%s: left out what looks like an id or free text: %s. data.keep uses it; data.ignore says it is so."
+        message = (
+            "%s: left out what looks like an id or free text: %s. data.keep uses it; data.ignore says it is so; "
+            "data.text reads its words."
+        )
         log.warning(message, table.path, some(map(shown, ids), 40))
     if coded := [column["name"] for column in columns if column.get("codes")]:
         message = "%s: took the numbers in %s for codes, and so for categories. data.keep leaves them numbers."
@@ -206,10 +227,12 @@ def _fit(
 def _announce(table: Chunk, kinds: dict[str, list[str]], target: Target) -> None:
     lines = [f"{table.path.name}: {table.rows:,} rows, {len(table.columns):,} columns ({table.form})"]
     lines += [f"  {kind}: {some(names, 40)}" for kind, names in kinds.items()]
-    what = "regression" if target.task == "regression" else "a yes or no for each"
-    if target.classes:
-        what = f"{len(target.classes):,} classes: {_counted(target.classes, target.y[target.known])}"
-    log.info("%s", "\n".join([*lines, f"  target: {some(target.names)}; {what}"]))
+    for each in target.parts or [target]:
+        what = "regression" if each.task == "regression" else "a yes or no for each"
+        if each.classes:
+            what = f"{len(each.classes):,} classes: {_counted(each.classes, each.y[target.known])}"
+        lines.append(f"  target: {some(each.names)}; {what}")
+    log.info("%s", "\n".join(lines))
 
 
 def _counted(classes: Sequence[Any], y: np.ndarray) -> str:

@@ -14,6 +14,7 @@ from mlrun.data.table.chunk import Chunk, Reading
 from mlrun.data.table.kinds import read_values
 from mlrun.data.table.labels import Labels, identity, numbered, read_labels
 from mlrun.data.table.reader import read_chunks
+from mlrun.data.table.text import Vocabulary
 from mlrun.graph import Arrays
 
 log = logging.getLogger(__name__)
@@ -45,23 +46,25 @@ def caseless(label: str) -> str:
 
 
 class Preprocessor:
-    """Inputs are the scaled columns, each followed by its missing flag and cycles, and then the one-hot categories."""
+    """Inputs are the scaled columns, each with its missing flag and cycles; the one-hot categories; and the terms."""
 
     def __init__(self, preprocessing: Mapping[str, Any], dtype: str = "float32") -> None:
         self.saved, self.dtype = preprocessing, dtype
-        self._scaled = [column for column in preprocessing["columns"] if column["kind"] != "category"]
+        self._scaled = [column for column in preprocessing["columns"] if "mean" in column]
         self._categorical = [column for column in preprocessing["columns"] if column["kind"] == "category"]
+        self._texts = [Vocabulary(column) for column in preprocessing["columns"] if column["kind"] == "text"]
         self._dense = sum(1 + column["flag_missing"] + 2 * len(column.get("cycles", ())) for column in self._scaled)
         self._offsets = np.cumsum([self._dense, *(len(column["categories"]) for column in self._categorical)])
         self._respelt: set[str] = set()  # the columns that this has been said of
         self.version = preprocessing["reading"].get("version", 1)
-        self.width = int(self._offsets[-1])
+        self.width = int(self._offsets[-1]) + sum(text.size for text in self._texts)
 
     @property
     def spans(self) -> dict[str, slice]:
         """Where each column's inputs lie in `x`."""
         sizes = {each["name"]: 1 + each["flag_missing"] + 2 * len(each.get("cycles", ())) for each in self._scaled}
         sizes |= {each["name"]: len(each["categories"]) for each in self._categorical}
+        sizes |= {text.name: text.size for text in self._texts}
         ends = np.cumsum(list(sizes.values())).tolist()
         return {name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
 
@@ -78,7 +81,7 @@ class Preprocessor:
             usual_decimal=saved["decimal"],
             usual_encoding=saved["encoding"],
             expected=(*names, *keep),
-            verbatim=(*(column["name"] for column in self._categorical), *keep),
+            verbatim=(*(column["name"] for column in self._categorical), *(text.name for text in self._texts), *keep),
         )
         return read_chunks(path, dataclasses.replace(reading, **settings))
 
@@ -87,7 +90,7 @@ class Preprocessor:
         return self.expand(self.compact([chunk]))["x"]
 
     def compact(self, chunks: Sequence[Chunk]) -> Arrays:
-        """The rows of all the chunks, with each category still a number: one-hot, a large table might not fit."""
+        """The rows of all the chunks, with categories and terms still numbers: one-hot, a large table might not fit."""
         rows = sum(chunk.rows for chunk in chunks)
         # A row here is a column of the table, so that each is written in one piece.
         dense, codes = np.empty((self._dense, rows), self.dtype), np.empty((len(self._categorical), rows), np.int32)
@@ -100,7 +103,11 @@ class Preprocessor:
             for index, column in enumerate(self._categorical):
                 codes[index, part] = self._numbered(chunk, column)
             start = part.stop
-        return {"dense": dense.T, "codes": codes.T}
+        terms = {
+            f"terms/{index}": np.concatenate([text.numbered(chunk) for chunk in chunks])
+            for index, text in enumerate(self._texts)
+        }
+        return {"dense": dense.T, "codes": codes.T, **terms}
 
     def _numbered(self, chunk: Chunk, column: Column) -> np.ndarray:
         """Each row's category number. An unseen spelling, such as CLAY, counts as the only known one, such as clay."""
@@ -124,7 +131,11 @@ class Preprocessor:
         x[:, : self._dense] = batch["dense"]
         rows, columns = np.nonzero(codes >= 0)
         x[rows, self._offsets[columns] + codes[rows, columns]] = 1
-        return {"x": x} | {name: array for name, array in batch.items() if name not in ("dense", "codes")}
+        start = self._offsets[-1]
+        for index, text in enumerate(self._texts):
+            text.write(batch[f"terms/{index}"], x[:, start:])
+            start += text.size
+        return {"x": x} | {name: array for name, array in batch.items() if name in ("y", "w")}
 
     def decode(self, outputs: np.ndarray) -> np.ndarray:
         """A regression's targets or predictions, in the user's units. Quantiles repeat the targets for each level."""

@@ -1,7 +1,7 @@
 """The keys of the `data` section for a table, and their checks."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 from mlrun.data.dataset import TargetKind
 from mlrun.data.decoding import check_encoding
@@ -10,6 +10,9 @@ from mlrun.settings import Count, SettingError
 
 SEPARATORS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
 Names = tuple[str, ...] | str
+# Free text, as an input; yes-or-no targets beside quantities, as classes; wild values, which must not set the scale.
+Detection = Literal["text", "mixed_targets", "outliers"]
+DETECTED = get_args(Detection)
 
 
 def listed(names: Names) -> tuple[str, ...]:
@@ -33,7 +36,9 @@ class TableSchema(RowSettings):
     weight: str | None = None
     ignore: Names = ()
     categorical: Names = ()
+    text: Names = ()
     keep: Names = ()
+    detect: tuple[Detection, ...] = ()  # all of them with model=tabular
     group_by: str | None = AUTO  # type: ignore[assignment]  # a table's may also be a column
     time_by: str | None = AUTO
     missing: Names = ()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlrun.data.arrays import first_bad_weight
-from mlrun.data.dataset import TargetKind
+from mlrun.data.dataset import DataKind, TargetKind
 from mlrun.data.listing import shown, some
 from mlrun.data.table.chunk import Chunk
 from mlrun.data.table.fitting import mean_and_std, warn_of_lookalikes
@@ -28,11 +28,12 @@ _NOT_A_NUMBER = "Correct it or delete the row; or list it in data.missing; or se
 @dataclass(frozen=True)
 class Target:
     names: Sequence[str]
-    task: TargetKind
+    task: DataKind
     classes: tuple[Any, ...]
     y: np.ndarray  # for the rows of all files: class numbers, or float64 values
     known: np.ndarray  # whether each row has its target
     ignored: int | None = None  # a label that was taken for none
+    parts: tuple["Target", ...] = ()  # each of mixed targets, alone
 
     def without(self, label: int | None) -> "Target":
         """The target with the rows of `label`, a class number that stands for none, such as -100, unknown."""
@@ -61,9 +62,9 @@ def read_target(
     columns = [infer_kind(tables[0], name) for name in names]
     if len(names) > 1 and (worded := next((each for each in columns if each["kind"] in ("category", "date")), None)):
         raise InputError(
-            f"{tables[0].path}: data.target names several columns, so each must hold numbers or yes and no, but "
-            f"{shown(worded['name'])} holds {'dates' if worded['kind'] == 'date' else 'categories'}. Train a run for "
-            "each target, or join their labels in one column."
+            f"{tables[0].path}: the target {shown(worded['name'])} holds "
+            f"{'dates' if worded['kind'] == 'date' else 'categories'}, but data.task or the loss asks for quantities. "
+            "Remove that setting, or this target."
         )
     task = task or _infer_task(tables[0], columns)
     if task == "classification" and len(names) == 1:
@@ -102,8 +103,7 @@ def read_weights(tables: Sequence[Chunk], name: str, known: np.ndarray, dtype: s
 
 def _infer_task(table: Chunk, columns: list[dict[str, Any]]) -> TargetKind:
     if len(columns) > 1:
-        flags = (each["kind"] == "boolean" or _are_flags(table, each["name"]) for each in columns)
-        return "classification" if all(flags) else "regression"
+        return "classification" if all(is_yes_or_no(table, each) for each in columns) else "regression"
     column, name = columns[0], columns[0]["name"]
     if column["kind"] == "date":
         raise InputError(
@@ -133,8 +133,9 @@ def _infer_task(table: Chunk, columns: list[dict[str, Any]]) -> TargetKind:
     return "regression"
 
 
-def _are_flags(table: Chunk, name: str) -> bool:
-    return set(map(identity, present_text(table, name).drop_null().unique()[:9].to_pylist())) <= {"0", "1"}
+def is_yes_or_no(table: Chunk, column: dict[str, Any]) -> bool:
+    cells = present_text(table, column["name"]).drop_null().unique()[:9].to_pylist()
+    return column["kind"] == "boolean" or set(map(identity, cells)) <= {"0", "1"}
 
 
 def _classes(tables: Sequence[Chunk], name: str, numeric: bool) -> Target:

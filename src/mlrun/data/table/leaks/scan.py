@@ -55,12 +55,13 @@ def scan_table(table: Chunk, roles: Mapping[str, str], target: Target, rows: np.
 
 def _look(table: Chunk, roles: Mapping[str, str], target: Target, rows: np.ndarray) -> Findings:
     names = [name for name in table.columns if roles.get(name) not in ("data.target", "data.weight")]
-    y = target.y.reshape(len(target.y), -1)[rows, 0]
-    sample = take_sample(table, names, rows, y, bool(target.classes))
+    first = target.parts[0] if target.parts else target
+    sample = take_sample(table, names, rows, first.y.reshape(len(first.y), -1)[rows, 0], bool(first.classes))
     time = find_time(sample)
     timed = bool(time) or "data.time_by" in roles.values()
     columns = [each for each in sample.columns.values() if roles.get(each.name) != "data.time_by"]
     ids = {each.name: found for each in columns if (found := find_id(sample, each, timed))}
+    ids |= {name: each._replace(is_input=True) for name, each in ids.items() if roles.get(name) == "data.text"}
     if len(names) == 1:  # a lone column is meant as the input, even if it counts the rows
         ids = {}
     return Findings(sample, time, ids)
@@ -75,7 +76,7 @@ def _spans_more(found: Id, rows: np.ndarray, copies: np.ndarray) -> bool:
 
 
 def _inputs(found: Findings, roles: Mapping[str, str]) -> list[Column]:
-    asked = ("data.keep", "data.categorical", "data.time_by")
+    asked = ("data.keep", "data.categorical", "data.text", "data.time_by")
     columns = found.sample.columns.values()
     return [
         each for each in columns if roles.get(each.name) in asked or not (each.name in roles or found.is_id(each.name))
@@ -97,11 +98,13 @@ def _trending(found: Findings, roles: Mapping[str, str]) -> list[str]:
 
 
 def _check_target(found: Findings, roles: Mapping[str, str], target: Target) -> None:
-    sample, inputs, certain = found.sample, _inputs(found, roles), []
+    sample, certain = found.sample, []
+    inputs = [each for each in _inputs(found, roles) if roles.get(each.name) != "data.text"]
     targets = target.y.reshape(len(target.y), -1)[sample.rows[sample.places]].astype(float)
     timed = bool(found.time) or "data.time_by" in roles.values()
-    labels = target.classes or ((0, 1) if target.task == "classification" else ())
-    for name, y in zip(target.names[:20], targets.T, strict=False):
+    shared = target.classes or ((0, 1) if target.task == "classification" else ())
+    labelled = [part.classes for part in target.parts] or [shared] * len(target.names)
+    for name, y, labels in zip(target.names[:20], targets.T, labelled, strict=False):
         for each in find_target_copies(inputs, Column(name, "number", y), labels, timed):
             if all(roles.get(column) in ("data.keep", "data.time_by") for column in each.names):
                 continue
