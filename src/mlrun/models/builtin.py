@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar
 
 from mlrun import nn
 from mlrun.autograd import Tensor
+from mlrun.data.dataset import Dataset
 from mlrun.errors import InputError
 from mlrun.settings import Fraction, Range, SettingError
 
@@ -21,6 +22,10 @@ class ModelSettings:
 
     def build(self, input_shape: Sequence[int], num_outputs: int) -> nn.Module:
         raise NotImplementedError
+
+    def build_for(self, data: Dataset, num_outputs: int, built_in_loss: bool) -> nn.Module:
+        """For a model that needs more of the data than its shape. To predict, `data` has only a row of zeros."""
+        return self.build(data.input_shape, num_outputs)
 
 
 def _head(features: int, hidden: Sequence[int], outputs: int, dropout: float, batch_norm: bool) -> list[nn.Module]:

@@ -14,6 +14,7 @@ from mlrun.config.interpolation import escape, fill_in, map_text
 from mlrun.config.options import option_class
 from mlrun.config.schema import AutoEngine, Config, Target
 from mlrun.config.user_code import instantiate, ready_to_call, seeded
+from mlrun.data.dataset import Dataset
 from mlrun.engines.numpy.engine import NumpyEngine
 from mlrun.engines.torch.engine import TorchEngine, building
 from mlrun.errors import users_code
@@ -30,7 +31,9 @@ log = logging.getLogger(__name__)
 AnyEngine = TypeVar("AnyEngine", bound=Engine)
 
 
-def build_model(config: Config, runtime: Mapping[str, Any]) -> Any:
+def build_model(config: Config, runtime: Mapping[str, Any], data: Dataset | None = None) -> Any:
+    """A model that is not named by `_target_` needs the `data`."""
+
     def make() -> Any:
         nn.manual_seed(config.seed)
         if isinstance(config.model, Target):
@@ -40,7 +43,9 @@ def build_model(config: Config, runtime: Mapping[str, Any]) -> Any:
         if isinstance(config.loss, FromModel):
             raise SettingError("loss", f"is model, but {config.model.name} computes no loss. Use loss=auto.")
         with users_code("model"):
-            return config.model.build(runtime["data:input_shape"], runtime["data:num_outputs"])
+            if data is None:
+                return config.model.build(runtime["data:input_shape"], runtime["data:num_outputs"])
+            return config.model.build_for(data, runtime["data:num_outputs"], not isinstance(config.loss, Target))
 
     with setting(FLOAT, np.dtype(config.dtype)), building(config.engine):
         return seeded(make, config.seed, "model", (config.model, "model") if isinstance(config.model, Target) else None)

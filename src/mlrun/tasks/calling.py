@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from mlrun.data.dataset import flatten
+from mlrun.models.tabular.network import Ensemble
+from mlrun.training.members import mean_loss
 from mlrun.training.terms import apply_loss, split_own_loss
 
 Loss = Callable[[Any, Any], Any]
@@ -14,6 +16,10 @@ def call_model(
     model: Any, loss: Loss | None, x: Any, y: Any, mode: str, around_loss: AbstractContextManager[Any]
 ) -> tuple[Any, Any]:
     """The loss terms and the output. Without a `loss`, the model is also given `y`, and computes the loss itself."""
+    if loss is not None and mode == "train" and isinstance(model, Ensemble):
+        outputs = model.by_member(x)
+        with around_loss:
+            return mean_loss(loss, outputs, y), model.mean(outputs)
     if loss is not None:
         output = model(**x) if isinstance(x, dict) else model(x)
         with around_loss:

@@ -11,8 +11,10 @@ from typing import Any
 from mlrun.config.interpolation import is_deferred, leaves
 from mlrun.config.schema import Config, Target
 from mlrun.data.dataset import DataRequest, Dataset
+from mlrun.data.loader_splits import LoaderDataset
 from mlrun.files import read_regular
 from mlrun.models.builtin import CNN, MLP, ResNet
+from mlrun.models.tabular.settings import Tabular
 from mlrun.nn.losses import IGNORE_INDEX
 from mlrun.settings import SettingError
 from mlrun.tasks.building import build_model
@@ -60,9 +62,14 @@ class TaskParts:
 
     @functools.cached_property
     def config_with_loss(self) -> Config:
-        """With the loss that `auto` stands for on this data."""
-        loss = self.config.loss
-        return self.config if isinstance(loss, Target) else replace(self.config, loss=loss.resolved(self.data))
+        """With the loss that `auto` stands for on this data, and the trainer's keys that `model=tabular` fills in."""
+        config, loss = self.config, self.config.loss
+        if isinstance(config.model, Tabular):
+            if isinstance(self.data, LoaderDataset):
+                raise SettingError("model", "is tabular, which measures its rows first. Use a Dataset, or model=mlp.")
+            splits = self.data.splits
+            config = replace(config, trainer=config.trainer.sized_for_tabular(len(splits["train"]), "val" in splits))
+        return config if isinstance(loss, Target) else replace(config, loss=loss.resolved(self.data))
 
     @functools.cached_property
     def model(self) -> Any:
@@ -70,7 +77,7 @@ class TaskParts:
         if data.preprocessing.get("kind") == "text" and isinstance(config.model, MLP | CNN | ResNet):
             raise SettingError("model", f"is {config.model.name}, which cannot predict text. Use model=gpt.")
         self.runtime |= data_values(config, data)
-        return build_model(config, self.runtime)
+        return build_model(config, self.runtime, data)
 
 
 def data_values(config: Config, data: Dataset) -> dict[str, Any]:

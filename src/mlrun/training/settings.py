@@ -1,10 +1,11 @@
 """The `trainer` section."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from mlrun.settings import Count, Positive, Range, SettingError
+from mlrun.settings import Count, Fraction, Index, Positive, Range, SettingError
 
 LIGHTNING_KEYS = {
     "max_epochs": "trainer.epochs",
@@ -33,6 +34,10 @@ _ELSEWHERE = {
     "num_workers": "data.num_workers",
 }
 
+# Up to this many training rows: the batch size, the most epochs, and how many may pass without a new best.
+_TABULAR_SIZES = ((10_000, 128, 100, 16), (100_000, 256, 60, 8), (math.inf, 512, 30, 4))
+_FEWEST_STEPS = 500
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerSettings:
@@ -53,11 +58,11 @@ class TrainerSettings:
     max_val_batches: Count | None = None
     monitor: str | None = None
     mode: Literal["min", "max"] | None = None
-    early_stop_patience: Count | None = None
+    early_stop_patience: Index | None = None
     clip_norm: Positive | None = None
     clip_value: Positive | None = None
     track_grad_norm: Positive | Literal["inf"] | None = None
-    ema_decay: Annotated[float, Range(above=0, below=1)] | None = None
+    ema_decay: Fraction | None = None
     init_from: str | None = None
     init_skip: tuple[str, ...] = ()
 
@@ -76,6 +81,25 @@ class TrainerSettings:
         return dataclasses.replace(
             self, batch_size=batch_size, epochs=self.epochs or (None if self.max_steps else epochs)
         )
+
+    def sized_for_tabular(self, rows: int, validates: bool) -> "TrainerSettings":
+        """As `sized_for`, for `model=tabular`, which averages its weights and trains until it stops improving."""
+        batch_size, epochs, patience = next(sizes for most, *sizes in _TABULAR_SIZES if rows <= most)
+        batch_size = self.batch_size or max(min(batch_size, rows), self.microbatch_size or 1)
+        per_epoch = math.ceil(rows / batch_size)
+        epochs = max(epochs, _FEWEST_STEPS // per_epoch)
+        epochs = epochs if validates else epochs // 3  # since nothing would stop it from overfitting
+        sized = dataclasses.replace(
+            self, batch_size=batch_size, epochs=self.epochs or (None if self.max_steps else epochs)
+        )
+        # An average that is long for its run would still hold the random weights at the end.
+        averaged = min(max(2 * per_epoch, 50), 1000, sized.total_steps(per_epoch) / 10)
+        waited = max(patience * per_epoch, 200) if validates else 0
+        chosen: dict[str, Any] = {
+            "ema_decay": round(1 - 1 / max(averaged, 1), 4),
+            "early_stop_patience": math.ceil(waited / self.validation_period(per_epoch)),
+        }
+        return dataclasses.replace(sized, **{key: value for key, value in chosen.items() if getattr(self, key) is None})
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return min(limit for limit in (self.max_steps, (self.epochs or 0) * steps_per_epoch) if limit)

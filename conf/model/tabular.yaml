@@ -1,0 +1,2 @@
+# Embeddings of a table's columns, and an ensemble of small networks. The default for data=table.
+name: tabular
