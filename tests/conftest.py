@@ -50,7 +50,7 @@ def plants(project):
             height, mass = generator.normal(10 + 4 * kind), generator.normal(1500 + 300 * kind, 100)
             lines.append(f"{row:03d},{height:.2f},{mass:.1f},{('clay', 'sand')[row % 2]},{labels[kind]}")
         (project / "plants.csv").write_text("\n".join(lines) + "\n")
-        data = ["data=table", "data.path=plants.csv", "data.ignore=id", f"data.target={target}"]
+        data = ["data=table", "model=mlp", "data.path=plants.csv", "data.ignore=id", f"data.target={target}"]
         return mlrun.train(None, [*data, "model.hidden=[8]", "optimizer.lr=0.05", "trainer.epochs=6", *overrides])
 
     return train

@@ -26,6 +26,7 @@ OPTIONS = {
     "model": {
         **_in_module("models.builtin", mlp="MLP", cnn="CNN", resnet="ResNet"),
         **_in_module("models.programs", poisson="Poisson", corridor="Corridor", variational="Variational"),
+        "tabular": "mlrun.models.tabular.settings:Tabular",
         "gpt": "mlrun.models.gpt:GPT",
     },
     "data": {
