@@ -24,7 +24,7 @@ from mlrun.tasks.task import Task, Unsupported
 from mlrun.training.engine import Engine
 from mlrun.verify.gradients import NO_FLOAT64, at_full_precision, check_model, compare_with_numpy
 from mlrun.verify.short_runs import ShortRuns, first_difference, first_unequal_file
-from mlrun.verify.verdicts import PARITY, engine_name
+from mlrun.verify.verdicts import PARITY, engine_name, is_reference
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ STEPS = 8
 TOLERANCE = 1e-8  # between float64 runs that differ only in the order of their sums
 GRADIENTS, SAME_SEED, RESUME = "gradients", "the same seed gives the same bytes", "a kill resumes to the same bytes"
 ENGINES, CROSSING, MICROBATCHES = "engines agree", "a checkpoint crosses engines", "microbatches change nothing"
-_NUMPY = NumpyEngine()
+_NUMPY = NumpyEngine(compile=False)
 _UNSEEDED = "Something reads a random source or a clock that mlrun does not seed, such as np.random.default_rng()."
 
 
@@ -121,9 +121,10 @@ class _Verification:
         for engine in self._others():
             if engine.has_float64:
                 found = first_difference(self._wide(_NUMPY), self._wide(engine), TOLERANCE)
-                said.append(f"numpy and {engine.name} within {TOLERANCE:g} over {self._steps} steps in float64.")
+                pair = f"numpy and {engine_name(engine)}"
+                said.append(f"{pair} within {TOLERANCE:g} over {self._steps} steps in float64.")
                 if found:
-                    return _conclude(name, found, "", f"That is between numpy and {engine.name}, in float64.")
+                    return _conclude(name, found, "", f"That is between {pair}, in float64.")
             else:
                 with quietly(), importing_from(self._runs.roots if self._config.uses_user_code else []):
                     task = assemble(self._on(engine, self._config.dtype), self._runs.scratch / "trial")
@@ -172,7 +173,7 @@ class _Verification:
     def _others(self) -> list[Engine]:
         """The engines to set beside NumPy. popxl is among them only where the config asks for it."""
         self._task.require_other_engines()
-        engines = {} if self._engine.name == "numpy" else {self._engine.name: at_full_precision(self._engine)}
+        engines = {} if is_reference(self._engine) else {self._engine.name: at_full_precision(self._engine)}
         if "torch" not in engines and all(map(importlib.util.find_spec, ("torch", "pytorch_lightning"))):
             engines["torch"] = option_class("engine", "torch")(accelerator="cpu")
         if not engines:
@@ -186,7 +187,8 @@ class _Verification:
         return self._once("plain", self._config)
 
     def _wide(self, engine: Engine) -> Path:
-        return self._once(f"{engine.name}-float64", self._on(engine, "float64"))
+        name = "compiled" if engine.compiled else engine.name
+        return self._once(f"{name}-float64", self._on(engine, "float64"))
 
     def _once(self, name: str, config: Config) -> Path:
         if name not in self._finished:
