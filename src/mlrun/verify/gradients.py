@@ -28,7 +28,7 @@ from mlrun.training.engine import Engine
 from mlrun.training.noise import with_noise
 from mlrun.verify.builtin import check_builtin
 from mlrun.verify.cases import PRIMITIVE_CASES
-from mlrun.verify.verdicts import PARITY, compared_note, distance, engine_name, verdict
+from mlrun.verify.verdicts import PARITY, compared_note, distance, engine_name, is_reference, verdict
 
 ROWS = 8  # more rows only bring more kinks
 MAX_FULL = 200_000
@@ -74,13 +74,19 @@ def at_full_precision(engine: Any) -> Any:
 def _check(config: Config, scratch: Path, full: bool, rows: int | None) -> Report:
     engine = at_full_precision(config.engine)
     narrow = isinstance(engine, Engine) and not engine.has_float64
-    wide = dataclasses.replace(config, dtype="float64", engine=NumpyEngine() if narrow else engine, trackers=())
+    wide = dataclasses.replace(
+        config, dtype="float64", engine=NumpyEngine(compile=False) if narrow else engine, trackers=()
+    )
     as_written = dataclasses.replace(config, engine=engine, trackers=())
     try:
         task = _assemble_small(wide, scratch, rows if has_rows(config) else None)
     except InputError as error:
         assemble(as_written, scratch)  # which raises too, unless float64 is the cause
         return Report([Check("gradients", "skipped", f"{NO_FLOAT64} {error}")])
+    if isinstance(task.engine, NumpyEngine) and task.engine.traces and not narrow:
+        # On the executor that the run itself would take, whatever the smaller batch has chosen.
+        compiled = assemble(dataclasses.replace(config, trackers=()), scratch).engine.compiled
+        task = dataclasses.replace(task, engine=dataclasses.replace(task.engine, compile=compiled))
     try:
         report = task.check_gradients(lambda subject: _examine(subject, task, full))
     except Unsupported as reason:
@@ -121,13 +127,14 @@ def _examine(subject: ModelSubject, task: Task, full: bool) -> Report:
     checks += [Check(path, "warning", "It gets no gradient, so it is never trained.") for path in absent]
     if any(check.status == "failed" for check in checks):
         checks.append(_diagnose(subject, task.engine, seed))
-    return Report(checks, subject.notes())
+    compiled = ["The gradients are those of the compiled code, which this run would use."]
+    return Report(checks, [*subject.notes(), *(compiled if task.engine.compiled else ())])
 
 
 def _diagnose(subject: ModelSubject, engine: Engine, seed: int) -> Check:
     if fault := first_fault(subject.ops(), seed):
         return Check(fault.op, "failed", str(fault), dataclasses.asdict(fault))
-    if engine.name != "numpy" and subject.graph:
+    if not is_reference(engine) and subject.graph:
         return _blame_engine(subject.graph, engine, seed)
     cause = "Each op's own backward is right. Look for a value taken from .data, or a hook that changes a gradient."
     return Check("diagnosis", "inconclusive", cause)
@@ -138,7 +145,7 @@ def _blame_engine(graph: Graph, engine: Engine, seed: int) -> Check:
     for check in check_builtin(engine, seed, names=lines).checks:
         if check.status == "failed":
             return dataclasses.replace(check, detail=f"{check.detail} The model calls it at {lines[check.name]}.")
-    return Check("diagnosis", "inconclusive", f"Each primitive is right on its own on {engine.name}.")
+    return Check("diagnosis", "inconclusive", f"Each primitive is right on its own on {engine_name(engine)}.")
 
 
 def compare_with_numpy(task: Task) -> Check:
