@@ -8,6 +8,7 @@ import numpy as np
 
 from mlrun.checks.progress import with_progress
 from mlrun.data.keys import Key
+from mlrun.data.loader_splits import LoaderSplit
 from mlrun.errors import InputError
 from mlrun.inference.ensemble import Ensemble
 from mlrun.inference.pooling import Group, pooled, score_rows
@@ -102,8 +103,8 @@ def _sample(model: Ensemble, group: Group, most: int) -> dict[int, _Member]:
     members = {}
     for place, scorable in group.items():
         split = scorable.rows
-        if split is None or "y" not in model.first.described["arrays"]:
-            raise InputError("--importance needs targets that mlrun can read, as one array y.")
+        if split is None or isinstance(split, LoaderSplit) or "y" not in model.first.described["arrays"]:
+            raise InputError("--importance needs rows that mlrun can pick, with one array y. Give them as a FILE.")
         rows = np.sort(np.random.default_rng(0).permutation(len(split))[: max(2, min(most, _MOST_INPUTS // width))])
         members[place] = _Member(model.members[place], split.take(rows, Key(0, "val", 0, 0)))
     return members

@@ -11,6 +11,7 @@ from typing import Any
 from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import instantiate
 from mlrun.data.dataset import Dataset, nest
+from mlrun.data.loader_splits import LoaderSplit
 from mlrun.errors import suggest
 from mlrun.graph import Arrays
 from mlrun.nn.metrics import METRICS, OF_POSITIVE, Metric
@@ -63,8 +64,9 @@ def _chosen(config: Config, data: Dataset, sample: Arrays, runtime: Mapping[str,
 def _usual_names(data: Dataset, sample: Arrays) -> tuple[str, ...]:
     if data.preprocessing.get("kind") == "text":
         return "perplexity", *_AUTO[data.task]
-    # auroc keeps every prediction of an epoch, which is too much where each pixel or token has a label.
-    if len(data.classes) == 2 and "y" in sample and sample["y"].ndim == 1:
+    # auroc keeps every prediction of an epoch, which is too much where each pixel has a label, or in a stream.
+    is_stream = isinstance(train := data.splits["train"], LoaderSplit) and train.size is None
+    if len(data.classes) == 2 and "y" in sample and sample["y"].ndim == 1 and not is_stream:
         return *_AUTO[data.task], "auroc"
     return _AUTO[data.task]
 
