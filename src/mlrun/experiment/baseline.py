@@ -22,6 +22,7 @@ from mlrun.nn.metrics import per_target
 from mlrun.tasks.task import Task
 from mlrun.training.calibration import quantile
 from mlrun.training.losses import levels_of
+from mlrun.training.mixed import mixed_answer
 from mlrun.training.terms import Weighted
 
 # Of targets that are read or of logits that are made at once. Past it there is no baseline, which must stay cheap.
@@ -41,6 +42,8 @@ def fit_answer(task: Task) -> np.ndarray | None:
     elif levels := levels_of(task.config.loss):
         columns = targets[0].reshape(len(targets[0]), -1).T
         return np.array([quantile(column, np.array(levels), targets[1]) for column in columns]).T.ravel()
+    elif data.task == "mixed":
+        return mixed_answer(data, *targets)
     elif not data.classes:
         return np.asarray(np.average(targets[0].astype(np.float64), 0, targets[1]))
     else:
@@ -51,6 +54,8 @@ def fit_answer(task: Task) -> np.ndarray | None:
 def describe_answer(answer: np.ndarray, data: Dataset, loss: object) -> str:
     if levels_of(loss):
         return "the training quantiles"
+    if data.task == "mixed":
+        return "each target's mean or most common class"
     if data.classes:
         return "the most common token" if data.preprocessing.get("kind") == "text" else _class_name(answer, data)
     return "the training mean" if data.task == "regression" else "each label's more common value"
@@ -79,7 +84,7 @@ def _scores(
         y, w = np.flatnonzero(totals), totals[totals > 0]
         if not len(y) or len(y) * len(answer) > MAX_VALUES:
             return
-    elif answer.shape != y.shape[1:] and not levels_of(task.config.loss):
+    elif answer.shape != y.shape[1:] and data.task != "mixed" and not levels_of(task.config.loss):
         return
     logits = _as_output(answer, task, data)
     output = np.broadcast_to(logits, (len(y), *logits.shape))
@@ -98,7 +103,7 @@ def _scores(
 
 def _as_output(answer: np.ndarray, task: Task, data: Dataset) -> np.ndarray:
     """The answer as the model would give it for one row."""
-    if data.task == "regression":
+    if data.task in ("regression", "mixed"):
         return answer
     # What training never saw is rare rather than impossible, or one such target would make the loss infinite.
     rare = 0.5 / len(data.splits["train"]) if answer.all() else answer[answer > 0].min(initial=1) / 2

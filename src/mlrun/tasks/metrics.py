@@ -19,6 +19,7 @@ from mlrun.optim.schedules import Mode, Plateau
 from mlrun.settings import SettingError
 from mlrun.training.calibration import median
 from mlrun.training.losses import levels_of
+from mlrun.training.mixed import by_target
 from mlrun.training.scores import main_output
 from mlrun.training.terms import RESERVED, is_column_against_vector
 
@@ -35,11 +36,33 @@ def choose_metrics(config: Config, data: Dataset, sample: Arrays, runtime: Mappi
             "The model's output has shape (rows, 1) and y has (rows,). In your own loss or metric, take output[:, 0] "
             "before combining them, or they broadcast to every pair of rows."
         )
+    if data.task == "mixed":
+        return _for_mixed(config, data, sample, runtime)
     if not (levels := levels_of(config.loss)):
-        return _chosen(config, data, sample, runtime)
+        return _with_each_target(_chosen(config, data, sample, runtime), data)
     # The loss has checked the output's shape, and the median that these metrics read has that of the targets.
-    metrics = _chosen(config, data, sample | {"prediction": sample["y"]}, runtime)
+    metrics = _with_each_target(_chosen(config, data, sample | {"prediction": sample["y"]}, runtime), data)
     return [_of_median(metric, levels) if metric.task else metric for metric in metrics]
+
+
+def _with_each_target(metrics: list[Metric], data: Dataset) -> list[Metric]:
+    return [*metrics, *(each for metric in metrics for each in by_target(metric, data))]
+
+
+def _for_mixed(config: Config, data: Dataset, sample: Arrays, runtime: Mapping[str, Any]) -> list[Metric]:
+    """Each built-in metric is of one target, since none suits them all."""
+    output = nest("prediction", sample)
+    fits = output is not None and main_output(output).shape[1:] == (data.num_outputs,)
+    if config.metrics == "auto":
+        usual = ("accuracy", "auroc", "mae", "rmse", "r2") if fits else ()
+        return [each for name in usual for each in by_target(METRICS[name], data, only_binary=name == "auroc")]
+    own = tuple(item for item in config.metrics if isinstance(item, Target))
+    metrics = _chosen(dataclasses.replace(config, metrics=own), data, sample, runtime)
+    for name in dict.fromkeys(item for item in config.metrics if isinstance(item, str)):
+        if not fits or not (suited := list(by_target(METRICS[name], data))):
+            raise SettingError("metrics", f"has {name}, which suits none of the targets and outputs. Remove it.")
+        metrics += suited
+    return metrics
 
 
 def _chosen(config: Config, data: Dataset, sample: Arrays, runtime: Mapping[str, Any]) -> list[Metric]:
