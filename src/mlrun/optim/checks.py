@@ -41,12 +41,13 @@ def check_rule(rule: Rule, weights: Iterable[np.ndarray], decays: bool) -> None:
 
 def check_schedule(schedule: Schedule, lr: float, horizon: int) -> None:
     _check_fields(schedule)
-    for tick in sorted({*range(0, horizon, max(1, horizon // 1000)), horizon - 1}):
-        rate = schedule.rate(tick, lr, horizon)
+    ticks = (*range(0, horizon, max(1, horizon // 1000)), horizon - 1)
+    rates = {tick: schedule.rate(tick, lr, horizon) for tick in ticks}
+    for tick, rate in rates.items():
         if not isinstance(rate, numbers.Real) or not 0 <= rate < math.inf:
             raise ValueError(f"rate({tick}, {lr:g}, {horizon}) must give a finite number of at least 0, not {rate!r}")
-        if schedule.rate(tick, lr, horizon) != rate:
-            raise UnrepeatableError(f"rate() gave something else the second time it was called. {_UNREPEATABLE}")
+    if any(schedule.rate(tick, lr, horizon) != rates[tick] for tick in reversed(ticks)):
+        raise UnrepeatableError(f"rate() gave something else the second time it was called. {_UNREPEATABLE}")
 
 
 def _check_fields(settings: Rule | Schedule) -> None:

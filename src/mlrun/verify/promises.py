@@ -23,6 +23,7 @@ from mlrun.tasks.assemble import assemble
 from mlrun.tasks.task import Task, Unsupported
 from mlrun.training.engine import Engine
 from mlrun.verify.gradients import NO_FLOAT64, at_full_precision, check_model, compare_with_numpy
+from mlrun.verify.rules import check_own_rule, has_own_rule
 from mlrun.verify.short_runs import ShortRuns, first_difference, first_unequal_file
 from mlrun.verify.verdicts import PARITY, engine_name, is_reference
 
@@ -33,6 +34,7 @@ TOLERANCE = 1e-8  # between float64 runs that differ only in the order of their 
 GRADIENTS, SAME_SEED, RESUME = "gradients", "the same seed gives the same bytes", "a kill resumes to the same bytes"
 ENGINES, CROSSING, MICROBATCHES = "engines agree", "a checkpoint crosses engines", "microbatches change nothing"
 _NUMPY = NumpyEngine(compile=False)
+OWN_RULE = "your rule holds on every engine"
 _UNSEEDED = "Something reads a random source or a clock that mlrun does not seed, such as np.random.default_rng()."
 
 
@@ -48,7 +50,9 @@ def verify(conf: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) -
             if not isinstance(error.__cause__, UnrepeatableError):
                 raise
             others = (GRADIENTS, RESUME, ENGINES, CROSSING, MICROBATCHES)
-            skipped = [Check(name, "skipped", "The model does not repeat itself.") for name in others]
+            skipped = [
+                Check(name, "skipped", "The model, the rule or the schedule does not repeat itself.") for name in others
+            ]
             return Report([Check(SAME_SEED, "failed", str(error.__cause__)), *skipped])
         return Report(list(_Verification(task, config, ShortRuns(Path(scratch), roots)).checks()))
 
@@ -80,6 +84,8 @@ class _Verification:
                 yield _attempt(name, check)
             else:
                 yield Check(name, "skipped", "Runs cannot be compared until one repeats itself.")
+        if has_own_rule(self._task):
+            yield _attempt(OWN_RULE, lambda name: check_own_rule(name, self._task))
 
     def _gradients(self, name: str) -> Check:
         with quietly():

@@ -61,9 +61,12 @@ class InPlaceUpdate:
         self.load(state)
 
     def load(self, state: State) -> None:
+        """Entries that are not yet in memory are read one at a time."""
         for name, view in self._held.items():
             view[...] = state[name]
-        self.state = state | self._held
+        self.state = {
+            name: self._held[name] if name in self._held else np.asarray(each) for name, each in state.items()
+        }
 
     def snapshot(self) -> State:
         return self.state | {name: view.copy() for name, view in self._held.items()}

@@ -46,7 +46,8 @@ class Forward:
         self.follows_ratios = True  # whether the n of a loss `sum / n` may give its count
 
     def weights(self) -> State:
-        return {f"model/{path}": array for path, array in self.model.state_dict().items()}
+        """The model's own arrays, which are not to be written to."""
+        return {name: np.asarray(tensor.data, order="C") for name, tensor in self._tensors().items()}
 
     def trace(self, mode: str, batch: Microbatch, tracer: Tracer | None = None) -> Graph:
         def record(tracer: Tracer) -> dict[str, Tensor]:

@@ -8,10 +8,10 @@ from mlrun.autograd.tracing import require_same
 from mlrun.config.schema import Config, Target
 from mlrun.data.source import Microbatch
 from mlrun.graph import Graph, Node, Program, State, UpdateProgram
+from mlrun.optim.matrices import outer_on_tape
 from mlrun.optim.rules import Rule
 from mlrun.optim.update import Update
 from mlrun.settings import SettingError
-from mlrun.tasks.building import with_cycled_momentum
 from mlrun.tasks.portable.forward import Forward
 from mlrun.training.settings import TrainerSettings
 from mlrun.training.updating import plan_update, update_program
@@ -25,15 +25,21 @@ Samples = Callable[[str], Iterable[tuple[Microbatch, Microbatch]]]
 def compile_model(
     forward: Forward, samples: Samples, config: Config, trace: bool
 ) -> tuple[UpdateProgram, Update, State]:
-    for section in ("optimizer", "scheduler"):
+    """`config` is as `with_rules` gives it."""
+    for section, base in (("optimizer", "Rule"), ("scheduler", "Schedule")):
         if isinstance(getattr(config, section), Target):
-            raise SettingError(f"{section}._target_", f"is only for a torch.nn.Module. Name one of mlrun's {section}s.")
-    rule, trainer, weights = with_cycled_momentum(config).optimizer, config.trainer, forward.weights()
+            raise SettingError(
+                f"{section}._target_",
+                f"is only for a torch.nn.Module, unless it names a subclass of mlrun.optim.{base}. "
+                f"Name such a class, or one of mlrun's {section}s.",
+            )
+    rule, trainer, weights = config.optimizer, config.trainer, forward.weights()
     assert isinstance(rule, Rule)
     if trace:
         return traced_program(forward, samples, rule, trainer)
     parameters = {name: tensor.requires_grad for name, tensor in forward.parameters.items()}
-    update = plan_update(rule, trainer, weights, parameters, [name for name in weights if name not in parameters])
+    buffers = [name for name in weights if name not in parameters]
+    update = plan_update(rule, trainer, weights, parameters, buffers, lambda: _outer_matrices(forward, samples))
     update = dataclasses.replace(update, uneven=True)
     program, state = update_program(update, weights, forward.dtype.name)
     return program, update, state
@@ -52,10 +58,17 @@ def traced_program(
     parameters = {name: name in wanted and name not in unused for name in forward.parameters}
     written = list({name: 0 for graph in train.values() for name, _ in graph.outputs if name.startswith("model/")})
     train = {rows: _writing(graph, written, forward) for rows, graph in train.items()}
-    update = plan_update(rule, trainer, forward.weights(), parameters, written)
+    update = plan_update(
+        rule, trainer, forward.weights(), parameters, written, lambda: _outer_matrices(forward, samples)
+    )
     base, state = update_program(update, forward.weights(), forward.dtype.name)
     predict = {rows: pruned for rows, graph in evaluate.items() if (pruned := _without_labels(graph))}
     return Program(**vars(base), train=train, eval=evaluate, predict=predict, unused=tuple(unused)), update, state
+
+
+def _outer_matrices(forward: Forward, samples: Samples) -> set[str]:
+    batch, _ = next(iter(samples("train")))
+    return outer_on_tape(forward.objective(batch), forward.parameters)
 
 
 def _trace(forward: Forward, mode: str, first: Microbatch, second: Microbatch) -> tuple[int, Graph]:
