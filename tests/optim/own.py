@@ -75,3 +75,11 @@ def torch_mlp(hidden):
     first, second = hidden
     layers = nn.Linear(64, first), nn.Tanh(), nn.Linear(first, second), nn.Tanh(), nn.Linear(second, 10)
     return nn.Sequential(nn.Flatten(), *layers)
+
+
+class Cancelling(Rule):
+    """Its step is the rounding error of a sum, which differs with the order of the terms."""
+
+    def apply(self, weight, grad, slots, hyper):
+        error = grad.sum() - (grad * 3).sum() / 3
+        return weight - error.sign() * hyper["lr"], {}

@@ -4,11 +4,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import mlrun
+from docs.manual import shown_files
+from mlrun.cli.app import app
 from mlrun.errors import InputError
 from mlrun.optim.update import scored_weights
-from optim.runs import interrupted, project, train  # noqa: F401 - a fixture
+from mlrun.runs.record import read_record
+from optim.runs import SMALL, interrupted, project, train  # noqa: F401 - a fixture
 from support import ENGINES, assert_same_run, history, saved
 
 OWN = ["optimizer._target_=own.Whitened", "optimizer.lr=0.05", "scheduler._target_=own.InverseRoot"]
@@ -106,3 +110,28 @@ def test_a_fault_is_refused_before_a_folder_exists(overrides, message):
 def test_muon_says_when_it_has_no_matrix(caplog):
     train("run", "optimizer=muon", "model.hidden=[]")
     assert "muon trains nothing" in caplog.text
+
+
+def test_the_manuals_rule_is_short_and_a_stack_of_it_gives_each_trials_own_numbers():
+    rule = shown_files("optimizers.md")["cautious.py"]
+    assert len(rule.splitlines()) < 20
+    Path("cautious.py").write_text(rule)
+    assert_stack_equals_single_runs("optimizer._target_=cautious.Cautious", swept="optimizer.beta=0.5,0.9")
+
+
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.long] * (case != "groups")) for case in CASES])
+def test_a_stack_gives_each_trials_own_numbers(case):
+    assert_stack_equals_single_runs(*(each for each in CASES[case] if "optimizer.lr" not in each), swept="seed=0,1")
+
+
+def assert_stack_equals_single_runs(*settings, swept):
+    grid = ["optimizer.lr=0.01,0.03", swept, "launcher.workers=1", "runs_dir=runs"]
+    result = CliRunner().invoke(app, ["sweep", "conf=digits_mlp", *SMALL, "dtype=float64", *settings, *grid])
+    assert result.exit_code == 0, result.output
+    trials = sorted(path.parent for path in Path("runs").glob("*/t*/run.json"))
+    assert len(trials) == 4
+    for number, trial in enumerate(trials):
+        assert read_record(trial).stack
+        ours, alone = saved(trial), saved(mlrun.train(trial / "config.yaml", [f"run_id=alone{number}"]).dir)
+        for name in (name for name in alone if name.startswith(("model/", "optimizer/"))):
+            np.testing.assert_allclose(ours[name], alone[name], rtol=1e-8, atol=1e-10, err_msg=name)

@@ -27,7 +27,7 @@ Operand = Any
 
 
 class Formula(NamedTuple):
-    ufunc: np.ufunc
+    ufunc: Callable[..., Any]  # or `_select`
     operands: tuple[Operand, ...]
 
 
@@ -125,7 +125,8 @@ class _Reader:
             raise _NotElementwise
         if node.op == "cast" and self._graph.nodes[node.inputs[0]].dtype == "bool":
             return self._operand(node.inputs[0])
-        if not isinstance(forward := PRIMITIVES[node.op].forward, np.ufunc):
+        forward = _select if node.op == "where" else PRIMITIVES[node.op].forward
+        if forward is not _select and not isinstance(forward, np.ufunc):
             raise _NotElementwise
         return Formula(forward, tuple(map(self._operand, node.inputs)))
 
@@ -148,6 +149,8 @@ class _Bundle:
         gradient = None if self._large else _aligned(self._shape, dtype)
         self.gradients = {} if gradient is None else dict(_views(_GRADIENT, gradient, weights))
         steps, temporaries = _schedule(formulas)
+        # Stored runs with `clip_value` were never flushed, and must go on to the same bytes.
+        self._flushes = all(call is not _select for call, _ in steps)
         used = (each for _, operands in steps for each in operands if isinstance(each, int))
         self.scalars = {index: np.empty(rows, dtype) for index in used}
         self._scalars = [
@@ -183,11 +186,15 @@ class _Bundle:
                 gradient[...] = large[block]
             for call in calls:
                 call()
-        if flush:
+        if flush and self._flushes:
             for flat in self._flat.values():
                 _flush_to_zero(flat)
         for flat, before in spared:
             flat[~commit] = before
+
+
+def _select(condition: np.ndarray, x: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
+    out[...] = np.where(condition, x, y)
 
 
 def _aligned(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
