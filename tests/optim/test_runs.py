@@ -27,13 +27,15 @@ CASES = {
     "groups": ["optimizer=schedule_free", f"optimizer.groups={GROUPS}", "trainer.ema_decay=0.5"],
 }
 LAYOUTS = {
-    "numpy": [],
+    "numpy": ["engine=numpy", "engine.compile=false"],
+    "compiled": ["engine=numpy", "engine.compile=true"],
     "untraced": ["engine=numpy", "engine.trace=false"],
     "torch": ENGINES["torch"],
+    "sharded torch": [*ENGINES["torch"], "engine.devices=2", "engine.shard=true"],
     "popxl": ENGINES["popxl"],
     "sharded popxl": [*ENGINES["popxl"], "engine.replicas=2", "engine.shard=true"],
 }
-QUICK = [*((case, "numpy") for case in CASES), *(("groups", layout) for layout in ("untraced", "torch"))]
+QUICK = [*((case, "numpy") for case in CASES), *(("groups", layout) for layout in ("untraced", "compiled", "torch"))]
 QUICK += [("muon", "torch"), ("muon", "sharded popxl"), ("groups", "sharded popxl")]
 
 
@@ -53,7 +55,7 @@ def test_it_resumes_to_the_same_bytes_and_agrees_with_numpy(case, layout):
     losses = [record["loss"] for record in history(whole.dir, "val")]
     assert losses[-1] < losses[0]
     if layout != "numpy":
-        ours, expected = saved(whole.dir), saved(train("numpy", *settings).dir)
+        ours, expected = saved(whole.dir), saved(train("numpy", *settings, *LAYOUTS["numpy"]).dir)
         for name in (name for name in expected if name.startswith(("model/", "optimizer/"))):
             assert np.linalg.norm(ours[name] - expected[name]) <= bound * np.linalg.norm(expected[name]), name
 

@@ -73,3 +73,18 @@ def test_a_users_rule_and_schedule_train_a_torch_model():
 def test_what_cannot_apply_is_refused(target, setting, message):
     with pytest.raises(InputError, match=message):
         train("run", *TORCH, f"optimizer._target_={target}", setting)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["optimizer=muon", 'optimizer.groups=[{match: "5.*", optimizer: adafactor}]'],
+        ["optimizer._target_=schedulefree.AdamWScheduleFree", "optimizer.groups=[{ndim: 1, lr_scale: 0.5}]"],
+    ],
+    ids=["rules", "schedulefree"],
+)
+def test_a_sharded_torch_model_gets_the_numbers_of_one_process(settings):
+    settings = [*settings, "trainer.microbatch_size=16"]
+    sharded = resumed_exactly(*settings, "engine.devices=2", "engine.shard=true")
+    assert_same_weights(sharded, train("one", *TORCH, *settings))

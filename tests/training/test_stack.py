@@ -1,5 +1,6 @@
 """Stacks under random settings, against single Loops and against themselves resumed from uneven checkpoints."""
 
+import copy
 import math
 from pathlib import Path
 
@@ -44,7 +45,10 @@ own_settings = st.fixed_dictionaries(
 class Logger:
     def __init__(self):
         self.records, self.checkpoints = [], []
-        self.log, self.save = self.records.append, self.checkpoints.append
+        self.log = self.records.append
+
+    def save(self, checkpoint):
+        self.checkpoints.append(copy.deepcopy(checkpoint))  # its arrays may be the live ones
 
 
 def train(tasks, checkpoints, stacked):
@@ -80,7 +84,11 @@ def test_a_stack_matches_single_runs_and_resumes_to_its_own_bytes(shared, own, d
     starts = [data.draw(st.sampled_from([None, *logger.checkpoints[:-1]])) for logger in together]
     for resumed, whole, start in zip(train(tasks, starts, True), together, starts, strict=True):
         assert resumed.records == whole.records[start.record["records"] if start else 0 :]
-        assert resumed.checkpoints[-1].encode() == whole.checkpoints[-1].encode()
+        ours, expected = resumed.checkpoints[-1], whole.checkpoints[-1]
+        assert ours.record == expected.record
+        assert {name: each.tobytes() for name, each in ours.arrays.items()} == {
+            name: each.tobytes() for name, each in expected.arrays.items()
+        }
 
 
 def test_slots_are_given_up_once_half_of_them_are_idle():

@@ -23,7 +23,7 @@ from mlrun.tasks.portable.tracing import traced_program
 from mlrun.tasks.task import SteppedTask, Task
 from mlrun.training.engine import Engine, Step
 from mlrun.training.settings import TrainerSettings
-from mlrun.verify.verdicts import distance, engine_name
+from mlrun.verify.verdicts import distance, engine_name, is_reference
 
 _STEPS, _REPLICAS, _LARGEST = 8, 2, 100_000
 _TOLERANCE = {"float64": 1e-8, "float32": 1e-5}
@@ -46,7 +46,7 @@ def check_own_rule(name: str, task: Task) -> Check:
             continue
         whole, half = _after(engine, program, state, steps), len(steps) // 2
         resumed = _after(engine, program, _after(engine, program, state, steps[:half]), steps[half:])
-        expected = _after(NumpyEngine().resolved(), program, state, steps)
+        expected = _after(NumpyEngine(compile=False).resolved(), program, state, steps)
         for key, array in expected.items():
             what = "the weight" if key.startswith("model/") else f"the slot {key.split('/')[1]}"
             if not np.isfinite(array).all():
@@ -56,13 +56,13 @@ def check_own_rule(name: str, task: Task) -> Check:
             if not (apart := distance({key: array}, whole)) <= _TOLERANCE[dtype]:
                 cause = "It may magnify rounding, as a difference of nearly equal numbers does."
                 return Check(name, "failed", f"On {engine_name(engine)}, {what} is {apart:.2g} from NumPy's. {cause}")
-        if engine.name != "numpy":
+        if not is_reference(engine):
             said.append(f"{engine_name(engine)} within {_TOLERANCE[dtype]:g} of numpy in {dtype}.")
     return Check(name, "passed", " ".join([f"{len(steps)} steps, also with a resume.", *said]))
 
 
 def _engines() -> Iterator[Engine]:
-    yield NumpyEngine().resolved()
+    yield from (NumpyEngine(compile=compiled).resolved() for compiled in (False, True))
     if importlib.util.find_spec("torch"):
         yield option_class("engine", "torch")(accelerator="cpu").resolved()
     yield option_class("engine", "popxl")(device="sim", replicas=_REPLICAS, shard=True).resolved()
