@@ -30,6 +30,9 @@ class EagerSession(NumpySession):
     def state(self) -> State:
         return super().state() | self._missed.state()
 
+    def live_state(self) -> State:
+        return super().live_state() | self._missed.state()
+
     def load(self, state: State) -> None:
         super().load(without_missed(state))
         self._missed = MissedUpdates(self._program.trainable, state)
