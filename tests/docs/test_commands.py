@@ -30,7 +30,7 @@ def run(arguments):
 def shortening(arguments, place):
     """Overrides for the short form. A resume gets more steps the later it stands, so that it has some left."""
     extends = arguments[0] == "resume" and any(each.startswith("trainer.epochs=") for each in arguments)
-    if arguments[0] not in ("train", "sweep") and not extends:
+    if "--" in arguments or "conf=script.yaml" in arguments or (arguments[0] not in ("train", "sweep") and not extends):
         return []
     text = ["scheduler.warmup_steps=1", "trainer.max_val_batches=1"] * ("conf=text_gpt" in arguments)
     return [f"trainer.max_steps={2 + place * extends}", *text, *["launcher.workers=1"] * (arguments[0] == "sweep")]

@@ -49,7 +49,7 @@ class CommandSettings:
     outputs: tuple[str, ...] | str = ()
     dir: FilePath | None = None
     gpus: Index | None = None
-    grace_s: Annotated[float, Range(at_least=0, at_most=86_400)] = 20
+    grace_s: Annotated[float, Range(at_least=0, at_most=86_400)] = 20.0
 
     def __post_init__(self) -> None:
         for key in ("patterns", "outputs"):

@@ -74,7 +74,8 @@ def continue_external(
         with catching_signals() as stop:
             try:
                 changes += _replace_code(task, writer) if current_code else []
-                write_atomically(folder / "config.yaml", _config_file(task.config))
+                if changes:
+                    write_atomically(folder / "config.yaml", _config_file(task.config))
                 history = [*record.changes, *({"step": step, **change._asdict()} for change in changes)]
                 writer.claim(**_launch_facts(task), changes=history)
             except OSError as error:

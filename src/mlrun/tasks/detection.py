@@ -6,11 +6,13 @@ from typing import Any
 from mlrun import nn
 from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import locate
-from mlrun.tasks.kinds import LIGHTNING, PORTABLE, ROLLOUTS, TORCH, Kind
+from mlrun.tasks.kinds import COMMAND, LIGHTNING, PORTABLE, ROLLOUTS, TORCH, Kind
 
 
 def kind_without_model(config: Config) -> Kind | None:
     """The kind that the settings select whatever the model's class is, if there is one."""
+    if config.command:
+        return COMMAND
     return ROLLOUTS if not isinstance(config.data, Target) and config.data.name == "rollouts" else None
 
 
