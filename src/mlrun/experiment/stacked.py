@@ -11,6 +11,7 @@ from mlrun.experiment.execute import Observer, conclude, finishing, listeners, s
 from mlrun.experiment.recorder import Recorder
 from mlrun.experiment.signals import StopRequest
 from mlrun.runs.checkpoint import Checkpoint
+from mlrun.runs.lazy import in_memory
 from mlrun.runs.run import Run
 from mlrun.runs.writer import RunWriter
 from mlrun.tasks.task import Task
@@ -41,7 +42,7 @@ class StackedTrial:
     ) -> None:
         self.program = task.stack_program()
         self.task, self._writer, self._ended = task, writer, ended
-        self.state = starting_state(task, checkpoint)
+        self.state = in_memory(starting_state(task, checkpoint))
         with contextlib.ExitStack() as exits:
             self._recorder = Recorder(writer, task.loop_settings, checkpoint, WRITE_EVERY_SECONDS)
             exits.callback(self._recorder.close)

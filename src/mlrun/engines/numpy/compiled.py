@@ -13,6 +13,7 @@ from mlrun.compiler.team import Team, aligned
 from mlrun.data.source import Microbatch
 from mlrun.data.span import Span
 from mlrun.engines.numpy.payoff import multiplications
+from mlrun.engines.numpy.session import SavingLiveState
 from mlrun.graph import Arrays, Graph, Program, State, UpdateProgram
 from mlrun.optim.update import scored_weights
 from mlrun.training.driver import drive
@@ -36,7 +37,7 @@ class CompiledSession(Session):
         self._teams: dict[int, Team] = {}
 
     def fit(self, loop: Any) -> None:
-        drive(self.stepping(loop), self)
+        drive(self.stepping(loop), self, SavingLiveState(lambda: self._state))
 
     def stepping(self, loop: Any) -> Any:
         return Spans(loop, self._span_limit) if takes_spans(loop) else loop

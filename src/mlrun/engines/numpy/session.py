@@ -1,6 +1,6 @@
 """A Program and its State, open on NumPy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,18 @@ from mlrun.engines.numpy.in_place import InPlaceUpdate
 from mlrun.engines.numpy.plan import Plan
 from mlrun.graph import Arrays, State, UpdateProgram
 from mlrun.optim.update import scored_weights
-from mlrun.training.driver import drive
+from mlrun.training.driver import Hooks, drive
 from mlrun.training.engine import Outcome, Session, Step, Stepping
+
+
+class SavingLiveState(Hooks):
+    """A save has read the arrays by the time it returns, so it needs no copy of them."""
+
+    def __init__(self, live_state: Callable[[], State]) -> None:
+        self._live_state = live_state
+
+    def checkpoint(self, state: Callable[[], State]) -> State:
+        return self._live_state()
 
 
 class NumpySession(Session):
@@ -28,7 +38,7 @@ class NumpySession(Session):
         }
 
     def fit(self, loop: Stepping) -> None:
-        drive(loop, self)
+        drive(loop, self, SavingLiveState(self.live_state))
 
     def train(self, steps: Sequence[Step]) -> list[Outcome]:
         (step,) = steps
@@ -61,6 +71,10 @@ class NumpySession(Session):
 
     def state(self) -> State:
         return self._update.snapshot()
+
+    def live_state(self) -> State:
+        """The arrays that the next step overwrites."""
+        return self._update.state
 
     def load(self, state: State) -> None:
         self._update.load(state)

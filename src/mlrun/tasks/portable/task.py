@@ -47,6 +47,10 @@ class PortableTask(SteppedTask):
         """None if the model is not traced."""
         return self.feed.program if isinstance(self.feed.program, Program) else None
 
+    @property
+    def reads_lazily(self) -> bool:  # type: ignore[override]
+        return type(self.engine) is NumpyEngine  # a plugin's engine is promised whole arrays
+
     def stack_key(self) -> Hashable | None:
         return stack_key(self.feed, self.config.trainer)
 
