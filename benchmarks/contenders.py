@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from measure import run_python
-from scripts.tasks import LR, TASKS
+from scripts.tasks import GPT, LR, TASKS
 
 SCRIPTS = Path(__file__).resolve().with_name("scripts")
 RATES, SEEDS = "0.0003,0.0005,0.001,0.002,0.003,0.005,0.01,0.02", "0,1,2,3,4,5,6,7"
@@ -32,13 +32,21 @@ class Work:
     data: str  # the folder that scripts/export.py filled
 
     def train(self, *settings: str) -> Measurement:
-        return self._mlrun("train", f"optimizer.lr={LR}", f"engine.threads={self.threads}", *settings)
+        rate = GPT.lr if self.task == "gpt" else LR
+        return self._mlrun("train", f"optimizer.lr={rate}", f"engine.threads={self.threads}", *settings)
 
     def sweep(self, *settings: str) -> Measurement:
         return self._mlrun("sweep", f"optimizer.lr={RATES}", f"seed={SEEDS}", *settings)
 
     def torch_loop(self, device: str = "cpu") -> Measurement:
-        return self._script("torch_loop.py", f"device={device}")
+        return self._script("torch_gpt.py" if self.task == "gpt" else "torch_loop.py", f"device={device}")
+
+    def jax(self, mode: str) -> Measurement:
+        """`mode` is scan or steps."""
+        return self._script("jax_loop.py", f"mode={mode}")
+
+    def jax_sweep(self, mode: str) -> Measurement:
+        return self._script("jax_loop.py", f"mode={mode}", f"lr={RATES}", f"seed={SEEDS}")
 
     def lightning(self, device: str = "cpu") -> Measurement:
         return self._script("lightning_stock.py", f"device={device}")
@@ -49,15 +57,22 @@ class Work:
     def floor(self, trials: int = 1) -> Measurement:
         return self._script("floor.py", f"trials={trials}")
 
-    def _mlrun(self, command: str, *settings: str) -> Measurement:
+    def _settings(self) -> tuple[str, ...]:
         task = TASKS[self.task]
+        if self.task == "gpt":
+            return "conf=text_gpt", f"trainer.max_steps={self.epochs * GPT.steps}"
         model = ("model=mlp", f"model.hidden=[{task.hidden}]")
         if task.channels:
             model = ("model=cnn", f"model.channels=[{','.join(map(str, task.channels))}]")
         trainer = (f"trainer.epochs={self.epochs}", f"trainer.batch_size={task.batch_size}")
-        fixed = (f"data={task.data}", *model, "optimizer=adam", "scheduler=constant", *trainer)
+        return f"data={task.data}", *model, "optimizer=adam", "scheduler=constant", *trainer
+
+    def _mlrun(self, command: str, *settings: str) -> Measurement:
         with tempfile.TemporaryDirectory() as folder:
-            finished = run_python("-m", "mlrun", command, *fixed, *settings, "--json", folder=folder)
+            # Nothing has been compiled before. The other rows time no start, and the cache may hold their data.
+            cache = {"XDG_CACHE_HOME": str(Path(folder, "cache"))} if self.task == "digits" else {}
+            arguments = command, *self._settings(), *settings, "--json"
+            finished = run_python("-m", "mlrun", *arguments, folder=folder, **cache)
             result = json.loads(finished.printed)
             runs = result.get("trials", [result])
             if any(run["status"] != "completed" for run in runs):

@@ -26,11 +26,11 @@ class Finished(NamedTuple):
     megabytes: float  # peak resident memory, summed over the process and its descendants
 
 
-def run_python(*arguments: str, folder: str | None = None) -> Finished:
+def run_python(*arguments: str, folder: str | None = None, **variables: str) -> Finished:
     with tempfile.TemporaryFile("w+") as printed, tempfile.TemporaryFile("w+") as errors:
         start, ended, totals = time.perf_counter(), threading.Event(), [0]
         command = [sys.executable, *arguments]
-        process = subprocess.Popen(command, stdout=printed, stderr=errors, cwd=folder, env=ENVIRONMENT)
+        process = subprocess.Popen(command, stdout=printed, stderr=errors, cwd=folder, env=ENVIRONMENT | variables)
         sampler = threading.Thread(target=_sample_memory, args=(process.pid, ended, totals), daemon=True)
         sampler.start()
         _, process.returncode, usage = os.wait4(process.pid, 0)

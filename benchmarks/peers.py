@@ -1,4 +1,4 @@
-"""mlrun's command beside a tight torch loop, stock Lightning and Hydra's multirun."""
+"""mlrun's command beside JAX, a tight torch loop, stock Lightning and Hydra's multirun."""
 
 import argparse
 import compileall
@@ -23,6 +23,7 @@ from scripts.tasks import TASKS
 
 NUMPY, TORCH, UNSTACKED = "mlrun, NumPy", "mlrun, torch", "mlrun, NumPy, sweep.stack=false"
 LOOP, LIGHTNING, MULTIRUN = "Tight torch loop", "Stock Lightning", "Lightning under Hydra multirun"
+SCAN, STEPS = "JAX, an epoch as one scan", "JAX, single steps"
 FLOOR = "Matrix products alone"
 CPU_ONLY = (NUMPY, UNSTACKED, FLOOR)
 USUAL, LONG = "20 epochs", "200 epochs"
@@ -32,10 +33,10 @@ Contenders = Mapping[str, Callable[[], Measurement]]
 
 
 class Ratio(NamedTuple):
-    """A line of the summary: one contender's figure over another's."""
+    """A line of the summary: one contender's figure over another's, or with None over that of the best other."""
 
     of: str
-    to: str
+    to: str | None
     figure: Literal["seconds", "megabytes"] = "seconds"
 
 
@@ -60,6 +61,33 @@ def epoch(measurement: Measurement) -> float:
 def last_epochs(measurement: Measurement) -> float:
     """As many as a usual run has. A mean, since the log keeps only milliseconds."""
     return statistics.fmean(measurement.epochs[-19:])
+
+
+def mean_epoch(measurement: Measurement) -> float:
+    """For epochs that are too short for the log's milliseconds. It includes the checkpoints that the clock asks for."""
+    return statistics.fmean(measurement.epochs)
+
+
+def jax_rows(threads: int, data: str) -> dict[str, Row]:
+    """JAX runs in both of its forms, and the faster counts. Convolutions are many times slower inside a scan."""
+    sizes = ("digits", 20), ("digits", 2000), ("mlp", 8), ("cnn", 3), ("gpt", 3)
+    digits, long, mlp, cnn, gpt = (Work(task, epochs, threads, data) for task, epochs in sizes)
+
+    def single(work: Work) -> Contenders:
+        return {NUMPY: work.train, SCAN: partial(work.jax, "scan"), STEPS: partial(work.jax, "steps")}
+
+    sweeps = {NUMPY: digits.sweep, SCAN: partial(digits.jax_sweep, "scan"), STEPS: partial(digits.jax_sweep, "steps")}
+    best = [Ratio(NUMPY, None)]
+    return {
+        "jax-digits": Row("Epoch: digits", mean_epoch, single(long), best, 3),
+        "jax-mlp": Row("Epoch: Fashion-MNIST MLP", epoch, single(mlp), best, 3),
+        "jax-cnn": Row(
+            "Epoch: Fashion-MNIST CNN", epoch, {NUMPY: cnn.train, STEPS: partial(cnn.jax, "steps")}, best, 2
+        ),
+        "jax-sweep": Row(f"Whole process: {TRIALS} digits trials", whole, sweeps, best, 3, 0.01),
+        "jax-start": Row("Whole process: digits, with an empty cache", whole, single(digits), best, 5),
+        "jax-gpt": Row("200 steps: text_gpt", epoch, {**single(gpt), LOOP: gpt.torch_loop}, best, 2),
+    }
 
 
 def define_rows(threads: int, data: str, device: str) -> dict[str, Row]:
@@ -102,6 +130,7 @@ def define_rows(threads: int, data: str, device: str) -> dict[str, Row]:
         "mlp": Row("Epoch: Fashion-MNIST MLP", epoch, single(mlp), [*epochs, Ratio(ours, LIGHTNING, "megabytes")], 3),
         "cnn": Row("Epoch: Fashion-MNIST CNN", epoch, single(cnn), epochs, 3),
         "flat": Row("Late epoch: digits", last_epochs, lengths, growth, 2, None),
+        **(jax_rows(threads, data) if device == "cpu" else {}),
     }
 
 
@@ -133,12 +162,13 @@ def measure(row: Row, repeats: int, pattern: str) -> dict[str, Result]:
 def summary(rows: Sequence[tuple[Row, Mapping[str, Result]]]) -> Iterator[str]:
     yield "| Work | This | Against | Ratio |\n| --- | --- | --- | --- |"
     for row, results in rows:
-        for of, to, figure in row.ratios:
+        for of, named, figure in row.ratios:
+            to = named or min(results.keys() - {of}, key=lambda name: results[name].seconds, default=None)
             if of in results and to in results:
                 ours, theirs = getattr(results[of], figure), getattr(results[to], figure)
                 shown, noun = ("{:.3g} s", "time") if figure == "seconds" else ("{:.0f} MB", "memory")
                 ratio = f"{ours / theirs:.2f}x its {noun}"
-                if row.seconds is whole and ours < theirs:
+                if named and row.seconds is whole and ours < theirs:
                     ratio = f"{theirs / ours:.1f}x as fast"
                 yield f"| {row.title} | {of}: {shown.format(ours)} | {to}: {shown.format(theirs)} | {ratio} |"
 
@@ -169,7 +199,8 @@ def machine(threads: int, device: str) -> str:
         hardware.append(run_python("-c", "import torch; print(torch.cuda.get_device_name())").printed.strip())
     blas = "import numpy, threadpoolctl as t; print(*(f\"{p['internal_api']} {p['version']} \" "
     blas += "f\"({p.get('architecture')} kernels)\" for p in t.threadpool_info()))"
-    packages = [f"{name} {version(name)}" for name in ("torch", "pytorch-lightning", "hydra-core", "numpy")]
+    peers = ["torch", "pytorch-lightning", "hydra-core", *(["jax"] if find_spec("jax") else [])]
+    packages = [f"{name} {version(name)}" for name in (*peers, "llvmlite", "numpy")]
     software = [platform.system(), f"Python {platform.python_version()}", *packages]
     return f"{', '.join(hardware)}. {', '.join(software)}, {run_python('-c', blas).printed.strip() or 'system BLAS'}."
 
@@ -180,7 +211,8 @@ def usable_cores() -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--row", choices=list(define_rows(1, "", "cpu")), action="append", help="default: all")
+    choices = [*define_rows(1, "", "cpu"), "jax"]
+    parser.add_argument("--row", choices=choices, action="append", help="default: all; jax: the six beside JAX")
     parser.add_argument("--only", default="", metavar="REGEX", help="the contenders to run, such as 'numpy|loop'")
     parser.add_argument("--repeats", type=int, help="default: from 2 to 5, by the row's cost")
     parser.add_argument("--threads", type=int, default=usable_cores(), help="mlrun's sweeps choose their own")
@@ -191,8 +223,12 @@ def main() -> None:
     described = machine(options.threads, options.device)
     with tempfile.TemporaryDirectory() as data:
         rows = define_rows(options.threads, data, options.device)
-        names = options.row or list(rows)
-        run_python(str(SCRIPTS / "export.py"), data, *(TASKS.get(name, TASKS["digits"]).data for name in names))
+        asked = options.row or list(rows)
+        names = [name for name in rows if name in asked or ("jax" in asked and name.startswith("jax-"))]
+        if any(name.startswith("jax-") for name in names) and not find_spec("jax"):
+            raise SystemExit("The rows beside JAX need it: pip install jax. Or pick others with --row.")
+        tasks = (TASKS.get(name.removeprefix("jax-"), TASKS["digits"]) for name in names)
+        run_python(str(SCRIPTS / "export.py"), data, *(task.data for task in tasks))
         measured = [
             (rows[name], measure(rows[name], options.repeats or rows[name].repeats, options.only)) for name in names
         ]

@@ -18,7 +18,16 @@ TASKS = {
     "digits": Task("digits", 8, 32, hidden=64),
     "mlp": Task("fashion_mnist", 28, 128, hidden=128),
     "cnn": Task("fashion_mnist", 28, 128, channels=(16, 32)),
+    "gpt": Task("text", 0, 16),
 }
+
+
+class GPT:
+    """As conf=text_gpt has it. Its "epoch" is the steps from one validation to the next."""
+
+    width, layers, heads, context = 64, 2, 4, 64
+    lr, weight_decay, warmup = 1e-2, 0.01, 30
+    steps, validation_batches = 200, 50
 
 
 def parse_arguments() -> argparse.Namespace:

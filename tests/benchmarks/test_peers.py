@@ -36,6 +36,12 @@ def test_the_summary_gives_losses_as_well_as_wins(peers):
         assert list(peers.summary([(row, results)]))[-1].endswith(f"| {ratio} |")
 
 
+def test_jax_counts_by_its_faster_form(peers):
+    results = {name: peers.Result([each], 1, 1) for name, each in ((peers.NUMPY, 1), (peers.SCAN, 8), (peers.STEPS, 4))}
+    line = list(peers.summary([(peers.define_rows(2, "", "cpu")["jax-start"], results)]))[-1]
+    assert line.endswith(f"| {peers.STEPS}: 4 s | 0.25x its time |")
+
+
 @pytest.mark.parametrize(("theirs", "problems"), [(0.87, 0), (0.80, 1)])
 def test_accuracies_that_disagree_are_a_failure(peers, theirs, problems):
     accuracies = {peers.NUMPY: 0.88, peers.LOOP: theirs, peers.FLOOR: None}
