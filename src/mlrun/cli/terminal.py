@@ -37,7 +37,10 @@ def labelled(label: object, value: object) -> Text:
 
 
 def say(text: object, style: str = "") -> None:
-    messages.print(plain(text, style))
+    if messages.is_terminal:
+        messages.print(plain(text, style))
+    else:  # Rich takes a fifth of a short epoch to lay out its line
+        print(plain(text).plain, file=messages.file, flush=True)
 
 
 def say_facts(facts: Mapping[str, str], console: Console = messages) -> None:

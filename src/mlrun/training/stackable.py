@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,17 @@ from mlrun.training.settings import TrainerSettings
 MIN_TRIALS, MAX_TRIALS = 4, 64
 # Settings of the trainer that act on one trial's own numbers, and never on when things happen to all.
 OWN_SETTINGS = ("clip_norm", "clip_value", "ema_decay", "early_stop_patience", "init_from", "init_skip")
+_NEVER_SHAPES = ("seed", *(f"trainer.{name}" for name in OWN_SETTINGS))
+
+
+def may_shape_the_model(key: str, value: Any) -> bool:
+    """Whether trials that differ in this swept value may have unlike Graphs."""
+    section = key.partition(".")[0]
+    is_number = isinstance(value, float) and section in ("model", "loss", "vars")
+    is_hyperparameter = section == "scheduler" or (
+        section == "optimizer" and key not in ("optimizer", "optimizer.name")
+    )
+    return not (is_number or is_hyperparameter or key in _NEVER_SHAPES)
 
 
 def stack_key(feed: Feed, trainer: TrainerSettings) -> Hashable | None:

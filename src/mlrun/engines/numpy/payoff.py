@@ -14,6 +14,7 @@ _REPEATED_NODE = 1e-3
 _STEP, _NODE, _ELEMENT, _WEIGHT = 80e-6, 6e-6, 1e-9, 2e-9
 # BLAS is faster for a product whose operand is far larger than the cache, by this for each multiplication.
 _LARGE_OPERAND, _LARGE_PRODUCT = 2**22, 2e-11
+_FAST_STEP, _MULTIPLICATION = 3e-5, 1e-10  # what is left of a step, with its backward pass
 _MARGIN = 1.5  # a run that would gain little keeps its quick start
 
 
@@ -23,10 +24,19 @@ def compiling_pays(program: Program, steps: int, microbatches: int) -> bool:
     nodes, others = len(graph.nodes), sum(len(each.nodes) for each in program.eval.values())
     distinct = min(nodes, _DISTINCT_NODES) * _TRAIN_NODE + microbatches * nodes * _REPEATED_NODE
     cost = _START + len(program.train) * distinct + others * _OTHER_NODE
-    elements = sum(node.size for node in graph.nodes if node.op not in ("input", "constant", "reshape", "transpose"))
-    each = nodes * _NODE + elements * _ELEMENT - multiplications(graph, _LARGE_OPERAND) * _LARGE_PRODUCT
+    each = nodes * _NODE + _elements(graph) * _ELEMENT - multiplications(graph, _LARGE_OPERAND) * _LARGE_PRODUCT
     weights = sum(update.nodes[update.inputs[name]].size for name in program.trainable)
     return steps * (_STEP + weights * _WEIGHT + microbatches * each) > _MARGIN * cost
+
+
+def step_seconds(program: Program) -> float:
+    """Roughly how long a microbatch takes, compiled or in a stack."""
+    graph = program.train[max(program.train)]
+    return _FAST_STEP + _elements(graph) * _ELEMENT + multiplications(graph) * _MULTIPLICATION
+
+
+def _elements(graph: Graph) -> int:
+    return sum(node.size for node in graph.nodes if node.op not in ("input", "constant", "reshape", "transpose"))
 
 
 def multiplications(graph: Graph, least: int = 0) -> int:

@@ -127,8 +127,17 @@ def _compile(forward: Forward, weights: State, source: DataSource, config: Confi
             probe = LossProbe(functools.partial(_probed, forward, weights), source)
             forward.follows_ratios = probe.counts_add_up()
             probe.check()
-        samples = functools.partial(source.samples, max_val_batches=config.trainer.max_val_batches)
-        return Compiled(*compile_model(forward, samples, config, trace), sample)
+        return Compiled(*compile_model(forward, functools.partial(_samples, source, config), config, trace), sample)
+
+
+def _samples(source: DataSource, config: Config, mode: str) -> Iterator[tuple[Microbatch, Microbatch]]:
+    """mlrun's own models and losses need no second trace to show that they repeat themselves."""
+    for first, second in source.samples(mode, config.trainer.max_val_batches):
+        yield first, first if _is_shipped(config) else second
+
+
+def _is_shipped(config: Config) -> bool:
+    return type(config.model).__module__.startswith("mlrun.models.") and not isinstance(config.loss, Target)
 
 
 def _probed(forward: Forward, weights: State, batch: Microbatch) -> Arrays:
@@ -137,7 +146,7 @@ def _probed(forward: Forward, weights: State, batch: Microbatch) -> Arrays:
 
 def _fillable(forward: Forward, config: Config) -> tuple[str, ...]:
     """Filling saves tracing each size. Only of mlrun's own models and losses is it known that rows stay apart."""
-    if not type(config.model).__module__.startswith("mlrun.models.") or isinstance(config.loss, Target):
+    if not _is_shipped(config):
         return ()
     normalizes = any(isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d) for _, each in forward.model.named_modules())
     return ("val", "test") if normalizes else SPLITS
