@@ -80,6 +80,21 @@ def test_an_array_of_eight_gives_what_train_gives(lab, ask):
     assert (sweep["best"]["overrides"], sweep["best"]["count"]) == ({"optimizer.lr": 0.1}, 4)
 
 
+@pytest.mark.long
+def test_small_trials_share_a_job_that_outlives_a_cancel_and_a_requeue(lab, ask):
+    shipped = ["model.hidden=[8]", "trainer.batch_size=500", "trainer.epochs=1500", "engine.threads=1"]
+    folder = Path(ask("sweep", *shipped, "seed=range(4)", "launcher=slurm", "--detach")["dir"])
+    trials = [folder / f"t000{number}" for number in range(4)]
+    (job,) = set(map(job_of, trials))
+    until(lambda: logged_step(trials[3]) > 0)
+    ask("cancel", trials[0])
+    slurm("scancel", "--signal=USR2", job)
+    drained()
+    assert [read_run(each).status for each in trials] == ["interrupted", *["completed"] * 3]
+    assert f"Requeueing job {job}" in log_of(trials[1]) and len(read_run(trials[1]).record.stack) == 4
+    assert_same_run(trials[2], mlrun.train(trials[2] / "config.yaml").dir)
+
+
 def test_a_detached_search_goes_on_alone_across_two_arrays(lab, ask):
     search = ["optimizer.lr=tag(log,interval(1e-4,0.3))", "sweep.trials=9", "sweep.pruner=halving", "trainer.epochs=4"]
     (lab / "hold").touch()

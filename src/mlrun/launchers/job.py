@@ -7,7 +7,7 @@ import logging
 import os
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -47,6 +47,11 @@ class Job:
     resources: Resources
     directory: str  # to work in
     threads: int = 0  # for a config that names no count
+    others: Sequence[str] = ()  # the names of further trials, beside `folder`, that it trains as one stack
+
+    @property
+    def folders(self) -> list[Path]:
+        return [self.folder, *map(self.folder.with_name, self.others)]
 
     @property
     def command(self) -> list[str]:
@@ -66,7 +71,8 @@ class Job:
         os.chdir(self.directory)
         # Rank 0 alone reads the folder and decides, so the ranks cannot disagree on whether to train.
         run = on_every_rank(
-            self._config, lambda: read_or_unstarted(self.folder) if is_cancelled(self.folder) else self._train(stop)
+            self._config,
+            lambda: read_or_unstarted(self.folder) if all(map(is_cancelled, self.folders)) else self._train(stop),
         )
         if run.record.on_worker_rank:
             return

@@ -7,7 +7,7 @@ from pathlib import Path
 from mlrun.config.options import option_class
 from mlrun.errors import RunError
 from mlrun.launchers.queue import Queue
-from mlrun.launchers.submissions import Submission, read_submission, write_submission
+from mlrun.launchers.submissions import Submission, others_submitted, read_submission, write_submission
 from mlrun.runs.record import LIVE
 from mlrun.runs.run import read_or_unstarted, set_status
 from mlrun.runs.writer import ask_to_stop
@@ -22,7 +22,11 @@ def stop_runs(folders: Sequence[Path], deadline: float) -> bool:
     for folder, submission in submissions.items():
         write_submission(folder, submission._replace(cancelled=True))
     queue = Queue()
-    held = list(filter(queue.holds, submissions.values()))
+    jobs = {each.job: each for each in submissions.values()}
+    for other, submission in others_submitted(submissions):  # a stack's job goes on for its other trials
+        if submission.job in jobs and queue.observed(read_or_unstarted(other)).status in LIVE:
+            del jobs[submission.job]
+    held = list(filter(queue.holds, jobs.values()))
     _cancel([each for each in held if (job := queue.status(each)) and job.state == "queued"])
     # Those that run are asked through their folders, since a launcher would kill a slow save.
     _await_saves([run.dir for run in live], deadline)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,6 +51,15 @@ def write_submission(folder: Path, submission: Submission) -> None:
 def is_cancelled(folder: Path) -> bool:
     submission = read_submission(folder)
     return submission is not None and submission.cancelled
+
+
+def others_submitted(folders: Collection[Path]) -> Iterator[tuple[Path, Submission]]:
+    """The other runs beside these whose submission stands."""
+    for parent in {folder.parent for folder in folders}:
+        for path in (parent / JOBS).glob("*.ticket"):
+            other = parent / path.stem
+            if other not in folders and (submission := read_submission(other)) and not submission.cancelled:
+                yield other, submission
 
 
 def own_log(folder: Path, submission: Submission) -> Path | None:

@@ -16,7 +16,7 @@ from mlrun.runs.run import Run, read_run, set_status
 
 def submit(launcher: Launcher, jobs: Sequence[Job], parallel: int | None = None) -> tuple[list[str], InputError | None]:
     """The ids of the first jobs, which were accepted, and why any others were not."""
-    before, ids = [set_queued(job.folder) for job in jobs], list[str]()
+    before, ids = [list(map(set_queued, job.folders)) for job in jobs], list[str]()
     cluster, user = functools.cache(launcher.cluster), str(os.getuid())
     for logs in {job.log.parent for job in jobs}:
         logs.mkdir(parents=True, exist_ok=True)
@@ -27,10 +27,11 @@ def submit(launcher: Launcher, jobs: Sequence[Job], parallel: int | None = None)
                     raise ValueError(f"a job's id must match {JOB_ID.pattern}, and {job_id!r} does not")
                 log = str(launcher.log_of(job, job_id))
                 submission = Submission(job_id, cluster(), user, log, time.time(), launcher=launcher.name)
-                write_submission(job.folder, submission)
+                for folder in job.folders:
+                    write_submission(folder, submission)
                 ids.append(job_id)
     except InputError as refusal:
-        for run in filter(None, before[len(ids) :]):
+        for run in (run for runs in before[len(ids) :] for run in runs if run):
             set_status(run.dir, run.status, run.error)
         return ids, refusal
     return ids, None

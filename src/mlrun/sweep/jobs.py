@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from mlrun.config.schema import Config
 from mlrun.errors import InputError
@@ -16,6 +16,7 @@ from mlrun.launchers.base import QueueFull
 from mlrun.launchers.job import Job
 from mlrun.launchers.queue import Queue
 from mlrun.launchers.single import RunJob
+from mlrun.launchers.submissions import is_cancelled
 from mlrun.launchers.submitting import submit
 from mlrun.launchers.waiting import record_loss, wait_for
 from mlrun.runs.record import LIVE, has_record
@@ -23,11 +24,11 @@ from mlrun.runs.run import Run, set_status
 from mlrun.runs.writer import RunWriter
 from mlrun.sweep.configs import config_at, launcher_of
 from mlrun.sweep.confirmation import add_confirmations
+from mlrun.sweep.job_stacks import share_out, train_in_job
 from mlrun.sweep.leaderboard import conclude, republish
 from mlrun.sweep.plan import read_plan, trial_name, trial_number
 from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
-from mlrun.sweep.unstacked import keep_reason
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,15 @@ class TrialJob(Job):
         state, number = SweepState(self.folder.parent), trial_number(self.folder.name)
         if state.point_at(number) is None:
             state.refresh()
-        return Trials(state).run(number, self.threads, stop)
+        if not self.others and not state.run(number).record.stack:
+            return Trials(state).run(number, self.threads, stop)
+        numbers = [trial_number(folder.name) for folder in self.folders if not is_cancelled(folder)]
+        unfinished = state.refresh().unfinished()
+        train_in_job(state, [number for number in numbers if number in unfinished], self.threads, stop)
+        # The run that stands for the job is one that needs it to go on, or else one that has failed.
+        runs = [state.run(number) for number in numbers if not is_cancelled(state.trial_folder(number))]
+        urgency = {"interrupted": 0, "queued": 1, "failed": 2}
+        return min(runs, key=lambda run: urgency.get(run.status, 3), default=state.run(number))
 
     def _conclude(self) -> None:
         """The last job to end writes the leaderboard, since no driver need be left."""
@@ -121,24 +130,22 @@ def await_trials(state: SweepState, show: Callable[[], None]) -> None:
 def _submit(state: SweepState, names: Sequence[str], may_wait: bool) -> str:
     """If the queue has no room at all, that is a refusal unless the trials `may_wait`."""
     plan, folder, launcher = state.plan, state.folder, launcher_of(state.plan)
+    groups = [list(map(trial_name, group)) for group in share_out(state, list(map(trial_number, names)))]
+    common: dict[str, Any] = {"resources": plan.layout, "directory": plan.directory}
     jobs = [
-        TrialJob(
-            folder=folder / name, log=folder / "logs" / f"{name}.log", resources=plan.layout, directory=plan.directory
-        )
-        for name in names
+        TrialJob(folder=folder / name, others=others, log=folder / "logs" / f"{name}.log", **common)
+        for name, *others in groups
     ]
     parallel = SEARCH_PARALLEL if plan.sampler == "tpe" or plan.search["pruner"] else None
     parallel = 1 if plan.layout.exclusive else parallel
-    if plan.stack:
-        keep_reason(folder, "each trial is a job of its own")
     ids, refusal = submit(launcher, jobs, parallel)
-    left = names[len(ids) :]
+    left = [name for group in groups[len(ids) :] for name in group]
     if refusal and not (isinstance(refusal, QueueFull) and (ids or may_wait)):
         for name in left:
             if not has_record(folder / name):
                 set_status(folder / name, "interrupted", str(refusal))
-        if ids:
-            refusal.args = (f"{refusal}\n{len(ids):,} trials are queued; `mlrun resume {folder}` submits the rest.",)
+        if queued := len(names) - len(left):
+            refusal.args = (f"{refusal}\n{queued:,} trials are queued; `mlrun resume {folder}` submits the rest.",)
         raise refusal
     for name in left:
         Backlog(folder).add(name)

@@ -29,6 +29,7 @@ from mlrun.sweep.state import SweepState
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.task import Task
 from mlrun.training.loop import Loop
+from mlrun.training.stackable import may_shape_the_model
 
 if TYPE_CHECKING:
     from mlrun.sweep.search import Pruner, Sampler
@@ -78,7 +79,7 @@ class Trials:
 
     def assemble(self, number: int, config: Config, shared: Shared | None = None) -> Task:
         """A trial that has not begun, unless it could not be ranked with the others."""
-        task = SameData(self.state).assemble(number, config, shared)
+        task = SameData(self.state).assemble(number, config, shared or Shared(self.alike))
         if self._plan.needs_validation and not task.loop_settings.monitor:
             raise no_validation()
         return task
@@ -99,6 +100,13 @@ class Trials:
         if prune := self._pruner.should_prune(number, refresh=not in_stack):
             self._pruned.add(number)
         return prune
+
+    @functools.cached_property
+    def alike(self) -> int:
+        """How many trials are sure to have one model, and so to share the time that compiling it takes."""
+        plan = self._plan
+        settings = plan.settings(plan.first_point).items()
+        return plan.repeats if any(may_shape_the_model(*each) for each in settings) else plan.trials
 
     @property
     def roots(self) -> list[Path]:
@@ -129,9 +137,9 @@ class Trials:
 class TrialObserver(JobObserver):
     """Stops a trial that the pruner rejects."""
 
-    def __init__(self, trials: Trials, number: int, stop: StopRequest) -> None:
+    def __init__(self, trials: Trials, number: int, stop: StopRequest, stacked: bool = False) -> None:
         plan = trials.state.plan
-        super().__init__(trials.state.trial_folder(number), stop, verbose=plan.has_queue)
+        super().__init__(trials.state.trial_folder(number), stop, verbose=plan.has_queue and not stacked)
         self._trials, self._number = trials, number
         self._prunes = bool(plan.search["pruner"])
         self._pruned = False

@@ -95,7 +95,8 @@ def _config(run: Run) -> dict[str, str]:
 def _next_steps(run: Run) -> dict[str, Any]:
     folder, record = short_path(run.dir), run.record
     train = record.has_begun and f"mlrun train {shlex.quote(f'conf={folder}/config.yaml')}"
-    caveat = "with the changes from step 1 on" if record.changes else "outside its stack" if record.stack else ""
+    rounds_otherwise = record.stack and not read_config(run.dir).get("engine.compile")
+    caveat = "with the changes from step 1 on" if record.changes else "outside its stack" if rounds_otherwise else ""
     return {
         "repeat": not caveat and train,
         "restart": caveat and f"{train}\n{caveat}, so its numbers may differ",

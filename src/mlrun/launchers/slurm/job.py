@@ -10,6 +10,7 @@ import logging
 import os
 import signal
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from mlrun.launchers.backlog import Backlog
 from mlrun.launchers.job import decode_job
 from mlrun.launchers.slurm import commands
 from mlrun.launchers.submissions import is_cancelled, read_submission, write_submission
-from mlrun.runs.run import Run, set_status
+from mlrun.runs.run import Run, read_or_unstarted, set_status
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,11 @@ class SlurmJob:
             job, earlier_restarts = decode_job(self.encoded), 0  # those that it spent on other trials
             if job._in_sweep and _assignment(job.folder).exists():
                 name, earlier_restarts = json.loads(read_regular(_assignment(job.folder)))
-                job = dataclasses.replace(job, folder=job.folder.with_name(name))
+                job = dataclasses.replace(job, folder=job.folder.with_name(name), others=())
 
             def on_end(run: Run) -> None:
-                if run.status == "interrupted":
-                    self._requeue(run, run.record.signal or stop.number, _restarts() - earlier_restarts)
+                if run.status == "interrupted" or (run.status == "queued" and stop.number):
+                    self._requeue(run, job.folders, run.record.signal or stop.number, _restarts() - earlier_restarts)
                 elif job._in_sweep and run.status in ("completed", "pruned", "failed"):
                     with contextlib.suppress(OSError, MlrunError):  # `mlrun resume` submits what is left
                         self._take_another(run.dir)
@@ -54,19 +55,26 @@ class SlurmJob:
         """For a signal that comes before `__call__`, when there is nothing to save: submitit requeues."""
         return DelayedSubmission(self)
 
-    def _requeue(self, run: Run, received: int | None, requeues: int) -> None:
+    def _requeue(self, run: Run, folders: Sequence[Path], received: int | None, requeues: int) -> None:
         verb = "Stopped" if run.record.total_steps == 0 else "Saved"  # what a command saves is its own affair
         print(f"{verb} at step {run.step:,} on signal {received}.", flush=True)
         job = commands.own_job()
         if is_cancelled(run.dir) or received == signal.SIGINT or not commands.is_running(job):
             return
+        runs = (read_or_unstarted(folder) for folder in folders if not is_cancelled(folder))
+        unfinished = [each.dir for each in runs if each.status in ("interrupted", "queued")]
+
+        def mark(status: str, error: str | None = None) -> None:
+            for folder in unfinished:
+                set_status(folder, status, error)
+
         if requeues >= self.max_requeues:
-            set_status(run.dir, "interrupted", f"The job has used its launcher.max_requeues of {self.max_requeues}.")
+            mark("interrupted", f"The job has used its launcher.max_requeues of {self.max_requeues}.")
             return
-        set_status(run.dir, "queued")
+        mark("queued")
         print(f"Requeueing job {job}.", flush=True)
         if not commands.requeue(job):
-            set_status(run.dir, "interrupted", f"Slurm refused to requeue job {job}.")
+            mark("interrupted", f"Slurm refused to requeue job {job}.")
 
     def _take_another(self, ended: Path) -> None:
         backlog, submission = Backlog(ended.parent), read_submission(ended)

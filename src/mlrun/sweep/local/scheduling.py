@@ -3,14 +3,12 @@
 import heapq
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mlrun.sweep.plan import as_text
 from mlrun.sweep.state import SweepState
 from mlrun.sweep.unstacked import keep_reason
-from mlrun.training.stackable import MAX_TRIALS, MIN_TRIALS, OWN_SETTINGS
-
-_NEVER_SHAPES = ("seed", *(f"trainer.{name}" for name in OWN_SETTINGS))
+from mlrun.training.stackable import MAX_TRIALS, MIN_TRIALS, may_shape_the_model
 
 
 class Assignment(NamedTuple):
@@ -82,7 +80,7 @@ class Scheduler:
             return f"a stack takes at least {MIN_TRIALS} trials for each worker"
         if plan.sampler == "tpe":
             return f"TPE stacks only the seeds of one setting, and a stack takes at least {MIN_TRIALS}"
-        keys = [key for key, value in self._state.overrides(number).items() if _may_shape_the_model(key, value)]
+        keys = [key for key, value in self._state.overrides(number).items() if may_shape_the_model(key, value)]
         alike = f"with the same {' and '.join(keys)}" if keys else "that can begin together"
         return f"a stack takes at least {MIN_TRIALS} trials {alike}"
 
@@ -94,13 +92,4 @@ class Scheduler:
         # The median pruner compares only with trials that have completed.
         wave = index // max(1, plan.search["startup_trials"]) if plan.search["pruner"] == "median" else 0
         settings = self._state.overrides(number).items()
-        return wave, tuple((key, as_text(value)) for key, value in settings if _may_shape_the_model(key, value))
-
-
-def _may_shape_the_model(key: str, value: Any) -> bool:
-    section = key.partition(".")[0]
-    is_number = isinstance(value, float) and section in ("model", "loss", "vars")
-    is_hyperparameter = section == "scheduler" or (
-        section == "optimizer" and key not in ("optimizer", "optimizer.name")
-    )
-    return not (is_number or is_hyperparameter or key in _NEVER_SHAPES)
+        return wave, tuple((key, as_text(value)) for key, value in settings if may_shape_the_model(key, value))

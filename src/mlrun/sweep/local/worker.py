@@ -39,6 +39,7 @@ def serve(folder: Path, pipe: Connection, threads: int) -> None:
 
         trials = Trials(SweepState(folder))
         gc.freeze()  # so that the collection after each trial looks only at what trials made
+        gc.enable()
         threading.Thread(target=listen, daemon=True).start()
         while (sent := assignments.get()) is not None and not orphaned.is_set():
             assignment = Assignment(*json.loads(sent))
@@ -55,5 +56,6 @@ def serve(folder: Path, pipe: Connection, threads: int) -> None:
 
 if __name__ == "__main__":
     faulthandler.enable()
+    gc.disable()  # until the imports are done, which collecting slows by a tenth
     os.set_inheritable(int(sys.argv[2]), False)
     serve(Path(sys.argv[1]), Connection(int(sys.argv[2])), int(sys.argv[3]))

@@ -1,0 +1,93 @@
+"""Stacks in jobs: which trials share one, and what that job does with them."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from mlrun.engines.numpy.payoff import step_seconds
+from mlrun.errors import MlrunError
+from mlrun.experiment.signals import StopRequest
+from mlrun.launchers.preflight import quietly
+from mlrun.launchers.resources import engine_keys
+from mlrun.runs.run import Run
+from mlrun.sweep.local.scheduling import Scheduler
+from mlrun.sweep.local.stacker import Stacker
+from mlrun.sweep.relocation import data_paths
+from mlrun.sweep.state import SweepState
+from mlrun.sweep.trial import Trials
+from mlrun.sweep.unstacked import keep_reason
+from mlrun.tasks.assemble import assemble
+from mlrun.training.stackable import MIN_TRIALS
+
+# Scheduling and starting a job takes about this long, so shorter trials share one, and longer ones run side by side.
+_JOB_SECONDS = 120
+_PROBED_BYTES = 2**26  # of data, which is all that is read on the machine that submits
+
+
+def share_out(state: SweepState, numbers: Sequence[int]) -> list[Sequence[int]]:
+    """The trials of each job. A stack that has begun stays together."""
+    if not state.plan.stack:
+        return [[number] for number in numbers]
+    scheduler, jobs = Scheduler(state, numbers, workers=1), list[Sequence[int]]()
+    while scheduler:
+        trials, stack = scheduler.pop()
+        size = len(trials) if stack or len(trials) == 1 else _trials_in_a_job(state, trials[0])
+        parts = math.ceil(len(trials) / size)
+        jobs += [trials[len(trials) * part // parts : len(trials) * (part + 1) // parts] for part in range(parts)]
+    return sorted(jobs)
+
+
+def _trials_in_a_job(state: SweepState, number: int) -> int:
+    def alone(reason: str) -> int:
+        keep_reason(state.folder, reason)
+        return 1
+
+    if state.plan.sampler == "tpe":
+        return alone("TPE gives each trial a job of its own")
+    config = Trials(state).config(number, 1)
+    if config.uses_user_code or engine_keys(config)["name"] not in ("auto", "numpy"):
+        return alone("only mlrun's own models on NumPy are built before their jobs, to see whether they can share one")
+    if any(not os.path.isfile(path) or os.path.getsize(path) > _PROBED_BYTES for path in data_paths(config).values()):
+        return alone("the data is too large to read before the jobs, to see whether trials can share one")
+    try:
+        with quietly():
+            task = assemble(config, Path(config.runs_dir))
+    except MlrunError:  # each job meets the same trouble, and reports it
+        return 1
+    if not task.stack_key() or task.stack_limit() == 1:
+        return alone("the model is too large to gain from it")
+    short = int(_JOB_SECONDS / (task.loop_settings.total_steps * step_seconds(task.stack_program())))
+    return min(short, task.stack_limit()) if short >= 2 * MIN_TRIALS else alone("each trial is long enough for a job")
+
+
+class _JobChannel:
+    """Takes the place of the driver that a local worker has."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    @contextlib.contextmanager
+    def working_on(self, number: int, alone: bool = True) -> Iterator[None]:
+        yield
+
+    def ended(self, number: int, run: Run) -> None:
+        print(f"{run.dir.name}  {run.status} at step {run.step:,}  {run.error or ''}".rstrip(), flush=True)
+
+    def hand_back(self, numbers: Sequence[int], singly: bool) -> None:
+        (self._scheduler.add_singly if singly else self._scheduler.add)(numbers)
+
+
+def train_in_job(state: SweepState, numbers: Sequence[int], threads: int, stop: StopRequest) -> None:
+    """As a local worker would, until all have ended or a signal comes."""
+    trials, scheduler = Trials(state), Scheduler(state, numbers, workers=1)
+    channel = _JobChannel(scheduler)
+    while scheduler and not stop.number:
+        assignment = scheduler.pop()
+        if assignment.stack or len(assignment.trials) > 1:
+            Stacker(trials, assignment, threads, stop, channel).run()
+        else:
+            (number,) = assignment.trials
+            channel.ended(number, trials.run(number, threads, stop))
+        state.refresh(numbers)
