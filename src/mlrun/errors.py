@@ -10,9 +10,10 @@ from mlrun.redaction import redact
 
 _PACKAGE = f"{Path(__file__).parent}/"
 _ENDLESS_WORD = re.compile(r"(\S{60})\S{340,}")
-LESS_MEMORY = (
-    "If the batch is the cause, lower trainer.microbatch_size, or on torch set engine.activation_checkpointing=true. "
-    "If the model is, freeze some of it, or on torch divide it among several engine.devices with engine.shard=true."
+SMALLER_STATE = "Freeze some of it, or on torch divide it among more devices or nodes with engine.shard=true."
+_LESS_MEMORY = (
+    "Lower trainer.microbatch_size, or on torch set engine.activation_checkpointing=true. "
+    f"Is the model itself too large? {SMALLER_STATE}"
 )
 
 
@@ -66,7 +67,7 @@ def _out_of_memory(error: BaseException) -> str | None:
         return None
     size = re.search(r"allocate ([\d.]+ \w+)", text)
     asked = f" when {size[1]} more were asked for" if size else ""
-    return f"{'The GPU' if on_gpu else 'This machine'} ran out of memory{asked}. {LESS_MEMORY}"
+    return f"{'The GPU' if on_gpu else 'This machine'} ran out of memory{asked}. {_LESS_MEMORY}"
 
 
 def trace() -> str:

@@ -32,7 +32,7 @@ def choose_accelerator(engine: TorchSettings) -> Literal["cpu", "cuda", "mps"]:
         raise SettingError(
             "engine.accelerator", f"is {asked}, but torch {torch.__version__} {cause}. Set it to cpu, or auto."
         )
-    if counts[kind] < engine.devices and not _has_own_gpu():
+    if counts[kind] < engine.devices and not has_own_gpu():
         raise SettingError(
             "engine.devices",
             f"is {engine.devices}, but this machine has {counts[kind]} of kind {kind}. "
@@ -41,7 +41,7 @@ def choose_accelerator(engine: TorchSettings) -> Literal["cpu", "cuda", "mps"]:
     return kind
 
 
-def _has_own_gpu() -> bool:
+def has_own_gpu() -> bool:
     """Whether Slurm has bound one GPU to this task, which then sees no other."""
     per_task = os.environ.get("SLURM_GPUS_PER_TASK") or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
     return bool(per_task) and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1" and torch.cuda.device_count() == 1
@@ -52,7 +52,7 @@ def use_device(engine: TorchSettings) -> Iterator[torch.device]:
     """Gives this process's device. Torch's global switches are put back afterwards, for the next run in it."""
     kind = choose_accelerator(engine)
     device = (
-        torch.device("cpu") if kind == "cpu" else torch.device(kind, 0 if _has_own_gpu() else RANKS.get().local_rank)
+        torch.device("cpu") if kind == "cpu" else torch.device(kind, 0 if has_own_gpu() else RANKS.get().local_rank)
     )
     keep_freed_memory()
     with contextlib.ExitStack() as stack:

@@ -144,6 +144,19 @@ def building(engine: Engine | AutoEngine) -> contextlib.AbstractContextManager[A
     return Spilling()
 
 
+def require_cuda_build(key: str) -> None:
+    """For a job that `key` gives GPUs. The machine that submits it need not have any."""
+    require_torch()
+    import torch
+
+    if not torch.backends.cuda.is_built():
+        raise SettingError(
+            key,
+            f"asks for GPUs, but torch {torch.__version__} was built without CUDA, and would leave them idle. "
+            "Install a CUDA build of torch, or remove it.",
+        )
+
+
 def require_torch() -> None:
     if not all(importlib.util.find_spec(name) for name in ("torch", "pytorch_lightning")):
         raise InputError("engine=torch needs PyTorch and Lightning. In mlrun's clone, run: pip install '.[torch]'")

@@ -21,9 +21,11 @@ from mlrun.engines.torch.model_state import ModelState
 from mlrun.engines.torch.optimizer import dense_gradient
 from mlrun.engines.torch.queueing import steps_to_queue
 from mlrun.engines.torch.ranks import RANKS
+from mlrun.errors import SMALLER_STATE, RunError
 from mlrun.graph import Arrays
 from mlrun.training.driver import drive
 from mlrun.training.engine import Outcome, Session, Step, Stepping
+from mlrun.training.machine import memory_limit
 from mlrun.training.step_loop import StepLoop
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ class TorchSession(ModelState, Session):
             stack.callback(self._end_fit)
             stack.enter_context(apply_trainer_switches(self.engine))
             self.steps_per_call, accumulator.feed = 1, loop.feed
+            self._require_memory(ranks.size)
             if self.engine.shard and ranks.size > 1:
                 self._shard()
             elif self.engine.shard:
@@ -110,6 +113,18 @@ class TorchSession(ModelState, Session):
     def _may_queue(self) -> bool:
         """Ranks, callbacks and torch's schedulers all act between one step and the next."""
         return self.optimizer.queues and not self.engine.needs_trainer and not self._accumulator.together
+
+    def _require_memory(self, ranks: int) -> None:
+        """Refuses a State that cannot fit, before the system ends the process for it."""
+        if self.loaded is None or self.device.type != "cpu":
+            return
+        entries = [*self.loaded.values(), *(self.loaded[name] for name in self._program.trainable)]  # and gradients
+        copies = self.engine.devices / self.engine.shards if ranks > 1 else 1
+        if (needed := copies * sum(each.nbytes for each in entries)) > (limit := memory_limit()):
+            raise RunError(
+                f"The model's weights, gradients and optimizer state take {needed / 1e9:.3g} GB on this machine, "
+                f"which has {limit / 1e9:.3g} GB of memory. {SMALLER_STATE}"
+            )
 
     def _shard(self) -> None:
         """Each rank takes its rows of the loaded State. After the fit, the Session needs another `load`."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from mlrun.engines.torch.devices import has_own_gpu
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.engines.torch.ranks import RANKS
 from mlrun.engines.torch.trainer import plain_environment, with_mixin
@@ -15,12 +16,13 @@ def strategy_for(pl: Any, engine: TorchEngine, device: torch.device, seed: int) 
     if RANKS.get().size == 1:
         return {"strategy": with_mixin(KeepingWorkers, pl.strategies.SingleDeviceStrategy)(device)}
     environment = with_mixin(_Launched, plain_environment(pl))()
-    environment.devices = engine.devices
+    # To Lightning, a process that sees only its own GPU is a node of one device.
+    environment.devices = devices = 1 if has_own_gpu() else engine.devices
     # Stock DDP fails on a parameter that a step leaves unused, as each half of a GAN does.
     kind = with_mixin(_Unfreezing, with_mixin(_WholeValidation, with_mixin(KeepingWorkers, pl.strategies.DDPStrategy)))
     strategy = kind(cluster_environment=environment, find_unused_parameters=True)
     strategy.seed = seed
-    return {"strategy": strategy, "devices": engine.devices, "num_nodes": engine.num_nodes}
+    return {"strategy": strategy, "devices": devices, "num_nodes": engine.processes // devices}
 
 
 class _Launched:

@@ -31,6 +31,7 @@ from mlrun.tasks.loss_checks import Proportions, cannot_cut
 from mlrun.tasks.step_argument import takes_step, with_step
 from mlrun.tasks.torch.checkpointing import Recomputing, blocks_of, checkpointed_modules
 from mlrun.tasks.torch.counting import Counting
+from mlrun.tasks.torch.meta import initialize_meta
 from mlrun.tasks.torch.torch_optimizer import TorchOptimizerSpec
 from mlrun.training.modes import kept_in_eval, set_mode
 from mlrun.training.noise import step_of
@@ -42,6 +43,7 @@ class UserModule(Network):
     """Without a `loss`, the module computes its own."""
 
     def __init__(self, module: torch.nn.Module, loss: Loss | None, dtype: str, ignore_index: int | None) -> None:
+        initialize_meta(module)
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.module, self.loss, self.optimizer_spec = convert_module(module, self.dtype), loss, TorchOptimizerSpec()
         if isinstance(loss, torch.nn.Module):

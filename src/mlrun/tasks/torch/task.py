@@ -13,6 +13,7 @@ import torch
 
 from mlrun.checks.report import Report
 from mlrun.config.schema import Config, Target
+from mlrun.data.keys import reseed_globals
 from mlrun.data.source import DataSource, Microbatch
 from mlrun.engines.torch.attribute_tree import checksum
 from mlrun.engines.torch.attributes import say_unsaved
@@ -121,7 +122,8 @@ def _wrap(model: Any, loss: Loss | None, source: DataSource, config: Config) -> 
     if loss is not None and not isinstance(config.loss, Target):
         loss = BuiltInLoss(loss, config.dtype)
     with users_code(_CANNOT_RUN):
-        with building(config.engine):  # a float64 run widens the weights
+        reseed_globals(config.seed, "weights")
+        with building(config.engine):  # weights on the meta device are drawn here, and a float64 run's widened
             module = UserModule(model, loss, config.dtype, source.data.ignore_index)
         module.row_is_leftover = source.microbatch_size > 1
         module.materialize(source.draw(0).microbatches[0])
