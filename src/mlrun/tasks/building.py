@@ -20,7 +20,7 @@ from mlrun.engines.torch.engine import TorchEngine, building
 from mlrun.errors import users_code
 from mlrun.graph import State
 from mlrun.optim.run_schedule import RunSchedule
-from mlrun.optim.schedules import Constant, OneCycle
+from mlrun.optim.schedules import Constant
 from mlrun.settings import SettingError, build, field_types
 from mlrun.tasks.init_from import transplant, weights_file
 from mlrun.training.engine import Engine
@@ -82,14 +82,6 @@ def choose_engine(config: Config, default: str) -> Engine:
     if isinstance(engine, TorchEngine) and config.dtype == "float64":
         engine = engine.with_float64()
     return engine.resolved()
-
-
-def with_cycled_momentum(config: Config) -> Config:
-    """A momentum that the schedule supplies needs its slot, even where the optimizer's own is 0."""
-    schedule, rule = config.scheduler, config.optimizer
-    if isinstance(schedule, OneCycle) and schedule.cycle_momentum and not isinstance(rule, Target):
-        return dataclasses.replace(config, optimizer=rule.with_momentum(schedule.max_momentum))
-    return config
 
 
 def run_schedule_for(config: Config, lr: float, per_epoch: int) -> RunSchedule:
