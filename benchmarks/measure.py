@@ -24,6 +24,7 @@ class Finished(NamedTuple):
     printed: str
     seconds: float
     megabytes: float  # peak resident memory, summed over the process and its descendants
+    largest: float  # the same of the largest single process
 
 
 def run_python(*arguments: str, folder: str | None = None, **variables: str) -> Finished:
@@ -42,7 +43,7 @@ def run_python(*arguments: str, folder: str | None = None, **variables: str) -> 
         if process.returncode:
             raise SystemExit(f"{' '.join(command)} failed:\n{errors.read()}{printed.read()}")
         largest = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return Finished(printed.read(), seconds, max(largest, *totals) / 1e6)
+        return Finished(printed.read(), seconds, max(largest, *totals) / 1e6, largest / 1e6)
 
 
 def run_process(*arguments: str) -> tuple[Any, float]:
