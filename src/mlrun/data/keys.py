@@ -22,7 +22,8 @@ def stream(seed: int, *names: int | str) -> np.random.Generator:
     # The length is included because NumPy ignores trailing zeros in a seed.
     words = [seed, len(names), *(zlib.crc32(name.encode()) if isinstance(name, str) else name for name in names)]
     # An array is the same seed as a list, and NumPy reads it in half the time.
-    return np.random.Generator(np.random.PCG64(np.array(words, np.uint32) if max(words) < 2**32 else words))
+    fit = all(type(word) is int and 0 <= word < 2**32 for word in words)
+    return np.random.Generator(np.random.PCG64(np.array(words, np.uint32) if fit else words))
 
 
 def generator_state(key: Key, name: str) -> bytes:
