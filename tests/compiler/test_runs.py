@@ -13,6 +13,10 @@ from mlrun.compiler.rules import RULES
 from mlrun.config.schema import load_config
 from mlrun.engines.numpy import compiled
 from mlrun.errors import InputError
+from mlrun.experiment.signals import StopRequest
+from mlrun.launchers.job import decode_job
+from mlrun.launchers.slurm.launcher import Slurm
+from mlrun.runs.run import read_run
 from mlrun.tasks.assemble import assemble
 from mlrun.training.step_loop import StepLoop
 from mlrun.verify import gradcheck, verify
@@ -81,7 +85,7 @@ def test_no_byte_depends_on_how_steps_are_grouped_or_where_a_run_stopped(monkeyp
         patch.setattr(StepLoop, "count", stopping)
         stopped = train(*settings, "run_id=stopped")
     assert (stopped.status, stopped.step) == ("interrupted", 19)
-    monkeypatch.setattr(compiled, "_SPAN_STEPS", 256)
+    monkeypatch.setattr(compiled, "_SPAN_STEPS", 64)
     # The command does not repeat the choice, which the run has recorded.
     assert_same_run(train(*(each for each in settings if each != COMPILED), "run_id=stopped").dir, whole.dir)
 
@@ -175,3 +179,27 @@ def test_a_stacked_trial_has_the_bytes_that_it_has_alone(cli):
     assert all(len(json.loads((folder / "run.json").read_text())["stack"]) == 4 for folder in folders)
     for folder in folders[::3]:
         assert_same_run(mlrun.train(folder / "config.yaml").dir, folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "jobs"),
+    [
+        ([], [8]),
+        (["sweep.stack=false"], [1] * 8),
+        (["trainer.epochs=100000"], [1] * 8),
+        (["data.split_seed=0,1"], [8, 8]),
+    ],
+)
+def test_short_trials_share_a_job(settings, jobs, cli, monkeypatch):
+    submitted = []
+    monkeypatch.setattr(Slurm, "check", lambda *arguments: None)
+    monkeypatch.setattr(Slurm, "cluster", classmethod(lambda cls: None))
+    monkeypatch.setattr(Slurm, "status", classmethod(lambda *arguments: None))
+    monkeypatch.setattr(Slurm, "submit", lambda self, jobs, _: submitted.extend(jobs) or map(str, range(len(jobs))))
+    folder = Path(cli("sweep", *SMALL, "seed=range(8)", "launcher=slurm", *settings, "--detach", "--json")["dir"])
+    assert [len(job.folders) for job in submitted] == jobs
+    if not settings:
+        decode_job(submitted[0].encode()).run(StopRequest())
+        records = [read_run(trial).record for trial in submitted[0].folders]
+        assert {(each.status, len(each.stack)) for each in records} == {("completed", 8)}
+        assert read_run(folder).status == "completed"

@@ -7,6 +7,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from mlrun.config.schema import Config
 from mlrun.config.user_code import importing_from
@@ -27,16 +28,26 @@ from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.record import FINISHED
 from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import RunWriter
-from mlrun.sweep.local.channel import DriverChannel
 from mlrun.sweep.local.scheduling import Assignment
 from mlrun.sweep.plan import trial_name
 from mlrun.sweep.trial import TrialObserver, Trials
+from mlrun.sweep.unstacked import keep_reason
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.task import Task
 from mlrun.training.stackable import MIN_TRIALS
 
 log = logging.getLogger(__name__)
+
+
+class Channel(Protocol):
+    """To whoever hands out the trials."""
+
+    def working_on(self, number: int, alone: bool = True) -> contextlib.AbstractContextManager[None]: ...
+
+    def ended(self, number: int, run: Run) -> None: ...
+
+    def hand_back(self, numbers: Sequence[int], singly: bool) -> None: ...
 
 
 @dataclass
@@ -49,21 +60,32 @@ class _Assembled:
 
     @functools.cached_property
     def stack_key(self) -> Hashable | None:
-        engine, trackers = self.task.engine, self.task.config.trackers
-        # Aim and W&B keep threads and processes for each open run.
-        if not engine.stack_bytes or any(tracker.name != "tensorboard" for tracker in trackers):
-            return None
-        key = self.task.stack_key()
+        engine = self.task.engine
+        key = self.task.stack_key() if engine.stack_bytes and not self._has_heavy_tracker else None
         return key and (str(engine), self.task.fingerprint, key)
+
+    def why_alone(self, shares_data: bool) -> str:
+        if not self.task.engine.stack_bytes:
+            return "the engine cannot stack with these settings"
+        if self._has_heavy_tracker:
+            return "only TensorBoard can track a stack"
+        if not self.stack_key:
+            return "the model is not traced, or has a custom Function, or its data has a loader or workers"
+        return "the model is too large to gain from it" if shares_data else "each trial loads data of its own"
+
+    @property
+    def _has_heavy_tracker(self) -> bool:
+        """Aim and W&B keep threads and processes for each open run."""
+        return any(tracker.name != "tensorboard" for tracker in self.task.config.trackers)
 
 
 class Stacker:
     def __init__(
-        self, trials: Trials, assignment: Assignment, threads: int, stop: StopRequest, driver: DriverChannel
+        self, trials: Trials, assignment: Assignment, threads: int, stop: StopRequest, driver: Channel
     ) -> None:
         self._trials, self._assignment, self._threads = trials, assignment, threads
         self._stop, self._driver = stop, driver
-        self._state, self._shared, self._exits = trials.state, Shared(), contextlib.ExitStack()
+        self._state, self._shared, self._exits = trials.state, Shared(trials.alike), contextlib.ExitStack()
         self._roots: Sequence[Path] = ()
         self._git = read_run(trials.state.folder).record.git
         self._ended: set[int] = set()
@@ -79,6 +101,8 @@ class Stacker:
                     self._train_stack(group, slots)
                     continue
                 for number, trial in group.items():
+                    if trial.stack_key and trial.task.stack_limit() > 1:
+                        keep_reason(self._state.folder, f"a stack takes at least {MIN_TRIALS} trials of one shape")
                     if not self._stop.number:
                         self._train_alone(number, trial)
 
@@ -97,8 +121,10 @@ class Stacker:
             trial.notes = given
             assembled[number], task = trial, trial.task
             # Trials that each load data of their own must not all hold it at once.
-            stacks = task.data is next(iter(assembled.values())).task.data and trial.stack_key
-            limit = task.stack_limit() if stacks else 1
+            shares_data = task.data is next(iter(assembled.values())).task.data
+            limit = task.stack_limit() if shares_data and trial.stack_key else 1
+            if limit == 1:
+                keep_reason(self._state.folder, trial.why_alone(shares_data))
             if len(assembled) >= limit and not self._assignment.stack:
                 self._driver.hand_back(waiting, singly=limit == 1)
                 break
@@ -150,7 +176,8 @@ class Stacker:
                 self._driver.hand_back([number for number in group if number not in self._ended], singly=True)
 
     def _join(self, number: int, trial: _Assembled, slots: Sequence[int]) -> StackedTrial | float:
-        folder, observer = self._state.trial_folder(number), TrialObserver(self._trials, number, self._stop)
+        folder = self._state.trial_folder(number)
+        observer = TrialObserver(self._trials, number, self._stop, stacked=True)
 
         def on_end(run: Run) -> Run:
             run = or_failed(folder, lambda: observer.finish(run))
