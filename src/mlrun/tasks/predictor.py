@@ -115,8 +115,9 @@ class Predictor:
 
     def _build_model(self) -> Any:
         saved = self.saved
-        data = data_values(saved.config, saved.dataset()) if saved.described["arrays"] else {}
-        return build_model(saved.config, {"run:dir": str(saved.run.dir), **data})
+        data = saved.dataset() if saved.described["arrays"] else None
+        values = data_values(saved.config, data) if data else {}
+        return build_model(saved.config, {"run:dir": str(saved.run.dir), **values}, data)
 
 
 def predictor_class(saved: SavedRun) -> type[Predictor]:
