@@ -28,6 +28,7 @@ from mlrun.training.engine import Engine, Session
 from mlrun.training.feed import Feed
 from mlrun.training.loop import Logger, Loop, LoopSettings
 from mlrun.training.step_loop import StepLoop
+from mlrun.training.updating import describe_rules
 
 Scored = Iterable[tuple[Microbatch, Arrays]]  # each microbatch with the model's outputs for it
 Examine = Callable[[ModelSubject], Report]
@@ -180,6 +181,7 @@ class SteppedTask(Task):
             "model": f"{section_name(config.model)} ({self.tier} tier), {size:,} trained values",
             "data": f"{section_name(config.data)}: {self.data}",
             "training": f"{self._loss_name()}, {section_name(config.optimizer)} at {rate:g}, {self._schedule_name()}",
+            **describe_rules(self.feed.update),
             "length": self._length(),
             "best": best if settings.monitor else "the last, since there is no validation split",
             **describe_f1(self.feed.metrics, self.data),
