@@ -96,6 +96,17 @@ class Update:
         values |= {name: value for name, value in optional.items() if value}
         return {f"hyper/{name}": value for name, value in values.items()}
 
+    def hyperparameters_over(self, steps: range, rates: Sequence[tuple[float, float | None]]) -> dict[str, np.ndarray]:
+        """`hyperparameters` of each step, given its rate and momentum, as a vector of each."""
+        if steps.start == 0 or rates[0][1] is not None:
+            return _columns([self.hyperparameters(step, *rate) for step, rate in zip(steps, rates, strict=True)])
+        # Nothing else changes after the first step, and a compiled step takes less time than all of them would.
+        changing = {"hyper/lr": np.array([lr for lr, _ in rates])}
+        for prefix, rule in self.rules.items():
+            changing |= _columns([rule.scalars(step) for step in steps], f"hyper/{prefix}")
+        values = self.hyperparameters(steps.start, rates[0][0]).items()
+        return {name: changing[name] if name in changing else np.full(len(steps), value) for name, value in values}
+
     def rule_scalars(self, step: int, momentum: float | None = None) -> dict[str, float]:
         values = {}
         for prefix, given in self.rules.items():
@@ -213,3 +224,7 @@ class Update:
 def _traced(rule: Rule, trained: Any, written: Sequence[str], options: Any, arrays: Any, dtype: str) -> Graph:
     update, state = Update(rule, dict(trained), written, *options), {name: stand_in(*like) for name, *like in arrays}
     return trace(lambda tracer: update._record(tracer, state, dtype), ShapeTracer())
+
+
+def _columns(rows: Sequence[Mapping[str, float]], prefix: str = "") -> dict[str, np.ndarray]:
+    return {prefix + name: np.array([row[name] for row in rows], float) for name in rows[0]}

@@ -19,6 +19,7 @@ from mlrun.training.updating import plan_update, update_program
 log = logging.getLogger(__name__)
 
 # For a mode, "train" or "eval": two different microbatches of each size that it meets.
+# The same one twice, where the model is known to repeat itself.
 Samples = Callable[[str], Iterable[tuple[Microbatch, Microbatch]]]
 
 
@@ -73,7 +74,8 @@ def _outer_matrices(forward: Forward, samples: Samples) -> set[str]:
 
 def _trace(forward: Forward, mode: str, first: Microbatch, second: Microbatch) -> tuple[int, Graph]:
     graph = forward.trace(mode, first)
-    require_same(graph, forward.trace(mode, second))
+    if second is not first:
+        require_same(graph, forward.trace(mode, second))
     return first.rows, graph
 
 
