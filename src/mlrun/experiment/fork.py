@@ -34,8 +34,7 @@ def fork_run(source: Run, step: int | None, overrides: Sequence[str], go_on: GoO
         raise InputError(f"{source.id} ran a command, so mlrun has no checkpoint of it to fork. Start another run.")
     config = saved_config(source.dir, overrides)
     keys = [each.lstrip("+").partition("=")[0] for each in overrides]
-    beside = source.dir.parent.parent if is_file(source.dir.parent / "plan.json") else source.dir.parent
-    home = Path(config.runs_dir) if "runs_dir" in keys else beside
+    home = Path(config.runs_dir) if "runs_dir" in keys else _runs_dir_of(source)
     changes = [each for each, key in zip(overrides, keys, strict=True) if key not in _PLACE_KEYS]
 
     def begin() -> Run:
@@ -53,6 +52,11 @@ def fork_run(source: Run, step: int | None, overrides: Sequence[str], go_on: GoO
             raise InputError(str(error).replace(str(folder), str(source.dir))) from error
 
     return on_every_rank(lambda: config, begin)
+
+
+def _runs_dir_of(run: Run) -> Path:
+    """For a trial, the folder that holds its sweep."""
+    return run.dir.parent.parent if is_file(run.dir.parent / "plan.json") else run.dir.parent
 
 
 def _create(source: Run, step: int | None, folder: Path) -> None:
@@ -109,5 +113,5 @@ def _record(source: Run, checkpoint: Checkpoint) -> RunRecord:
         heartbeat=now,
         host=socket.gethostname(),
         changes=redated(source.record.changes, checkpoint.step),
-        forked_from={"run": source.id, "step": checkpoint.step},
+        forked_from={"run": str(source.dir.relative_to(_runs_dir_of(source))), "step": checkpoint.step},
     )

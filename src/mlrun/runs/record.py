@@ -52,7 +52,7 @@ class Code(TypedDict):
 
 
 class _Origin(TypedDict):
-    run: str  # its id
+    run: str  # its id, or SWEEP/TRIAL
     step: int
 
 

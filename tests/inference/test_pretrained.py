@@ -1,0 +1,91 @@
+"""Fine-tuned models, as transformers and peft load them."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+import mlrun
+
+EXAMPLE = Path(__file__).parents[2] / "examples/lora/config.yaml"
+DISTILGPT2 = "distilbert/distilgpt2"
+TOKENS = torch.arange(5, 17).reshape(2, 6)
+WRAPPED = """
+import torch
+from transformers import AutoModelForCausalLM
+
+class Wrapped(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.scale = AutoModelForCausalLM.from_pretrained("base"), torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.inner(input_ids, labels=labels).loss * self.scale}
+"""
+
+
+@pytest.fixture
+def fine_tune(project):
+    """The example, on a tiny model with GPT-2's tokens."""
+    torch.manual_seed(0)
+    GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=2)).save_pretrained("base")
+    AutoTokenizer.from_pretrained(DISTILGPT2).save_pretrained("base")
+    short = ["vars.checkpoint=base", "data.context=8", "trainer.max_steps=4", "trainer.max_val_batches=1"]
+    return lambda *settings: mlrun.train(EXAMPLE, [*short, "optimizer.lr=0.1", *settings])
+
+
+def logits(model):
+    with torch.no_grad():
+        return model.eval()(TOKENS).logits
+
+
+def assert_adapter_loads(cli, run, base):
+    cli("export", run.id, "--out", "adapter", "--format", "pretrained")
+    backbone = AutoModelForCausalLM.from_pretrained(base)
+    before, size = logits(backbone), sum(each.nbytes for each in backbone.parameters())
+    tuned = PeftModel.from_pretrained(backbone, "adapter")
+    assert torch.equal(logits(tuned), logits(mlrun.load(run).module))
+    assert not torch.allclose(logits(tuned), before, atol=1e-3)
+    assert size < sum(path.stat().st_size for path in run.dir.rglob("*") if path.is_file()) < 1.1 * size
+    trained = load_file(run.dir / "checkpoints/best.safetensors")
+    for name, tensor in load_file("adapter/adapter_model.safetensors").items():
+        assert torch.equal(tensor, trained[f"model/{name.replace('.weight', '.default.weight')}"])
+
+
+def test_peft_loads_the_adapter_and_the_run_holds_the_backbone_once(cli, fine_tune):
+    assert_adapter_loads(cli, fine_tune(), "base")
+
+
+@pytest.mark.long
+def test_the_example_as_it_is(cli):
+    run = mlrun.train(EXAMPLE)
+    assert run.metrics["val/loss"] < 3.2
+    assert_adapter_loads(cli, run, DISTILGPT2)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("check", ["gradcheck", "verify"])
+def test_the_checks_pass_on_it(cli, fine_tune, check):
+    cli(check, f"conf={EXAMPLE}", "vars.checkpoint=base", "data.context=8")
+
+
+def test_a_whole_model_inside_the_users_module_and_what_an_export_may_replace(cli, fine_tune):
+    Path("wrapped.py").write_text(WRAPPED)
+    run = fine_tune("model={_target_: wrapped.Wrapped}")
+    export = ["export", run.id, "--format", "pretrained", "--out"]
+    assert "leaves out scale" in cli(*export, "new/tuned").stderr
+    Path("new/tuned/tokenizer.json").write_text("mine")
+    cli(*export, "new/tuned")
+    assert Path("new/tuned/tokenizer.json").read_text() == "mine"
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained("new/tuned")), logits(mlrun.load(run).module.inner))
+    for out, message in {"base": "would be lost", "wrapped.py": "is a file", run.dir / "code": "keeps"}.items():
+        assert message in cli(*export, out, status=2).stderr
+    assert not list(Path().rglob("*.partial"))
+
+
+def test_a_model_of_another_kind_is_refused(cli, plants):
+    assert "not a torch module" in cli("export", plants().id, "--out", "m", "--format", "pretrained", status=2).stderr
+    assert not Path("m").exists()
