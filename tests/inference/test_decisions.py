@@ -1,5 +1,7 @@
 """Thresholds, and probabilities under class weights."""
 
+import signal
+
 import numpy as np
 import pytest
 from sklearn import metrics as sk
@@ -55,8 +57,6 @@ def test_probabilities_stay_calibrated_under_class_weights(loans, cli, settings)
 
 
 def test_an_interrupted_run_divides_its_class_weights_out(loans):
-    import signal
-
     with after_step(40, lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(KeyboardInterrupt):
         loans.train("status", "loss.class_weights=[9,1]", "trainer.batch_size=32")
     model = mlrun.load("latest")
@@ -74,3 +74,13 @@ def test_the_fit_is_a_logistic_regression_once_there_are_many_rows():
     assert [fit["scale"], *np.diff(fit["shift"])] == pytest.approx(
         [*reference.coef_[0], *reference.intercept_], abs=1e-3
     )
+
+
+def test_each_yes_or_no_label_takes_the_threshold(loans, cli):
+    for name, table in (("loans", loans.old), ("new", loans.new)):
+        table.assign(status=table.status == "bad", fee=table.fee > 3).to_csv(f"{name}.csv", index=False)
+    loans.train("status,fee")
+    found = loans.predict("latest", "--threshold", 0.2)
+    assert (found.prediction_fee == (found.p_fee >= 0.2)).all()
+    scores = cli("eval", "latest", "new.csv", "--threshold", 0.2, "--json")["metrics"]
+    assert scores["test/accuracy_fee"] == (found.prediction_fee == (loans.new.fee > 3)).mean()

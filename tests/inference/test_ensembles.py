@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 from sklearn import metrics as sk
 
 import mlrun
+from mlrun.reporting.report.predictions import outcomes_for
 from mlrun.runs.run import read_run
 from mlrun.tasks.loading import load_data
 from mlrun.tasks.saved_run import read_saved
@@ -91,3 +92,28 @@ def test_folds_of_pixels_share_one_input(cli):
     logits = session.run(None, {"x": ((pixels - scaling["mean"]) / scaling["std"]).astype(np.float32)})[0]
     mean = np.mean([mlrun.load(each).predict_proba(pixels) for each in trials(sweep)], 0)
     np.testing.assert_allclose(np.exp(logits), mean, atol=1e-5)
+
+
+def test_targets_of_mixed_kinds_and_text(loans, cli):
+    for name, table in (("loans", loans.old), ("new", loans.new)):
+        table["grade"] = "the grade of this loan is " + table.grade
+        table.to_csv(f"{name}.csv", index=False)
+    sweep = cli(
+        "sweep", *loans.settings("status", "cost"), "data.text=grade", "data.folds=2", "data.fold=0,1", "--json"
+    )
+    alone = [mlrun.load(each) for each in trials(sweep)]
+    cost = np.mean([each.predict(loans.new)["cost"] for each in alone], 0)
+    bad = np.mean([each.predict_proba(loans.new)["status"][:, 0] for each in alone], 0)
+    found = loans.predict("latest", "--threshold", 0.3)
+    assert set(found) == {"prediction_status", "prediction_cost", "p_status_bad", "p_status_good"}
+    np.testing.assert_allclose(found[["prediction_cost", "p_status_bad"]], np.stack([cost, bad], 1), rtol=1e-5)
+    scored = cli("eval", "latest", "new.csv", "--threshold", 0.3, "--importance", "--json")
+    assert scored["metrics"]["test/mae_cost"] == pytest.approx(sk.mean_absolute_error(loans.new.cost, cost), rel=1e-5)
+    assert scored["metrics"]["test/recall_status"] == sk.recall_score(loans.new.status == "bad", bad >= 0.3)
+    assert [each["column"] for each in scored["importance"]] == ["risk", "grade", "noise"]
+    drawn, _ = outcomes_for(read_run(trials(sweep)[0]))
+    assert {name: each["kind"] for name, each in drawn.items()} == {
+        "val, status": "confusion",
+        "val, cost": "scatter",
+        "importance": "importance",
+    }

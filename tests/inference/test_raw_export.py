@@ -84,11 +84,12 @@ def assert_as_predict(cli, *options):
 @pytest.mark.parametrize(
     ("target", "settings", "options"),
     [
-        ("size", [], []),
+        ("size", ["model=tabular", "model.hidden=[8]"], []),
         ("size", ["model=mlp", "loss.class_weights=[1,2,3]", "dtype=float64"], []),
         ("stars", ["model=mlp", "loss=bce", "loss.class_weights=[1,2]", "data.positive=1"], ["--threshold", 0.49]),
         ("late,lost", ["model=mlp"], []),
-        ("days", [], []),
+        ("days", ["model=tabular", "model.hidden=[8]"], []),
+        ("size,days,late", ["model=tabular", "model.hidden=[8]"], ["--threshold", 0.49]),
         ("days,km", ["model=mlp", "loss=quantile", "loss.quantiles=[0.1,0.7]"], []),
         pytest.param("size", TORCH, [], marks=pytest.mark.long),
     ],
@@ -105,9 +106,10 @@ def test_the_file_alone_gives_what_predict_does(orders, cli, target, settings, o
 
 def test_what_onnx_cannot_hold_is_refused_by_name(orders, cli):
     table, export = pd.read_csv("orders.csv"), ("export", "latest", "--raw", "--out")
-    table.assign(sent=pd.date_range("2020-01-01", periods=200)).to_csv("orders.csv", index=False)
-    orders("size", "model=mlp")
-    assert "'sent' (dates)" in cli(*export, "model.onnx", status=2).output
+    remarks = [f"parcel {size} came {days} days late" for size, days in zip(table.city, table.floor, strict=True)]
+    table.assign(sent=pd.date_range("2020-01-01", periods=200), remark=remarks).to_csv("orders.csv", index=False)
+    orders("size", "model=mlp", "data.text=remark")
+    assert "'remark' (free text), 'sent' (dates)" in cli(*export, "model.onnx", status=2).output
     assert "--out model.onnx" in cli(*export, "model.safetensors", status=2).output
     table.rename(columns={"city": "prediction"}).to_csv("orders.csv", index=False)
     orders("size", "model=mlp")

@@ -14,6 +14,7 @@ from mlrun.errors import InputError, users_code
 from mlrun.experiment.baseline import describe_answer, score_answer, score_answer_on
 from mlrun.experiment.calibrating import coverage, evaluate_calibrated
 from mlrun.inference.ensemble import Ensemble
+from mlrun.inference.heads import warn_if_uncalibrated
 from mlrun.inference.importance import Effort, input_columns, permutation_importance
 from mlrun.inference.outcomes import Outcomes
 from mlrun.inference.pooling import Group, pooled, score_decisions, score_rows
@@ -74,6 +75,7 @@ def evaluate_file(
 def _check(model: Ensemble, threshold: float | None, importance: Effort | None) -> None:
     model.first.require_inputs("score")
     model.check_threshold(threshold)
+    warn_if_uncalibrated(model.first)
     if importance:
         input_columns(model.first)
 

@@ -1,6 +1,5 @@
 """How a model's outputs answer its targets. There is one head, or one for each target where their kinds are mixed."""
 
-import dataclasses
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mlrun.data.parts import Part, output_parts
 from mlrun.experiment.calibrating import PRIOR
 from mlrun.nn.metrics import log_probabilities
 from mlrun.tasks.saved_run import SavedRun
@@ -110,10 +110,10 @@ class Head:
 
 
 def heads_of(saved: SavedRun) -> list[Head]:
-    target, described = saved.preprocessing.get("target", {}), saved.described
+    target, described, loss = saved.preprocessing.get("target", {}), saved.described, saved.config.loss
     if "parts" in target:
-        return _mixed_heads(target["parts"])
-    levels, loss = levels_of(saved.config.loss), saved.config.loss
+        parts = zip(target["parts"], output_parts(saved.dataset(), 0), strict=True)
+        return [_mixed_head(place, each, part) for place, (each, part) in enumerate(parts)]
     head = Head(
         task=described["task"],
         names=target.get("names", ()),
@@ -123,29 +123,15 @@ def heads_of(saved: SavedRun) -> list[Head]:
         mean=target.get("mean"),
         std=target.get("std"),
         quantiles=tuple(sorted(getattr(loss, "quantiles", ()))),
-        levels=levels,
+        levels=levels_of(loss),
+        calibration=calibration_of(saved),
     )
-    return [dataclasses.replace(head, calibration=calibration_of(saved))]
+    return [head]
 
 
-def _mixed_heads(parts: Sequence[dict[str, Any]]) -> list[Head]:
-    heads, start = [], 0
-    for place, part in enumerate(parts):
-        classes = tuple(part.get("classes", ()))
-        outputs = slice(start, start := start + (len(classes) or 1))
-        known = {key: part[key] for key in ("positive", "mean", "std") if part.get(key) is not None}
-        heads.append(
-            Head(
-                task=part["task"],
-                names=[part["name"]],
-                shape=(),
-                classes=classes,
-                outputs=outputs,
-                target=place,
-                **known,
-            )
-        )
-    return heads
+def _mixed_head(place: int, target: dict[str, Any], part: Part) -> Head:
+    known = {key: target[key] for key in ("positive", "mean", "std") if key in target}
+    return Head(names=[target["name"]], shape=(), target=place, **part._asdict(), **known)
 
 
 def calibration_of(saved: SavedRun) -> Calibration:

@@ -13,6 +13,7 @@ from mlrun.inference.ensemble import Ensemble
 from mlrun.inference.splits import Scorable
 from mlrun.nn.metrics import METRICS, OF_DECISIONS, Metric
 from mlrun.tasks.task import Task
+from mlrun.training.mixed import by_target
 from mlrun.training.sampled import Rows
 from mlrun.training.scores import Decode, MetricAccumulator
 
@@ -47,14 +48,16 @@ def _measured(metrics: Sequence[Metric], rows: Rows, decode: Decode | None, igno
 
 
 def score_decisions(model: Ensemble, rows: Rows, threshold: float) -> dict[str, float]:
-    """Accuracy, f1, precision and recall at the threshold. Of mixed targets, for each one of two classes."""
-    scores: dict[str, float] = {}
+    """Accuracy, f1, precision and recall, of an output that makes the decisions that the threshold does."""
+    data, is_mixed, output = model.first.dataset(), len(model.heads) > 1, rows.output.copy()
     for head in (head for head in model.heads if head.is_binary):
         answers = head.answers(rows.output, threshold)
         if answers.probabilities is None:
             raise InputError("This model's outputs are not logits, so a threshold cannot act on them. Remove it.")
-        decided = Rows(answers.values - 0.5, head.targets_of(rows.y), rows.w)  # as lone logits
-        metrics = [METRICS[name].about(head.positive) for name in OF_DECISIONS]
-        found = _measured(metrics, decided, None, model.first.ignore_index)
-        scores |= found if len(model.heads) == 1 else {f"{name}_{head.names[0]}": found[name] for name in found}
-    return scores
+        if is_mixed:
+            output[:, head.outputs] = np.eye(2)[answers.values]
+        else:
+            output = answers.values - 0.5  # as lone logits
+    metrics = [] if is_mixed else [METRICS[name].about(model.heads[0].positive) for name in OF_DECISIONS]
+    metrics += [each for name in OF_DECISIONS for each in by_target(METRICS[name], data, only_binary=is_mixed)]
+    return _measured(metrics, rows._replace(output=output), None, model.first.ignore_index)

@@ -23,6 +23,7 @@ MAX_QUANTILES = 99
 class LossSettings:
     name: ClassVar[str]
     task: ClassVar[TargetKind | None] = None
+    hints: ClassVar = {"quantiles": "Add loss=quantile."}
 
     def resolved(self, data: Dataset) -> "LossSettings":
         if self.task and self.task != data.task:
