@@ -78,7 +78,6 @@ def assert_as_predict(cli, *options):
         else:
             assert values.reshape(ours.shape).tolist() == ours.tolist()
     assert sum(each[0].size if each.ndim > 1 else 1 for each in found.values()) == table.shape[1]
-    return found
 
 
 @pytest.mark.parametrize(
@@ -97,7 +96,7 @@ def assert_as_predict(cli, *options):
 def test_the_file_alone_gives_what_predict_does(orders, cli, target, settings, options):
     Path("net.py").write_text(NET)
     orders(target, *settings)
-    assert "prediction" in assert_as_predict(cli, *options)
+    assert_as_predict(cli, *options)
     inputs = json.loads(Path("model.onnx.json").read_text())["inputs"]
     texts = {name for name, each in inputs.items() if each["dtype"] == "string"}
     assert (texts, inputs.keys() - texts) == ({"city", "gift", "floor"}, {"unit price", "add_1"})

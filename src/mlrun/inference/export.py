@@ -39,7 +39,7 @@ _RECIPES = {
         "`flag_missing`, 1 if it is missing; then the sine and cosine of its phase in each of `cycles`. With `limits` "
         "[a, b, c, d], a value outside a to d is scaled as the mean, and any other is first clipped to b to c. A "
         "date's value is seconds since 1970, and a time's is seconds. Then each category column, in order, one-hot "
-        "over its `categories`."
+        "over its `categories`. Then a weight for each of the `terms` of each text column, which only mlrun can hash."
     ),
 }
 
