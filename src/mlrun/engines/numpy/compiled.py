@@ -33,7 +33,7 @@ class CompiledSession(Session):
         self._program, self._threads, self._orders = program, threads, memory_orders(program)
         self._state = {name: _laid_out(array, self._orders.get(name)) for name, array in state.items()}
         self._span_limit = min(map(_span_limit, program.train.values()), default=1)
-        self._executables: dict[Hashable, tuple[Executable, Team]] = {}
+        self._executables: dict[tuple[Hashable, ...], tuple[Executable, Team]] = {}
         self._teams: dict[int, Team] = {}
 
     def fit(self, loop: Any) -> None:
@@ -58,6 +58,8 @@ class CompiledSession(Session):
         return {name: array.copy() for name, array in self._state.items()}
 
     def load(self, state: State) -> None:
+        # The gradients make room for the tensor that is being read.
+        self._executables = {key: each for key, each in self._executables.items() if key[0] != "step"}
         for name, array in self._state.items():
             array[...] = state[name]
 
