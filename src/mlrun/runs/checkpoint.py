@@ -57,7 +57,7 @@ def read_checkpoint(path: Path, header_only: bool = False, lazy: bool | Callable
                 and not name.startswith("loop/")
             ):
                 for piece in stored.pieces:
-                    piece.read(file if name in own else None)
+                    piece.verify(file if name in own else None)
                 checkpoint.arrays[name] = stored
             else:
                 checkpoint.arrays[name] = own[name].read(file) if name in own else stored.read()

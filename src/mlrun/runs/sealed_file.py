@@ -46,6 +46,18 @@ class Piece:
             raise mismatch(self.path)
         return array
 
+    def verify(self, file: IO[bytes] | None = None) -> None:
+        """As `read` does, but with room for only a block of it."""
+        like = np.broadcast_to(np.zeros((), self.entry.dtype), self.entry.shape)
+        running, left = _start_checksum(self.name, like), like.nbytes
+        with reading(self.path), contextlib.nullcontext(file) if file else open_regular(self.path) as opened:
+            opened.seek(self.entry.offset)
+            while block := opened.read(min(left, _BLOCK_BYTES)):
+                running.update(block)
+                left -= len(block)
+        if left or (self.checksum and self.checksum != running.hexdigest()):
+            raise mismatch(self.path)
+
 
 class SealedWriter:
     """Writes under a temporary name. Each array is given to `write`, in any order, and then the file is sealed."""
