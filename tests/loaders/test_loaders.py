@@ -15,6 +15,9 @@ from mlrun.config.schema import load_config
 from mlrun.config.user_code import roots_for
 from mlrun.experiment.execute import Observer
 from mlrun.experiment.start import start_run
+from mlrun.runs.checkpoint import read_checkpoint
+from mlrun.runs.run import read_run
+from mlrun.verify import verify
 from support import after_step, assert_same_run, command, history, launch, logged_step, saved, wait_until
 
 long = pytest.mark.long
@@ -70,7 +73,8 @@ def assert_plain_loop(run, feeds, loader, joined=1):
         optimizer.step()
         losses.append(loss.item())
     np.testing.assert_allclose([each["loss"] for each in history(run.dir, "train")], losses, rtol=0, atol=1e-12)
-    np.testing.assert_allclose(saved(run.dir)["model/layer.weight"], net.layer.weight.detach(), rtol=0, atol=1e-12)
+    weights = read_checkpoint(run.dir / "checkpoints/last.safetensors").arrays  # which may be in shards
+    np.testing.assert_allclose(weights["model/layer.weight"], net.layer.weight.detach(), rtol=0, atol=1e-12)
     if "val/loss" in run.metrics:
         loss = torch.nn.functional.cross_entropy(net(feeds.X[100:].double()), feeds.Y[100:])
         assert run.metrics["val/loss"] == pytest.approx(loss.item(), abs=1e-12)
@@ -151,7 +155,8 @@ def test_a_resume_gives_the_same_bytes(data, stops):
     [
         ("whole_state", 0, True),
         ("lossy_state", 0, False),
-        ("sticky_state", 0, False),
+        pytest.param("sticky_state", 0, False, marks=long),
+        pytest.param("kept_state", 0, True, marks=long),
         pytest.param("whole_state", 2, True, marks=long),
         pytest.param("own_state", 0, True, marks=long),
         pytest.param("lossy_state", 2, False, marks=long),
@@ -214,6 +219,16 @@ def test_a_killed_command_resumes_to_the_same_bytes(data):
 
 
 @long
+def test_workers_outlast_a_signal_to_every_process():
+    overrides = [given("shuffled", 2), "trainer.max_steps=100000", "run_id=stopped"]
+    with launch("train", "conf=run.yaml", *overrides, start_new_session=True) as process:
+        wait_until(lambda: logged_step("runs/stopped") >= 13)
+        os.killpg(process.pid, signal.SIGTERM)
+        printed = process.communicate()[1]
+    assert read_run(Path("runs/stopped")).status == "interrupted", printed
+
+
+@long
 @pytest.mark.parametrize("more", [[], ["engine.shard=true"]])
 def test_a_stream_goes_on_with_another_number_of_ranks(feeds, more):
     overrides = [given("own_generator", 2), "dtype=float64", "trainer.max_steps=30", "trainer.microbatch_size=4"]
@@ -247,7 +262,7 @@ def test_eval_predict_and_gradcheck_take_streams(cli, feeds):
 @long
 @pytest.mark.parametrize("data", [given("shuffled", 2), given("weighted")])
 def test_verify_passes(data):
-    checks = {each.name: each.status for each in mlrun.verify("run.yaml", [data, "trainer.max_steps=20"]).checks}
+    checks = {each.name: each.status for each in verify("run.yaml", [data, "trainer.max_steps=20"]).checks}
     assert list(checks.values()) == ["passed", "passed", "passed", "skipped", "skipped", "passed"], checks
 
 

@@ -72,6 +72,21 @@ class Counted(data.IterableDataset):
         self.start = state["count"]
 
 
+class Keeping(Counted):
+    """Keeps the state that it was given, and would start every later pass from it."""
+
+    def __init__(self):
+        super().__init__()
+        self.loaded = None
+
+    def __iter__(self):
+        self.start = self.loaded["count"] if self.loaded else 0
+        return super().__iter__()
+
+    def load_state_dict(self, state):
+        self.loaded = state
+
+
 class Once(data.IterableDataset):
     def __init__(self, rows):
         self.rows = iter(rows)
@@ -152,6 +167,7 @@ TRAIN = {
     "own_state": lambda **more: data.DataLoader(Counted(), 2, **more),
     "lossy_state": lambda **more: stateful(Counted(buffer=10), 2, **more),
     "sticky_state": lambda **more: stateful(Counted(sticky=True), 2, **more),
+    "kept_state": lambda **more: stateful(Keeping(), 2, **more),
     "stateful_rows": lambda **more: stateful(ROWS, 1, True, **more),
     "once": lambda **more: data.DataLoader(Once(list(ROWS)), 16, **more),
     "unshared": lambda **more: data.DataLoader(Unshared(), 16, **more),

@@ -113,10 +113,12 @@ class Loader:
         return first
 
     def _hold(self, loader: DataLoader[Any]) -> None:
-        self._given, self.attributes = loader, Attributes({"loader": loader}, _holds_rows)
+        self._given, self.attributes = loader, Attributes({"loader": loader}, _is_unwatched)
 
 
-def _holds_rows(owner: Any, name: str, value: Any) -> bool:
-    """Whether an attribute is a map-style data set's content, which would be slow to watch at every pass."""
+def _is_unwatched(owner: Any, name: str, value: Any) -> bool:
+    """A map-style data set's content would be slow to watch. Hugging Face's streams reset `_state_dict` themselves."""
+    if name == "_state_dict" and type(owner).__module__.startswith("datasets."):
+        return True
     is_map_style = isinstance(owner, Dataset) and not isinstance(owner, IterableDataset)
     return is_map_style and isinstance(value, list | tuple | dict) and len(value) > _MANY_ROWS

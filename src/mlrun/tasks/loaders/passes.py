@@ -36,6 +36,8 @@ class Passes:
         vars(loader).update(persistent_workers=lasting, in_order=True, pin_memory=False, _iterator=None)
         holders = (loader,) if loader.num_workers else (loader, loader.dataset)
         self._stateful: Any = next(filter(has_state, holders), None)
+        self._loads_here = self._stateful is not None and not loader.num_workers
+        self._kept_states: list[tuple[dict[str, Any], str, str]] = []  # a data set's attributes, a name and a repr
         self._reports_generators = bool(loader.num_workers) and self._stateful is not None
         if self._reports_generators:
             loader.collate_fn = _WithGenerators(loader.collate_fn)
@@ -53,9 +55,11 @@ class Passes:
             parts = (loader.dataset, loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", 0))
             for part in {id(each): each for each in parts if hasattr(each, "set_epoch")}.values():
                 part.set_epoch(number)  # type: ignore[union-attr]
+            empty = [(own, name) for own in self._attributes() for name in own if state and own[name] is None]
             if state:
                 self._stateful.load_state_dict(state["own"])
             self._iterator = iter(loader)
+        self._kept_states = [(own, name, repr(own[name])) for own, name in empty if isinstance(own[name], dict)]
         self._generators = state["generators"] if state else _generators()
 
     def next(self) -> Arrays | None:
@@ -68,6 +72,7 @@ class Passes:
                 batch = next(self._iterator)
         except StopIteration:
             self._iterator = None
+            self._drop_kept_states()
             return None
         self._generators = _generators()
         if self._reports_generators:
@@ -84,16 +89,28 @@ class Passes:
 
     def counters(self) -> int:
         """A checksum that shows whether loading a state has left an offset in the data set, for later passes."""
-        loads_here = self._stateful is not None and not self._loader.num_workers
-        attributes = getattr(self._loader.dataset, "__dict__", {}) if loads_here else {}
-        own = sorted((name, value) for name, value in attributes.items() if isinstance(value, int))
-        return zlib.crc32(repr(own).encode())
+        numbers = [sorted(item for item in own.items() if isinstance(item[1], int)) for own in self._attributes()]
+        return zlib.crc32(repr(numbers).encode())
 
     def close(self) -> None:
         for iterator in (self._iterator, self._loader._iterator):
             if hasattr(iterator, "_shutdown_workers"):
                 iterator._shutdown_workers()  # type: ignore[union-attr]
         self._iterator = self._loader._iterator = None
+
+    def _attributes(self) -> list[dict[str, Any]]:
+        """Of the data set and of those that it wraps, if a state is loaded into them and not into workers' copies."""
+        found = [self._loader.dataset] if self._loads_here else []
+        for dataset in found:
+            inner = (each for each in getattr(dataset, "__dict__", {}).values() if isinstance(each, IterableDataset))
+            found += [each for each in inner if not any(each is other for other in found)]
+        return [getattr(each, "__dict__", {}) for each in found]
+
+    def _drop_kept_states(self) -> None:
+        """Some data sets keep a loaded state for good, as Hugging Face's do. An unbroken run's would have none."""
+        for own, name, loaded in self._kept_states:
+            if repr(own[name]) == loaded:
+                own[name] = None
 
 
 def has_state(holder: Any) -> bool:
