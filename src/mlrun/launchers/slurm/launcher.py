@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mlrun.engines.torch.engine import require_cuda_build
 from mlrun.errors import InputError
 from mlrun.launchers.base import JobStatus, Launcher, QueueFull
 from mlrun.launchers.job import THREAD_VARIABLES, Job, Resources
@@ -47,6 +48,12 @@ class Slurm(SlurmSettings, Launcher):
             raise SettingError("launcher.gpus_per_node", problem)
         if self.gpus_per_node and not resources.gpu:
             raise SettingError("launcher.gpus_per_node", "asks for GPUs that this engine cannot use. Set engine=torch.")
+        asking = ["gpus_per_node"] if self.gpus_per_node else []
+        asking += [
+            f"sbatch.{name}" for name, value in self.sbatch.items() if re.match("gpus|gres.*gpu", f"{name} {value}")
+        ]
+        if asking and resources.gpu and not resources.external:
+            require_cuda_build(f"launcher.{asking[0]}")
         if resources.threads > self.cpus:
             raise SettingError("launcher.cpus", f"is below engine.threads. Set it to {resources.threads}.")
 
