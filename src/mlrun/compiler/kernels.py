@@ -106,7 +106,8 @@ class _Builder:
         if op == "lookup":
             return self._access("load", args[0], index, (self._term(args[1], index),), value.attr)
         if op in FUNCTIONS or op == "copy":
-            return self._term(args[0] if op == "copy" else FUNCTIONS[op](*args), index)
+            argument = self._term(args[0], index)  # first, so that nested functions do not deepen the recursion
+            return argument if op == "copy" else self._term(FUNCTIONS[op](*args), index)
         if op in REDUCTIONS:
             reduced = dict(zip(value.attr, self._axes[self.kept :], strict=True))
             index = tuple(reduced.get(axis, row) for axis, row in enumerate(index))

@@ -108,7 +108,7 @@ def _matmul(a: Value, b: Value) -> Value:
     """Vectors run along b's rows or a's columns, so one of them must be contiguous. The cheaper is made so."""
     *_, rows, depth = a.shape
     columns = b.shape[-1]
-    if len(a.shape) == len(b.shape) == 2 and depth * columns > CACHED_ELEMENTS and rows >= 64 and columns % _PANEL == 0:
+    if len(a.shape) == len(b.shape) == 2 and depth * columns > CACHED_ELEMENTS and rows >= 64 and columns > _PANEL:
         return _by_panels(a, b)
     if b.strides[-1] != 1 and rows >= 16 and rows * (depth + columns) < depth * columns:
         a, b = _swapped(_by_rows(_swapped(a))), b.stored()
@@ -123,8 +123,10 @@ def _by_panels(a: Value, b: Value) -> Value:
     (rows, depth), columns = a.shape, b.shape[1]
     height = largest_divisor(rows, 8) if a.strides[1] != 1 else 1  # a tile's rows are brought together likewise
     a = a.reshape(rows // height, height, 1, 1, depth).stored((0, 2, 3, 4, 1))
-    b = b.reshape(depth, columns // _PANEL, _PANEL).transpose((1, 2, 0)).stored((0, 2, 1))
-    return (a * b).sum([4]).reshape(rows, columns)
+    if spare := -columns % _PANEL:
+        b = _concat(b, fill((depth, spare), b.dtype, 0), axis=1)
+    b = b.reshape(depth, b.shape[1] // _PANEL, _PANEL).transpose((1, 2, 0)).stored((0, 2, 1))
+    return _slice((a * b).sum([4]).reshape(rows, columns + spare), ((0, rows, 1), (0, columns, 1)))
 
 
 def _rows(x: Value) -> Value:
@@ -250,7 +252,7 @@ def _part(parts: Sequence[Value], place: int, axis: int) -> Bounds:
 def _concat(*parts: Value, axis: int) -> Value:
     bounds = [_part(parts, place, axis) for place in range(len(parts))]
     shape = tuple(stop for _, stop, _ in bounds[-1])
-    order = parts[0].order if parts[0].shape[axis] > 1 else range(len(shape))
+    order = images.CHANNELS_LAST if len(shape) == 4 and parts[0].strides[1] == 1 else range(len(shape))
     return placed(shape, order, parts, Placing(tuple(map(_sliced, bounds)), None, add=False))
 
 

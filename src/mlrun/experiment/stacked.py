@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
 from mlrun.errors import RunError, explain
@@ -135,12 +135,13 @@ def _take_turns(members: dict[int, StackedTrial], ends: list[float], stop: StopR
     from mlrun.engines.numpy.compiled import CompiledSession
 
     with contextlib.ExitStack() as exits:
-        turns, hooks = {}, Hooks()
+        turns, hooks, drawn = {}, Hooks(), dict[Hashable, Any]()
         for slot, member in members.items():
             session = cast(CompiledSession, exits.enter_context(member.task.open(member.state)))
-            turns[slot] = functools.partial(advance, session.stepping(member.loop), session, hooks)
+            turns[slot] = functools.partial(advance, session.stepping(member.loop, drawn), session, hooks)
         while _end_those_done(members, ends, stop):
             step = _step(members)
+            drawn.clear()
             for slot, member in members.items():
                 if member.loop.progress.step == step and not member.loop.done:
                     with isolating(member.loop):

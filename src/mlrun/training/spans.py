@@ -4,7 +4,8 @@ Each microbatch is read as it would be alone, and its sums are added in turn. So
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,7 +18,9 @@ from mlrun.training.loop import ScoringInterrupted
 from mlrun.training.noise import STEP
 from mlrun.training.step_loop import StepLoop
 
-_KEPT_BYTES = 2**22  # of a validation split that is read only once
+_KEPT_BYTES = 2**20  # of a validation split that is read only once
+
+Made = TypeVar("Made")
 
 
 def takes_spans(loop: object) -> bool:
@@ -25,11 +28,14 @@ def takes_spans(loop: object) -> bool:
 
 
 class Spans:
-    """Each Step that it gives stands for a run of them: a Span, and a vector of each hyperparameter."""
+    """Each Step that it gives stands for a run of them: a Span, and a vector of each hyperparameter.
 
-    def __init__(self, loop: StepLoop, limit: int) -> None:
+    The trials of a stack have one data set and one timing, and leave in `drawn` what others of them would make too.
+    """
+
+    def __init__(self, loop: StepLoop, limit: int, drawn: dict[Hashable, Any] | None = None) -> None:
         assert isinstance(loop.feed.source, Batches)
-        self._loop, self._source, self._limit = loop, loop.feed.source, limit
+        self._loop, self._source, self._limit, self._drawn = loop, loop.feed.source, limit, drawn
 
     @property
     def done(self) -> bool:
@@ -45,11 +51,10 @@ class Spans:
 
     def next_steps(self, limit: int, state: Callable[[], State]) -> list[Step]:
         loop, first = self._loop, self._loop.progress.step
-        span = training_span(self._source, first, min(self._limit, loop.next_event(first) - first))
+        span = self._once(("span", self._source.seed, first), lambda: self._span(first))
         steps = range(first, first + span.length)
-        values = [loop.hyperparameters(step) for step in steps]
-        hyper = dict(zip(values[0], np.array([[*each.values()] for each in values]).T, strict=True))
-        return [Step([_completed(span, loop.feed.program.graphs("train")[span.rows], steps)], hyper, {}, first)]
+        hyper = self._once((steps, loop.hyperparameter_key), lambda: self._hyperparameters(steps))
+        return [Step([span], hyper, {}, first)]
 
     def after_steps(self, steps: Sequence[Step], outcomes: Sequence[Outcome]) -> None:
         """The outcome ends with any step that was not finite."""
@@ -75,6 +80,21 @@ class Spans:
 
     def save(self, state: State) -> None:
         self._loop.save(state)
+
+    def _once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        if self._drawn is None:
+            return make()
+        if key not in self._drawn:
+            self._drawn[key] = make()
+        return self._drawn[key]
+
+    def _span(self, first: int) -> Span:
+        span = training_span(self._source, first, min(self._limit, self._loop.next_event(first) - first))
+        return _completed(span, self._loop.feed.program.graphs("train")[span.rows], range(first, first + span.length))
+
+    def _hyperparameters(self, steps: range) -> Arrays:
+        feed, reductions = self._loop.feed, self._loop.progress.plateau["reductions"]
+        return feed.update.hyperparameters_over(steps, [feed.run_schedule.at(step, reductions) for step in steps])
 
     def _validation_spans(self) -> Iterator[Span]:
         if "val" in self._source.scored_splits:

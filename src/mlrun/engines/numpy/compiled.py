@@ -21,7 +21,7 @@ from mlrun.training.engine import Outcome, Session, Step
 from mlrun.training.spans import Spans, takes_spans
 
 # A span's batches and outputs stay in the cache, and a signal does not wait long for its end.
-_SPAN_BYTES, _SPAN_MULTIPLICATIONS, _SPAN_STEPS = 2**23, 2**30, 256
+_SPAN_BYTES, _SPAN_MULTIPLICATIONS, _SPAN_STEPS = 2**23, 2**30, 64
 
 
 class CompiledSession(Session):
@@ -39,8 +39,9 @@ class CompiledSession(Session):
     def fit(self, loop: Any) -> None:
         drive(self.stepping(loop), self, SavingLiveState(lambda: self._state))
 
-    def stepping(self, loop: Any) -> Any:
-        return Spans(loop, self._span_limit) if takes_spans(loop) else loop
+    def stepping(self, loop: Any, drawn: dict[Hashable, Any] | None = None) -> Any:
+        """The loop as the driver is to see it: by Spans, where its batches can be read that way."""
+        return Spans(loop, self._span_limit, drawn) if takes_spans(loop) else loop
 
     def train(self, steps: Sequence[Step]) -> list[Outcome]:
         (step,) = steps
