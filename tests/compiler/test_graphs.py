@@ -151,7 +151,7 @@ def test_any_convolution(kernel, stride, padding, dilation, groups, channels, im
     assert_alike(convolved(options), [rng.normal(size=size) for size in sizes])
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(67, 530, 288), (2310, 19, 5), (17, 300, 470), (5, 1031, 1)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(67, 530, 270), (2310, 19, 5), (17, 300, 470), (5, 1031, 1)])
 def test_long_and_wide_products_are_right_and_the_same_on_any_number_of_threads(rows, depth, columns):
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=size).astype("float32") for size in ((rows, depth), (columns, depth), (columns,))]

@@ -12,8 +12,8 @@ _DISTINCT_NODES = 150  # beyond these, layers mostly repeat, and share their ker
 _REPEATED_NODE = 1e-3
 # What it saves in a step: at all, for each node, for each element that one computes, and for each trained value.
 _STEP, _NODE, _ELEMENT, _WEIGHT = 80e-6, 6e-6, 1e-9, 2e-9
-# BLAS is faster for a product whose operand is far larger than the cache, by this for each multiplication.
-_LARGE_OPERAND, _LARGE_PRODUCT = 2**22, 2e-11
+# BLAS may be faster for a product whose operand is far larger than the cache, by this for each multiplication.
+_LARGE_OPERAND, _LARGE_PRODUCT = 2**21, 2e-11
 _FAST_STEP, _MULTIPLICATION = 3e-5, 1e-10  # what is left of a step, with its backward pass
 _MARGIN = 1.5  # a run that would gain little keeps its quick start
 
