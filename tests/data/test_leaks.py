@@ -272,7 +272,7 @@ def test_a_series_that_has_only_its_dates_trains():
 
 def test_the_choice_is_kept_and_a_resume_repeats_it():
     write(table(customer_id=PERSON, y=WAGE))
-    settings = ["data=table", "data.path=table.csv", "data.target=y", "scheduler=constant"]
+    settings = ["data=table", "data.path=table.csv", "data.target=y", "model=mlp", "scheduler=constant"]
     run = mlrun.resume(mlrun.train(None, [*settings, "trainer.epochs=1"]), ["trainer.epochs=2"])
     assert json.loads((run.dir / "data.json").read_text())["split"] == {"by": "group", "columns": ["customer_id"]}
     assert "split by 'customer_id'" in (run.dir / "run.json").read_text()
@@ -281,7 +281,8 @@ def test_the_choice_is_kept_and_a_resume_repeats_it():
 
 def test_a_run_that_names_no_rules_goes_on_under_the_first():
     write(table(id=np.arange(ROWS), customer_id=PERSON, copy=WAGE, y=WAGE))
-    run = mlrun.train(None, ["data=table", "data.path=table.csv", "data.target=y", "data.rules=1", "trainer.epochs=1"])
+    settings = ["data=table", "data.path=table.csv", "data.target=y", "model=mlp", "data.rules=1"]
+    run = mlrun.train(None, [*settings, "trainer.epochs=1"])
     stored = run.dir / "config.yaml"
     assert "  rules: 1\n" in stored.read_text()
     stored.write_text(stored.read_text().replace("  rules: 1\n", ""))

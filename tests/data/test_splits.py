@@ -12,7 +12,7 @@ from mlrun.data.holdout import DataSettings
 from mlrun.errors import InputError
 
 ROWS = plants()
-TRAIN = ["data=table", "data.path=table.csv", "data.target=species", "trainer.epochs=1"]
+TRAIN = ["data=table", "data.path=table.csv", "data.target=species", "model=mlp", "trainer.epochs=1"]
 
 
 @given(st.lists(st.integers(0, 3), min_size=5, max_size=80), st.integers(2, 5))

@@ -78,9 +78,9 @@ def test_a_test_file_without_any_training_label_is_refused():
         ArraysFile(path="d.npz").load(DataRequest("float32"))
 
 
-def test_several_targets_of_categories_are_refused_with_the_cause():
-    with pytest.raises(InputError, match=r"several columns.* 'y' holds categories\. Train a run for each"):
-        load(table(country=["fr", "de", "uk"]), ("y", "country"))
+def test_several_targets_of_categories_each_have_their_classes():
+    parts = load(table(country=["fr", "de", "uk"]), ("y", "country")).preprocessing["target"]["parts"]
+    assert parts[1] == {"name": "country", "task": "classification", "classes": ["de", "fr", "uk"]}
 
 
 def test_a_value_far_outside_training_gives_a_sane_prediction_and_a_note(caplog):

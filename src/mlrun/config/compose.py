@@ -15,6 +15,7 @@ from mlrun.config.options import PLUGIN_GROUPS
 from mlrun.config.overrides import Override, parse_overrides
 from mlrun.config.search import GROUPS, SearchPath, find_config
 from mlrun.data.holdout import RULES, with_first_rules
+from mlrun.data.table.schema import DETECTED
 from mlrun.errors import InputError, suggest
 from mlrun.settings import ONE_VALUE, Origin, Origins, SettingError, join_key, origin_of
 
@@ -51,6 +52,11 @@ class Composition:
         return cls(
             SearchPath(), _with_numbered_keys(tree, set(stored.get("numbered", ()))), origins, dict(stored["picked"])
         )
+
+    def option(self, group: str) -> object:
+        """The name of the group's option, or None for a `_target_`."""
+        section = self.tree.get(group)
+        return section.get("name") if isinstance(section, dict) and "_target_" not in section else None
 
     def include(self, path: Path, group: str = "", hydra_overrides: Sequence[str] = ()) -> None:
         """Merges a file, and those in its defaults list. `group` is the one that it is an option of, if any."""
@@ -178,15 +184,32 @@ class Composition:
 
 def compose(conf: str | None, arguments: Sequence[str | Override] = ()) -> Composition:
     path = None if conf is None else find_config(conf)
-    composition = Composition(search_beside(path))
+    search = search_beside(path)
     overrides = parse_overrides(arguments)
-    for_hydra = [each for each in overrides if path and _is_user_group(each.key, composition.search)]
-    composition.include(CONF_DIR / "config.yaml")
-    if path:
-        composition.include(path, hydra_overrides=[each.typed or f"{each.key}={each.value}" for each in for_hydra])
-        if path.name == "config.yaml" and path.with_name("run.json").exists():
-            composition.tree = with_first_rules(composition.tree)
-    composition.override([each for each in overrides if each not in for_hydra])
+    for_hydra = [each for each in overrides if path and _is_user_group(each.key, search)]
+    ours = [each for each in overrides if each not in for_hydra]
+    picks, keys = ([each for each in ours if (_precedence(each.key) < 2) == side] for side in (True, False))
+
+    def picked(*defaults: str) -> Composition:
+        composition = Composition(search)
+        for name in defaults:
+            composition.include(CONF_DIR / name)
+        if path:
+            composition.include(path, hydra_overrides=[each.typed or f"{each.key}={each.value}" for each in for_hydra])
+            if path.name == "config.yaml" and path.with_name("run.json").exists():
+                composition.tree = with_first_rules(composition.tree)
+        composition.override(picks)
+        return composition
+
+    # Which defaults lie underneath depends on the data and the model, which only composing shows.
+    composition = picked("config.yaml")
+    if composition.option("data") == "table" or composition.option("model") == "tabular":
+        tabular = picked("config.yaml", "tabular.yaml")
+        if tabular.option("model") == "tabular":
+            composition = tabular
+            if composition.option("data") == "table":
+                composition.tree["data"].setdefault("detect", list(DETECTED))
+    composition.override(keys)
     return composition
 
 

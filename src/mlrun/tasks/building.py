@@ -38,13 +38,11 @@ def build_model(config: Config, runtime: Mapping[str, Any], data: Dataset | None
         nn.manual_seed(config.seed)
         if isinstance(config.model, Target):
             return instantiate(config.model, "model", runtime)
-        if not isinstance(runtime["data:input_shape"], list):
+        if data is None or not isinstance(runtime["data:input_shape"], list):
             raise SettingError("model", f"is {config.model.name}, which takes one array as x. Give a model._target_.")
         if isinstance(config.loss, FromModel):
             raise SettingError("loss", f"is model, but {config.model.name} computes no loss. Use loss=auto.")
         with users_code("model"):
-            if data is None:
-                return config.model.build(runtime["data:input_shape"], runtime["data:num_outputs"])
             return config.model.build_for(data, runtime["data:num_outputs"], not isinstance(config.loss, Target))
 
     with setting(FLOAT, np.dtype(config.dtype)), building(config.engine):

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from mlrun.settings import Count, Fraction, Index, Positive, Range, SettingError
 
@@ -34,9 +34,25 @@ _ELSEWHERE = {
     "num_workers": "data.num_workers",
 }
 
-# Up to this many training rows: the batch size, the most epochs, and how many may pass without a new best.
-_TABULAR_SIZES = ((10_000, 128, 100, 16), (100_000, 256, 60, 8), (math.inf, 512, 30, 4))
-_FEWEST_STEPS = 500
+
+class _Sizes(NamedTuple):
+    """The defaults of `model=tabular` for up to `rows` training rows. Steps are coarse, so that folds get the same."""
+
+    rows: float
+    batch_size: int
+    epochs: int  # at most
+    patience: int  # epochs without a new best
+    validate_every: int  # epochs
+    averaged: int  # steps
+
+
+_TABULAR = (
+    _Sizes(400, 64, 100, 40, 4, 40),
+    _Sizes(1_500, 128, 100, 30, 2, 50),
+    _Sizes(10_000, 128, 100, 16, 1, 80),
+    _Sizes(100_000, 256, 60, 8, 1, 200),
+    _Sizes(math.inf, 512, 30, 4, 1, 1_000),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,22 +100,23 @@ class TrainerSettings:
 
     def sized_for_tabular(self, rows: int, validates: bool) -> "TrainerSettings":
         """As `sized_for`, for `model=tabular`, which averages its weights and trains until it stops improving."""
-        batch_size, epochs, patience = next(sizes for most, *sizes in _TABULAR_SIZES if rows <= most)
-        batch_size = self.batch_size or max(min(batch_size, rows), self.microbatch_size or 1)
-        per_epoch = math.ceil(rows / batch_size)
-        epochs = max(epochs, _FEWEST_STEPS // per_epoch)
-        epochs = epochs if validates else epochs // 3  # since nothing would stop it from overfitting
-        sized = dataclasses.replace(
-            self, batch_size=batch_size, epochs=self.epochs or (None if self.max_steps else epochs)
-        )
+        sizes = next(each for each in _TABULAR if rows <= each.rows)
+        sized = self._or(batch_size=max(min(sizes.batch_size, rows), self.microbatch_size or 1))
+        if not self.epochs and not self.max_steps:
+            # Without validation, nothing would stop it from overfitting.
+            sized = sized._or(epochs=sizes.epochs if validates else sizes.epochs // 3)
+            if sizes.validate_every > 1 and not self.validate_every_steps:
+                sized = sized._or(validate_every_epochs=sizes.validate_every)
+        per_epoch = math.ceil(rows / (sized.batch_size or 1))
         # An average that is long for its run would still hold the random weights at the end.
-        averaged = min(max(2 * per_epoch, 50), 1000, sized.total_steps(per_epoch) / 10)
-        waited = max(patience * per_epoch, 200) if validates else 0
-        chosen: dict[str, Any] = {
-            "ema_decay": round(1 - 1 / max(averaged, 1), 4),
-            "early_stop_patience": math.ceil(waited / self.validation_period(per_epoch)),
-        }
-        return dataclasses.replace(sized, **{key: value for key, value in chosen.items() if getattr(self, key) is None})
+        averaged = min(sizes.averaged, 2 ** int(math.log2(max(sized.total_steps(per_epoch) / 5, 1))))
+        patience = math.ceil(sizes.patience * per_epoch / sized.validation_period(per_epoch))
+        return sized._or(ema_decay=1 - 1 / averaged, early_stop_patience=patience if validates else 0)
+
+    def _or(self, **defaults: Any) -> "TrainerSettings":
+        return dataclasses.replace(
+            self, **{key: value for key, value in defaults.items() if getattr(self, key) is None}
+        )
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return min(limit for limit in (self.max_steps, (self.epochs or 0) * steps_per_epoch) if limit)

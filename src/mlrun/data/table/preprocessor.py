@@ -137,6 +137,8 @@ class Preprocessor:
             start += text.size
         return {"x": x} | {name: array for name, array in batch.items() if name in ("y", "w")}
 
+    expand.ignores_key = True  # type: ignore[attr-defined]  # so that several batches may be taken at once
+
     def decode(self, outputs: np.ndarray) -> np.ndarray:
         """A regression's targets or predictions, in the user's units. Quantiles repeat the targets for each level."""
         target = self.saved["target"]

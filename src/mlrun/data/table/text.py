@@ -1,5 +1,6 @@
 """Columns of free text, as weighted terms: hashes of their words, pairs of words and runs of characters."""
 
+import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,8 +15,10 @@ MAX_TERMS = 16_384  # of a column
 MAX_ROW_TERMS = 1_024  # a cell with more keeps its rarest
 MAX_CHARACTERS = 20_000  # of a cell; the rest is not read
 _FITTED_ROWS, _ROWS_AT_ONCE = 20_000, 256
-_RUNS = (4,)  # lengths, in characters
-_UNSPACED = 0x2E80  # from here on, Unicode has the scripts in which a character is about a word
+_RUN = 4  # characters
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese, which put no spaces between words.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_DIGITS, _WORD = re.compile(r"\d+"), re.compile(r"[^\W_]\S*")
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _SPACE = ord(" ")
 
@@ -26,7 +29,8 @@ class _Spelling(dict[int, str]):
     def __missing__(self, code: int) -> str:
         character = chr(code)
         kind = unicodedata.category(character)[0]
-        self[code] = " " if kind in "ZC" else character if kind in "LMN" and code < _UNSPACED else f" {character} "
+        joins = kind in "LMN" and not _UNSPACED.match(character)
+        self[code] = " " if kind in "ZC" else character if joins else f" {character} "
         return self[code]
 
 
@@ -34,15 +38,14 @@ _SPELLING = _Spelling()
 
 
 def is_free_text(table: Chunk, name: str) -> bool:
-    """Whether most cells differ, and have three words or more."""
+    """Whether most cells differ, and have three words or more. Digits do not count, or "order no. 17" would."""
     if holds_numbers(table.cells(name)):
         return False
     present = present_text(table, name).drop_null()
-    cells = present.take(sample_rows(len(present))).to_pylist()
+    cells = [_DIGITS.sub("", cell[:200]) for cell in present.take(sample_rows(len(present))).to_pylist()]
     if len(cells) < ENOUGH_ROWS or len(set(cells)) <= len(cells) / 2:
         return False
-    # Marks do not count, or a path or an id with dashes would.
-    words = [max(len(cell.split()), sum(ord(each) >= _UNSPACED for each in cell[:20]) / 2) for cell in cells]
+    words = [max(len(_WORD.findall(cell)), len(_UNSPACED.findall(cell)) / 2) for cell in cells]
     return bool(np.mean(words) >= 3) and infer_kind(table, name)["kind"] == "category"
 
 
@@ -108,8 +111,7 @@ def _terms(cells: list[str | None]) -> tuple[np.ndarray, np.ndarray]:
     places = np.arange(len(letters)) - firsts[np.cumsum(begins) - 1]
     words = np.add.reduceat(_mixed(codes[letters] + (places.astype(np.uint64) << 32)), firsts)
     sequences = [(words, owners[letters[firsts]], length) for length in (1, 2)]
-    sequences += [(codes, owners, length) for length in _RUNS]
-    pairs = np.sort(np.concatenate([_runs(*sequence) for sequence in sequences]))
+    pairs = np.sort(np.concatenate([_runs(*sequence) for sequence in (*sequences, (codes, owners, _RUN))]))
     pairs = pairs[np.diff(pairs, prepend=~pairs[:1]) != 0]
     return (pairs >> 32).astype(np.int64), pairs.astype(np.uint32)
 

@@ -11,8 +11,8 @@ from mlrun.autograd.context import FLOAT
 from mlrun.data.dataset import Dataset
 from mlrun.data.keys import Key
 
-_ONE_HOT = 8  # categories; a column with more is embedded in this many values
-_TEXT_WIDTH = 16
+_ONE_HOT = 32  # categories; a column with more is embedded
+_CATEGORY_WIDTH, _TEXT_WIDTH = 8, 16
 _NUMBER_WIDTH, _ALL_NUMBERS_WIDTH = 4, 256  # a wide table gets fewer for each column, to bound its cost
 _GATE_RATE = 4  # each feature has a scale that learns this many times faster than the weights, to select among them
 _FITTED_ROWS, _VALUES_AT_ONCE = 10_000, 2**22
@@ -113,7 +113,7 @@ class Inputs(nn.Module):
         layout = layout_of(data)
         self._numbers, self._plain = np.array(layout.numbers), np.array(layout.plain)
         self.numbers = Numbers(_training_values(data, layout.numbers), bins) if layout.numbers else None
-        self.categories = [Block(span, _ONE_HOT, 0.1) for span in layout.categories]
+        self.categories = [Block(span, _CATEGORY_WIDTH, 0.1) for span in layout.categories]
         self.texts = [Block(span, _TEXT_WIDTH, 0.01) for span in layout.texts]
         embedded = [*filter(None, [self.numbers]), *self.categories, *self.texts]
         self.width = len(layout.plain) + sum(each.width for each in embedded)

@@ -1,6 +1,5 @@
 """The keys of `model=tabular`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -17,11 +16,11 @@ from mlrun.settings import Range
 class Tabular(MLP):
     name = "tabular"
     hidden: tuple[Width, ...] = (64, 64)
-    members: Annotated[int, Range(at_least=1, at_most=256)] = 8
+    members: Annotated[int, Range(at_least=1, at_most=256)] = 16
     bins: Annotated[int, Range(at_least=1, at_most=256)] = 16
 
     def build_for(self, data: Dataset, num_outputs: int, built_in_loss: bool) -> nn.Module:
         # Only of mlrun's own losses is it known which outputs are logits.
-        parts: Sequence = output_parts(data, num_outputs) if built_in_loss else ()
+        parts = output_parts(data, num_outputs) if built_in_loss else []
         inputs = Inputs(data, self.bins)
         return Ensemble(inputs, self.hidden, num_outputs, self.members, self.dropout, self.batch_norm, parts)

@@ -41,7 +41,8 @@ def scan_table(table: Chunk, roles: Mapping[str, str], target: Target, rows: np.
     # The cheapest to compare come first. Which rows are equal does not depend on the order.
     compared = sorted(inputs, key=lambda column: (column.kind != "number", -column.distinct))
     names = [*(column.name for column in compared), *target.names]
-    copies = find_copies(rows, [partial(comparable, table, name) for name in names]) if inputs else None
+    by_chance = "data.text" not in roles.values()  # which does not write the same sentence twice
+    copies = find_copies(rows, [partial(comparable, table, name) for name in names], by_chance) if inputs else None
     if copies is not None and np.mean(copies != np.arange(len(rows))) > 0.01:
         # Copied along with its row, an id no longer looks like one.
         again = _look(table, roles, target, rows[copies == np.arange(len(rows))])
