@@ -36,7 +36,7 @@ def share_out(state: SweepState, numbers: Sequence[int]) -> list[Sequence[int]]:
         size = len(trials) if stack or len(trials) == 1 else _trials_in_a_job(state, trials[0])
         parts = math.ceil(len(trials) / size)
         jobs += [trials[len(trials) * part // parts : len(trials) * (part + 1) // parts] for part in range(parts)]
-    return sorted(jobs)
+    return sorted(jobs, key=min)
 
 
 def _trials_in_a_job(state: SweepState, number: int) -> int:
