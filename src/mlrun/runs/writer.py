@@ -44,11 +44,12 @@ def require_vacant(folder: Path, kind: str) -> None:
 
 def write_files(folder: Path, files: Mapping[str, bytes | Path]) -> None:
     """A file that is given by its path is one that never changes, so it is shared where the file system can."""
+    for parent in set(map(os.path.dirname, files)):
+        (folder / parent).mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, Path):
             with contextlib.suppress(OSError):
-                os.link(content, folder / name)
+                os.link(content, os.path.join(folder, name))
                 continue
         write_atomically(folder / name, content.read_bytes() if isinstance(content, Path) else content)
 
@@ -78,7 +79,8 @@ class RunWriter:
         staging = parent / f".{secrets.token_hex(8)}{PARTIAL}"
         record = RunRecord.new(**facts)
         try:
-            (staging if record.is_sweep else staging / "checkpoints").mkdir(parents=True)
+            saves = not record.is_sweep and record.total_steps != 0  # a command's checkpoints are its own
+            (staging / "checkpoints" if saves else staging).mkdir(parents=True)
             writer = cls(staging, Lock(staging), record)
             write_files(staging, files)
             writer._stamp()

@@ -56,7 +56,8 @@ class SweepState:
         for number in self.unfinished() if numbers is None else numbers:
             run = self.run(number, queue)
             facts = run.record
-            monitor = facts.monitor or "train/loss"  # without validation, the last training loss
+            # Without validation it is the last training loss, but a command may yet report val/loss.
+            monitor = facts.monitor or ("val/loss" if facts.total_steps == 0 and run.status in LIVE else "train/loss")
             value = run.best["metrics"].get(monitor) if run.best else None
             # Which of a command's metrics is meant may show only as it reports them.
             if facts.mode and not self._monitor_is_settled:

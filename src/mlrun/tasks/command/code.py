@@ -1,6 +1,8 @@
 """A script's source files: finding them for a run's copy, and running from that copy once they have been edited."""
 
 import contextlib
+import filecmp
+import functools
 import itertools
 import logging
 import os
@@ -32,8 +34,8 @@ def find_code(words: Sequence[str], directory: Path, runs_dir: Path, kept: Path 
     script = Path(os.path.abspath(directory / word)) if (word := script_of(words)) else None
     root = script.parent if script and not script.is_relative_to(directory) else directory
     if kept:
-        names = [path.relative_to(kept) for path in sorted(kept.rglob("*")) if path.is_file()]
-        return code_record([root], {str(name): root / name for name in names})
+        names = _names_in(kept, kept.stat().st_ctime_ns)
+        return Code(roots=[str(root)], files={name: os.path.join(root, name) for name in names})
     files, size = dict[str, Path](), 0
     for path in itertools.chain([script] if script else [], _sources(root, runs_dir)):
         if not os.path.isfile(path) or not os.access(path, os.R_OK) or path.stat().st_size > _LARGEST_FILE:
@@ -43,6 +45,11 @@ def find_code(words: Sequence[str], directory: Path, runs_dir: Path, kept: Path 
             break
         files[str(path.relative_to(root))] = path
     return code_record([root], files)
+
+
+@functools.lru_cache(1)  # every trial of a sweep takes the same copy
+def _names_in(copy: Path, changed: int) -> list[str]:
+    return [str(path.relative_to(copy)) for path in sorted(copy.rglob("*")) if path.is_file()]
 
 
 def _sources(root: Path, runs_dir: Path) -> Iterator[Path]:
@@ -72,11 +79,12 @@ class Workplace:
     """
 
     def __init__(self, folder: Path, code: Code, directory: Path) -> None:
-        copies = {Path(original): folder / "code" / name for name, original in code["files"].items()}
-        self._copies = {original: copy for original, copy in copies.items() if copy.is_file()}
+        copies = {original: os.path.join(folder, "code", name) for name, original in code["files"].items()}
+        self._copies: dict[Path, str] = {}
         self._mirror: Path | None = None
         self.directory = directory
-        if changed := [str(path) for path, copy in self._copies.items() if not _same(path, copy)]:
+        if changed := [original for original, copy in copies.items() if _differs(original, copy)]:
+            self._copies = {Path(original): copy for original, copy in copies.items() if os.path.isfile(copy)}
             log.warning(
                 "%s has changed or moved since it was launched, so the copy from then is run. "
                 "`mlrun resume --current-code` uses the files as they are now.",
@@ -124,11 +132,12 @@ class Workplace:
                         self._mirrored(path).symlink_to(path)
 
 
-def _same(original: Path, copy: Path) -> bool:
+def _differs(original: str, copy: str) -> bool:
+    """False if the copy is lost, since then there is only the original to run."""
     try:
-        return original.read_bytes() == copy.read_bytes()
+        return not filecmp.cmp(original, copy, shallow=False)
     except OSError:
-        return False
+        return os.path.isfile(copy)
 
 
 def _is_newer(path: Path, original: Path) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import re
+import string
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ _PAIR = re.compile(
 )
 _SPLIT_WORD = re.compile(rf"(?<![\w/.])({'|'.join(SPLIT_WORDS)})(?![\w/=]|\.\w)", re.IGNORECASE)
 _LAST_WORD = re.compile(r"([^\W\d]\w*) $")
+_TELLING_WORDS = ("epoch", "step", "iter", *LOWER_IS_BETTER, *HIGHER_IS_BETTER, *SPLIT_WORDS)
 _TWO_WORDS = ("f1 score", "r2 score", "auc score", "squared error", "absolute error", "learning rate")
 
 
@@ -39,12 +41,10 @@ class LineParser:
         self._patterns = list(map(re.compile, patterns))
         self._monitor = split_of(monitor)[1].lower() if monitor else None
         self._heading: str | None = None  # the split of a line such as "Test set:", which holds for the next
-        self._signs = (":", "=", "epoch", "step", "iter", "lr", *LOWER_IS_BETTER, *HIGHER_IS_BETTER, *SPLIT_WORDS)
 
     def reports(self, text: str) -> Iterator[tuple[str, Report]]:
         """Those of some whole lines, each with its source: patterns, json or text."""
-        lowered = text.lower()
-        if not self._patterns and not any(sign in lowered for sign in (*self._signs, self._monitor or ":")):
+        if not self._patterns and not self._may_report(text.lower()):
             return
         for line in text.split("\n"):
             if not line or len(line) > LONGEST_LINE:
@@ -57,6 +57,12 @@ class LineParser:
                 yield "json", report._replace(is_sure=self._is_sure(report))
             elif found := self._from_text(line):
                 yield "text", found
+
+    def _may_report(self, text: str) -> bool:
+        """A quick look, which spares most of a flood of output the reading line by line."""
+        has_sign = ":" in text or "=" in text
+        has_number = any(digit in text for digit in string.digits) or "nan" in text or "inf" in text
+        return has_sign or (has_number and any(word in text for word in (*_TELLING_WORDS, self._monitor or "loss")))
 
     def _from_text(self, line: str) -> Report | None:
         split, self._heading = self._heading, None

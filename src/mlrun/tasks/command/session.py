@@ -50,8 +50,6 @@ class CommandSession:
         self._folder = folder = writer.folder.absolute()
         self._continues = continues and (folder / output.NAME).exists()  # or else the script never started
         self._config_file = (folder / "config.yaml").read_bytes()
-        with contextlib.suppress(OSError):
-            (folder / "checkpoints").rmdir()  # if it is empty, since the script may want to make it
         with contextlib.ExitStack() as exits:
             self._log = exits.enter_context(open_regular(folder / output.NAME, "a+b"))
             with contextlib.suppress(OSError):  # waits for the script of an attempt that was killed to go
@@ -67,7 +65,7 @@ class CommandSession:
         self._files, self._output = LogFiles(folder, self._calls), Output(self._log)
         self._earlier, self._clocks = list(self.loop.records), dict[Hashable, Clock]()
         self._unsure: list[tuple[str, Report]] = []  # which count only if the script reports nothing else
-        self._has_reported = False
+        self._has_reported, self._published = False, dict[str, Any]()
 
     def fit(self, listeners: Sequence[Callable[[Record], None]], received: Callable[[], int | None]) -> dict[str, Any]:
         loop, began = self.loop, time.time()
@@ -78,7 +76,6 @@ class CommandSession:
             self._has_reported = False
         else:
             self._files.skip_earlier()
-        self._writer.update(**loop.facts())
         key = "resume" if self._continues else "run"
         status = self._run(key, received)
         if status and key == "resume" and not self._has_reported and not self._may_have_saved():
@@ -149,6 +146,9 @@ class CommandSession:
     def _look_at_folder(self) -> None:
         for source, path, report in self._files.new_reports():
             self._take(source, path, report)
+        if (facts := self.loop.facts()) != self._published:
+            self._published = facts
+            self._writer.update(**facts)
         path = self._folder / "config.yaml"
         if (found := path.read_bytes() if path.is_file() else b"") != self._config_file:
             self._set_aside(path.name, found)
@@ -160,7 +160,6 @@ class CommandSession:
         if report.values:
             self._has_reported = True
             self.loop.report(source, clock.step, clock.epoch, report.values, only_new)
-            self._writer.update(**self.loop.facts())
 
     def _set_aside(self, name: str, content: bytes) -> None:
         if content:
