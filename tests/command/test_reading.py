@@ -75,6 +75,8 @@ def test_the_monitored_name_and_patterns_are_read_whatever_they_look_like():
         ("loss: 3\nval_loss: 3\nloss: 2\nval_loss: 2", [1, 1, 2, 2]),
         ("Epoch 1/2\nloss: 3\nloss: 2\nEpoch 2/2\nloss: 1", [1, 1, 2]),
         ("epoch 1 step 10 loss 1.\nepoch 1 val_loss 1.\nepoch 2 step 20 loss 1.", [10, 10, 20]),
+        ("epoch 0 step 0 loss 1.\nepoch 0 step 9 loss 1.\nepoch 1 step 9 loss 1.", [0, 9, 9]),
+        ("epoch 1 step 9/9 loss 1.\nepoch 2 step 9/9 loss 1.", [9, 18]),
         (
             "epoch 1 step 5 loss 1.\nepoch 1 step 9 loss 1.\nepoch 2 step 5 loss 1.\nepoch 3 step 5 loss 1.",
             [5, 9, 14, 19],
@@ -110,6 +112,11 @@ def test_colours_bars_and_any_cutting_leave_the_same_lines(cuts):
     assert "".join(f"{lines}\n" for chunk in [*chunks, b""] if (lines := kept.add(1, chunk))) == (
         "époque 1\nval_loss: 0.5\nno end\n"
     )
+
+
+def test_a_wrapped_bar_of_rich_is_no_report():
+    printed = f"Epoch 1/9 ━━━━ 4/4 0:00:01 • 0:00:00 v_num: 0\n{' ' * 40}val/loss: 0.123\nloss: 1\n"
+    assert read(output.Output(io.BytesIO()).add(1, printed.encode())) == [(1, {"train/loss": 1.0})]
 
 
 def test_long_output_keeps_its_start_and_its_end(tmp_path, monkeypatch, capsys):

@@ -122,6 +122,8 @@ def test_patience_stops_a_program_that_would_buffer_its_output(ask):
 )
 def test_no_process_of_a_script_outlives_a_signal(project, script, ask, number, stubborn, passed_on):
     words = ["command.grace_s=0.5", "--", *script(FAMILY), "stubborn"] if stubborn else ["--", *script(FAMILY)]
+    if number == signal.SIGKILL:
+        words[2:2] = ["timeout", "600"]  # which leaves the process group
     with launch("train", "run_id=r", *words) as process:
         wait_until(lambda: len(list(project.glob("pid-*"))) == 2)
         process.send_signal(number)

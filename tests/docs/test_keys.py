@@ -23,6 +23,7 @@ KEY_TABLES = {
     ("data.md", "Arrays"): ("data", "arrays"),
     ("sweeps.md", "Searching and pruning"): ("sweep", None),
     ("sweeps.md", "On Slurm"): ("launcher", "slurm"),
+    ("scripts.md", "The `command` section"): ("command", None),
     ("torch.md", "The `engine` section"): ("engine", "torch"),
     ("popxl.md", "Settings"): ("engine", "popxl"),
     ("stochastic.md", "Settings"): ("data", "rollouts"),
@@ -34,7 +35,7 @@ OPTION_TABLES = ("model", "optimizer", "scheduler", "loss")
 def defaults(group, option=None):
     """As composed, so with what the option's file says."""
     chosen = [f"{group}={option}", *(f"{group}.{key}=x" for key in REQUIRED.get(option, ()))] if option else []
-    tree = load_config(None, chosen)[0].tree()
+    tree = load_config(None, ["--", "true"] if group == "command" else chosen)[0].tree()
     found = tree[group] if group else {"environment": None, **tree, "runs_dir": "runs", "data": tree["data"]["name"]}
     return {key: None if key in REQUIRED.get(option, ()) else value for key, value in found.items() if key != "name"}
 
@@ -80,7 +81,7 @@ def test_a_tables_keys_exist_and_have_the_defaults_shown(page, heading):
             if (
                 (value is not None and value != said and key != "snapshot")
                 if shown
-                else (value and cell and not isinstance(value, dict))
+                else (value and cell and not isinstance(value, dict) and key != "dir")
             ):
                 wrong.append((key, cell, value))
     assert wrong == []
@@ -107,10 +108,11 @@ PLACES = {
     "data": {name: ["data.md", "stochastic.md"] for name in OPTIONS["data"]},
     "launcher": {name: ["sweeps.md"] for name in OPTIONS["launcher"]},
     "sweep": {None: ["sweeps.md"]},
+    "command": {None: ["scripts.md"]},
 }
 
 
-@pytest.mark.parametrize("group", [*OPTIONS, "trainer", "sweep", ""])
+@pytest.mark.parametrize("group", [*OPTIONS, "trainer", "sweep", "command", ""])
 def test_every_key_is_on_its_page(group):
     missing = []
     for option in OPTIONS.get(group, [None]):

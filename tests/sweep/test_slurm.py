@@ -6,6 +6,7 @@ import runpy
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -108,6 +109,52 @@ def test_a_detached_search_goes_on_alone_across_two_arrays(lab, ask):
     sweep = ask("show", folder)
     assert sweep["counts"].keys() == {"completed", "pruned"}
     assert len({trial["overrides"]["optimizer.lr"] for trial in sweep["trials"]}) == 9
+
+
+# It saves after each epoch. t0001 is hopeless and slow, and t0002 waits in its third epoch until it is resumed.
+SCRIPT_THAT_RESUMES = """
+import pathlib, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: time.sleep(3) or sys.exit(0))
+rate, seed, out = float(sys.argv[1]), int(sys.argv[2]), pathlib.Path(sys.argv[3])
+resumes = sys.argv[4:] == ["--resume"]
+rate += {"t0000": 2, "t0001": 5}.get(out.name, 0)
+for epoch in range(len((out / "epochs").read_text()) + 1 if resumes else 1, 5):
+    print(f"epoch {epoch} val_loss: {rate + 1 / epoch + seed / 1e6}")
+    if (out.name, epoch, resumes) == ("t0002", 3, False) or out.name == "t0001":
+        time.sleep(600)
+    with (out / "epochs").open("a") as file:
+        file.write(str(epoch))
+"""
+
+
+def test_a_detached_pruned_search_of_a_script_is_requeued_resumed_and_confirmed(project, ask):
+    (project / "train.py").write_text(SCRIPT_THAT_RESUMES)
+    run = f"{sys.executable} train.py {{rate}} {{seed}} {{run_dir}}"
+    search = [
+        "rate=interval(0,1)",
+        "sweep.trials=3",
+        "sweep.pruner=median",
+        "sweep.startup_trials=1",
+        "sweep.confirm=1",
+    ]
+    slurm_keys = ["launcher=slurm", "launcher.max_parallel=1"]
+    started = command(
+        "sweep", "run_id=s", *search, *slurm_keys, f"command.resume={run} --resume", "--detach", "--", run
+    )
+    assert started.returncode == 0, started.stderr
+    until(lambda: logged_step("runs/s/t0002") == 3)
+    (project / "train.py").write_text(SCRIPT_THAT_RESUMES.replace("rate + ", "100 + "))
+    slurm("scancel", "--signal=USR2", job_of("runs/s/t0002"))
+    until(lambda: ask("show", "s")["status"] not in ("queued", "running"))
+    drained()
+    sweep = ask("show", "s")
+    assert [each["status"] for each in sweep["trials"]] == ["completed", "pruned", *["completed"] * 3]
+    assert "Requeueing job" in log_of("runs/s/t0002")
+    assert Path("runs/s/t0002/epochs").read_text() == "1234"
+    rates = [each["overrides"]["rate"] for each in sweep["trials"]]
+    assert [each["loss"] for each in history("runs/s/t0002")] == [rates[2] + 1 / epoch for epoch in (1, 2, 3, 4)]
+    assert (rates[3:], sweep["best"]["mean"]) == ([rates[2], rates[0]], min(rates[3:]) + 1 / 4 + 1e-3)
+    assert read_run(Path("runs/s")).record.winner == sweep["best"]["id"]
 
 
 def test_each_way_of_being_requeued_ends_in_the_bytes_of_an_unbroken_run(lab, ask):

@@ -73,7 +73,10 @@ def continue_external(
         step = max((each["step"] for each in read_records(folder)), default=0) if task.can_continue else 0
         with catching_signals() as stop:
             try:
-                changes += _replace_code(task, writer) if current_code else []
+                if current_code:
+                    changes += _replace_code(task, writer)
+                elif changes and (folder / "code").is_dir():  # the originals may be elsewhere now
+                    writer.record = writer.record.updated(code=task.code(folder / "code"))
                 if changes:
                     write_atomically(folder / "config.yaml", _config_file(task.config))
                 history = [*record.changes, *({"step": step, **change._asdict()} for change in changes)]

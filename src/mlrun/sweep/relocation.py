@@ -68,7 +68,7 @@ def following_project(plan: Plan, folder: Path, runs_dir: Path | None) -> Plan:
 def config_on_resume(folder: Path, planned: Config) -> Config | None:
     """A trial's saved config with its data where the plan now has it. None if that is where it was."""
     composition = compose(str(folder / "config.yaml"))
-    saved, paths = data_paths(check_config(composition)), data_paths(planned)
+    saved, paths = _places(check_config(composition)), _places(planned)
     if not (moves := [Override(key, escape(path), Origin()) for key, path in paths.items() if saved.get(key) != path]):
         return None
     composition.override(moves)
@@ -77,12 +77,17 @@ def config_on_resume(folder: Path, planned: Config) -> Config | None:
 
 def config_file_now(path: Path, planned: Config) -> bytes:
     """A trial's config.yaml, with the paths that the plan now has. One from the environment stays a reference."""
-    paths = data_paths(planned) | {"runs_dir": planned.runs_dir}
+    paths = _places(planned) | {"runs_dir": planned.runs_dir}
 
     def now(key: str, value: Any) -> Any:
         return escape(paths[key]) if key in paths and "${oc.env:" not in str(value) else value
 
     return to_yaml(map_leaves(read_tree(path), now)).encode()
+
+
+def _places(config: Config) -> dict[str, str]:
+    directory = config.tree().get("command", {}).get("dir")
+    return data_paths(config) | ({"command.dir": directory} if directory else {})
 
 
 def _moved(plan: Plan, old: Path, new: Path) -> Plan:

@@ -40,6 +40,8 @@ class Slurm(SlurmSettings, Launcher):
             raise SettingError("launcher", problem)
         if not str(folder).isprintable() or set(str(folder)) & set("%\\"):
             raise InputError(f"Slurm cannot log to {folder}, which has a %, a backslash or a line break. Set runs_dir.")
+        if resources.external and self.nodes not in (None, 1):
+            raise SettingError("launcher.nodes", f"is {self.nodes}, but a command runs on one node. Remove it.")
         if self.nodes not in (None, resources.nodes):
             raise SettingError("launcher.nodes", f"is {self.nodes}, so set engine.num_nodes={self.nodes} too.")
         if (self.gpus_per_node or 0) > resources.devices * resources.gpus_each:

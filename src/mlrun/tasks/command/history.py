@@ -46,6 +46,8 @@ class ScriptLoop(Loop):
             if (not only_new or step > self._steps.get(name, -1)) and self._takes(source, name, step, value):
                 split, _, rest = name.partition("/")
                 by_split.setdefault(split, {})[rest] = value
+                if only_new:
+                    self._reached[name] = step
         for split in sorted(by_split, key=("train", "val", "test").index):
             seconds = round(time.monotonic() - self._zero, 3)
             self._add({"step": step, "epoch": epoch, "split": split, "time": seconds, **by_split[split]})

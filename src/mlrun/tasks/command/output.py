@@ -15,8 +15,12 @@ _GAP = b"\n[mlrun has left out the middle of this output]\n"
 _LONGEST_LINE = 2**16
 _LAST_LINES, _LAST_WIDTH = 6, 300
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][A-Z0-9]|[^\n])|[\x00\x07\x08]")
-# tqdm's, which a print may follow on the same line, and Rich's.
-_BAR = re.compile(r"^.{0,200}?(?:\d%\|[^|\n]*\| *[\w./]+|\dit) \[[\d:]+[<,].*?(?:/s|s/\w+)[^\]\n]*\]|^.*━.*•.*", re.M)
+# tqdm's, which a print may follow on the same line, and Rich's, whose last column may wrap.
+_BAR = re.compile(
+    r"^.{0,200}?(?:\d%\|[^|\n]*\| *[\w./]+|\dit) \[[\d:]+[<,].{0,40}?(?:/s|s/\w+)[^\]\n]*\]"
+    r"|^.{0,200}━.{0,80}•.*(?:\n {20}.*)*",
+    re.MULTILINE,
+)
 
 
 class Output:

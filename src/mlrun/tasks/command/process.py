@@ -3,7 +3,6 @@
 import contextlib
 import os
 import selectors
-import shutil
 import signal
 import subprocess
 import termios
@@ -11,11 +10,13 @@ import time
 import tty
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 # It leads the group, and waits on a pipe that closes when this process dies, however that happens. The TERM is for
-# launchers such as torchrun, whose workers are in groups of their own.
-_WATCHDOG = "trap '' HUP INT TERM USR1 USR2; read _; kill -TERM 0; sleep 1; kill -KILL 0"
+# launchers such as torchrun, whose workers are in groups of their own. It is told the script's id, since
+# a program such as `timeout` makes a new group of that number.
+_WATCHDOG = """trap '' HUP INT TERM USR1 USR2; read id; read _
+kill -TERM ${id:+-$id} 0; sleep 1; kill -KILL ${id:+-$id} 0"""
 _LINGERING_SECONDS = 2  # for what the script has left running, such as a logger's uploader, before it is told to stop
 _READ_BYTES = 2**18
 _ALIVE = 0  # beside the streams 1 and 2: a pipe that every descendant inherits and none writes to
@@ -33,13 +34,14 @@ class ProcessGroup:
             undo.callback(self._selector.close)
             self._watchdog = subprocess.Popen(
                 ["/bin/sh", "-c", _WATCHDOG],
+                bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=lock,
                 stderr=subprocess.DEVNULL,
                 env={"PATH": environment.get("PATH", os.defpath)},
                 process_group=0,
             )
-            undo.enter_context(self._watchdog)
+            self._groups = [undo.enter_context(self._watchdog).pid]
             undo.callback(self._signal, signal.SIGKILL)
             ends = {}
             for stream, (ours, ends[stream]) in {1: _terminal(), 2: os.pipe(), _ALIVE: os.pipe()}.items():
@@ -58,6 +60,9 @@ class ProcessGroup:
                 process_group=self._watchdog.pid,
                 preexec_fn=_ignore_warnings_of_slurm if "SLURM_JOB_ID" in environment else None,
             )
+            self._groups.append(self.process.pid)
+            with contextlib.suppress(BrokenPipeError):
+                cast(IO[bytes], self._watchdog.stdin).write(b"%d\n" % self.process.pid)
             self._exits = undo.pop_all()
 
     @property
@@ -90,7 +95,6 @@ class ProcessGroup:
     def close(self) -> None:
         """Kills whatever is left."""
         self._exits.close()
-        self.process.kill()  # in case it has left the group
         self.process.wait()
 
     def _ask_to_stop(self, number: int) -> None:
@@ -98,20 +102,19 @@ class ProcessGroup:
             self._kill_at = time.monotonic() + self._grace
             self._signal(number)
             self._signal(signal.SIGCONT)
-            with contextlib.suppress(ProcessLookupError):
-                if self.process.poll() is None and os.getpgid(self.process.pid) != self._watchdog.pid:
-                    os.killpg(os.getpgid(self.process.pid), number)  # as `timeout` does, it has made its own group
 
     def _signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._watchdog.pid, number)
+        for group in self._groups:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(group, number)
 
 
 def _terminal() -> tuple[int, int]:
     """For stdout, which most programs would hold back in blocks if it were a pipe."""
     ours, theirs = os.openpty()
     tty.setraw(theirs)
-    termios.tcsetwinsize(theirs, tuple(reversed(shutil.get_terminal_size((200, 50)))))  # type: ignore[arg-type]
+    size = termios.tcgetwinsize(2) if os.isatty(2) else (0, 0)
+    termios.tcsetwinsize(theirs, size if all(size) else (50, 200))
     return ours, theirs
 
 

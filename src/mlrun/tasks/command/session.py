@@ -85,6 +85,7 @@ class CommandSession:
             for source, report in self._unsure:
                 self._take(source, "output", report)
         facts = loop.facts() | {"exit_status": status}
+        self._writer.update(**facts)
         if status is None and not loop.stopped_early:
             return facts | {"status": "interrupted", "signal": received()}
         if status:
@@ -191,7 +192,8 @@ class CommandSession:
 
     def _keep_outputs(self, since: float) -> None:
         """Files from before the run are another's, so they are left."""
-        directory = self._workplace.directory
+        directory, runs = self._workplace.directory, self._folder.parent.resolve()
+        kept = self._folder.resolve() if Path(str(self._command.dir)).resolve().is_relative_to(runs) else runs
         for pattern in filled(self._command.outputs, self._command, self._seed, self._folder):
             matches = [directory / name for name in glob.glob(pattern, root_dir=directory, recursive=True)]
             files = [each for path in matches for each in (path.rglob("*") if path.is_dir() else [path])]
@@ -199,7 +201,7 @@ class CommandSession:
             files = [path for path in files if path.is_file() and path.stat().st_mtime >= earliest]
             if not files:
                 log.warning("command.outputs has '%s', but the script wrote no such file.", pattern)
-            for path in (path for path in files if not path.resolve().is_relative_to(self._folder.parent.resolve())):
+            for path in (path for path in files if not path.resolve().is_relative_to(kept)):
                 is_inside = path.is_relative_to(directory) and ".." not in path.parts
                 name = path.relative_to(directory) if is_inside else Path(path.name)
                 target = self._folder / (f"script-{name}" if name.parts[0] in _OWN_FILES else name)
