@@ -7,6 +7,7 @@ holds an address and how many bytes each step moves it on.
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,7 +78,7 @@ class _Writer(Function):
         full, rest = divmod(self._kernel.sizes[axis], tile[axis])
         if full and rest:
             is_full = self.apply("less", numbers[axis], _whole(full))
-            self.branch(is_full, *(lambda n=n: self._fit(numbers, (*extents, n)) for n in (tile[axis], rest)))  # type: ignore[misc]
+            self.branch(is_full, *(partial(self._fit, numbers, (*extents, each)) for each in (tile[axis], rest)))
         else:
             self._fit(numbers, (*extents, rest or tile[axis]))
 
@@ -85,7 +86,7 @@ class _Writer(Function):
         kernel, axis, lanes = self._kernel, self._tiling.axis, self._tiling.lanes
         starts = [range(0, extent, lanes if each == axis else 1) for each, extent in enumerate(extents)]
         positions = [
-            _Position(offsets, min(lanes, extents[axis] - offsets[axis]) if axis in range(kernel.kept) else 0)
+            _Position(offsets, 0 if axis is None or axis >= kernel.kept else min(lanes, extents[axis] - offsets[axis]))
             for offsets in itertools.product(*starts, *[[0]] * (len(kernel.sizes) - kernel.kept))
         ]
         results = {} if kernel.reduction is None else self._reduce(kernel.reduction, counters, positions)
@@ -175,7 +176,7 @@ class _Writer(Function):
         if key not in self._known:
             self._known[key] = self.moved(self._operands[term.operand], term.dtype, self._start(term, counters))
         pointer = self.moved(self._known[key], term.dtype, _whole(self._offset(term, position)))
-        steps = None if term.index is None else self._value(term.index, counters, position)
+        steps = None if term.moved_by is None else self._value(term.moved_by, counters, position)
         stride = self._lane_stride(term)
         if steps is not None:
             steps = self.apply("mul", steps, _whole(term.attr))

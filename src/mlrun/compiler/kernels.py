@@ -27,7 +27,7 @@ class Term(NamedTuple):
     strides: Shape = ()  # along each axis, of that memory or of an iota
 
     @property
-    def index(self) -> int | None:
+    def moved_by(self) -> int | None:
         return self.args[-1] if self.operand is not None and len(self.args) > (self.op in STORES) else None
 
 

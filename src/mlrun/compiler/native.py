@@ -35,7 +35,7 @@ _LOADED: list[Any] = []
 
 @functools.cache
 def _llvm() -> Any:
-    from llvmlite import binding
+    from llvmlite import binding  # type: ignore[import-untyped]
 
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()

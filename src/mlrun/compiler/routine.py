@@ -41,7 +41,7 @@ class Routine:
         firsts = np.cumsum([0, *map(len, operands)])
         self.calls = np.array(
             [
-                (address, 16 * first, tiling.count, tiling.count > 1 and tiling.cycles > _SHARED_FROM_CYCLES)
+                (address, 16 * first, tiling.passes, tiling.passes > 1 and tiling.cycles > _SHARED_FROM_CYCLES)
                 for (address, tiling), first in zip(natives, firsts, strict=False)
             ],
             np.int64,

@@ -269,7 +269,7 @@ def _picks(op: str, x: Value, index: Value, axis: int) -> tuple[Affine, Value]:
     if op == "take":
         after = x.shape[axis + 1 :]
         index = index.reshape(*index.shape, *[1] * len(after)).broadcast((*x.shape[:axis], *index.shape, *after))
-    indices = [*range(axis), {}, *range(len(index.shape) - rank + axis + 1, len(index.shape))]
+    indices: list[Any] = [*range(axis), {}, *range(len(index.shape) - rank + axis + 1, len(index.shape))]
     return affine_map(dict(enumerate(index.shape)), indices), index
 
 

@@ -24,7 +24,7 @@ class Tiling(NamedTuple):
     tile: tuple[int, ...]  # how many elements along each of the result's axes
     order: tuple[int, ...]  # of the loops over those axes
     shared: int  # how many of these loops, the outermost, are dealt among threads
-    count: int  # of those loops' passes together
+    passes: int  # of those loops together
     cycles: float  # roughly
 
 
@@ -38,7 +38,7 @@ def choose_tiling(kernel: Kernel, vectors: Vectors) -> Tiling:
         order.sort(key=lambda each: each in rows)  # so that each panel of columns is used up while it is in the cache
     passes, shared = [-(-kernel.sizes[each] // tile[each]) for each in order], 0
     # Two indices may name one element, so such writes keep their order.
-    if kernel.terms[-1].index is None:
+    if kernel.terms[-1].moved_by is None:
         shared = next((count for count in range(len(order)) if math.prod(passes[:count]) >= 16), len(order))
     cycles = costs[axis] / (5 if _is_product(kernel) else 2)
     return Tiling(axis, lanes, tile, tuple(order), shared, math.prod(passes[:shared]), cycles)
@@ -53,7 +53,7 @@ def _cycles(kernel: Kernel, axis: int | None, lanes: int) -> float:
     for place, term in enumerate(kernel.terms):
         cost = 0 if term.op == "fill" else 8 if term.op in ("div", "sqrt") else 1
         if term.operand is not None and axis is not None:
-            moved = term.index is not None and axis in varies[term.index]
+            moved = term.moved_by is not None and axis in varies[term.moved_by]
             if moved and term.op in STORES:
                 return math.inf
             if moved or term.strides[axis] not in (0, 1):

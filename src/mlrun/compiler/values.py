@@ -198,7 +198,8 @@ class Value:
         parts = largest_divisor(outer, most)
         if parts == 1:
             return _make(op, shape, self.dtype, (self,), axes, dense(shape, _layout((self,))))
-        sizes = {"part": parts, **dict(enumerate(self.shape)), axes[0]: outer // parts}
+        sizes: dict[Any, int] = {"part": parts}
+        sizes |= {**dict(enumerate(self.shape)), axes[0]: outer // parts}
         indices = ({axis: 1, "part": outer // parts} if axis == axes[0] else axis for axis in range(len(shape)))
         strides = dense((parts, *shape), (0, *(axis + 1 for axis in _layout((self,)))))
         inner = tuple(axis + 1 for axis in axes)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -93,8 +93,7 @@ class CompiledSession(Session):
             program = self._program
             graphs = tuple(program.graphs(kind if kind in ("eval", "predict") else "train")[rows] for rows in sizes)
             update = UpdateProgram(program.dtype, program.trainable, program.update, program.carried)
-            scored = scored_weights(cast(State, {name: name for name in self._state}))
-            routine = _routine(kind, graphs, names, update, tuple(self._orders.items()), tuple(scored.items()))
+            routine = _routine(kind, graphs, names, update, tuple(self._orders.items()), self._scored_names())
             threads = min(self._threads, routine.threads)
             if threads not in self._teams:
                 self._teams[threads] = Team(threads)
@@ -102,16 +101,22 @@ class CompiledSession(Session):
             self._executables[key] = Executable(routine, self._state, capacity), self._teams[threads]
         return self._executables[key]
 
+    def _scored_names(self) -> tuple[tuple[str, str], ...]:
+        """Each weight, with the State that stands for it in validation."""
+        names = {id(array): name for name, array in self._state.items()}
+        return tuple((name, names[id(array)]) for name, array in scored_weights(self._state).items())
+
 
 @functools.lru_cache(32)
 def _routine(
     kind: str, graphs: tuple[Graph, ...], names: tuple[str, ...], update: UpdateProgram, orders: Any, scored: Any
 ) -> Routine:
-    """Kept, since the trials of a sweep often have one Program."""
+    """Kept, since the trials of a sweep often have one Program. The last two are the items of mappings."""
     lowering = Lowering(update, dict(orders), names)
     if kind == "step":
         return Routine(lowering.step(graphs))
-    return Routine(lowering.gradients(*graphs) if kind == "gradients" else lowering.forward(*graphs, dict(scored)))
+    (graph,) = graphs
+    return Routine(lowering.gradients(graph) if kind == "gradients" else lowering.forward(graph, dict(scored)))
 
 
 def _laid_out(source: np.ndarray, order: Iterable[int] | None) -> np.ndarray:
