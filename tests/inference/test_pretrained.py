@@ -66,10 +66,14 @@ def test_the_example_as_it_is(cli):
     assert_adapter_loads(cli, run, DISTILGPT2)
 
 
+def test_gradcheck_reaches_the_matrix_that_the_adapters_zeros_hide(cli, fine_tune):
+    checks = cli("gradcheck", f"conf={EXAMPLE}", "vars.checkpoint=base", "data.context=4", "--json")["checks"]
+    assert [check["status"] for check in checks if "lora_" in check["name"]] == ["passed", "passed"]
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("check", ["gradcheck", "verify"])
-def test_the_checks_pass_on_it(cli, fine_tune, check):
-    cli(check, f"conf={EXAMPLE}", "vars.checkpoint=base", "data.context=8")
+def test_verify_passes_on_it(cli, fine_tune):
+    cli("verify", f"conf={EXAMPLE}", "vars.checkpoint=base", "data.context=8")
 
 
 def test_a_whole_model_inside_the_users_module_and_what_an_export_may_replace(cli, fine_tune):

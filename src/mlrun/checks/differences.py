@@ -14,6 +14,7 @@ from mlrun.graph import Arrays
 DIRECTIONS = 2
 POINTS = 6  # the given one, then nearby ones for whatever a kink left undecided
 _NUDGE = 1e-3  # how far those lie from it: far beyond any step, so that they are clear of its kinks
+_FILL = 0.2  # the largest value that an array of zeros is given
 _SAFETY = 8  # one kink within a step can hide a third of this from the error estimate
 _TIGHT, _DECISIVE = 1e-5, 3e-4  # tolerances, relative to the gradient: good enough to stop at, and to judge by
 _NEGLIGIBLE = 1e-7  # of the function's own size
@@ -50,9 +51,24 @@ class Finding:
 
 
 def compare(subject: Subject, seed: int, full: bool = False) -> dict[str, Finding]:
+    """An array of zeros, such as an adapter's second matrix, hides the gradient of those before it.
+
+    So whatever shows no gradient is tried again with small values in such arrays, and a verdict there counts.
+    """
     start = subject.start
+    findings = _compare_near(subject, start, list(start), seed, full)
+    hidden = [name for name, each in findings.items() if each.negligible and each.finite and not each.pending]
+    zeros = [name for name, array in start.items() if not array.any()]
+    if hidden and zeros:
+        filled = {name: np.asarray(stream(seed, "fill", name).uniform(0, _FILL, start[name].shape)) for name in zeros}
+        again = _compare_near(subject, start | filled, hidden, seed, full)
+        findings |= {name: each for name, each in again.items() if not each.negligible and not each.pending}
+    return findings
+
+
+def _compare_near(subject: Subject, start: Arrays, names: list[str], seed: int, full: bool) -> dict[str, Finding]:
     scales = {name: _typical_size(array) for name, array in start.items()}
-    findings = {name: Finding(dict.fromkeys(range(a.size if full else DIRECTIONS), 0)) for name, a in start.items()}
+    findings = {name: Finding(dict.fromkeys(range(start[name].size if full else DIRECTIONS), 0)) for name in names}
     with np.errstate(all="ignore"):
         for attempt in range(POINTS):
             undecided = {name: each for name, each in findings.items() if each.pending}
