@@ -199,6 +199,6 @@ def test_saving_by_the_clock_writes_less_and_leaves_the_same_folder(monkeypatch)
     monkeypatch.setattr(Draft, "finish", lambda draft: (written.append(draft.step), finish(draft)))
     monkeypatch.setattr(recorder, "time", type("Stopped", (), {"monotonic": lambda: 0}))
     held = train(*settings)
-    assert 0 < held.best["step"] < held.step - 6 and written == [0, held.best["step"], 56, 58, 60]
+    assert 0 < held.best["step"] < held.step - 6 and written == sorted({0, 2, held.best["step"], 56, 58, 60})
     each = train(*settings, "trainer.checkpoint_every_steps=2")
     assert contents(Path(held.dir, "checkpoints")) == contents(Path(each.dir, "checkpoints"))

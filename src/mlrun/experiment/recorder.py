@@ -89,7 +89,9 @@ class Recorder:
             self._commit(*arguments)
         else:
             self._committing = self._background.submit(self._commit, *arguments)
-        self._written_at = time.monotonic()
+        # The first trained weights are written at once, so that there is a best to look at. A stack has too many.
+        if newest.step or self._writer.record.stack:
+            self._written_at = time.monotonic()
 
     def _commit(
         self, drafts: Sequence[Draft], best_step: int | None, facts: dict[str, Any], cleanup: contextlib.ExitStack
