@@ -12,8 +12,8 @@ from mlrun.cli.app import app
 from mlrun.errors import InputError
 from mlrun.optim.update import scored_weights
 from mlrun.runs.record import read_record
-from optim.runs import SMALL, interrupted, project, train  # noqa: F401 - a fixture
-from support import ENGINES, assert_same_run, history, saved
+from optim.runs import SMALL, interrupted, project, saved, train  # noqa: F401 - a fixture
+from support import ENGINES, assert_same_run, history
 
 OWN = ["optimizer._target_=own.Whitened", "optimizer.lr=0.05", "scheduler._target_=own.InverseRoot"]
 GROUPS = '[{match: "*.bias", optimizer: lion}, {match: "head.2.weight", optimizer: {_target_: own.Whitened, lr: 0.1}}]'
@@ -109,9 +109,13 @@ def test_a_fault_is_refused_before_a_folder_exists(overrides, message):
     assert not Path("runs/run").exists()
 
 
-def test_muon_says_when_it_has_no_matrix(caplog):
-    train("run", "optimizer=muon", "model.hidden=[]")
-    assert "muon trains nothing" in caplog.text
+@pytest.mark.parametrize(
+    ("overrides", "notice"),
+    [(["optimizer=muon", "model.hidden=[]"], "muon trains nothing"), (["optimizer=schedule_free"], "needs no decay")],
+)
+def test_what_does_less_than_it_seems_to_is_announced(overrides, notice, caplog):
+    train("run", *overrides)
+    assert notice in caplog.text
 
 
 def test_the_manuals_rule_is_short_and_a_stack_of_it_gives_each_trials_own_numbers():

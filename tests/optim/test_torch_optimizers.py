@@ -6,8 +6,8 @@ import torch
 
 import mlrun
 from mlrun.errors import InputError
-from optim.runs import interrupted, project, train  # noqa: F401 - a fixture
-from support import ENGINES, assert_same_run, history, saved
+from optim.runs import interrupted, project, saved, train  # noqa: F401 - a fixture
+from support import ENGINES, assert_same_run, history
 
 TORCH = ["model._target_=own.torch_mlp", *ENGINES["torch"], "dtype=float64"]
 

@@ -59,7 +59,7 @@ def _check_fields(settings: Rule | Schedule) -> None:
 
 def _check_scalars(rule: Rule) -> None:
     first = rule.scalars(0)
-    if taken := [name for name in first if name in _RESERVED_SCALARS or not name.isidentifier()]:
+    if taken := [name for name in first if name in _RESERVED_SCALARS or "." in name]:
         raise ValueError(f"scalars() cannot give one the name '{taken[0]}'; rename it")
     if any(rule.scalars(step).keys() != first.keys() for step in (1, 2, 1000)):
         raise ValueError("scalars() must give the same names at every step")
@@ -90,7 +90,7 @@ def _initial(rule: Rule, weight: np.ndarray) -> dict[str, np.ndarray]:
     if isinstance(rule.slots, str):
         raise ValueError(f'slots must be a tuple of names, as in ("{rule.slots}",)')
     slots = initial_slots(rule, weight)
-    if taken := [name for name in slots if name in _RESERVED_SLOTS or not name.isidentifier()]:
+    if taken := [name for name in slots if name in _RESERVED_SLOTS or "/" in name]:
         raise ValueError(f"a slot cannot have the name '{taken[0]}'; rename it")
     if rule.evaluated and (rule.evaluated not in slots or slots[rule.evaluated].shape != weight.shape):
         raise ValueError(f"evaluated is '{rule.evaluated}', which must name a slot of the weight's shape")
