@@ -29,6 +29,7 @@ from mlrun.training.feed import Feed
 from mlrun.training.loop import Logger, Loop, LoopSettings
 from mlrun.training.step_loop import StepLoop
 from mlrun.training.updating import describe_rules
+from mlrun.wording import plural
 
 Scored = Iterable[tuple[Microbatch, Arrays]]  # each microbatch with the model's outputs for it
 Examine = Callable[[ModelSubject], Report]
@@ -176,11 +177,15 @@ class SteppedTask(Task):
         size = sum(self.state[name].size for name in settings.trainable)
         rate = getattr(config.scheduler, "max_lr", None) or self.feed.run_schedule.lr
         best = f"{settings.mode} {settings.monitor}"
+        if patience := config.trainer.early_stop_patience:
+            best += f"; stops after {plural(patience, 'validation')} without a new one"
+        averaged = f", weights averaged at {config.trainer.ema_decay:.4g}" if config.trainer.ema_decay else ""
+        optimizer = f"{section_name(config.optimizer)} at {rate:g}"
         return {
             "engine": f"{self.engine}, {config.dtype}",
             "model": f"{section_name(config.model)} ({self.tier} tier), {size:,} trained values",
             "data": f"{section_name(config.data)}: {self.data}",
-            "training": f"{self._loss_name()}, {section_name(config.optimizer)} at {rate:g}, {self._schedule_name()}",
+            "training": f"{self._loss_name()}, {optimizer}, {self._schedule_name()}{averaged}",
             **describe_rules(self.feed.update),
             "length": self._length(),
             "best": best if settings.monitor else "the last, since there is no validation split",
