@@ -93,6 +93,7 @@ def assert_plain_loop(run, feeds, loader, joined=1):
         ("lasting", 2, [], 1),
         pytest.param("own_generator", 2, ["engine.devices=2"], 1, marks=long),
         pytest.param("buckets", 0, ["engine.devices=3"], 1, marks=long),
+        pytest.param("buckets", 0, ["engine.devices=2", "engine.shard=true"], 1, marks=long),
     ],
 )
 def test_the_numbers_are_a_plain_loops(feeds, kind, workers, more, joined):
@@ -269,6 +270,8 @@ def test_verify_passes(data):
 def test_classes_that_a_stream_shows_late_are_kept():
     run = train("data._target_=feeds.sorted_stream", "trainer.max_steps=3", "trainer.batch_size=1000")
     assert list(mlrun.load(run).classes) == [0, 1, 2]
+    with pytest.raises(mlrun.RunError, match="class 2, but the model was built for the 2"):
+        train("data._target_=feeds.sorted_stream", "trainer.max_steps=3", "trainer.batch_size=1000", "model=mlp")
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,11 @@ def is_deferred(value: Any) -> bool:
     return isinstance(value, str) and DEFERRED.search(value) is not None
 
 
+def refers_to(tree: Any, start: str) -> bool:
+    """Whether any value waits for a reference whose name starts so, such as `run:` or `data:num_outputs`."""
+    return any(is_deferred(value) and f"\ue000{start}" in value for _, value in leaves(tree))
+
+
 def escape(text: str) -> str:
     """The text as OmegaConf must be given it to read it back unchanged."""
     return re.sub(r"(?<!\\)(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text) if "${" in text else text

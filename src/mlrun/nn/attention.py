@@ -72,7 +72,7 @@ class MultiheadAttention(Module):
             return (scores + np.triu(np.full(scores.shape[2:], -np.inf), 1) if self.causal else scores).softmax()
         seen = _for_scores(as_mask(mask), scores.shape)
         if self.causal:
-            seen = seen & np.tri(*scores.shape[2:], dtype=bool)
+            seen = seen & np.tril(np.ones(scores.shape[2:], bool))
         # A query that sees no key takes nothing, where a softmax over none would be NaN.
         sees_any = seen.to(scores.dtype).sum(-1, keepdims=True) > 0
         return scores.masked_fill(~seen & sees_any, -np.inf).softmax() * sees_any.to(scores.dtype)

@@ -23,7 +23,7 @@ def with_step(model: Any, loss: Loss | None, step: Any) -> tuple[Any, Loss | Non
     """The two, with the step bound to whichever computes the loss. None is for one that does not take it."""
     if step is None:
         return model, loss
-    bound = functools.partial(model if loss is None else loss, step=step)
+    bound = functools.partial(model if loss is None else loss, **{STEP: step})
     return (bound, None) if loss is None else (model, bound)
 
 

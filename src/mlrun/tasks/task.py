@@ -13,7 +13,7 @@ import numpy as np
 from mlrun.checks.diagnosis import ModelSubject
 from mlrun.checks.report import Report
 from mlrun.config.files import to_yaml
-from mlrun.config.interpolation import as_written, is_deferred, leaves
+from mlrun.config.interpolation import as_written, refers_to
 from mlrun.config.schema import Config, Target
 from mlrun.data.loader_splits import LoaderDataset
 from mlrun.data.source import Batches, DataSource, Microbatch, describe_epochs
@@ -212,8 +212,7 @@ class SteppedTask(Task):
     @property
     def was_told_length(self) -> bool:
         sections = (self.config.loss, self.config.optimizer, self.config.scheduler)
-        values = (value for each in sections if isinstance(each, Target) for _, value in leaves(each.keys))
-        return any(is_deferred(value) and "run:total_steps" in value for value in values)
+        return any(isinstance(each, Target) and refers_to(each.keys, "run:total_steps") for each in sections)
 
     @property
     def microbatch_size(self) -> int:
@@ -268,9 +267,10 @@ class SteppedTask(Task):
 def loop_settings_for(config: Config, feed: Feed, monitor: str | None, mode: Mode) -> LoopSettings:
     source, run_schedule = feed.source, feed.run_schedule
     plateau = run_schedule.schedule if isinstance(run_schedule.schedule, Plateau) else None
-    length = source.steps_per_epoch, run_schedule.total_steps
-    scoring = source.scored_splits, monitor, mode
-    return LoopSettings(config.trainer, *length, *scoring, feed.program.trainable, plateau, run_schedule.branch_step)
+    length, trainable = (source.steps_per_epoch, run_schedule.total_steps), feed.program.trainable
+    return LoopSettings(
+        config.trainer, *length, source.scored_splits, monitor, mode, trainable, plateau, run_schedule.branch_step
+    )
 
 
 def section_name(section: Any) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import importlib.util
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -42,7 +42,7 @@ class Loader:
             return given
         kind: Any = DataLoader
         if given.num_workers and has_state(given.dataset) and importlib.util.find_spec("torchdata"):
-            from torchdata.stateful_dataloader import StatefulDataLoader
+            from torchdata.stateful_dataloader import StatefulDataLoader  # type: ignore[import-untyped]
 
             kind = StatefulDataLoader
         return kind(given.dataset, **batching._asdict(), num_workers=given.num_workers, collate_fn=given.collate_fn)
@@ -82,7 +82,7 @@ class Loader:
         ):
             yield passes
 
-    def first_pass(self, seed: int, batching: Batching, most: int | None = None) -> Iterator[Arrays]:
+    def first_pass(self, seed: int, batching: Batching, most: int | None = None) -> Generator[Arrays, None, None]:
         with self.reading(seed, batching) as passes:
             passes.begin(0)
             yield from itertools.islice(iter(passes.next, None), most)

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 
+from mlrun.config.interpolation import refers_to
 from mlrun.config.schema import Config, Target
 from mlrun.data.dataset import Dataset, nest
 from mlrun.data.loader_splits import LoaderSplit
@@ -11,7 +12,6 @@ from mlrun.graph import Arrays
 from mlrun.settings import SettingError
 from mlrun.tasks.loaders.loader import Batching, Loader
 from mlrun.tasks.loaders.source import STREAM_EPOCH, LoaderBatches
-from mlrun.tasks.loading import waits_for
 from mlrun.training.engine import Engine
 from mlrun.training.scores import main_output
 from mlrun.training.settings import TrainerSettings
@@ -33,6 +33,7 @@ def with_loader_source(config: Config, engine: Engine, data: Dataset, traced: bo
         batching, joined = Batching(defaults.batch_size or 1, shuffle, bool(trainer.drop_last)), 1
         trainer = dataclasses.replace(trainer, batch_size=batching.batch_size)
     source = LoaderBatches(data, config.seed, batching, joined, trainer.max_steps)
+    source.classes = None if _chooses_outputs(config) else len(data.classes)
     if source.has_length:
         trainer = dataclasses.replace(trainer, epochs=defaults.epochs)
     elif not trainer.max_steps:
@@ -43,7 +44,7 @@ def with_loader_source(config: Config, engine: Engine, data: Dataset, traced: bo
     share = engine.microbatch_size(source.batch_size, trainer.microbatch_size and min(trainer.microbatch_size, rows))
     size = trainer.microbatch_size or (share if share < rows else None)
     if traced and not size:
-        size = loader.batched(batching).batch_size or rows
+        size = max(loader.batched(batching).batch_size or 1, rows)
     if size:
         source.cut_to(size)
         source.draw(0)  # which refuses a batch that cannot be cut
@@ -52,16 +53,19 @@ def with_loader_source(config: Config, engine: Engine, data: Dataset, traced: bo
 
 
 def with_models_classes(data: Dataset, config: Config, sample: Arrays) -> Dataset:
-    """A stream's first targets need not show every class, so a model with more outputs than that is believed."""
-    train, output = data.splits["train"], nest("prediction", sample)
-    assert isinstance(train, LoaderSplit)
-    chose_width = isinstance(config.model, Target) and not waits_for("data:num_outputs", config.model)
-    if not (data.classes and train.loader.is_stream and chose_width) or output is None:
+    """The targets read at launch need not show every class, so a model with more outputs than that is believed."""
+    output = nest("prediction", sample)
+    if not data.classes or not _chooses_outputs(config) or output is None:
         return data
     shape = main_output(output).shape
     if "y" not in sample or shape[:-1] != sample["y"].shape or shape[-1] <= len(data.classes):
         return data
     return dataclasses.replace(data, classes=tuple(range(shape[-1])), positive=None)
+
+
+def _chooses_outputs(config: Config) -> bool:
+    """Whether the model's number of outputs is the user's, and does not follow from the data."""
+    return isinstance(config.model, Target) and not refers_to(config.model.keys, "data:num_outputs")
 
 
 def _joined(trainer: TrainerSettings, loader: Loader) -> int:

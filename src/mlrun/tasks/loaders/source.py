@@ -46,6 +46,7 @@ class LoaderBatches(DataSource):
             raise InputError("The training loader gives no batch. Lower its batch size, or do not drop the last batch.")
         self.batch_size, self.microbatch_size = sum(map(rows_in, self._first)), rows_in(self._first[0])
         self.can_cut, self._cuts = can_cut(self._first[0]), False
+        self.classes: int | None = None  # how many the model was built for, if the first targets decided that
         self._share = 0, 1
         self._reader: Reader | None = None  # while `reading`
         self._step = 0
@@ -56,7 +57,8 @@ class LoaderBatches(DataSource):
 
     @property
     def is_cut(self) -> bool:
-        return self._joined > 1 or (self._cuts and self.microbatch_size < max(self._batch_sizes("train") or [math.inf]))
+        largest = max(self._train.batched(self._batching).batch_size or math.inf, rows_in(self._first[0]))
+        return self._joined > 1 or (self._cuts and self.microbatch_size < largest)
 
     def describe_length(self, steps: int) -> str:
         length = describe_epochs(steps, self.steps_per_epoch) if self.has_length else f"{steps:,} steps"
@@ -152,8 +154,9 @@ class LoaderBatches(DataSource):
         for batch in batches:
             rows = rows_in(batch)
             size = self.microbatch_size if self._cuts else rows
+            self._require_known_classes(batch, key.split)
             if size < rows and not can_cut(batch):
-                raise cannot_cut(batch)
+                raise _cannot_cut(batch)
             for start in range(0, rows, size):
                 real = min(size, rows - start)
                 if real < size and key.split in self.filled:  # with real examples, so that every value is finite
@@ -165,6 +168,14 @@ class LoaderBatches(DataSource):
                 microbatches.append(Microbatch(part | {"weight": weights}, real, key))
                 key = key._replace(row=key.row + real)
         return microbatches
+
+    def _require_known_classes(self, batch: Arrays, split: str) -> None:
+        y = batch.get("y", np.zeros(0))
+        if self.classes and (largest := y[y != self.data.ignore_index].max(initial=0)) >= self.classes:
+            raise InputError(
+                f"The {split} loader gives the class {largest}, but the model was built for the {self.classes} that "
+                "were seen at launch. Shuffle the data, or give a model._target_ its number of outputs yourself."
+            )
 
     def _resized(self, size: int, first: int) -> Microbatch:
         """Rows of the first batch, repeated as needed."""
@@ -191,7 +202,7 @@ def _unread(batch: Microbatch) -> Unread:
     return Unread({"weight": batch.arrays["weight"]}, batch.real, batch.key)
 
 
-def cannot_cut(batch: Arrays) -> InputError:
+def _cannot_cut(batch: Arrays) -> InputError:
     lengths = ", ".join(f"{name} has {len(array)}" for name, array in batch.items() if array.ndim)
     return InputError(
         f"The loader's batch cannot be cut into microbatches, since its arrays differ in their rows: {lengths}. "

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch.optim import lr_scheduler
 
-from mlrun.config.interpolation import LENGTHS, deferred, leaves
+from mlrun.config.interpolation import LENGTHS, refers_to
 from mlrun.config.schema import Target
 from mlrun.config.user_code import instantiate
 from mlrun.errors import users_code
@@ -58,7 +58,7 @@ def _interval(target: Target, scheduler: Any, epochs: int | None) -> str:
     counts_steps, counts_epochs = (any(unit in name for name in target.keys) for unit in ("steps", "epoch"))
     if (
         isinstance(scheduler, _BY_STEP)
-        or any(value == deferred(name) for _, value in leaves(target.keys) for name in LENGTHS)
+        or any(refers_to(target.keys, name) for name in LENGTHS)
         or str(target).startswith("transformers.")
         or (counts_steps and not counts_epochs)
     ):
