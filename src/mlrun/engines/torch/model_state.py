@@ -44,6 +44,7 @@ class ModelState:
         Rank 0 gets it. The other ranks of its group get their shards.
         """
         ranks = RANKS.get()
+        self.optimizer.restore()  # on every rank, before rank 0 replaces the file that it would be read from
         attributes, callback_states = zip(
             *ranks.gather((self._attributes(), self.callback_state.changes())), strict=True
         )
