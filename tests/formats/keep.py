@@ -1,6 +1,6 @@
 """Keeps a run or a sweep as a fixture: `python tests/formats/keep.py FOLDER [UNBROKEN]`, from the project's folder.
 
-An interrupted sweep needs UNBROKEN, the same sweep run to its end. test_format_1.py then finds and resumes it.
+An interrupted sweep needs UNBROKEN, the same sweep run to its end. A test can then resume it and compare.
 Nothing is changed but the machine's paths and name, which no checkpoint holds.
 """
 

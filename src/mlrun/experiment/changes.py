@@ -75,7 +75,10 @@ def allowed_changes(old: Config, new: Config, folder: Path) -> list[Change]:
     new_fork = record.forked_from and not record.owner
     for change in changes:
         if change.matches((*_FIXED, *restored)) and not (new_fork and change.suits_a_fork):
-            raise refusal(folder, f"{change.key} cannot change within a run: it is {change.old}, not {change.new}.")
+            cause = f"{change.key} cannot change within a run: it is {change.old}, not {change.new}."
+            if change.suits_a_fork:
+                cause += " If the checkpoint still fits, `mlrun fork` can change it and keep all else."
+            raise refusal(folder, cause)
     return changes
 
 
@@ -108,7 +111,7 @@ def _was_converted(expected: np.ndarray, saved: np.ndarray) -> bool:
 def refusal(folder: Path, cause: str) -> InputError:
     conf, weights = (shlex.quote(text) for text in (f"conf={folder / 'config.yaml'}", f"trainer.init_from={folder}"))
     return InputError(
-        f"{cause} Fork the run from its weights alone, or leave out init_from to start from new ones:\n"
+        f"{cause} Fork the run from its weights alone like this, or leave out init_from for new ones:\n"
         f"  mlrun train {conf} {weights} KEY=VALUE"
     )
 

@@ -1,0 +1,77 @@
+seed: 0
+dtype: float64
+runs_dir: /example/project/runs
+run_id: null
+tags: []
+vars: {}
+engine:
+  name: numpy
+  threads: 1
+  trace: true
+  compile: false
+model:
+  name: mlp
+  hidden: [3]
+  dropout: 0.0
+  batch_norm: false
+data:
+  _target_: own.rows
+optimizer:
+  name: adamw
+  lr: 0.1
+  weight_decay: 0.01
+  groups: []
+  betas: [0.9, 0.999]
+  eps: 1.0e-08
+  amsgrad: false
+scheduler:
+  name: cosine
+  interval: step
+  warmup_steps: 0
+  T_max: null
+  eta_min: 0.0
+loss:
+  name: cross_entropy
+  class_weights: null
+  label_smoothing: 0.0
+  ignore_index: -100
+metrics:
+- _target_: own.stopper
+trainer:
+  epochs: 3
+  max_steps: null
+  batch_size: 4
+  microbatch_size: 4
+  shuffle: true
+  drop_last: false
+  log_every_steps: null
+  checkpoint_every_steps: null
+  keep_checkpoints: 1
+  validate_every_epochs: null
+  validate_every_steps: null
+  max_val_batches: null
+  monitor: null
+  mode: null
+  early_stop_patience: null
+  clip_norm: null
+  clip_value: null
+  track_grad_norm: null
+  ema_decay: null
+  init_from: null
+  init_skip: []
+trackers: []
+launcher:
+  name: local
+  workers: null
+sweep:
+  params: {}
+  cases: []
+  trials: null
+  sampler: auto
+  pruner: null
+  seed: 0
+  startup_trials: 5
+  warmup_validations: 1
+  reduction_factor: 3
+  confirm: 0
+  stack: auto
