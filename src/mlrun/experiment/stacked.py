@@ -4,7 +4,8 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, cast
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, cast
 
 from mlrun.errors import RunError, explain
 from mlrun.experiment.execute import Observer, conclude, finishing, listeners, starting_state
@@ -23,6 +24,10 @@ from mlrun.training.step_loop import StepLoop
 
 # Longer than for a run alone, since every trial of the stack has its checkpoints to write.
 WRITE_EVERY_SECONDS = 5
+_WRITERS = 8  # threads
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class StackError(RunError):
@@ -42,16 +47,24 @@ class StackedTrial:
     ) -> None:
         self.program = task.stack_program()
         self.task, self._writer, self._ended = task, writer, ended
-        self.state = in_memory(starting_state(task, checkpoint))
+        self.state, self._is_new = in_memory(starting_state(task, checkpoint)), checkpoint is None
         with contextlib.ExitStack() as exits:
             self._recorder = Recorder(writer, task.loop_settings, checkpoint, WRITE_EVERY_SECONDS)
             exits.callback(self._recorder.close)
             self.loop = cast(StepLoop, task.start_loop(self._recorder, checkpoint))
             writer.on_stop = self.loop.request_stop
-            if checkpoint is None:
-                self.loop.save(self.state)
             self._recorder.listeners += exits.enter_context(listeners(task, writer, self.loop, observer))
             self._exits = exits.pop_all()
+
+    def save_start(self) -> None:
+        """Any thread may call this, and `flush`."""
+        if self._is_new:
+            with isolating(self.loop):
+                self.loop.save(self.state)
+
+    def flush(self) -> None:
+        with isolating(self.loop):
+            self._recorder.flush()
 
     def end(self, stop: StopRequest) -> float:
         """Closes the run. Returns the step after which its slot is not needed, if a repeat would end there too."""
@@ -90,6 +103,7 @@ def train_together(slots: Sequence[StackedTrial | float], stop: StopRequest) -> 
 
     stop.on_signal = interrupt
     try:
+        side_by_side(StackedTrial.save_start, list(members.values()))
         if stop.number:
             interrupt()
         while _end_those_done(members, ends, stop):
@@ -101,6 +115,15 @@ def train_together(slots: Sequence[StackedTrial | float], stop: StopRequest) -> 
         stop.on_signal = None
         for member in members.values():
             member.abandon(stop)
+
+
+def side_by_side(write: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """A small trial waits longer for the disk than it trains, and a disk takes several syncs as fast as one."""
+    first = list(map(write, items[:1]))  # alone, since it may import
+    if len(items) < 2:
+        return first
+    with ThreadPoolExecutor(_WRITERS, "mlrun-trials") as writers:
+        return [*first, *writers.map(write, items[1:])]
 
 
 def slots_at(step: int, ends: Sequence[float]) -> list[int]:
@@ -150,7 +173,9 @@ def _take_turns(members: dict[int, StackedTrial], ends: list[float], stop: StopR
 
 def _end_those_done(members: dict[int, StackedTrial], ends: list[float], stop: StopRequest) -> bool:
     """Whether any are left."""
-    for slot in [slot for slot, member in members.items() if member.loop.done]:
+    done = {slot: member for slot, member in members.items() if member.loop.done}
+    side_by_side(StackedTrial.flush, list(done.values()))
+    for slot in done:
         ends[slot] = members.pop(slot).end(stop)
     return bool(members)
 

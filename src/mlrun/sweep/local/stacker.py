@@ -20,7 +20,7 @@ from mlrun.experiment.resume import (
     take_over,
 )
 from mlrun.experiment.signals import StopRequest
-from mlrun.experiment.stacked import StackedTrial, StackError, train_together
+from mlrun.experiment.stacked import StackedTrial, StackError, side_by_side, train_together
 from mlrun.experiment.start import begin_run, create_run
 from mlrun.launchers.attempt import attempt, or_failed
 from mlrun.runs import notes
@@ -169,13 +169,30 @@ class Stacker:
     def _train_stack(self, group: dict[int, _Assembled], slots: Sequence[int]) -> None:
         with self._driver.working_on(min(group), alone=False):
             try:
-                members = [self._join(n, group[n], slots) if n in group else self._last_step(n) for n in slots]
+                created = self._create_runs({n: group[n] for n in slots if n in group and not group[n].writer}, slots)
+                members = [
+                    self._join(n, group[n], slots, created.get(n)) if n in group else self._last_step(n) for n in slots
+                ]
                 train_together(members, self._stop)
             except StackError as error:
                 log.warning("Its stack failed (%s), so those trials go on one at a time.", error)
                 self._driver.hand_back([number for number in group if number not in self._ended], singly=True)
 
-    def _join(self, number: int, trial: _Assembled, slots: Sequence[int]) -> StackedTrial | float:
+    def _create_runs(self, new: dict[int, _Assembled], slots: Sequence[int]) -> dict[int, RunWriter | Run]:
+        """Each begins with the notes that all have, and gets the rest as it joins."""
+        facts = {"stack": list(map(trial_name, slots)), "git": self._git}
+
+        def create(number: int) -> RunWriter | Run:
+            folder = self._state.trial_folder(number)
+            return or_failed(folder, lambda: create_run(new[number].task, folder, self._roots, facts))
+
+        given = [trial.notes for trial in new.values()]
+        with notes.collecting(note for each in given[:1] for note in each if all(note in other for other in given)):
+            return dict(zip(new, side_by_side(create, list(new)), strict=True))
+
+    def _join(
+        self, number: int, trial: _Assembled, slots: Sequence[int], created: RunWriter | Run | None
+    ) -> StackedTrial | float:
         folder = self._state.trial_folder(number)
         observer = TrialObserver(self._trials, number, self._stop, stacked=True)
 
@@ -186,21 +203,21 @@ class Stacker:
 
         def begin() -> StackedTrial:
             task, writer, checkpoint = trial.task, trial.writer, trial.checkpoint
-            facts = {"stack": list(map(trial_name, slots)), "git": self._git}
             with contextlib.ExitStack() as undo, notes.collecting(trial.notes):
                 if writer:
                     undo.callback(writer.close)
-                    writer.record = writer.record.updated(stack=facts["stack"])
+                    writer.record = writer.record.updated(stack=list(map(trial_name, slots)))
                     checkpoint = take_over(task, writer, checkpoint, trial.changes, [])
                 else:
-                    writer = undo.enter_context(contextlib.closing(create_run(task, folder, self._roots, facts)))
+                    assert isinstance(created, RunWriter)
+                    writer = undo.enter_context(contextlib.closing(created))
                     writer.claim()
                 with notes.keeping(writer):
                     member = StackedTrial(task, writer, checkpoint, observer, on_end)
                 undo.pop_all()
             return member
 
-        member = or_failed(folder, begin)
+        member = created if isinstance(created, Run) else or_failed(folder, begin)
         if isinstance(member, StackedTrial):
             return member
         self._end(number, member)
