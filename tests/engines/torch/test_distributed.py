@@ -64,7 +64,7 @@ def test_gradients_are_reduced_while_backward_runs(store, monkeypatch):
     monkeypatch.setattr(data_parallel, "_sum_bucket", noting)
     first, last = (torch.nn.Linear(600, 600, bias=False) for _ in range(2))  # large enough for two buckets
     with process_group.process_group(store, "cpu") as ranks:
-        parallel = data_parallel.DataParallel(ranks, [*first.parameters(), *last.parameters()], None)
+        parallel = data_parallel.DataParallel(ranks, [*first.parameters(), *last.parameters()])
         hidden = first(torch.ones(1, 600))
         hidden.register_hook(lambda grad: events.append("first layer"))
         parallel.last_backward(last(hidden).sum())
@@ -85,7 +85,7 @@ def test_reentrant_checkpointing_and_sparse_and_unused_parameters_get_torchs_gra
     for each in parameters:
         each.grad = None
     with process_group.process_group(store, "cpu") as ranks:
-        parallel = data_parallel.DataParallel(ranks, parameters, None)
+        parallel = data_parallel.DataParallel(ranks, parameters)
         parallel.last_backward(loss())
         parallel.close()
     assert table.weight.grad.is_sparse and unused.weight.grad is None

@@ -17,6 +17,7 @@ from mlrun.engines.torch.spilling import Spilling, is_spilled
 from mlrun.errors import explain
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.torch.meta import initialize_meta
+from mlrun.tasks.torch.module import BuiltInLoss
 from support import assert_same_run, history
 
 pytestmark = pytest.mark.usefixtures("user")
@@ -65,6 +66,14 @@ def test_activation_checkpointing_changes_no_byte(conf, overrides, blocks):
 
     assert_same_run(train().dir, train(f"engine.activation_checkpointing={blocks}").dir)
     assert kept[1] < kept[0]
+
+
+def test_a_built_in_loss_is_traced_without_its_logits():
+    loss = BuiltInLoss(
+        lambda output, y: mlrun.nn.cross_entropy(output, y, label_smoothing=0.1, reduction="none"), "float32"
+    )
+    logits, y = torch.empty(2**20, 2**20, device="meta"), torch.empty(2**20, dtype=torch.int64, device="meta")
+    assert loss(logits, y).shape == y.shape
 
 
 def test_a_spilled_model_is_the_one_that_is_built_in_memory():

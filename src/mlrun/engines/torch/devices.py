@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -60,9 +60,11 @@ def use_device(engine: TorchSettings) -> Iterator[torch.device]:
         stack.enter_context(_explaining_kernels(engine))
         torch.set_num_threads(engine.threads or torch.get_num_threads())
         # Exact resume needs repeatable convolutions, and parity needs float32 ones.
-        torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, engine.tf32
+        cudnn: Any = torch.backends.cudnn
+        cudnn.deterministic, matmul = True, torch.backends.cuda.matmul
+        stack.enter_context(_allowing_tf32(cudnn, [cudnn.conv, cudnn.rnn], engine.tf32, default=True))
         if engine.tf32:
-            torch.backends.cuda.matmul.allow_tf32 = True
+            stack.enter_context(_allowing_tf32(matmul, [matmul], True, default=False))
         if kind == "cuda":
             torch.cuda.set_device(device)
         if kind == "cuda" and engine.deterministic:
@@ -78,24 +80,33 @@ def use_device(engine: TorchSettings) -> Iterator[torch.device]:
 
 @contextlib.contextmanager
 def _switches_kept() -> Iterator[None]:
-    """TF32 is read by its new names, since `allow_tf32` cannot be read once the user's code has set one of those."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    cudnn = torch.backends.cudnn
     threads, switches = torch.get_num_threads(), (cudnn.deterministic, cudnn.benchmark)
     strict, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    precisions: list[tuple[Any, str]] = [(each, each.fp32_precision) for each in (cudnn.conv, cudnn.rnn, matmul)]  # type: ignore[attr-defined]
     try:
         yield
     finally:
         torch.set_num_threads(threads)
         cudnn.deterministic, cudnn.benchmark = switches
-        cudnn.allow_tf32 = precisions[0][1] == "tf32"
-        if matmul.fp32_precision != precisions[2][1]:
-            matmul.allow_tf32 = precisions[2][1] == "tf32"
-        for backend, precision in precisions:
-            if backend.fp32_precision != precision:
-                backend.fp32_precision = precision
         if torch.are_deterministic_algorithms_enabled() != strict:
             torch.use_deterministic_algorithms(strict, warn_only=warns)
+
+
+@contextlib.contextmanager
+def _allowing_tf32(backend: Any, kernels: Sequence[Any], allowed: bool, default: bool) -> Iterator[None]:
+    """Torch has two sets of names for this. Setting `allow_tf32` keeps both readable, but it may itself not be."""
+    precisions = [each.fp32_precision for each in kernels]
+    with contextlib.suppress(RuntimeError):  # the user's code has set an `fp32_precision`
+        default = backend.allow_tf32
+    backend.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        backend.allow_tf32 = default
+        for each, precision in zip(kernels, precisions, strict=True):
+            each.fp32_precision = "none"  # which inherits
+            if each.fp32_precision != precision:
+                each.fp32_precision = precision
 
 
 @contextlib.contextmanager

@@ -127,7 +127,7 @@ class TorchEngine(TorchSettings):
             f"sharded over {self.shards}": self.shards > 1,
             "activation checkpointing": self.activation_checkpointing,
             str(self.precision): self.precision,
-            "TF32": self.tf32,
+            "TF32" if self.accelerator == "cuda" else "no TF32, which needs CUDA": self.tf32,
             "compiled": self.compile,
         }
         return ", ".join([f"torch on {self.accelerator}", layout, *(text for text, is_on in extras.items() if is_on)])

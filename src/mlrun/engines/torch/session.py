@@ -146,6 +146,8 @@ class TorchSession(ModelState, Session):
         accumulator.zero_grad()
         if summing := accumulator.parallel or accumulator.sharding:
             summing.close()
+        if accumulator.sharding:
+            del self.optimizer  # with the shards, so that nothing is scored before whole weights are loaded
         self._hooks = accumulator.feed = accumulator.parallel = accumulator.sharding = None
 
     def _step(self, step: Step, going: torch.Tensor | None) -> tuple[list[Arrays], Tensors]:

@@ -13,6 +13,7 @@ from torch.nn import Parameter
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mlrun import autograd
+from mlrun.autograd.shapes import ShapeTracer, stand_in
 from mlrun.autograd.tracing import Tracer, trace
 from mlrun.data.dataset import nest
 from mlrun.data.source import Microbatch
@@ -296,8 +297,8 @@ class BuiltInLoss:
 
     def _lower(self, shape: torch.Size, y_shape: torch.Size, y_dtype: str, device: torch.device) -> Lowered:
         def record(tracer: Tracer) -> dict[str, autograd.Tensor]:
-            output = tracer.declare("output", autograd.Tensor(np.zeros(shape, self._dtype)))
-            loss = self._per_example(output, tracer.declare("y", autograd.Tensor(np.zeros(y_shape, y_dtype))))
+            output = tracer.declare("output", autograd.Tensor(stand_in(tuple(shape), self._dtype)))
+            loss = self._per_example(output, tracer.declare("y", autograd.Tensor(stand_in(tuple(y_shape), y_dtype))))
             return loss._asdict() if isinstance(loss, Weighted) else {"losses": loss}
 
-        return Lowered(trace(record), device)
+        return Lowered(trace(record, ShapeTracer()), device)
