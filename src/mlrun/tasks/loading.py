@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlrun.config.interpolation import is_deferred, leaves
+from mlrun.config.interpolation import refers_to
 from mlrun.config.schema import Config, Target
 from mlrun.data.dataset import DataRequest, Dataset
 from mlrun.data.loader_splits import LoaderDataset
@@ -108,7 +108,7 @@ def _recorded_classes(folder: Path) -> list[Any]:
 
 
 def waits_for(resolver: str, section: Target) -> bool:
-    return any(is_deferred(value) and resolver in value for _, value in leaves(section.keys))
+    return refers_to(section.keys, resolver)
 
 
 def read_data(config: Config, user_data: UserData | None, request: DataRequest) -> Dataset:
