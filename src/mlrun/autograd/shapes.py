@@ -44,6 +44,10 @@ def _result_shape(op: str, shapes: Sequence[Shape], attrs: Mapping[str, Any]) ->
         return np.broadcast_shapes(*shapes)
     if op in ("sum", "max", "variance"):
         return tuple(1 if axis in attrs["axes"] else size for axis, size in enumerate(first))
+    if op == "log_softmax":
+        return first
+    if op == "gather":
+        return shapes[1]
     if op == "matmul":
         return (*np.broadcast_shapes(first[:-2], shapes[1][:-2]), first[-2], shapes[1][-1])
     return None
