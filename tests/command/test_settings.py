@@ -108,6 +108,13 @@ def test_a_module_that_parses_arguments_on_import_gets_none(project, monkeypatch
     assert sys.argv == ["mlrun", "train", "seed=1"]
 
 
+def test_a_script_sees_as_many_gpus_as_it_asks_for(ask, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
+    for count, seen in ((0, "\n"), (2, "4,5\n")):
+        run = ask("train", f"command.gpus={count}", "--", "printenv", "CUDA_VISIBLE_DEVICES")
+        assert Path(run["dir"], "output.log").read_text() == seen
+
+
 def test_gpus_are_handed_out_and_trials_with_shared_outputs_take_turns(train_py):
     def shares(*settings):
         plan = make_plan(None, ["lr=1,2,3,4", *settings, "--", *train_py, "{lr}"])[0]

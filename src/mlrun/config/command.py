@@ -116,8 +116,8 @@ def check_command(values: dict[str, Any], origins: Origins) -> CommandSettings:
         if name not in used:
             hint = suggest(name, [*(used - args.keys()), *_SECTIONS, *_TRAINER_KEYS])
             hint = hint if hint.startswith("Did") else f"Put {{{name}}} where its value belongs, or remove it."
-            origin = {name: origin_of(f"command.args.{name}", origins)}
-            raise SettingError(name, f"does nothing, since the command has no placeholder for it. {hint}", origin)
+            place = {name: origin_of(f"command.args.{name}", origins)}
+            raise SettingError(name, f"does nothing, since the command has no placeholder for it. {hint}", place)
     for name in sorted(used - {*args, *ALWAYS_THERE}):
         key = f"command.args.{name}" if _applies(name) else name
         fix = f"Add {key}=VALUE, or write {{{{{name}}}}} for the text itself."

@@ -151,7 +151,7 @@ def next_steps(state: SweepState, status: str) -> dict[str, str]:
             steps["baseline"] = f"{state.monitor} {score}  (always {baselines[0]['answer']})"
     if best and status not in LIVE and (state.folder / "best.yaml").exists():
         steps["train it"] = f"mlrun train {shlex.quote(f'conf={folder}/best.yaml')}"
-    if status not in (*LIVE, "completed"):
+    if status not in (*LIVE, "completed") and not state.halted:
         steps["resume"] = f"mlrun resume {shlex.quote(folder)}"
     return steps
 

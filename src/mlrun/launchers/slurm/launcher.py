@@ -54,6 +54,9 @@ class Slurm(SlurmSettings, Launcher):
         asking += [
             f"sbatch.{name}" for name, value in self.sbatch.items() if re.match("gpus|gres.*gpu", f"{name} {value}")
         ]
+        if resources.gpus_each > (self.gpus_per_node or 1) and asking in ([], ["gpus_per_node"]):
+            problem = f"is more than the job would get. Set launcher.gpus_per_node={resources.gpus_each}."
+            raise SettingError("command.gpus", problem)
         if asking and resources.gpu and not resources.external:
             require_cuda_build(f"launcher.{asking[0]}")
         if resources.threads > self.cpus:

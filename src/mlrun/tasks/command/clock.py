@@ -9,7 +9,8 @@ from mlrun.tasks.command.parsing import Report
 class Clock:
     def __init__(self, earlier: Sequence[Record] = ()) -> None:
         """`earlier` are the records of the attempts that this one continues."""
-        self.step, self.epoch = (earlier[-1]["step"], earlier[-1]["epoch"]) if earlier else (0, 0)
+        self.step: int = earlier[-1]["step"] if earlier else 0
+        self.epoch: int = earlier[-1]["epoch"] if earlier else 0
         self._last_steps = {record["epoch"]: record["step"] for record in earlier}  # by epoch
         self._counts_steps = any(record["epoch"] != record["step"] for record in earlier if record["epoch"])
         self._has_position = self._has_epoch = False

@@ -114,7 +114,7 @@ class ScriptLoop(Loop):
         progress, monitor, step, values = self.progress, self.settings.monitor, record["step"], _values(record)
         progress.step = max(progress.step, step)
         progress.metrics |= values
-        self._steps |= dict.fromkeys(values, step)
+        self._steps |= dict.fromkeys(values, int(step))
         if monitor not in values:
             # What follows the best value at its own step belongs with it.
             if progress.best and not progress.since_best and step == progress.best["step"]:

@@ -100,7 +100,7 @@ class _Events(_Followed):
 
     def _events(self, file: Any) -> Iterator[Any]:
         """Framed here, since TensorBoard's reader checks every byte in Python, and fails on a half-written record."""
-        from google.protobuf.message import DecodeError
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
         from tensorboard.compat.proto.event_pb2 import Event
 
         size = os.fstat(file.fileno()).st_size

@@ -133,6 +133,9 @@ class CommandSession:
         environment = {"PYTHONUNBUFFERED": "1", **os.environ, LOG_VARIABLE: str(self._calls), "PAGER": "cat"}
         if not sys.stderr.isatty():  # so that nothing is redrawn for a terminal which nobody sees
             environment["TERM"] = "dumb"
+        if (gpus := self._command.gpus) is not None:  # of those that a worker or a job has been given, if any
+            visible = environment.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:gpus])
         if environment.get("SLURM_NTASKS") == "1":  # or Lightning would wait for srun's ranks, and start none itself
             environment["SLURM_JOB_NAME"] = "interactive"
         return environment
