@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from mlrun.data.keys import reseed_globals
@@ -51,7 +52,7 @@ class Passes:
         self._workers_generators.clear()
         self._workers_generators.update(state["workers"] if state else {})
         reseed_globals(*self._key, number, "loader")
-        with as_one_process():
+        with as_one_process(), _unwidened():
             parts = (loader.dataset, loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", 0))
             for part in {id(each): each for each in parts if hasattr(each, "set_epoch")}.values():
                 part.set_epoch(number)  # type: ignore[union-attr]
@@ -68,7 +69,7 @@ class Passes:
             return None
         _set_generators(self._generators)
         try:
-            with as_one_process():
+            with as_one_process(), _unwidened():
                 batch = next(self._iterator)
         except StopIteration:
             self._iterator = None
@@ -131,6 +132,11 @@ def as_one_process() -> Iterator[None]:
         os.environ.update(variables)
         if group:
             dist.GroupMember.WORLD = group
+
+
+def _unwidened() -> contextlib.AbstractContextManager[Any]:
+    """Leaves the mode in which `verify` widens a model's arithmetic. Tensors cannot pass between processes in it."""
+    return _disable_current_modes() if is_in_torch_dispatch_mode() else contextlib.nullcontext()
 
 
 def _generators() -> tuple[Any, ...]:
