@@ -69,8 +69,8 @@ def mean_epoch(measurement: Measurement) -> float:
 
 
 def jax_rows(threads: int, data: str) -> dict[str, Row]:
-    """JAX runs in both of its forms, and the faster counts. Convolutions are many times slower inside a scan."""
-    sizes = ("digits", 20), ("digits", 2000), ("mlp", 8), ("cnn", 3), ("gpt", 3)
+    """JAX runs in both of its forms, and the faster counts. Convolutions are 15 times slower inside a scan."""
+    sizes = ("digits", 20), ("digits", 1000), ("mlp", 6), ("cnn", 2), ("gpt", 2)
     digits, long, mlp, cnn, gpt = (Work(task, epochs, threads, data) for task, epochs in sizes)
 
     def single(work: Work) -> Contenders:

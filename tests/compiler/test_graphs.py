@@ -256,3 +256,9 @@ def test_elementary_functions_are_within_a_few_roundings(dtype):
     assert_alike(
         lambda x: {name: getattr(x.clip(-1e3, 1e3) if name == "gelu" else x, name)() for name in names}, [special], 1e-6
     )
+
+
+def test_numpy_keeps_its_subnormal_numbers_after_compiled_code_has_run():
+    tiny = np.full(3, 1e-20, "float32")
+    found = executed(lambda x: {"square": x * x}, [tiny], True)["square"]
+    assert (tiny * tiny > 0).all() and (found <= tiny * tiny).all()

@@ -60,6 +60,10 @@ def recorded(run):
     ],
 )
 def test_a_compiled_run_agrees_with_a_plain_one(settings):
+    assert_agree(settings)
+
+
+def assert_agree(settings):
     plain, fast = (train(*settings, "dtype=float64", each) for each in (PLAIN, COMPILED))
     assert (recorded(plain), recorded(fast)) == (False, True)
     for name, expected in saved(plain.dir).items():
@@ -203,3 +207,22 @@ def test_short_trials_share_a_job(settings, jobs, cli, monkeypatch):
         records = [read_run(trial).record for trial in submitted[0].folders]
         assert {(each.status, len(each.stack)) for each in records} == {("completed", 8)}
         assert read_run(folder).status == "completed"
+
+
+STEPPED = """
+def loss(output, y, step):
+    return ((output[:, 0] - y.reshape(-1)) ** 2) * (1 + step * 0.1)
+"""
+
+
+@pytest.mark.parametrize(
+    "more",
+    [["model=mlp", "model.batch_norm=true", "loss._target_=stepped.loss"], long("model=tabular", "data.weight=w")],
+)
+def test_a_table_with_a_short_last_batch_agrees_too(more):
+    Path("stepped.py").write_text(STEPPED)
+    a, b, w = np.random.default_rng(0).uniform(1, 2, (3, 90))
+    rows = np.stack([a, b, w, 100 * a * b + w], 1)
+    np.savetxt("table.csv", rows, "%.4f", ",", header="a,b,w,y", comments="")
+    table = ["data=table", "data.path=table.csv", "data.target=y", "metrics=[mae,r2]"]
+    assert_agree([*table, *more, "trainer.epochs=2", "trainer.batch_size=16"])

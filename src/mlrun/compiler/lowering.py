@@ -4,8 +4,6 @@ import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from mlrun.compiler.decoding import decoded
 from mlrun.compiler.fusion import Assignments
 from mlrun.compiler.images import KERNEL_ORDER
@@ -154,12 +152,8 @@ class Lowering:
         return _grouped((self._array(("out", place), value), value, place[0]) for place, value in outputs.items())
 
     def _new_state(self, results: Values) -> list[Assignments]:
-        trained = {_parameter(name) for name in self._program.trainable}
-        return _grouped(
-            (self._state(name, value), _flushed(value) if _parameter(name) in trained else value, _parameter(name))
-            for name, value in results.items()
-            if _is_state(name)
-        )
+        changed = {name: value for name, value in results.items() if _is_state(name)}
+        return _grouped((self._state(name, value), value, _parameter(name)) for name, value in changed.items())
 
 
 def _results(graph: Graph, values: Sequence[Value]) -> Values:
@@ -179,13 +173,6 @@ def _sum_to(grad: Value, like: Value) -> Value:
     extra = len(grad.shape) - len(like.shape)
     axes = [*range(extra), *(extra + axis for axis, size in enumerate(like.shape) if size == 1)]
     return grad.sum(axes).reshape(*like.shape)
-
-
-def _flushed(value: Value) -> Value:
-    """A dead unit's momentum would decay into the subnormal numbers and stay there, where CPUs are slow."""
-    if not value.dtype.startswith("float"):
-        return value
-    return where(abs(value) < np.finfo(value.dtype).smallest_normal * 2**16, 0, value)
 
 
 def _grouped(assignments: Iterable[tuple[Value, Value, Any]]) -> list[Assignments]:

@@ -2,7 +2,7 @@
 ;
 ; A team never waits for a thread that has not begun its share: each kernel is cut into chunks, and a chunk goes to
 ; whichever thread claims it first. So a busy machine is slower, but does not stall, and the numbers are the same.
-; Each field that threads write has a cache line of its own.
+; Each field that threads write has a cache line of its own. team.py adds @flush_subnormals and @restore_mode.
 
 %Call = type {ptr, ptr, i64, i64}  ; the kernel, its table, its passes, and whether threads share them
 %Line = type {i64, [15 x i64]}
@@ -17,6 +17,7 @@ declare i32 @sched_yield()
 ; Returns the number of steps taken. It stops after one whose byte in %sound is 0.
 define i64 @run(ptr %calls, i64 %count, i64 %steps, ptr %sound, ptr %team) nounwind {
 entry:
+  %mode = call i32 @flush_subnormals()
   %has_team = icmp ne ptr %team, null
   br label %step_begins
 step_begins:
@@ -49,12 +50,14 @@ step_ends:
   %goes_on = and i1 %is_sound, %more_steps
   br i1 %goes_on, label %step_begins, label %done
 done:
+  call void @restore_mode(i32 %mode)
   ret i64 %taken
 }
 
 ; What every other thread of the team runs, until the host changes the session.
 define void @help(ptr %team, i64 %session, i64 %first) nounwind {
 entry:
+  %mode = call i32 @flush_subnormals()
   %session_at = getelementptr %Team, ptr %team, i64 0, i32 1
   %round_at = getelementptr %Team, ptr %team, i64 0, i32 2
   br label %look
@@ -75,6 +78,7 @@ wait:
   %spun = call i64 @spin(i64 %spins)
   br label %look
 done:
+  call void @restore_mode(i32 %mode)
   ret void
 }
 

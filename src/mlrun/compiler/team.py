@@ -8,15 +8,39 @@ from pathlib import Path
 
 import numpy as np
 
-from mlrun.compiler.native import load
+from mlrun.compiler.native import load, this_processor
 
 _LINE = 16  # whole numbers in the 128 bytes that a processor fetches together
 _CHUNKS_EACH = 2  # so that a thread that falls behind can be relieved
 
+# A dead unit's momentum and a confident model's gradients sink into the subnormal numbers, where x86 is many times
+# slower. This bit of its control register makes such results 0.
+_X86_MODES = """
+define internal i32 @flush_subnormals() nounwind {
+  %place = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %place)
+  %mode = load i32, ptr %place
+  %flushing = or i32 %mode, 32768
+  call void @restore_mode(i32 %flushing)
+  ret i32 %mode
+}
+define internal void @restore_mode(i32 %mode) nounwind {
+  %place = alloca i32
+  store i32 %mode, ptr %place
+  call void @llvm.x86.sse.ldmxcsr(ptr %place)
+  ret void
+}
+"""
+_NO_MODES = """
+define internal i32 @flush_subnormals() nounwind { ret i32 0 }
+define internal void @restore_mode(i32 %mode) nounwind { ret void }
+"""
+
 
 @functools.cache
 def _runner() -> tuple[Callable[..., int], Callable[..., None]]:
-    run, assist = load(Path(__file__).with_name("runner.ll").read_text(), ("run", "help"))
+    modes = _X86_MODES if this_processor().triple.startswith("x86") else _NO_MODES
+    run, assist = load(Path(__file__).with_name("runner.ll").read_text() + modes, ("run", "help"))
     pointer, whole = ctypes.c_void_p, ctypes.c_int64
     return (
         ctypes.CFUNCTYPE(whole, pointer, whole, whole, pointer, pointer)(run),
