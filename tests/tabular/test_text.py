@@ -79,7 +79,7 @@ def test_which_columns_are_free_text(cells, is_text):
 
 
 def test_text_is_found_and_learned_and_bears_new_spellings(train):
-    model = mlrun.load(train(reviews(), *SMALL))
+    model = mlrun.load(train(reviews(), *SMALL, "trainer.epochs=30"))
     notes = ["the parcel was superb", "It came BROKEN.", "superbly packed", "awfully packed", "", "🙂 " * 50_000]
     assert model.predict({"note": notes}).tolist()[:4] == ["good", "bad", "good", "bad"]
 

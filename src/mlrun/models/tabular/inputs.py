@@ -10,11 +10,13 @@ from mlrun.autograd import Tensor, concat
 from mlrun.autograd.context import FLOAT
 from mlrun.data.dataset import Dataset
 from mlrun.data.keys import Key
+from mlrun.nn.random import randn
 
 _ONE_HOT = 32  # categories; a column with more is embedded
-_CATEGORY_WIDTH, _TEXT_WIDTH = 8, 16
 _NUMBER_WIDTH, _ALL_NUMBERS_WIDTH = 4, 256  # a wide table gets fewer for each column, to bound its cost
 _GATE_RATE = 4  # each feature has a scale that learns this many times faster than the weights, to select among them
+_USUAL_WIDTH = 40
+_TEXT_SCALE, _TEXT_NOISE = 0.015, 3.0
 _FITTED_ROWS, _VALUES_AT_ONCE = 10_000, 2**22
 
 
@@ -98,14 +100,25 @@ class Numbers(nn.Module):
 
 
 class Block(nn.Module):
-    """Embeds a run of places: one-hot categories, or the weights of a text's terms."""
+    """Embeds a run of places, such as one-hot categories."""
 
-    def __init__(self, span: slice, width: int, std: float) -> None:
-        self.span, self.width = span, width
-        self.weight = nn.Parameter(nn.init.normal((span.stop - span.start, width), std))
+    width = 8
+
+    def __init__(self, span: slice) -> None:
+        self.span = span
+        self.weight = nn.Parameter(nn.init.normal((span.stop - span.start, self.width), 0.1))
 
     def forward(self, x: Tensor) -> Tensor:
         return x[:, self.span] @ self.weight
+
+
+class Text(Block):
+    """Rare terms would learn the training rows by heart in an epoch. So they count for little, and in training must
+    rise above noise, which only the terms that keep helping do."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        embedded = super().forward(x)
+        return (embedded + randn(embedded.shape) * _TEXT_NOISE if self.training else embedded) * _TEXT_SCALE
 
 
 class Inputs(nn.Module):
@@ -113,11 +126,13 @@ class Inputs(nn.Module):
         layout = layout_of(data)
         self._numbers, self._plain = np.array(layout.numbers), np.array(layout.plain)
         self.numbers = Numbers(_training_values(data, layout.numbers), bins) if layout.numbers else None
-        self.categories = [Block(span, _CATEGORY_WIDTH, 0.1) for span in layout.categories]
-        self.texts = [Block(span, _TEXT_WIDTH, 0.01) for span in layout.texts]
+        self.categories = [Block(span) for span in layout.categories]
+        self.texts = [Text(span) for span in layout.texts]
         embedded = [*filter(None, [self.numbers]), *self.categories, *self.texts]
         self.width = len(layout.plain) + sum(each.width for each in embedded)
         self.gate = nn.Parameter(np.full(self.width, 1 / _GATE_RATE, FLOAT.get()))
+        # Adam moves each weight alike, so without this a step would move a wide table's first layer further.
+        self._gain = _GATE_RATE * min(1, math.sqrt(_USUAL_WIDTH / self.width))
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to_float().flatten(1) if x.ndim > 1 else x.to_float().unsqueeze(1)
@@ -125,4 +140,4 @@ class Inputs(nn.Module):
         if len(self._plain):
             features.append(x[:, self._plain])
         features += [block(x) for block in (*self.categories, *self.texts)]
-        return concat(features, 1) * (self.gate * _GATE_RATE)
+        return concat(features, 1) * (self.gate * self._gain)
