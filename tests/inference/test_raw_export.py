@@ -66,7 +66,9 @@ def served(path):
 
 def assert_as_predict(cli, *options):
     cli("export", "latest", "--out", "model.onnx", "--raw", *options)
-    onnx.checker.check_model("model.onnx", full_check=True)
+    onnx.checker.check_model(model := onnx.load("model.onnx"), full_check=True)
+    used = {name for node in model.graph.node for name in node.input}
+    assert {each.name for each in model.graph.initializer} <= used  # or onnxruntime warns as it loads
     table, found = pd.read_csv(io.StringIO(cli("predict", "latest", "new.csv", *options).stdout)), served("model.onnx")
     for name, values in found.items():
         kind, _, target = name.partition("_")

@@ -17,8 +17,9 @@ from mlrun.inference.ensemble import Ensemble
 from mlrun.inference.heads import warn_if_uncalibrated
 from mlrun.inference.importance import Effort, input_columns, permutation_importance
 from mlrun.inference.outcomes import Outcomes
+from mlrun.inference.overlap import warn_if_trained_on
 from mlrun.inference.pooling import Group, pooled, score_decisions, score_rows
-from mlrun.inference.splits import Scorable, baseline_answer, new_file, own_splits, warn_if_trained_on
+from mlrun.inference.splits import Scorable, baseline_answer, new_file, own_splits
 from mlrun.nn.metrics import OF_DECISIONS
 from mlrun.tasks.predictor import require_fit
 from mlrun.tasks.saved_run import SavedRun
@@ -68,7 +69,7 @@ def evaluate_file(
     _check(model, threshold, importance)
     with model.first.importing_code():
         members = _for_each(model, lambda member: new_file(member, path, settings))
-        warn_if_trained_on(model.first, path, members[0]["test"].rows, not model.is_single)
+        warn_if_trained_on(model, path, members[0]["test"].rows)
         return _evaluate(model, members, ("test",), threshold, importance)
 
 

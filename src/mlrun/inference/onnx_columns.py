@@ -80,8 +80,8 @@ def _scaled(b: Builder, columns: Sequence[Column], preprocessing: Mapping[str, A
     cells = [_truth(b, each, preprocessing) if each["kind"] == "boolean" else each["name"] for each in columns]
     given = b("Concat", *(b("Unsqueeze", each, b.sizes([1])) for each in cells), axis=1)
     missing = b("IsNaN", given)
-    are_numbers = b.constant([column["kind"] == "number" for column in columns], "bool")
     for mark in _missing_numbers(preprocessing):
+        are_numbers = b.constant([column["kind"] == "number" for column in columns], "bool")
         missing = b("Or", missing, b("And", b("Equal", given, b.constant(mark)), are_numbers))
     unlimited = [-np.inf, -np.inf, np.inf, np.inf]
     limits = np.array([column.get("limits", unlimited) for column in columns]).T

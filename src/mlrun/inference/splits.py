@@ -1,7 +1,6 @@
 """A stored run assembled again to score some rows: its own splits, or a new file. Use it in `importing_code`."""
 
 import dataclasses
-import filecmp
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,14 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlrun.checks.progress import quietly
 from mlrun.config.interpolation import deferred, fill_in
 from mlrun.config.recorded import read_config
 from mlrun.config.resolving import LATE
 from mlrun.config.schema import Config, Target
-from mlrun.data.dataset import ArraySplit, DataRequest, Dataset, Split
-from mlrun.data.equal_rows import find_copies
-from mlrun.data.holdout import DataSettings, FileSettings
+from mlrun.data.dataset import DataRequest, Dataset, Split
+from mlrun.data.holdout import DataSettings
 from mlrun.data.keys import Key
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.errors import InputError, suggest
@@ -31,8 +28,6 @@ from mlrun.tasks.saved_run import SavedRun
 from mlrun.tasks.task import Task
 
 log = logging.getLogger(__name__)
-
-_MOST_COMPARED = 1000  # columns
 
 
 class Scorable(NamedTuple):
@@ -84,44 +79,6 @@ def baseline_answer(saved: SavedRun, task: Task) -> np.ndarray | None:
     if "answer" in saved.statistics:
         return np.array(saved.statistics["answer"])
     return None if isinstance(task.config.data, _Given) else fit_answer(task)
-
-
-def warn_if_trained_on(saved: SavedRun, path: Path, rows: Split | None, ensemble: bool) -> None:
-    """Between them, an ensemble's folds have trained on every row of their file, so those are looked for one by one."""
-    data, fix = saved.config.data, "Without a FILE, eval scores only rows that were held out."
-    if not isinstance(data, FileSettings) or not Path(data.path).exists():
-        return
-    if path.samefile(data.path) or filecmp.cmp(path, data.path, shallow=False):
-        log.warning("%s has the rows that were trained on, so its scores are too good. %s", path, fix)
-    elif ensemble and isinstance(rows, ArraySplit) and (count := _rows_also_in_training(saved, rows)):
-        message = "%s: %s of its %s rows were also trained on, so its scores are too good. %s"
-        log.warning(message, path, f"{count:,}", f"{len(rows):,}", fix)
-
-
-def _rows_also_in_training(saved: SavedRun, new: ArraySplit) -> int:
-    try:
-        with quietly():
-            data = load_data(saved.config, {"run:dir": str(saved.run.dir)})
-    except InputError:
-        return 0
-    names = ["train", "val"] if getattr(saved.config.data, "folds", None) else ["train"]
-    splits = [*(data.splits[name] for name in names), new]
-    stored = [each for each in splits if isinstance(each, ArraySplit)]
-    if saved.data_kind == "images" or data.fingerprint() != saved.run.record.fingerprint or len(stored) < len(splits):
-        return 0
-    columns = []
-    for name in sorted(new.arrays.keys() - {"w"}):
-        flat = [each.arrays[name].reshape(len(each.arrays[name]), -1) for each in stored]
-        width = min(each.shape[1] for each in flat)
-        picked = np.unique(np.linspace(0, width - 1, min(width, _MOST_COMPARED), dtype=int))
-        parts = [
-            each[:, picked][slice(None) if split.rows is None else split.rows]
-            for each, split in zip(flat, stored, strict=True)
-        ]
-        columns += [column.__getitem__ for column in np.concatenate(parts).astype(np.float32).T]
-    rows = sum(map(len, splits))
-    copies = find_copies(np.arange(rows), columns)
-    return 0 if copies is None else int(np.count_nonzero(copies[-len(new) :] < rows - len(new)))
 
 
 @dataclass(frozen=True)
