@@ -44,7 +44,7 @@ function curves() {
       else traces.push(line(points, split, colour(split === "train" ? 0 : 1)));
     }
   });
-  if (!plots.size) return null;
+  if (!plots.size) return;
   const parent = section("Curves", "grid");
   const rank = (title) => 4 * /grad_norm/.test(title) + 2 * /(^|\/)lr$/.test(title) + !/loss$/.test(title);
   const elements = [...plots].sort(([a], [b]) => rank(a) - rank(b)).map(([title, traces]) => {
@@ -63,5 +63,4 @@ function curves() {
     for (const element of elements) Plotly.relayout(element, { "yaxis.type": log ? "log" : "linear", "yaxis.autorange": true });
   });
   smoothing(parent.heading, elements);
-  return parent;
 }
