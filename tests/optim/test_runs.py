@@ -23,7 +23,7 @@ CASES = {
     "adafactor": ["optimizer=adafactor", "scheduler=polynomial", "scheduler.power=2"],
     "adagrad": ["optimizer=adagrad", "optimizer.eps=1e-6", "scheduler=cosine_restarts"],
     "schedule_free": ["optimizer=schedule_free", "scheduler=constant", "scheduler.warmup_steps=3"],
-    "own": OWN,
+    "own": [*OWN, "optimizer.horizon=${run:total_steps}"],
     "groups": ["optimizer=schedule_free", f"optimizer.groups={GROUPS}", "trainer.ema_decay=0.5"],
 }
 LAYOUTS = {

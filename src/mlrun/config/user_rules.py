@@ -43,5 +43,5 @@ def _built(section: Any, key: str, runtime: Mapping[str, Any]) -> Any:
         # Without the decorator, a class's annotated attributes would not be settings.
         for each in reversed(named.__mro__):
             if issubclass(each, Rule | Schedule) and "__dataclass_fields__" not in vars(each):
-                dataclasses.dataclass(each, frozen=True, kw_only=True)  # type: ignore[call-overload]
+                dataclasses.dataclass(each, frozen=True, kw_only=True)
         return build(named, check_groups(keys, {}) if key == "optimizer" else keys, key)

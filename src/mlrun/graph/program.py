@@ -1,6 +1,6 @@
 """Everything that an engine computes in a run, and the names by which arrays reach it.
 
-State      model/<path>; optimizer/<slot>/<path>, where the slot `ema` holds averaged weights
+State      model/<path>; optimizer/<slot>/<path>, of any shape, where the slot `ema` holds weights to score instead
 batch      x or x/<key>; y or y/<key>; weight (one per row: 1 / rows in the whole batch, or 0 for filler);
            any sample weights w; noise/<module path>/<call>
 train      State + batch -> objective (the weighted sum to differentiate), term/<name> (each row's sum),

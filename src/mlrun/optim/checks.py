@@ -72,7 +72,7 @@ def _traced(rule: Rule, weights: Iterable[np.ndarray], decays: bool) -> Graph:
         def declare(name: str, like: np.ndarray) -> Tensor:
             return tracer.declare(name, Tensor(stand_in(*working_form(like))))
 
-        outputs = {}
+        outputs: dict[str, Tensor] = {}
         for number, weight in enumerate(weights):
             scalar = stand_in((), working_form(weight)[1])
             hyper: dict[str, Any] = {name: declare(name, scalar) for name in ("lr", *rule.scalars(0))}

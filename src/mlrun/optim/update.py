@@ -108,7 +108,7 @@ class Update:
         return {name: changing[name] if name in changing else np.full(len(steps), value) for name, value in values}
 
     def rule_scalars(self, step: int, momentum: float | None = None) -> dict[str, float]:
-        values = {}
+        values: dict[str, float] = {}
         for prefix, given in self.rules.items():
             rule = given if momentum is None else given.with_momentum(momentum)
             if rule is not given and rule.slots != given.slots:

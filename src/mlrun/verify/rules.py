@@ -1,9 +1,10 @@
 """A user's own rule on each engine. Its gradients are drawn, so it is checked also where only torch runs the model."""
 
+import dataclasses
 import importlib.util
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from mlrun.optim.rules import SGD, Group
 from mlrun.tasks.portable.forward import Forward
 from mlrun.tasks.portable.tracing import traced_program
 from mlrun.tasks.task import SteppedTask, Task
+from mlrun.training.driver import Stepper
 from mlrun.training.engine import Engine, Step
 from mlrun.training.settings import TrainerSettings
 from mlrun.verify.verdicts import distance, engine_name, is_reference
@@ -98,7 +100,7 @@ def _subject(task: SteppedTask, dtype: str) -> tuple[Program, State, list[Step]]
         return Microbatch(slopes | {"weight": np.full(1, 1 / _REPLICAS, dtype)}, 1, Key(0, "train", step, part))
 
     model = _Slopes([rng.normal(size=(1, *shape)).astype(dtype)[0, ...] for shape, _ in own])
-    groups = tuple(Group(**vars(group) | {"match": f"weights.{n}"}) for n, (_, group) in enumerate(own))
+    groups = tuple(dataclasses.replace(group, match=f"weights.{n}") for n, (_, group) in enumerate(own))
     # SGD trains nothing. It holds the run's rate, and a momentum for a schedule to cycle.
     rule, samples = SGD(lr=schedule.lr, momentum=0.9, groups=groups), [(draw(0, 0), draw(0, 1))]
     program, update, state = traced_program(
@@ -117,5 +119,5 @@ def _subject(task: SteppedTask, dtype: str) -> tuple[Program, State, list[Step]]
 def _after(engine: Engine, program: Program, state: State, steps: Sequence[Step]) -> State:
     with engine.open(program, state) as session:
         for step in steps:
-            session.train([step])
+            cast(Stepper, session).train([step])
         return session.state()

@@ -157,7 +157,7 @@ class _Bundle:
             (str(index), column.reshape(graph.nodes[index].shape) if graph.nodes[index].size == rows else column)
             for index, column in self.scalars.items()
         ]
-        self._blocks: list[tuple[tuple[slice, slice], np.ndarray, list[Callable[[], Any]]]] = []
+        self._blocks: list[tuple[tuple[slice, slice], np.ndarray, Sequence[Callable[[], Any]]]] = []
         scratch = _aligned((temporaries + 1, _BLOCK_BYTES // dtype.itemsize), dtype)
         for block in _blocks(self._shape, scratch.shape[1]):
             places: dict[Operand, np.ndarray] = {role: flat[block] for role, flat in self._flat.items()}

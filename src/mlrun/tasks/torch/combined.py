@@ -30,7 +30,7 @@ class Combined(Optimizer):
             part.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        state, groups = {}, list[dict[str, Any]]()
+        state, groups = dict[Any, Any](), list[dict[str, Any]]()
         for part in self.parts:
             saved, first = part.state_dict(), sum(len(group["params"]) for group in groups)
             state |= {first + key if isinstance(key, int) else key: each for key, each in saved["state"].items()}
