@@ -106,3 +106,17 @@ def test_compare_and_the_sweep_pair_runs_by_seed(cli):
 def test_a_winner_of_single_runs_is_called_untested(cli):
     assert "may be luck" in cli("sweep", "conf=digits_mlp", "optimizer.lr=1e-3,1e-2", "trainer.max_steps=2").stderr
     assert "may be luck" in cli("compare").stderr
+
+
+def test_the_seeds_that_picked_a_winner_do_not_vouch_for_it(cli):
+    script = ["--", "echo", "val_loss={rate}{seed}"]
+    sweep = cli("sweep", "rate=0.1,0.2", "seed=0,1,2", "sweep.confirm=2", "--json", *script)
+    rows = cli("compare", "--json")["rows"]
+    assert [(len(row["runs"]), row.get("versus", {}).get("pairs")) for row in rows] == [
+        (2, None),
+        (2, 2),
+        (3, None),
+        (3, 3),
+    ]
+    assert rows[0]["metrics"]["val/loss"]["mean"] == pytest.approx(sweep["best"]["mean"])
+    assert " rate " in cli("compare", "--where", "rate<0.3").stdout

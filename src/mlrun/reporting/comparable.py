@@ -13,6 +13,7 @@ from mlrun.reporting.entries import Entry
 from mlrun.tasks.kinds import Kind, recorded_kind
 
 DATA, CODE, INIT, VERSION = "data_fingerprint", "code_fingerprint", "init_fingerprint", "mlrun_version"
+CONFIRMING = "fresh_seeds"  # marks the trials of sweep.confirm
 _DIGITS = 8
 
 Goal = tuple[str, str]  # a score's name, and whether min or max is better
@@ -36,7 +37,18 @@ def hidden_differences(entries: Sequence[Entry]) -> Hidden:
         if len(set(values)) > 1:
             for entry, value in zip(begun, values, strict=True):
                 found[entry.run.dir] |= {key: value} if value else {}
+    fresh = {folder: _fresh_seeds(folder) for folder in {entry.run.dir.parent for entry in begun}}
+    for entry in begun:
+        if entry.config.get("seed") in fresh[entry.run.dir.parent]:
+            found[entry.run.dir][CONFIRMING] = "yes"
     return found
+
+
+def _fresh_seeds(sweep: Path) -> list[Any]:
+    try:
+        return list(json.loads(read_regular(sweep / "plan.json"))["fresh_seeds"])
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):  # no sweep, or one without sweep.confirm
+        return []
 
 
 def rankings(entries: Sequence[Entry], hidden: Hidden) -> list[Ranking]:

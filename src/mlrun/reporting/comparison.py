@@ -14,7 +14,18 @@ from mlrun.experiment.significance import Scores, Versus, versus
 from mlrun.launchers.queue import find_run_or_sweep
 from mlrun.outputs.writing import score_text
 from mlrun.redaction import for_sharing
-from mlrun.reporting.comparable import CODE, DATA, INIT, Goal, Hidden, Ranking, direction, hidden_differences, rankings
+from mlrun.reporting.comparable import (
+    CODE,
+    CONFIRMING,
+    DATA,
+    INIT,
+    Goal,
+    Hidden,
+    Ranking,
+    direction,
+    hidden_differences,
+    rankings,
+)
 from mlrun.reporting.entries import Entry, as_text, is_number
 from mlrun.reporting.history import changes_of
 from mlrun.reporting.query import ordered
@@ -109,7 +120,10 @@ def compare(
     for part in parts:
         alone = [Group([entry], hidden[entry.run.dir], part.goal) for entry in part.entries]
         rows = _best_first(_grouped(part, hidden) if group else alone, part.goal)
-        groups += _tested(rows, part.goal, metrics, baseline)
+        for fresh in (True, False):  # the seeds that picked a winner must not also vouch for it
+            groups += _tested(
+                [row for row in rows if (CONFIRMING in row.hidden) == fresh], part.goal, metrics, baseline
+            )
     keys = differing_keys(groups)
     if any(each.entries[1:] for each in groups):
         keys = [key for key in keys if key not in REPEATS]
@@ -156,6 +170,8 @@ def _notes(ranked: Sequence[Ranking], keys: Sequence[str], sort: str | None) -> 
         notes.append(f"The code differs between these runs. {CODE} tells them apart.")
     if INIT in keys:
         notes.append(f"The starting weights differ between runs with one trainer.init_from. {INIT} tells them apart.")
+    if CONFIRMING in keys:
+        notes.append(f"The trials of sweep.confirm come first, and are ranked apart. {CONFIRMING} marks them.")
     if ranked[1:]:
         how = "so this order is no ranking" if sort else "so each is ranked only among those like it"
         notes.append(f"These runs are not all scored on the same data by the same measure, {how}.")

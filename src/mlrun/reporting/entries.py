@@ -19,6 +19,8 @@ from mlrun.runs.run import Run, list_runs
 
 log = logging.getLogger(__name__)
 
+_ARGUMENTS = "command.args."
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -46,9 +48,7 @@ class Entry:
         run = self.source
         tested = {name: value for name, value in run.metrics.items() if name.startswith("test/")}
         best = run.best["metrics"] if run.best else run.metrics
-        return best | {
-            name: value for name, value in tested.items() if name not in best
-        }  # a script may test as it goes
+        return best | tested | best  # a script may test as it goes, so its best step has a test score of its own
 
     @property
     def tags(self) -> list[str]:
@@ -79,11 +79,16 @@ class Entry:
             return self.source.metrics.get(key[5:]) if key.startswith("last/") else self.scores.get(key)
         if key in (facts := self.facts):
             return facts[key]
-        return self.config.get(key, self.config.get(f"{key}.name"))
+        return self.config.get(key, self.config.get(f"{key}.name", self.config.get(_ARGUMENTS + key)))
 
     def keys(self) -> Iterable[str]:
         yield from (*self.facts, *self.scores, *(f"last/{name}" for name in self.source.metrics))
-        yield from (spelling for key in self.config for spelling in (key, key.removesuffix(".name")))
+        yield from (spelling for key in self.config for spelling in (key, key.removesuffix(".name"), as_typed(key)))
+
+
+def as_typed(key: str) -> str:
+    """A command's arguments go by their own names."""
+    return key.removeprefix(_ARGUMENTS)
 
 
 def as_text(value: Any) -> str:

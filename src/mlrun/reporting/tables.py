@@ -8,7 +8,7 @@ from typing import Any
 from mlrun.experiment.significance import Versus, as_document
 from mlrun.outputs.writing import spreadsheet_text
 from mlrun.reporting.comparison import Comparison, changes_text, short_names, shown_changes
-from mlrun.reporting.entries import as_text, is_number
+from mlrun.reporting.entries import as_text, as_typed, is_number
 from mlrun.reporting.versus import HEADINGS, is_tested, versus_cells
 
 Cells = list[list[str]]  # the header first
@@ -48,7 +48,7 @@ def score_cells(comparison: Comparison) -> Cells:
         del columns["status"]
     if len(set(columns["tags"])) == 1:
         del columns["tags"]
-    columns |= {key: [group.setting(key) for group in groups] for key in comparison.keys}
+    columns |= {as_typed(key): [group.setting(key) for group in groups] for key in comparison.keys}
     columns |= {"count": [str(len(group.entries)) for group in groups]} if comparison.grouped else {}
     columns |= {name: [str(group.score(name)) for group in groups] for name in comparison.metrics}
     columns |= _changes(comparison)

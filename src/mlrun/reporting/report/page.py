@@ -12,9 +12,10 @@ import mlrun
 from mlrun.errors import InputError
 from mlrun.files import to_json
 from mlrun.redaction import for_sharing
+from mlrun.reporting.comparable import CONFIRMING
 from mlrun.reporting.comparison import BOOKKEEPING, REPEATS, Comparison, Group, changes_text, compare, short_names
 from mlrun.reporting.curves import Curve, band, newest_record, read_curves, thinned
-from mlrun.reporting.entries import Entry, as_text, is_number
+from mlrun.reporting.entries import Entry, as_text, as_typed, is_number
 from mlrun.reporting.importance import importance
 from mlrun.reporting.notes import notes_of, notes_of_sweeps
 from mlrun.reporting.report.predictions import outcomes_for
@@ -35,6 +36,7 @@ def build_report(entries: Sequence[Entry]) -> bytes:
     library, document, here = _plotly(), report_data(entries), Path(__file__).parent
     # No `<` is left in the data, so nothing in it can end its element.
     data = to_json(document).replace("<", "\\u003c")
+    # As one module, in which a name that two files declare is an error.
     script = "\n".join((here / name).read_text("utf-8") for name in _SCRIPTS)
     page = f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -43,7 +45,7 @@ def build_report(entries: Sequence[Entry]) -> bytes:
 <body><main></main><noscript>This report draws its charts with JavaScript.</noscript>
 <script id="data" type="application/json">{data}</script>
 <script>{library}</script>
-<script>{script}</script></body></html>
+<script type="module">{script}</script></body></html>
 """
     return page.encode(errors="replace")
 
@@ -64,7 +66,7 @@ def report_data(entries: Sequence[Entry]) -> dict[str, Any]:
     return {
         "title": title,
         "made": f"mlrun {mlrun.__version__}, {datetime.now():%Y-%m-%d %H:%M}",
-        "keys": each_run.keys,
+        "keys": [*map(as_typed, each_run.keys)],
         "metrics": each_run.metrics,
         "goal": each_run.goal,
         "runs": [_run(row, name, each_run.keys) for row, name in zip(each_run.groups, names, strict=True)],
@@ -96,8 +98,8 @@ def _importance(each_run: Comparison) -> dict[str, float | None]:
     name = each_run.goal[0] if each_run.goal else ""
     rows = [row for row in each_run.groups if row.repeats(name)]
     scores = [row.first.value(name) for row in rows]
-    keys = [key for key in each_run.keys if key not in REPEATS]
-    return {key: importance([row.shown.get(key) for row in rows], scores) for key in keys}
+    keys = [key for key in each_run.keys if key not in (*REPEATS, CONFIRMING)]
+    return {as_typed(key): importance([row.shown.get(key) for row in rows], scores) for key in keys}
 
 
 def _setting(row: Group, name: str, comparison: Comparison) -> dict[str, Any]:
@@ -116,6 +118,7 @@ def _setting(row: Group, name: str, comparison: Comparison) -> dict[str, Any]:
         "name": name,
         "score": row.score(comparison.goal[0]).mean if comparison.goal else None,
         "versus": row.versus and row.versus._asdict() | {"cells": versus_cells(row.versus)},
+        "againstBest": row.baseline == comparison.groups[0].first,
         "curves": drawn,
     }
 
@@ -131,7 +134,7 @@ def _run(row: Group, name: str, keys: Sequence[str]) -> dict[str, Any]:
         "tags": entry.tags,
         "step": entry.run.step,
         "bestStep": entry.run.best and entry.run.best["step"],
-        "settings": {key: [row.shown[key], row.setting(key)] for key in keys if key in row.config},
+        "settings": {as_typed(key): [row.shown[key], row.setting(key)] for key in keys if key in row.config},
         "changed": changes_text(entry),
         "scores": entry.scores,
         "baseline": entry.record.baseline,

@@ -57,7 +57,7 @@ function rowAxis(names) {
   return { tickvals: [...names.keys()], ticktext: names.map((name) => literal(brief(name, 30))), range: [names.length - 0.5, -0.5], showgrid: false };
 }
 
-function importance(parent, keys) {
+function keyImportance(parent, keys) {
   const known = keys.filter((key) => report.importance[key] != null);
   if (!known.length) return;
   const shares = known.map((key) => report.importance[key]);
@@ -67,7 +67,7 @@ function importance(parent, keys) {
 }
 
 function intervals(parent, metric, told) {
-  const tested = [...settings.keys()].filter((index) => settings[index].versus?.low != null).slice(0, 15);
+  const tested = [...settings.keys()].filter((index) => settings[index].againstBest && settings[index].versus.low != null).slice(0, 15);
   if (!tested.length) return;
   const points = tested.map((index, place) => {
     const { difference, high, verdict, cells } = settings[index].versus;
@@ -103,7 +103,7 @@ function parameters() {
   const parent = section(`Settings against ${metric}`, "grid");
   parallel(parent, axes, scored, mode, told);
   intervals(parent, metric, told);
-  importance(parent, keys);
+  keyImportance(parent, keys);
   for (const { name, read, place, ticks } of axes.slice(0, -1)) {
     const points = scored.map((index) => ({
       x: settings[index].runs.map(() => place(read(index))),
