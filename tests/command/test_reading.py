@@ -36,10 +36,22 @@ def read(text, patterns=(), monitor=None):
         ("{'eval_loss': 0.5, 'eval_f1': 0.75, 'epoch': 2.0}", 2, {"val/loss": 0.5, "val/f1": 0.75}),
         ('{"step": 5, "val": {"loss": 1}, "done": true, "note": "x"}', 5, {"val/loss": 1.0}),
         ('INFO {"split": "valid", "epoch": 4, "mAP": 0.5}', 4, {"val/mAP": 0.5}),
-        ("epoch 1 kl loss 3.0 total loss 5.0", 1, {"train/kl_loss": 3.0, "train/total_loss": 5.0}),
+        ("epoch 1 style loss 3.0 total loss 5.0", 1, {"train/style_loss": 3.0, "train/total_loss": 5.0}),
+        ("epoch 1 kl loss 3.0 total loss 5.0", 1, {"train/kl_loss": 3.0, "train/loss": 5.0}),
         ("F1 score: 0.5, R2 score: 0.25", 1, {"train/f1_score": 0.5, "train/r2_score": 0.25}),
         ("epoch 6 loss=tensor(0.5, grad_fn=<Mean>) acc: 75%", 6, {"train/loss": 0.5, "train/acc": 75.0}),
         ("8/8 ━━━━ 1s 5ms/step - loss: 0.5 - val_loss: inf", 1, {"train/loss": 0.5, "val/loss": math.inf}),
+        ("[7]\ttraining's l2: 0.5\tvalid_1's l2: 0.75", 7, {"train/l2": 0.5, "val/l2_1": 0.75}),
+        ("[7]\tvalidation_0-rmse:0.5\tvalidation_1-rmse:0.75", 7, {"val/rmse_0": 0.5, "val/rmse_1": 0.75}),
+        ("[7]\ttrain-auc:0.5\teval-auc:0.75", 7, {"train/auc": 0.5, "val/auc": 0.75}),
+        ("epoch=2 sizes=[8, 16] shares=[0.5 0.5] loss=[0.25]", 2, {"train/loss": 0.25}),
+        ("R^2: 0.5, ROC AUC = .75 (+/- 0.02)", 1, {"train/r2": 0.5, "train/roc_auc": 0.75}),
+        ("Root mean squared error: 3.5", 1, {"train/root_mean_squared_error": 3.5}),
+        ("Val balanced accuracy: 0.5, Top-5 Acc: 0.75", 1, {"val/balanced_accuracy": 0.5, "val/top5_acc": 0.75}),
+        ("Accuracy on the validation set: 0.5", 1, {"val/accuracy": 0.5}),
+        ("Accuracy of the model on the 500 test images: 55 %", 1, {"test/accuracy": 55.0}),
+        ("Loss (train): 0.5, Loss (val): 0.75", 1, {"train/loss": 0.5, "val/loss": 0.75}),
+        ("The validation accuracy is 0.5", 1, {"val/accuracy": 0.5}),
         ("Validation results:\n  accuracy 0.5", 1, {"val/accuracy": 0.5}),
     ],
 )
@@ -61,6 +73,11 @@ def test_a_line_gives_its_step_and_metrics(line, step, values):
 )
 def test_settings_and_prose_are_no_metrics(line):
     assert read(line) == []
+
+
+def test_a_recalled_best_value_is_no_new_one_but_a_new_best_is():
+    text = "epoch 1 val acc: 0.9123\nepoch 2 val acc: 0.5\nBest val Acc: 0.912281\nepoch 3 new best val_acc 0.9125"
+    assert read(text) == [(1, {"val/acc": 0.9123}), (2, {"val/acc": 0.5}), (3, {"val/acc": 0.9125})]
 
 
 def test_the_monitored_name_and_patterns_are_read_whatever_they_look_like():

@@ -33,6 +33,21 @@ def test_values_reach_the_script_as_words_that_no_shell_has_read(script, ask):
     assert received() == [odd, "model=vit", *expected[2:], f"{again['dir']}/out", *rest]
 
 
+def test_digits_with_underscores_stay_a_name_and_a_hydra_section_is_no_placeholder(script, ask):
+    ask(
+        "sweep",
+        "day=2031_05,2031_06",
+        "lr=1_000",
+        "launcher.workers=1",
+        "--",
+        *script(ECHO),
+        "{day}",
+        "{lr}",
+        "o={lr:2}",
+    )
+    assert received() == ["2031_06", "1000", "o={lr:2}"]
+
+
 def test_a_config_file_runs_its_script_beside_itself(project, script, ask):
     script(ECHO, "lab/echo.py")
     (project / "lab/run.yaml").write_text(
@@ -61,6 +76,8 @@ def test_a_secret_reaches_the_script_and_no_file_of_the_run(script, ask, monkeyp
         ("engine=torch -- PY", "engine does nothing"),
         ("conf=digits_mlp -- PY", "does nothing for a command"),
         ("conf=trained.yaml -- PY", "trained.yaml, line 1: trainer.clip_norm does nothing for a command"),
+        ("lr=1 -- PY {lr} run-{lr:.0e}", r"has \{lr:.0e\}, but a placeholder takes no format"),
+        ("-- PY {seed:03d}", r"Write \{seed\}"),
         ("seed=1 -- PY", r"no \{seed\}"),
         ("lr=1,2 -- PY {lr}", "several values"),
         ("trainer.monitor=fitness -- PY", "trainer.mode must say"),

@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
+
+from mlrun.cli.app import app
 
 ONE_WORKER = ["run_id=s", "launcher.workers=1"]
 
@@ -31,6 +34,19 @@ def test_a_monitor_that_never_appears_stops_the_sweep(train_py, ask):
     assert (sweep["status"], sweep["counts"]) == ("failed", {"failed": 1, "queued": 2})
     assert "never reported val/acc" in sweep["trials"][0]["error"]
     assert "It reported train/loss, val/loss" in sweep["trials"][0]["error"]
+    assert "trainer.monitor=val/loss" in sweep["trials"][0]["error"]
+
+
+def test_failures_are_told_once_and_a_diverged_trial_has_a_note(project):
+    (project / "run.sh").write_text(
+        'echo "epoch 1 val_loss: $1.$2"; [ $1 = 2 ] && echo "epoch 2 val_loss: nan"\n'
+        "[ $1 = 3 ] && echo out of memory && exit 1; exit 0"
+    )
+    settings = ["x=1,2,3", "seed=0,1", "sweep.confirm=1"]
+    shown = CliRunner().invoke(app, ["sweep", *ONE_WORKER, *settings, "--", "sh", "run.sh", "{x}", "{seed}"]).output
+    assert (shown.count("t0004  failed"), shown.count("out of memory")) == (1, 1)
+    assert "t0004, t0005  The command exited" in shown
+    assert "val/loss ended as nan" in CliRunner().invoke(app, ["show", "s/t0002"]).output
 
 
 def test_a_pruner_stops_a_script_and_a_failure_stops_no_other(script, ask):

@@ -30,6 +30,8 @@ from mlrun.settings import (
 _NAME = r"[^\W\d][\w./@-]*"
 # `{{name}}` is the text {name}, and `${name}` is left to the script.
 PLACEHOLDER = re.compile(rf"\{{(?P<literal>\{{{_NAME}\}})\}}|(?<!\$)\{{(?P<name>{_NAME})\}}")
+# As in {lr:.3f}, {lr!r} and { lr }, which the script would get as they are.
+_FORMATTED = re.compile(rf"(?<![${{])\{{(?={_NAME}[:! ]| ) *(?P<name>{_NAME})(?::[\d.]*[defgs%]|![rs])? *\}}")
 ALWAYS_THERE = ("seed", "run_dir")
 TEMPLATE_KEYS = ("command.run", "command.resume", "command.outputs")
 # All else in a config is about a model that mlrun trains.
@@ -109,6 +111,10 @@ def check_command(values: dict[str, Any], origins: Origins) -> CommandSettings:
             raise SettingError(key, problem, origins)
     used = command.placeholders
     args = {name: _as_typed(name, value, origins) for name, value in _flat(command.args, used)}
+    for match in (match for text in _templates(vars(command)) for match in _FORMATTED.finditer(text)):
+        if match["name"] in (*args, *ALWAYS_THERE):
+            problem = f"has {match[0]}, but a placeholder takes no format or spaces. Write {{{match['name']}}}."
+            raise SettingError("command", problem, origins)
     for name in args:
         if name in ALWAYS_THERE:
             fix = "Set seed itself." if name == "seed" else "Set runs_dir or run_id."
@@ -151,10 +157,13 @@ def _split(text: str, key: str) -> list[str]:
     return [os.path.expanduser(word) if word.startswith("~/") else word for word in words]
 
 
-def _placeholders(section: dict[str, Any]) -> set[str]:
+def _templates(section: dict[str, Any]) -> list[str]:
     templates = [section.get(key.removeprefix("command.")) for key in TEMPLATE_KEYS]
-    texts = [text for _, text in leaves([list(each) if isinstance(each, tuple) else each for each in templates])]
-    return {match["name"] for text in texts for match in PLACEHOLDER.finditer(str(text)) if match["name"]}
+    return [str(text) for _, text in leaves([list(each) if isinstance(each, tuple) else each for each in templates])]
+
+
+def _placeholders(section: dict[str, Any]) -> set[str]:
+    return {match["name"] for text in _templates(section) for match in PLACEHOLDER.finditer(text) if match["name"]}
 
 
 def _flat(args: dict[Any, Any], used: set[str], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -78,6 +78,8 @@ def _read(text: str) -> tuple[Any, bool]:
     value = parsed.value()
     if value in (math.inf, -math.inf) and "inf" not in text.lower():  # a name such as 12e345
         return text, False
+    if re.fullmatch(r"\d+(_\d+)+", text) and not re.fullmatch(r"\d{1,3}(_\d{3})+", text):  # 2031_05, but not 10_000
+        return text, False
     return value, False
 
 

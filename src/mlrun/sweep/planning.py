@@ -134,6 +134,11 @@ def _all_axes(settings: SweepSettings, base: Composition, typed: list[Axis], fix
             raise SettingError(key, "must be the same for every trial. Put text that has a comma in 'quotes'.")
         if keys.count(key) > 1 or key in pinned:
             raise SettingError(key, "is set both in sweep.cases and outside it. Keep one.")
+    if not axes and base.tree.get("command"):
+        raise InputError(
+            "There is nothing to sweep. Give the values before --, and a placeholder where they belong, as in: "
+            "lr=1e-3,1e-2 -- python train.py --lr {lr}"
+        )
     if not axes:
         raise InputError("There is nothing to sweep. Give a key several values, as in optimizer.lr=1e-3,1e-2.")
     return list(axes.values())

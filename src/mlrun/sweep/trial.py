@@ -191,7 +191,10 @@ class TrialObserver(JobObserver):
         if any(monitor in state.run(number).metrics for number in range(state.plan.trials)):
             raise RunError(problem)
         state.set_halted(True)
-        fix = "one of those as trainer.monitor" if found else "command.patterns, or print lines such as val_loss=0.41"
+        fix = "command.patterns, or print lines such as val_loss=0.41"
+        if found:
+            likeliest = min(found, key=lambda name: ("val", "test", "train").index(name.partition("/")[0]))
+            fix = f"one of those, as in trainer.monitor={likeliest}"
         raise RunError(f"{problem} The sweep stops here. Start it again with {fix}.")
 
     def _prune(self, loop: Loop) -> None:

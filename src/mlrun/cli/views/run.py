@@ -11,6 +11,7 @@ import typer
 from mlrun.cli.terminal import messages, number, print_json, say, say_facts, say_left_running, short_path
 from mlrun.launchers.submissions import read_submission
 from mlrun.runs.run import Run, summary
+from mlrun.wording import plural
 
 
 def follow_job(run: Run, detach: bool) -> Run:
@@ -41,7 +42,7 @@ def _report(run: Run, as_json: bool) -> None:
         say_left_running(folder)
     elif run.status == "completed" and not run.error:
         say_facts(scores(run))
-        say(f"Completed after {run.step:,} steps. The results are in {folder}", "green")
+        say(f"Completed after {plural(run.step, 'step')}. The results are in {folder}", "green")
         if messages.is_terminal:
             say(f"For its curves: mlrun show {shlex.quote(folder)}", "dim")
     else:

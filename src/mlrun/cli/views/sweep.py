@@ -117,11 +117,17 @@ def _print_versus(state: SweepState, rows: list[Row], console: Console, limit: i
 
 def print_errors(state: SweepState, console: Console, limit: int) -> None:
     """Each cause once, with the trials that met it."""
-    causes: dict[str, list[str]] = {}
+    causes: dict[tuple[str, ...], dict[str, str]] = {}
     for each, trial in enumerate(state.trials):
         if trial.error:
-            causes.setdefault(trial.error, []).append(trial_name(each))
-    for cause, names in list(causes.items())[:limit]:
+            lines = trial.error.split("\n")
+            # Between these a command's error has what the script printed before, which differs in every trial.
+            telling = (lines[0], lines[-1]) if state.plan.layout.external else (trial.error,)
+            causes.setdefault(telling, {})[trial_name(each)] = trial.error
+    for errors in list(causes.values())[:limit]:
+        names, cause = list(errors), next(iter(errors.values()))
+        if len({*errors.values()}) > 1:
+            cause += f"\nThat is {names[0]}'s. Each of these ends in the same line."
         more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
         say_facts({", ".join(names[:3]) + more: cause}, console)
 

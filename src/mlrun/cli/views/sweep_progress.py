@@ -15,7 +15,9 @@ from mlrun.sweep.state import SweepState
 
 
 class SweepDisplay(SweepObserver):
-    _has_named_metrics = False  # those that a command turned out to report
+    def __init__(self) -> None:
+        self._has_named_metrics = False  # those that a command turned out to report
+        self._ended: set[int] = set()  # so that one which failed is not shown again with the confirming trials
 
     def announce(self, state: SweepState, launch: str) -> None:
         kept = state.plan.trials - len(state.unfinished())
@@ -24,7 +26,7 @@ class SweepDisplay(SweepObserver):
 
     @contextlib.contextmanager
     def watching(self, state: SweepState) -> Iterator[Callable[[], None]]:
-        awaited, known = state.unfinished(), state.plan.trials
+        awaited, known = [each for each in state.unfinished() if each not in self._ended], state.plan.trials
         live = Live(console=messages, transient=True, auto_refresh=False)
 
         def show() -> None:
@@ -33,6 +35,7 @@ class SweepDisplay(SweepObserver):
             known = state.plan.trials
             for each in [each for each in awaited if state.trials[each].status not in LIVE]:
                 awaited.remove(each)
+                self._ended.add(each)
                 trial = state.trials[each]
                 if not self._has_named_metrics and state.plan.layout.external and (found := state.run(each).metrics):
                     self._has_named_metrics = True

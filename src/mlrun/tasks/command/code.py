@@ -87,7 +87,8 @@ class Workplace:
             self._copies = {Path(original): copy for original, copy in copies.items() if os.path.isfile(copy)}
             log.warning(
                 "%s has changed or moved since it was launched, so the copy from then is run. "
-                "`mlrun resume --current-code` uses the files as they are now.",
+                "`mlrun resume --current-code` takes the files as they are now for one run or trial, and so does a "
+                "new sweep.",
                 ", ".join(changed[:5]),
             )
             self._mirror = folder / ".mirror"

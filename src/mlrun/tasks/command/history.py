@@ -11,11 +11,11 @@ from typing import Any
 from mlrun.files import read_regular, to_json, write_atomically
 from mlrun.runs.metric_log import NAME, Record, read_records
 from mlrun.tasks.command.names import monitor_among
+from mlrun.tasks.command.parsing import MOST_NAMES
 from mlrun.training.loop import Loop, LoopSettings, NullLogger, Progress
 
 # A metric that a script reports in several ways is taken from the first of these alone.
 SOURCES = ("log", "patterns", "csv", "tensorboard", "json", "text")
-_MOST_NAMES = 200
 _DENSE_RECORDS = 10_000  # of a split; after these every second is kept, then every third, and so on
 _POSITION = ("step", "epoch", "split", "time")
 
@@ -78,7 +78,7 @@ class ScriptLoop(Loop):
     def _takes(self, source: str, name: str, step: int, value: float) -> bool:
         if name not in self.sources:
             monitor = monitor_among(self.settings.trainer.monitor, [*self.sources, name])
-            if len(self.sources) >= _MOST_NAMES and name != monitor:
+            if len(self.sources) >= MOST_NAMES and name != monitor:
                 return False
             self.sources[name] = source
             if monitor != self.settings.monitor:

@@ -21,6 +21,7 @@ _BAR = re.compile(
     r"|^.{0,200}━.{0,80}•.*(?:\n {20}.*)*",
     re.MULTILINE,
 )
+_SCORE = re.compile(r"(?:=|: )-?\d+\.\d")
 
 
 class Output:
@@ -30,6 +31,13 @@ class Output:
         self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in (1, 2)}
         self._unfinished = {1: "", 2: ""}
         self._last: deque[str] = deque(maxlen=_LAST_LINES)
+        self.has_scored_bars = False  # whether a progress bar has shown values, as in `loss=0.3`
+
+    def mark_attempt(self, key: str) -> None:
+        """Parts what follows from the output of earlier attempts."""
+        if self._file.seek(0, 2):
+            self._file.write(f"[mlrun starts {key} here]\n".encode())
+            self._file.flush()
 
     def add(self, stream: int, chunk: bytes) -> str:
         """Returns the lines that the chunk completes, without progress bars. An empty chunk ends its stream."""
@@ -45,7 +53,9 @@ class Output:
             return ""
         lines = redact_secrets(_as_displayed(whole))
         self._keep(lines + "\n")
-        lines = _BAR.sub("", lines) if any(sign in lines for sign in ("%|", "it [", "•")) else lines
+        if any(sign in lines for sign in ("%|", "it [", "•")):
+            self.has_scored_bars = self.has_scored_bars or any(map(_SCORE.search, _BAR.findall(lines)))
+            lines = _BAR.sub("", lines)
         telling = (line.rstrip() for line in lines[-20 * _LAST_WIDTH :].split("\n") if line.strip(" \t^~"))
         self._last.extend(line[:_LAST_WIDTH] for line in telling)
         return lines

@@ -10,8 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mlrun.tasks.command.names import HIGHER_IS_BETTER, LOWER_IS_BETTER, SPLIT_WORDS, direction, filed_as, split_of
+from mlrun.tasks.command.phrases import respelt
 
 LONGEST_LINE = 20_000
+MOST_NAMES = 200
 _STEPS = ("step", "iter", "iteration", "global_step")
 _SPLIT_KEYS = ("split", "phase", "stage", "mode")
 _NUMBER = r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)\.?\d*|\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)"
@@ -24,7 +26,8 @@ _PAIR = re.compile(
 _SPLIT_WORD = re.compile(rf"(?<![\w/.])({'|'.join(SPLIT_WORDS)})(?![\w/=]|\.\w)", re.IGNORECASE)
 _LAST_WORD = re.compile(r"([^\W\d]\w*) $")
 _TELLING_WORDS = ("epoch", "step", "iter", *LOWER_IS_BETTER, *HIGHER_IS_BETTER, *SPLIT_WORDS)
-_TWO_WORDS = ("f1 score", "r2 score", "auc score", "squared error", "absolute error", "learning rate")
+_NEXT_ITEM = re.compile(r"\s*,?\s*[-+]?\.?\d")
+_BEST = re.compile(r"(?<![^\W_])best (?:\w+ )?$", re.IGNORECASE)
 
 
 class Report(NamedTuple):
@@ -36,11 +39,20 @@ class Report(NamedTuple):
     is_sure: bool = True  # False where its numbers may as well be settings that the script echoes
 
 
+class _Printed(NamedTuple):
+    value: float
+    rounding: float  # how far it may be from the number that was printed
+
+    def may_equal(self, other: "_Printed") -> bool:
+        return abs(self.value - other.value) <= max(self.rounding, other.rounding)
+
+
 class LineParser:
     def __init__(self, patterns: Sequence[str], monitor: str | None) -> None:
         self._patterns = list(map(re.compile, patterns))
         self._monitor = split_of(monitor)[1].lower() if monitor else None
         self._heading: str | None = None  # the split of a line such as "Test set:", which holds for the next
+        self._extremes: dict[str, tuple[_Printed, _Printed]] = {}  # the lowest and highest of each usual metric
 
     def reports(self, text: str) -> Iterator[tuple[str, Report]]:
         """Those of some whole lines, each with its source: patterns, json or text."""
@@ -55,7 +67,7 @@ class LineParser:
             elif (document := _json_object(line)) is not None:
                 report = report_of(document)
                 yield "json", report._replace(is_sure=self._is_sure(report))
-            elif found := self._from_text(line):
+            elif found := self._from_text(respelt(line)):
                 yield "text", found
 
     def _may_report(self, text: str) -> bool:
@@ -76,8 +88,8 @@ class LineParser:
                 position.setdefault(name.lower(), _number(pair["number"]))
                 continue
             word = last[1].lower() if (last := _LAST_WORD.search(before[-40:])) else ""
-            name = f"{word}_{name.lower()}" if f"{word} {name.lower()}" in _TWO_WORDS else name
-            if (value := self._value(name, pair, word in SPLIT_WORDS, bool(position))) is not None:
+            value = self._value(name, pair, word in SPLIT_WORDS, bool(position))
+            if value is not None and not self._recalls(filed_as(name, split), value, pair, before[-40:]):
                 found.append((name, "" if word in SPLIT_WORDS else word, split, value))
         if not found and not position:
             if line.rstrip().endswith(":") and (words := _SPLIT_WORD.findall(line)):
@@ -93,6 +105,8 @@ class LineParser:
     def _value(self, name: str, pair: re.Match[str], follows_split: bool, has_position: bool) -> float | None:
         """Almost any word may stand before a number, so without : or = a name must look like a metric's."""
         number, is_metric = _number(pair["number"]), self._is_metric(split_of(name)[1])
+        if "[" in pair[0] and _NEXT_ITEM.match(pair.string, pair.end()):  # the first of a list
+            return None
         if pair["out_of"]:
             return number / int(pair["out_of"]) if is_metric and 0 < float(pair["out_of"]) < 1e15 else None
         is_whole = pair["number"].replace(",", "").lstrip("+-").isdecimal()
@@ -103,6 +117,19 @@ class LineParser:
         else:
             is_value = is_metric or follows_split or bool(split_of(name)[0]) or name.lower() == "lr"
         return number if is_value and name.lower() != "time" else None
+
+    def _recalls(self, name: str, value: float, pair: re.Match[str], before: str) -> bool:
+        """Whether it is an earlier value again, as in "Best val acc: 0.9", which belongs to no later step."""
+        if not math.isfinite(value) or not self._is_metric(name.partition("/")[2]):
+            return False
+        digits, _, exponent = pair["number"].lower().partition("e")
+        rounding = 0.0 if pair["out_of"] else float(f"0.{'0' * len(digits.partition('.')[2])}5e{exponent or 0}")
+        printed, earlier = _Printed(value, rounding), self._extremes.get(name, ())
+        if _BEST.search(before) and any(map(printed.may_equal, earlier)):
+            return True
+        if earlier or len(self._extremes) < MOST_NAMES:
+            self._extremes[name] = min([printed, *earlier]), max([printed, *earlier])
+        return False
 
     def _is_metric(self, name: str) -> bool:
         return direction(name) is not None or name.lower() == self._monitor

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import glob
 import logging
+import math
 import os
 import shlex
 import shutil
@@ -106,6 +107,7 @@ class CommandSession:
             return None
         words = filled(command.words(key), command, self._seed, self._folder)
         self._writer.update(command=redact(shlex.join(words)))
+        self._output.mark_attempt(f"command.{key}")
         words, directory = list(map(self._workplace.word, words)), self._workplace.directory
         try:
             group = ProcessGroup(words, directory, self._environment(), command.grace_s, self._log)
@@ -224,3 +226,10 @@ class CommandSession:
             log.warning("%s was never finite, so the run has no best step.", monitor)
         else:
             log.info("Found these metrics: %s.", found)
+            if monitor and not math.isfinite(last := loop.progress.metrics[monitor]):
+                log.warning("%s ended as %s, so its best value is from before it diverged.", monitor, last)
+        if self._output.has_scored_bars and (monitor or "val/loss") not in loop.progress.metrics:
+            log.warning(
+                "The values in progress bars are not read, since they may be a step behind. Print them in a line of "
+                "their own, or give the script a CSV or TensorBoard logger that writes under {run_dir}."
+            )
