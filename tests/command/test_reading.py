@@ -64,6 +64,7 @@ def test_a_line_gives_its_step_and_metrics(line, step, values):
     [
         "eval_interval = 250",
         "weight_decay: 0.1",
+        "INFO [loss.py:42] ready",
         "Namespace(lr=0.1, loss_scale=2.0)",
         "number of parameters: 0.80M",
         "RuntimeError: error 2 in line 40",
@@ -73,6 +74,19 @@ def test_a_line_gives_its_step_and_metrics(line, step, values):
 )
 def test_settings_and_prose_are_no_metrics(line):
     assert read(line) == []
+
+
+@pytest.mark.parametrize("start", ["Val: [ 3/20]", "Valid Epoch: 1 [64/900 (7%)]", "[eval] batch 3/20,"])
+def test_the_score_of_one_validation_batch_is_passed_over(start):
+    assert read(f"epoch 1\n{start} Loss: 0.25\n * Loss 0.5\nloss: 0.75") == [
+        (1, {"val/loss": 0.5}),
+        (1, {"train/loss": 0.75}),
+    ]
+
+
+@pytest.mark.parametrize("start", ["Val Epoch: [12/20]", "Epoch [12/20] val", "epoch 12 val batch_size=8"])
+def test_the_score_of_an_epoch_is_not_taken_for_a_batch(start):
+    assert [(step, values["val/loss"]) for step, values in read(f"{start} loss: 0.25")] == [(12, 0.25)]
 
 
 def test_a_recalled_best_value_is_no_new_one_but_a_new_best_is():

@@ -60,6 +60,19 @@ def test_a_failure_has_its_status_and_last_lines(script, ask):
     assert (run["metrics"], ask("show", run["dir"])["exit_status"]) == ({"train/loss": 1.5}, 1)
 
 
+@pytest.mark.parametrize(
+    ("printed", "note"),
+    [
+        ("epoch 1 val_loss 3.\nepoch 2 val_loss 2.\nepoch 1 val_loss 1.", "more than once for a step"),
+        ("100%|##| 2/2 [00:01<00:00, 5.0it/s, val_loss=0.5]", "progress bars are not read"),
+        ("100%|##| 2/2 [00:01<00:00, 5.0it/s, loss=0.5]\nepoch 1 val_loss 3.\nepoch 2 val_loss 2.", None),
+    ],
+)
+def test_scores_that_may_mislead_or_are_passed_over_get_a_note(ask, printed, note):
+    notes = ask("train", "--", "echo", printed).get("notes", [])
+    assert note in notes[-1] if note else not notes
+
+
 def test_each_metric_comes_from_its_best_source(script, ask):
     words = script("""
 import csv, os, sys, mlrun

@@ -25,7 +25,7 @@ def test_a_sweep_is_ranked_extended_compared_and_reported(project, train_py, ask
         ({"command.args.lr": lr}, 2) for lr in (0.1, 0.2, 0.3)
     ]
     cli("report", "s", "--out", "report.html")
-    assert "command.args.lr" in Path("report.html").read_text()
+    assert "t0005" in Path("report.html").read_text()
     assert ask("train", "conf=runs/s/best.yaml")["best"]["metrics"]["val/loss"] == 0.25
 
 

@@ -1,6 +1,7 @@
 """The Loop of a script: its metric log, and the best step in that. All of it follows from the records."""
 
 import dataclasses
+import itertools
 import math
 import time
 from collections import Counter
@@ -64,6 +65,12 @@ class ScriptLoop(Loop):
             "monitor": monitor,
             "sources": {**self.sources},
         }
+
+    def repeats_a_step(self) -> bool:
+        """Whether the monitored score has ever been reported for a step that was not past the one before."""
+        monitor = self.settings.monitor or ""
+        steps = [record["step"] for record in self.records if monitor in _values(record)]
+        return any(later <= earlier for earlier, later in itertools.pairwise(steps))
 
     def close(self) -> bytes:
         """Leaves the log whole, and returns any lines that the script itself wrote to a file of that name."""

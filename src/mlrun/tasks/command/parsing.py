@@ -26,6 +26,12 @@ _PAIR = re.compile(
 _SPLIT_WORD = re.compile(rf"(?<![\w/.])({'|'.join(SPLIT_WORDS)})(?![\w/=]|\.\w)", re.IGNORECASE)
 _LAST_WORD = re.compile(r"([^\W\d]\w*) $")
 _TELLING_WORDS = ("epoch", "step", "iter", *LOWER_IS_BETTER, *HIGHER_IS_BETTER, *SPLIT_WORDS)
+# As in "Test: [10/196]" and "val epoch 2 batch 7". The luckiest batch must not become a run's best score.
+_ONE_BATCH = re.compile(
+    rf"""(?<![\w/.])({"|".join(word for word, split in SPLIT_WORDS.items() if split != "train")})\b[\s:,|\]-]*+
+    (?:epoch[\s:\[]*+\d[\d/]*+[\s:,|\]-]*+)?(?:\[\s*\d+\s*/\s*\d|batch[\s:=\[]*\d)""",
+    re.IGNORECASE | re.VERBOSE,
+)
 _NEXT_ITEM = re.compile(r"\s*,?\s*[-+]?\.?\d")
 _BEST = re.compile(r"(?<![^\W_])best (?:\w+ )?$", re.IGNORECASE)
 
@@ -52,6 +58,7 @@ class LineParser:
         self._patterns = list(map(re.compile, patterns))
         self._monitor = split_of(monitor)[1].lower() if monitor else None
         self._heading: str | None = None  # the split of a line such as "Test set:", which holds for the next
+        self._batches: str | None = None  # the split of the last line, if that was about one batch
         self._extremes: dict[str, tuple[_Printed, _Printed]] = {}  # the lowest and highest of each usual metric
 
     def reports(self, text: str) -> Iterator[tuple[str, Report]]:
@@ -77,7 +84,12 @@ class LineParser:
         return has_sign or (has_number and any(word in text for word in (*_TELLING_WORDS, self._monitor or "loss")))
 
     def _from_text(self, line: str) -> Report | None:
-        split, self._heading = self._heading, None
+        # A line such as " * Acc@1 70.1" sums up the batches before it.
+        split = self._batches if self._batches and line.lstrip().startswith("*") else self._heading
+        self._heading = self._batches = None
+        if batch := _ONE_BATCH.search(line):
+            self._batches = SPLIT_WORDS[batch[1].lower()]
+            return None
         position: dict[str, Any] = {}
         found, end = [], 0  # each value's name, the word before that, and its split
         for pair in _PAIR.finditer(line):
@@ -105,6 +117,8 @@ class LineParser:
     def _value(self, name: str, pair: re.Match[str], follows_split: bool, has_position: bool) -> float | None:
         """Almost any word may stand before a number, so without : or = a name must look like a metric's."""
         number, is_metric = _number(pair["number"]), self._is_metric(split_of(name)[1])
+        if name.endswith(".py"):  # a logger's loss.py:42
+            return None
         if "[" in pair[0] and _NEXT_ITEM.match(pair.string, pair.end()):  # the first of a list
             return None
         if pair["out_of"]:

@@ -228,6 +228,12 @@ class CommandSession:
             log.info("Found these metrics: %s.", found)
             if monitor and not math.isfinite(last := loop.progress.metrics[monitor]):
                 log.warning("%s ended as %s, so its best value is from before it diverged.", monitor, last)
+            if loop.repeats_a_step():
+                log.warning(
+                    "%s was reported more than once for a step, and the best of all counts. If those are batches or "
+                    "folds, print their mean under a name of its own, and make that trainer.monitor.",
+                    monitor,
+                )
         if self._output.has_scored_bars and (monitor or "val/loss") not in loop.progress.metrics:
             log.warning(
                 "The values in progress bars are not read, since they may be a step behind. Print them in a line of "
