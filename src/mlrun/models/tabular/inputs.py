@@ -12,11 +12,13 @@ from mlrun.data.dataset import Dataset
 from mlrun.data.keys import Key
 from mlrun.nn.random import randn
 
+# The weights of stored runs depend on these widths and scales.
 _ONE_HOT = 32  # categories; a column with more is embedded
 _NUMBER_WIDTH, _ALL_NUMBERS_WIDTH = 4, 256  # a wide table gets fewer for each column, to bound its cost
 _GATE_RATE = 4  # each feature has a scale that learns this many times faster than the weights, to select among them
-_USUAL_WIDTH = 40
+_USUAL_WIDTH = 40  # features
 _TEXT_SCALE, _TEXT_NOISE = 0.015, 3.0
+
 _FITTED_ROWS, _VALUES_AT_ONCE = 10_000, 2**22
 
 
@@ -113,8 +115,10 @@ class Block(nn.Module):
 
 
 class Text(Block):
-    """Rare terms would learn the training rows by heart in an epoch. So they count for little, and in training must
-    rise above noise, which only the terms that keep helping do."""
+    """Embeds a text's terms, with a small scale and with noise in training.
+
+    Without those, rare terms would learn the training rows by heart in an epoch.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         embedded = super().forward(x)
@@ -128,8 +132,8 @@ class Inputs(nn.Module):
         self.numbers = Numbers(_training_values(data, layout.numbers), bins) if layout.numbers else None
         self.categories = [Block(span) for span in layout.categories]
         self.texts = [Text(span) for span in layout.texts]
-        embedded = [*filter(None, [self.numbers]), *self.categories, *self.texts]
-        self.width = len(layout.plain) + sum(each.width for each in embedded)
+        blocks = len(self.categories) + len(self.texts)
+        self.width = (self.numbers.width if self.numbers else 0) + len(layout.plain) + blocks * Block.width
         self.gate = nn.Parameter(np.full(self.width, 1 / _GATE_RATE, FLOAT.get()))
         # Adam moves each weight alike, so without this a step would move a wide table's first layer further.
         self._gain = _GATE_RATE * min(1, math.sqrt(_USUAL_WIDTH / self.width))
