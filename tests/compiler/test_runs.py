@@ -13,10 +13,10 @@ from mlrun.compiler.rules import RULES
 from mlrun.config.schema import load_config
 from mlrun.engines.numpy import compiled
 from mlrun.errors import InputError
-from mlrun.experiment.signals import StopRequest
 from mlrun.launchers.job import decode_job
 from mlrun.launchers.slurm.launcher import Slurm
 from mlrun.runs.run import read_run
+from mlrun.runs.signals import StopRequest
 from mlrun.tasks.assemble import assemble
 from mlrun.training.step_loop import StepLoop
 from mlrun.verify import gradcheck, verify

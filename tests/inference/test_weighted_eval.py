@@ -5,7 +5,7 @@ import pytest
 from sklearn import metrics
 
 import mlrun
-from mlrun.reporting.outcomes import kept_outcomes
+from mlrun.runs.evaluation import kept_outcomes
 
 QUICK = ["model.hidden=[4]", "trainer.epochs=2", "optimizer.lr=0.05"]
 

@@ -9,7 +9,7 @@ import pytest
 
 import mlrun
 from mlrun.errors import InputError
-from mlrun.experiment.signals import StopRequest
+from mlrun.runs.signals import StopRequest
 from mlrun.sweep import driver
 from mlrun.sweep.planning import make_plan
 from mlrun.sweep.state import SweepState

@@ -1,5 +1,6 @@
 """`mlrun eval`."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -28,7 +29,6 @@ from mlrun.cli.terminal import (
     say_facts,
     stdout_to_stderr,
 )
-from mlrun.errors import InputError
 
 if TYPE_CHECKING:
     from mlrun.inference.ensemble import Ensemble
@@ -58,24 +58,13 @@ def eval(
 
     For example: `mlrun eval latest new.csv engine=torch`
     """
-    from mlrun.inference.evaluate import check_overrides, evaluate_file, evaluate_splits
-    from mlrun.inference.importance import THOROUGH
-    from mlrun.reporting.outcomes import keep_outcomes
+    from mlrun.inference.evaluate import evaluate
     from mlrun.runs.run import summary
 
     with reporting(as_json) as notes, stdout_to_stderr():
         file, settings = file_and_settings(arguments)
-        if file and split:
-            raise InputError("--split names a part of the run's own data, and a FILE is scored whole. Give one.")
-        check_overrides(settings)
-        reading = [each for each in settings if file and each.startswith("data")]
-        model = trained_model(run, runs_dir, checkpoint, ensemble, [each for each in settings if each not in reading])
-        if model.first.task_kind.computes_loss:
-            model = model.alone_unless_asked("A LightningModule scores itself")
-        asked = threshold, THOROUGH if importance else None
-        found = evaluate_file(model, file, reading, *asked) if file else evaluate_splits(model, split or (), *asked)
-        if not file and checkpoint == "best" and model.is_single:
-            keep_outcomes(model.first.run, model.first.checkpoint.step, found.outcomes)
+        load = partial(trained_model, run, runs_dir, checkpoint, ensemble)
+        model, found = evaluate(load, file, split or (), settings, threshold, importance)
     say_facts(_facts(model, found, threshold))
     if as_json:
         baseline = {"answer": found.answer, "metrics": found.baseline} if found.baseline else None

@@ -12,6 +12,7 @@ from mlrun.cli.terminal import reporting, stdout_to_stderr
 from mlrun.cli.views.run import finish_run, follow_job
 from mlrun.errors import InputError
 from mlrun.launchers.queue import find_run_or_sweep
+from mlrun.runs.record import is_trial
 from mlrun.runs.run import Run
 
 
@@ -43,7 +44,7 @@ def resume(
             finish_sweep(resume_sweep(found.dir, overrides, SweepDisplay(), detach), as_json)
             return
         resume_one: Callable[..., Run] = single.resume
-        if (found.dir.parent / "plan.json").is_file():
+        if is_trial(found.dir):
             from mlrun.sweep.driver import resume_trial
 
             resume_one = resume_trial

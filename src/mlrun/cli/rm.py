@@ -10,10 +10,7 @@ from mlrun.cli.arguments import Json, RunsDir, flag
 from mlrun.cli.completion import run_names
 from mlrun.cli.terminal import print_json, reporting, say, short_path
 from mlrun.errors import InputError
-from mlrun.launchers.submissions import job_home, submission_path
-from mlrun.outputs.overwriting import require_unused
-from mlrun.reporting.removal import remove, size_of
-from mlrun.sweep.removable import removable
+from mlrun.sweep.removal import removable, remove, size_of
 
 
 def rm(
@@ -24,8 +21,7 @@ def rm(
 ) -> None:
     """Delete runs or sweeps, after asking. A live one is refused."""
     with reporting(as_json):
-        folders = dict(removable(reference, runs_dir) for reference in runs)
-        require_unused(list(folders), runs_dir)
+        folders = removable(runs, runs_dir)
         for folder, state in folders.items():
             say(f"{short_path(folder)}  {state}, {size_of(folder) / 1e6:,.1f} MB")
         if not yes and not _agrees(len(folders)):
@@ -33,12 +29,7 @@ def rm(
             if as_json:
                 print_json({"removed": []})
             raise typer.Exit(1)
-        for folder in folders:
-            removable(str(folder), folder.parent)  # it may have been resumed while the question waited
-        for folder in folders:
-            remove(folder)
-            remove(job_home(folder))
-            submission_path(folder).unlink(missing_ok=True)
+        remove(folders)
     say(f"Removed {len(folders):,}.", "green")
     if as_json:
         print_json({"removed": list(map(str, folders))})

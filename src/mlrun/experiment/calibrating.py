@@ -10,7 +10,7 @@ from mlrun.data.dataset import Dataset
 from mlrun.nn.metrics import per_target
 from mlrun.tasks.task import Task
 from mlrun.training.calibration import Calibration, as_logits, covered, fit_logits, fit_quantiles, undoing_weights
-from mlrun.training.engine import Session
+from mlrun.training.engine import TaskSession
 from mlrun.training.loop import Loop
 from mlrun.training.losses import BinaryCrossEntropy, CrossEntropy, levels_of
 from mlrun.training.sampled import Rows, Sample, watching
@@ -39,7 +39,7 @@ def needs_calibration(task: Task) -> bool:
     return len(levels_of(task.config.loss)) > 1 or (len(data.classes) <= _MOST_CLASSES and bool(prior_for(task)))
 
 
-def calibrate(task: Task, session: Session, loop: Loop, load: Callable[[str], None]) -> dict[str, Calibration]:
+def calibrate(task: Task, session: TaskSession, loop: Loop, load: Callable[[str], None]) -> dict[str, Calibration]:
     """For run.json, by step. `load` gives the session the best or the last weights. It may raise ScoringInterrupted."""
     if not needs_calibration(task):
         return {}
@@ -58,7 +58,7 @@ def calibrate(task: Task, session: Session, loop: Loop, load: Callable[[str], No
     return found
 
 
-def _validation_rows(task: Task, session: Session, loop: Loop) -> Rows | None:
+def _validation_rows(task: Task, session: TaskSession, loop: Loop) -> Rows | None:
     """A sample of them. For classes, there is a row of logits for each target that counts."""
     data = task.data
     assert isinstance(data, Dataset)
@@ -86,7 +86,7 @@ def coverage(task: Task, calibration: Calibration, rows: Rows) -> dict[str, floa
 
 def evaluate_calibrated(
     task: Task,
-    session: Session,
+    session: TaskSession,
     split: str,
     calibration: Calibration,
     loop: Loop | None = None,

@@ -30,7 +30,7 @@ def before_decay(task: Task, record: RunRecord, checkpoints: Checkpoints, newest
             checkpoints.set_aside(newest.step)
         forget_tracked_run(checkpoints.folder.parent)
         return found
-    if shared < newest.step or task.schedule_follows_length:
+    if shared < newest.step or (task.optimization and task.optimization.schedule.follows_length):
         log.warning("The schedule now spans the new length, so the rate jumps at step %d.", newest.step + 1)
     return newest
 

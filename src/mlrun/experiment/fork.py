@@ -16,10 +16,9 @@ from mlrun.files import is_file, partial_path, read_regular, write_json
 from mlrun.runs import metric_log
 from mlrun.runs.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
 from mlrun.runs.checkpoints import Checkpoints
-from mlrun.runs.record import RunRecord, has_record, read_record
+from mlrun.runs.record import RunRecord, has_record, is_trial, read_record
 from mlrun.runs.run import Run, read_run
 from mlrun.runs.writer import is_vacant, new_id, write_files
-from mlrun.tasks.kinds import recorded_kind
 
 GoOn = Callable[[Run, Sequence[str]], Run]  # resumes a run with overrides
 
@@ -30,7 +29,7 @@ _NOT_INHERITED = ("owner", "pid", "signal", "error", "stack", "calibration")
 
 def fork_run(source: Run, step: int | None, overrides: Sequence[str], go_on: GoOn) -> Run:
     """Without a `step`, from the newest checkpoint. The source is only read, and may be live."""
-    if recorded_kind(source.record.tier, source.record.data).is_external:
+    if not source.record.checkpointed:
         raise InputError(f"{source.id} ran a command, so mlrun has no checkpoint of it to fork. Start another run.")
     config = saved_config(source.dir, overrides)
     keys = [each.lstrip("+").partition("=")[0] for each in overrides]
@@ -56,7 +55,7 @@ def fork_run(source: Run, step: int | None, overrides: Sequence[str], go_on: GoO
 
 def _runs_dir_of(run: Run) -> Path:
     """For a trial, the folder that holds its sweep."""
-    return run.dir.parent.parent if is_file(run.dir.parent / "plan.json") else run.dir.parent
+    return run.dir.parent.parent if is_trial(run.dir) else run.dir.parent
 
 
 def _create(source: Run, step: int | None, folder: Path) -> None:

@@ -15,16 +15,16 @@ from mlrun.config.user_code import ROOTS
 from mlrun.engines.torch.cluster import ClusterEnvironment, detect_cluster
 from mlrun.engines.torch.engine import require_torch
 from mlrun.errors import MlrunError, RunError, explain
-from mlrun.experiment.signals import StopRequest
 from mlrun.experiment.worker_rank import Job, fit_as_rank, run_launched_worker, training_together
 from mlrun.graph import State
 from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
 from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.lazy import in_memory
 from mlrun.runs.run import Run, amended
+from mlrun.runs.signals import StopRequest
 from mlrun.settings import SettingError
 from mlrun.tasks.task import Task
-from mlrun.training.engine import Session
+from mlrun.training.engine import TaskSession
 from mlrun.training.loop import Loop, state_of
 from mlrun.wording import plural
 
@@ -76,7 +76,7 @@ def fit_on_all_ranks(
     task: Task,
     folder: Path,
     start: tuple[State, Checkpoint | None],
-    session: Session,
+    session: TaskSession,
     loop: Loop,
     stop: StopRequest,
 ) -> None:

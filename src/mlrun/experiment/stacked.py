@@ -8,14 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 from mlrun.errors import RunError, explain
-from mlrun.experiment.execute import Observer, conclude, finishing, listeners, starting_state
+from mlrun.experiment.execute import Observer, finishing, listeners
 from mlrun.experiment.recorder import Recorder
-from mlrun.experiment.signals import StopRequest
-from mlrun.runs.checkpoint import Checkpoint
+from mlrun.experiment.task_runner import TaskRunner, conclude, starting_state
 from mlrun.runs.lazy import in_memory
 from mlrun.runs.run import Run
+from mlrun.runs.signals import StopRequest
 from mlrun.runs.writer import RunWriter
-from mlrun.tasks.task import Task
 from mlrun.training.driver import Hooks, advance
 from mlrun.training.loop import Divergence
 from mlrun.training.stack import Stack, isolating, slot_of, stack_states
@@ -37,14 +36,8 @@ class StackError(RunError):
 class StackedTrial:
     """A trial in a stack. `ended` is given its run, and returns it with the status that the sweep gives it."""
 
-    def __init__(
-        self,
-        task: Task,
-        writer: RunWriter,
-        checkpoint: Checkpoint | None,
-        observer: Observer,
-        ended: Callable[[Run], Run],
-    ) -> None:
+    def __init__(self, runner: TaskRunner, writer: RunWriter, observer: Observer, ended: Callable[[Run], Run]) -> None:
+        task, checkpoint = runner.task, runner.checkpoint
         self.program = task.stack_program()
         self.task, self._writer, self._ended = task, writer, ended
         self.state, self._is_new = in_memory(starting_state(task, checkpoint)), checkpoint is None
@@ -53,7 +46,7 @@ class StackedTrial:
             exits.callback(self._recorder.close)
             self.loop = cast(StepLoop, task.start_loop(self._recorder, checkpoint))
             writer.on_stop = self.loop.request_stop
-            self._recorder.listeners += exits.enter_context(listeners(task, writer, self.loop, observer))
+            self._recorder.listeners += exits.enter_context(listeners(runner, writer, observer, self.loop))
             self._exits = exits.pop_all()
 
     def save_start(self) -> None:

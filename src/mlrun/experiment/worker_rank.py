@@ -15,12 +15,12 @@ from mlrun.config.schema import Config
 from mlrun.config.user_code import importing_from
 from mlrun.data.workers import die_with
 from mlrun.errors import InputError, MlrunError, RunError, explain
-from mlrun.experiment.signals import StopRequest, catching_signals
 from mlrun.runs.run import Run
 from mlrun.runs.shards import ShardWriter
+from mlrun.runs.signals import StopRequest, catching_signals
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.task import Task
-from mlrun.training.engine import Session
+from mlrun.training.engine import TaskSession
 from mlrun.training.loop import Loop, NullLogger
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def training_together(task: Task, store: "RankStore", stop: StopRequest) -> Iter
         stop.number = next(filter(None, ranks.gather(stop.number)), None)
 
 
-def fit_as_rank(task: Task, folder: Path, session: Session, loop: Loop, ranks: "Ranks") -> None:
+def fit_as_rank(task: Task, folder: Path, session: TaskSession, loop: Loop, ranks: "Ranks") -> None:
     if getattr(task.engine, "shard", False):
         loop.write_shards = ShardWriter(folder, ranks.rank, ranks.gather, own_host=ranks.rank != ranks.local_rank)
     session.fit(loop)
@@ -106,9 +106,7 @@ def _train(job: Job, store: "RankStore", stop: StopRequest) -> None:
             ranks.gather(ranks.broadcast(None).exists())  # whether it sees the checkpoint
             state, checkpoint = ranks.broadcast(None)
             loop = task.start_loop(NullLogger(), checkpoint)
-            stop.on_signal = loop.interrupt
-            if stop.number:
-                loop.interrupt()
+            stop.calls(loop.interrupt)
             with task.open(state) as session:
                 fit_as_rank(task, job.folder, session, loop, ranks)
 

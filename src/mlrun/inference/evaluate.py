@@ -15,16 +15,17 @@ from mlrun.experiment.baseline import describe_answer, score_answer, score_answe
 from mlrun.experiment.calibrating import coverage, evaluate_calibrated
 from mlrun.inference.ensemble import Ensemble
 from mlrun.inference.heads import warn_if_uncalibrated
-from mlrun.inference.importance import Effort, input_columns, permutation_importance
+from mlrun.inference.importance import THOROUGH, Effort, input_columns, permutation_importance
 from mlrun.inference.outcomes import Outcomes
 from mlrun.inference.overlap import warn_if_trained_on
 from mlrun.inference.pooling import Group, pooled, score_decisions, score_rows
 from mlrun.inference.splits import Scorable, baseline_answer, new_file, own_splits
 from mlrun.nn.metrics import OF_DECISIONS
+from mlrun.runs.evaluation import keep_outcomes
 from mlrun.tasks.predictor import require_fit
 from mlrun.tasks.saved_run import SavedRun
 from mlrun.tasks.task import Task
-from mlrun.training.engine import Session
+from mlrun.training.engine import TaskSession
 from mlrun.training.loop import state_of
 from mlrun.training.sampled import Rows
 
@@ -41,10 +42,30 @@ class Evaluation:
     pooled: list[str] = field(default_factory=list)  # the splits in which members have different rows
 
 
-def check_overrides(overrides: Sequence[str]) -> None:
-    for key in (each.partition("=")[0].lstrip("+~") for each in overrides):
+def evaluate(
+    load: Callable[[Sequence[str]], Ensemble],
+    file: Path | None,
+    splits: Sequence[str],
+    settings: Sequence[str],
+    threshold: float | None,
+    importance: bool,
+) -> tuple[Ensemble, Evaluation]:
+    """What was scored, and how it did. `load` reads the model under overrides."""
+    if file and splits:
+        raise InputError("--split names a part of the run's own data, and a FILE is scored whole. Give one.")
+    for key in (each.partition("=")[0].lstrip("+~") for each in settings):
         if key.partition(".")[0] not in ("engine", "data", "metrics") and key != "trainer.max_val_batches":
             raise InputError(f"{key} does not act on eval, which takes engine, data, metrics, trainer.max_val_batches.")
+    reading = [each for each in settings if file and each.startswith("data")]
+    model, effort = load([each for each in settings if each not in reading]), THOROUGH if importance else None
+    if model.first.task_kind.computes_loss:
+        model = model.alone_unless_asked("A LightningModule scores itself")
+    if file:
+        return model, _evaluate_file(model, file, reading, threshold, effort)
+    found = evaluate_splits(model, splits, threshold, effort)
+    if model.is_single and model.first.which == "best":
+        keep_outcomes(model.first.run, model.first.checkpoint.step, found.outcomes)
+    return model, found
 
 
 def evaluate_splits(
@@ -58,12 +79,8 @@ def evaluate_splits(
         return _evaluate(model, members, () if has_own_data else ("test",), threshold, importance)
 
 
-def evaluate_file(
-    model: Ensemble,
-    path: Path,
-    settings: Sequence[str] = (),
-    threshold: float | None = None,
-    importance: Effort | None = None,
+def _evaluate_file(
+    model: Ensemble, path: Path, settings: Sequence[str], threshold: float | None, importance: Effort | None
 ) -> Evaluation:
     """Its scores are named as those of a test split."""
     _check(model, threshold, importance)
@@ -160,7 +177,7 @@ def _score_members(
 
 
 @contextlib.contextmanager
-def _opened(saved: SavedRun, task: Task) -> Iterator[Session]:
+def _opened(saved: SavedRun, task: Task) -> Iterator[TaskSession]:
     state = state_of(saved.checkpoint)
     require_fit({name: each for name, each in task.state.items() if name.startswith("model/")}, state, saved)
     with task.open(state) as session:

@@ -2,8 +2,8 @@
 
 import sys
 
-from mlrun.experiment.signals import catching_signals
 from mlrun.launchers.job import decode_job
+from mlrun.runs.signals import catching_signals
 
 if __name__ == "__main__":
     with catching_signals() as stop:

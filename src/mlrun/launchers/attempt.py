@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from mlrun.errors import MlrunError, explain, trace
-from mlrun.experiment.execute import Listener, Observer
-from mlrun.experiment.signals import StopRequest
+from mlrun.experiment.execute import Observer
 from mlrun.launchers.submissions import is_cancelled
 from mlrun.runs import notes
 from mlrun.runs.metric_log import Record
 from mlrun.runs.record import HEARTBEAT_SECONDS, LOST_AFTER_SECONDS
 from mlrun.runs.run import Run, read_or_unstarted, set_status, unstarted
+from mlrun.runs.signals import StopRequest
+from mlrun.tasks.runner import Listener
 from mlrun.training.loop import Loop
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 from mlrun.config.launching import LauncherSettings
 from mlrun.errors import InputError
-from mlrun.launchers.job import Job, Resources
+from mlrun.launchers.job import Job
 from mlrun.launchers.submissions import Submission
 from mlrun.settings import SettingError
+from mlrun.tasks.resources import Resources
 
 
 class JobStatus(NamedTuple):

@@ -13,29 +13,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from mlrun.errors import MlrunError
-from mlrun.experiment.signals import StopRequest
 from mlrun.launchers.submissions import is_cancelled
 from mlrun.runs.run import Run, read_or_unstarted
-from mlrun.settings import Count, Index
+from mlrun.runs.signals import StopRequest
+from mlrun.tasks.resources import Resources
 
 if TYPE_CHECKING:
     from mlrun.config.schema import Config
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What one run needs of a machine."""
-
-    devices: Count = 1  # on each node
-    nodes: Count = 1
-    threads: Index = 0  # for each device; 0 if the user has not said
-    gpu: bool = False  # whether its engine can use one
-    simulated: bool = False
-    external: bool = False  # whether it trains in a process of its own, which mlrun only watches
-    gpus_each: Count = 1  # for each device: such a process starts its own ranks
-    exclusive: bool = False  # whether two at once would write the same files
 
 
 @dataclass(frozen=True, kw_only=True)

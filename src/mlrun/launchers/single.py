@@ -9,19 +9,15 @@ from pathlib import Path
 from typing import cast
 
 from mlrun.config.overrides import parse_overrides
-from mlrun.config.schema import Config, Target, load_config
+from mlrun.config.schema import Config, load_config
 from mlrun.errors import InputError
-from mlrun.experiment.changes import allowed_changes
 from mlrun.experiment.execute import Observer
 from mlrun.experiment.resume import resume_run, saved_config
-from mlrun.experiment.signals import StopRequest
 from mlrun.experiment.start import start_run
 from mlrun.launchers.attempt import JobObserver, attempt
 from mlrun.launchers.base import Launcher
-from mlrun.launchers.job import Job, Resources
-from mlrun.launchers.preflight import Preflight
+from mlrun.launchers.job import Job
 from mlrun.launchers.queue import Queue
-from mlrun.launchers.resources import record_names, resources_of, with_threads
 from mlrun.launchers.snapshot import snapshot
 from mlrun.launchers.submissions import job_home, read_submission, submission_path
 from mlrun.launchers.submitting import submit
@@ -29,9 +25,11 @@ from mlrun.redaction import redact
 from mlrun.runs import notes
 from mlrun.runs.record import LIVE, has_record, pending_path
 from mlrun.runs.run import Run, read_or_unstarted, read_run, set_status
+from mlrun.runs.signals import StopRequest
 from mlrun.runs.writer import new_id, require_vacant, write_files
-from mlrun.tasks.detection import kind_of
-from mlrun.tasks.kinds import PORTABLE
+from mlrun.tasks.changes import allowed_changes
+from mlrun.tasks.needs import record_names, resources_of, with_threads
+from mlrun.tasks.preflight import Preflight
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +120,7 @@ def _submit_new(config: Config, roots: Sequence[Path]) -> Run:
         require_vacant(folder, "run")
         with Preflight(roots) as checks:
             checks.check(config)
-            launcher.check(resources_of(config, kind_of(config)), folder)
+            launcher.check(resources_of(config), folder)
             code = checks.code()
             if launcher.code_globs is not None:
                 files = snapshot(code, launcher.code_globs, folder.parent)
@@ -156,7 +154,7 @@ def _submit(
     job = job_class(
         folder=folder,
         log=home / "logs" / f"{new_id('j')}.log",
-        resources=_resources(config),
+        resources=resources_of(config, may_import=False),
         directory=str(Path.cwd()),
         config=None if roots is None else str(home / "config.yaml"),
         roots=list(map(str, roots or ())),
@@ -168,13 +166,8 @@ def _submit(
     return read_run(folder)
 
 
-def _resources(config: Config) -> Resources:
-    """Without importing the user's code."""
-    return resources_of(config, None if isinstance(config.model, Target) else PORTABLE)
-
-
 def _require_submittable(config: Config, folder: Path) -> None:
-    cast(Launcher, config.launcher).check(_resources(config), folder)
+    cast(Launcher, config.launcher).check(resources_of(config, may_import=False), folder)
     if has_record(folder):
         run = Queue().observed(read_run(folder))
         if run.record.is_sweep:

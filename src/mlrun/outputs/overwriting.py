@@ -12,7 +12,7 @@ from typing import Any
 
 from mlrun.errors import InputError
 from mlrun.files import read_regular
-from mlrun.runs.record import PENDING, read_record
+from mlrun.runs.record import PENDING, is_trial, read_record
 from mlrun.runs.run import Run, list_runs
 
 # What mlrun keeps in the folder of a run or a sweep. Other names there are free for the user's results.
@@ -84,8 +84,7 @@ def owning_run(path: Path) -> Path | None:
 def _runs_around(runs: list[Run], places: list[Path]) -> Iterator[Run]:
     yield from runs
     for run in runs:
-        in_sweep = os.path.isfile(run.dir.parent / "plan.json")
-        places.append(run.dir.parent.parent if in_sweep else run.dir.parent)
+        places.append(run.dir.parent.parent if is_trial(run.dir) else run.dir.parent)
     for place in dict.fromkeys(map(os.path.realpath, places)):
         with contextlib.suppress(InputError):
             yield from list_runs(Path(place))[0]

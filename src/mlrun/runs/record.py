@@ -82,7 +82,8 @@ class RunRecord:
     data: str = ""
     tier: str = ""
     tags: list[str] = field(default_factory=list)
-    total_steps: int | None = None
+    total_steps: int | None = None  # 0 where the length is not known
+    checkpointed: bool = True  # false where the process that trains keeps its own weights
     steps_per_epoch: int | None = None
     branch_step: int | None = None  # the last step before the schedule's decay, from which a longer run goes on
     forked_from: _Origin | None = None
@@ -169,6 +170,10 @@ def code_record(roots: Sequence[Path], files: Mapping[str, Path]) -> Code:
 
 def engine_label(name: str, simulated: bool) -> str:
     return f"{name} (simulated)" if simulated else name
+
+
+def is_trial(folder: Path) -> bool:
+    return is_file(folder.parent / "plan.json")
 
 
 def pending_path(folder: Path) -> Path:

@@ -79,7 +79,7 @@ class RunWriter:
         staging = parent / f".{secrets.token_hex(8)}{PARTIAL}"
         record = RunRecord.new(**facts)
         try:
-            saves = not record.is_sweep and record.total_steps != 0  # a command's checkpoints are its own
+            saves = not record.is_sweep and record.checkpointed
             (staging / "checkpoints" if saves else staging).mkdir(parents=True)
             writer = cls(staging, Lock(staging), record)
             write_files(staging, files)

@@ -15,7 +15,6 @@ from mlrun.config.launching import MAX_TRIALS, SweepSettings
 from mlrun.config.overrides import Override, parse_override
 from mlrun.config.search import SearchPath, find_config
 from mlrun.errors import InputError
-from mlrun.launchers.preflight import Preflight, quietly
 from mlrun.runs.record import read_record
 from mlrun.settings import SettingError, build
 from mlrun.sweep.axis import CASES, Axis
@@ -25,6 +24,7 @@ from mlrun.sweep.plan import Plan, Slot, grid_points, size_of
 from mlrun.sweep.planning import read_arguments, require_size, with_checked_trials
 from mlrun.sweep.relocation import names_data, with_data_at
 from mlrun.sweep.spaces import read_space
+from mlrun.tasks.preflight import Preflight, quietly
 
 log = logging.getLogger(__name__)
 

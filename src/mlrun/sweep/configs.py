@@ -10,9 +10,9 @@ from mlrun.config.overrides import Override
 from mlrun.config.schema import Config, check_config
 from mlrun.launchers import Launcher
 from mlrun.launchers.local import Local
-from mlrun.launchers.resources import with_threads
 from mlrun.settings import absolute_path, build, origin_of
 from mlrun.sweep.plan import Plan, Point, trial_name
+from mlrun.tasks.needs import with_threads
 
 
 def overrides_at(plan: Plan, point: Point, number: int) -> tuple[list[Override], list[Override]]:

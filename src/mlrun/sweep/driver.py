@@ -11,12 +11,9 @@ from typing import Any, NamedTuple
 from mlrun.config.schema import Config
 from mlrun.errors import InputError, RunError
 from mlrun.experiment.execute import Observer
-from mlrun.experiment.signals import StopRequest, catching_signals
 from mlrun.launchers import single
 from mlrun.launchers.backlog import Backlog
-from mlrun.launchers.preflight import quietly
 from mlrun.launchers.queue import Queue
-from mlrun.launchers.resources import engine_keys, record_names
 from mlrun.launchers.snapshot import snapshot
 from mlrun.launchers.submissions import submission_path
 from mlrun.redaction import redact
@@ -24,6 +21,7 @@ from mlrun.runs import notes
 from mlrun.runs.provenance import git_state, versions
 from mlrun.runs.record import has_record
 from mlrun.runs.run import Run, read_run
+from mlrun.runs.signals import StopRequest, catching_signals
 from mlrun.runs.writer import RunWriter, new_id, require_vacant, write_files
 from mlrun.settings import SettingError
 from mlrun.sweep.amending import amended, with_points
@@ -42,6 +40,8 @@ from mlrun.sweep.same_data import SameData
 from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
 from mlrun.tasks.assemble import assemble
+from mlrun.tasks.needs import engine_keys, record_names
+from mlrun.tasks.preflight import quietly
 from mlrun.training.machine import count_cores
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Ending(NamedTuple):
 
 def check_first_trial(plan: Plan, first: Config) -> None:
     """Assembles the first trial, where that runs none of the user's code and takes no device."""
-    if plan.has_queue or plan.layout.external:
+    if plan.has_queue or not plan.layout.in_process:
         return
     if not first.uses_user_code and engine_keys(first)["name"] in ("auto", "numpy"):
         with quietly():

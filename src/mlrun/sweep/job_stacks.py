@@ -8,10 +8,8 @@ from pathlib import Path
 
 from mlrun.engines.numpy.payoff import step_seconds
 from mlrun.errors import MlrunError
-from mlrun.experiment.signals import StopRequest
-from mlrun.launchers.preflight import quietly
-from mlrun.launchers.resources import engine_keys
 from mlrun.runs.run import Run
+from mlrun.runs.signals import StopRequest
 from mlrun.sweep.local.scheduling import Scheduler
 from mlrun.sweep.local.stacker import Stacker
 from mlrun.sweep.relocation import data_paths
@@ -19,6 +17,8 @@ from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
 from mlrun.sweep.unstacked import keep_reason
 from mlrun.tasks.assemble import assemble
+from mlrun.tasks.needs import engine_keys
+from mlrun.tasks.preflight import quietly
 from mlrun.training.stackable import MIN_TRIALS
 
 # Scheduling and starting a job takes about this long, so shorter trials share one, and longer ones run side by side.

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 
 from mlrun.config.schema import Config
 from mlrun.errors import InputError
-from mlrun.experiment.signals import StopRequest
 from mlrun.launchers.backlog import Backlog
 from mlrun.launchers.base import QueueFull
 from mlrun.launchers.job import Job
@@ -21,6 +20,7 @@ from mlrun.launchers.submitting import submit
 from mlrun.launchers.waiting import record_loss, wait_for
 from mlrun.runs.record import LIVE, has_record
 from mlrun.runs.run import Run, set_status
+from mlrun.runs.signals import StopRequest
 from mlrun.runs.writer import RunWriter
 from mlrun.sweep.configs import config_at, launcher_of
 from mlrun.sweep.confirmation import add_confirmations

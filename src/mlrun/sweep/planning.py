@@ -19,8 +19,6 @@ from mlrun.config.user_code import roots_for
 from mlrun.data.holdout import DataSettings
 from mlrun.errors import InputError
 from mlrun.launchers import Resources
-from mlrun.launchers.preflight import Preflight
-from mlrun.launchers.resources import resources_of
 from mlrun.runs.record import Code
 from mlrun.settings import Origin, SettingError, build, check, origin_of, validated
 from mlrun.sweep.axis import CASES, Axis
@@ -29,7 +27,9 @@ from mlrun.sweep.confirmation import with_fresh_seeds
 from mlrun.sweep.plan import FORMAT, Plan, Point, Tuning, as_arguments, size_of, trial_name
 from mlrun.sweep.ranking import no_validation, shared_monitor
 from mlrun.sweep.spaces import flatten, read_space
-from mlrun.tasks.detection import has_rows, kind_of
+from mlrun.tasks.detection import can_overfit
+from mlrun.tasks.needs import resources_of
+from mlrun.tasks.preflight import Preflight
 
 log = logging.getLogger(__name__)
 
@@ -192,7 +192,7 @@ def with_checked_trials(plan: Plan, conf: str | None, fixed: list[Override], che
             name = "A trial" if plan.sampler == "tpe" else f"Trial {trial_name(number)}"
             raise InputError(f"{name} ({as_arguments(plan.settings(point, number))}): {error}") from error
         first = first or config
-        needs.add(resources_of(config, kind_of(config)))
+        needs.add(resources_of(config))
         if number == plan.first_repeat(number):
             unlike.setdefault(_scoring(config), config)
     assert first
@@ -201,8 +201,7 @@ def with_checked_trials(plan: Plan, conf: str | None, fixed: list[Override], che
     if first.launcher.has_queue and len({(each.devices, each.nodes) for each in needs}) > 1:
         raise InputError("Queued trials all need the same engine.devices and num_nodes. Start a sweep for each.")
     layout = Resources(*map(max, zip(*map(dataclasses.astuple, needs), strict=True)))
-    # A program has no rows to memorise: its loss is the cost of fresh rollouts.
-    needs_validation = size_of(plan.axes) > 1 and (has_rows(first) or layout.external)
+    needs_validation = size_of(plan.axes) > 1 and can_overfit(first)
     unvalidated = any(isinstance(each.data, DataSettings) and each.data.val_fraction == 0 for each in unlike.values())
     if needs_validation and unvalidated and not first.trainer.monitor:
         raise no_validation()
@@ -210,7 +209,7 @@ def with_checked_trials(plan: Plan, conf: str | None, fixed: list[Override], che
         first = first.with_trainer(monitor=monitor)
     if plan.search["pruner"] and (first.trainer.monitor or "").startswith("train/"):
         raise SettingError("sweep.pruner", "compares validation values, but trainer.monitor is a training one.")
-    plan = dataclasses.replace(plan, stack=plan.stack and not layout.external)
+    plan = dataclasses.replace(plan, stack=plan.stack and layout.in_process)
     found = {"launcher": first.tree()["launcher"], "layout": layout, "weights": checks.weights, "code": checks.code()}
     return dataclasses.replace(plan, **found, monitor=monitor, needs_validation=needs_validation), first
 

@@ -13,11 +13,11 @@ from mlrun.data.dataset import Dataset
 from mlrun.data.table.settings import Table
 from mlrun.errors import InputError
 from mlrun.experiment.comparable import differences
-from mlrun.launchers.preflight import quietly
 from mlrun.nn.metrics import METRICS
 from mlrun.settings import SettingError
 from mlrun.tasks.detection import has_rows, kind_of
 from mlrun.tasks.loading import load_data
+from mlrun.tasks.preflight import quietly
 from mlrun.training.losses import FromModel
 
 log = logging.getLogger(__name__)

@@ -25,8 +25,6 @@ from mlrun.data.keys import Key
 from mlrun.data.user_datasets import SampleSplit
 from mlrun.errors import InputError
 from mlrun.files import create_json, read_regular, write_json
-from mlrun.launchers.preflight import quietly
-from mlrun.launchers.resources import engine_keys
 from mlrun.settings import Index, conforms
 from mlrun.sweep.configs import config_at
 from mlrun.sweep.plan import trial_name
@@ -36,6 +34,8 @@ from mlrun.tasks.assemble import assemble
 from mlrun.tasks.detection import has_rows
 from mlrun.tasks.kinds import recorded_kind
 from mlrun.tasks.loading import load_data
+from mlrun.tasks.needs import engine_keys
+from mlrun.tasks.preflight import quietly
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.task import Task
 from mlrun.training.scores import is_target

@@ -16,6 +16,7 @@ from mlrun.launchers.submissions import read_submission, submission_path
 from mlrun.runs.record import FINISHED, LIVE
 from mlrun.runs.run import Run, amended, read_or_unstarted, unstarted
 from mlrun.sweep.plan import Plan, Point, Slot, grid_points, read_plan, trial_name, trial_number
+from mlrun.tasks.kinds import recorded_kind
 
 LEADERS = 3  # how many settings `sweep.confirm` runs again
 _PLACEMENT = re.compile(r"tags|trackers|(launcher|engine)(\..*)?|(data|command)\..*(path|root|dir|file|folder)")
@@ -57,7 +58,8 @@ class SweepState:
             run = self.run(number, queue)
             facts = run.record
             # Without validation it is the last training loss, but a command may yet report val/loss.
-            monitor = facts.monitor or ("val/loss" if facts.total_steps == 0 and run.status in LIVE else "train/loss")
+            may_report_more = run.status in LIVE and not recorded_kind(facts.tier, facts.data).knows_metrics
+            monitor = facts.monitor or ("val/loss" if may_report_more else "train/loss")
             value = run.best["metrics"].get(monitor) if run.best else None
             # Which of a command's metrics is meant may show only as it reports them.
             if facts.mode and not self._monitor_is_settled:

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING
 from mlrun.config.schema import Config
 from mlrun.config.user_code import roots_on_resume
 from mlrun.errors import InputError, RunError
-from mlrun.experiment.execute import Listener
 from mlrun.experiment.ranks import on_every_rank
 from mlrun.experiment.resume import continue_run
-from mlrun.experiment.signals import StopRequest
 from mlrun.experiment.start import begin
 from mlrun.launchers.attempt import JobObserver, attempt
 from mlrun.runs.metric_log import Record, read_records
 from mlrun.runs.record import FINISHED
 from mlrun.runs.run import Run, set_status
+from mlrun.runs.signals import StopRequest
 from mlrun.runs.writer import is_vacant
 from mlrun.settings import SettingError
 from mlrun.sweep.configs import trial_config
@@ -26,6 +25,7 @@ from mlrun.sweep.ranking import no_validation
 from mlrun.sweep.relocation import config_on_resume
 from mlrun.sweep.same_data import SameData
 from mlrun.sweep.state import SweepState
+from mlrun.tasks.runner import Listener
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.task import Task
 from mlrun.training.loop import Loop
@@ -111,7 +111,7 @@ class Trials:
     @property
     def roots(self) -> list[Path]:
         copy = self.state.folder / "code"
-        if (self._plan.has_queue or self._plan.layout.external) and copy.is_dir():
+        if (self._plan.has_queue or not self._plan.layout.in_process) and copy.is_dir():
             return [copy]
         return roots_on_resume(self.state.folder, self._plan.code, current=False)
 

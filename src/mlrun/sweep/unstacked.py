@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mlrun.files import create_json, read_regular
 from mlrun.sweep.state import SweepState
-from mlrun.tasks.kinds import PORTABLE, recorded_kind
+from mlrun.tasks.kinds import recorded_kind
 
 _FOLDER = ".unstacked"
 
@@ -26,7 +26,7 @@ def why_unstacked(state: SweepState) -> str | None:
     if not state.plan.stack or not alone:
         return None
     record, reasons = state.run(alone[0]).record, []
-    if recorded_kind(record.tier, record.data) is not PORTABLE:
+    if not recorded_kind(record.tier, record.data).can_stack:
         reasons.append("only a traced mlrun.nn.Module on rows of data can be stacked")
     else:
         for path in sorted((state.folder / _FOLDER).glob("*.json")):

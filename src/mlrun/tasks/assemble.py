@@ -2,13 +2,13 @@
 
 import pkgutil
 from pathlib import Path
+from typing import Any
 
 from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import locate
 from mlrun.settings import SettingError
 from mlrun.tasks.building import build_model
 from mlrun.tasks.detection import is_datamodule, kind_of_class, kind_without_model
-from mlrun.tasks.external import ExternalTask
 from mlrun.tasks.kinds import Kind
 from mlrun.tasks.loading import TaskParts, waits_for
 from mlrun.tasks.shared import Shared
@@ -17,7 +17,7 @@ from mlrun.tasks.task import Task, Unsupported
 
 def assemble(config: Config, folder: Path, fresh: bool = True, shared: Shared | None = None) -> Task:
     """`folder` is where the run will be. A run that is not `fresh` has a checkpoint, so it needs no `init_from`."""
-    if external_task(config):
+    if own_runner(config):
         raise Unsupported("A command trains by itself, so mlrun sees no model, gradients or weights to work on.")
     for tracker in config.trackers:
         tracker.check()
@@ -25,10 +25,10 @@ def assemble(config: Config, folder: Path, fresh: bool = True, shared: Shared | 
     return pkgutil.resolve_name(_kind(parts).build)(parts)
 
 
-def external_task(config: Config) -> ExternalTask | None:
-    """The task of a config that trains in a process of its own. Any other is for `assemble`."""
+def own_runner(config: Config) -> Any:
+    """The Runner class that the config's kind brings, or None if it is one for `assemble`."""
     kind = kind_without_model(config)
-    return pkgutil.resolve_name(kind.build)(config) if kind and kind.is_external else None
+    return pkgutil.resolve_name(kind.runner) if kind and kind.runner else None
 
 
 def _kind(parts: TaskParts) -> Kind:

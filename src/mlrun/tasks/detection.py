@@ -17,8 +17,12 @@ def kind_without_model(config: Config) -> Kind | None:
 
 
 def has_rows(config: Config) -> bool:
-    """Unlike `kind_of`, this imports none of the user's code."""
+    """Unlike `kind_of`, this and `can_overfit` import none of the user's code."""
     return (kind_without_model(config) or PORTABLE).has_rows
+
+
+def can_overfit(config: Config) -> bool:
+    return (kind_without_model(config) or PORTABLE).can_overfit
 
 
 def kind_of(config: Config) -> Kind | None:

@@ -6,16 +6,18 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class Kind:
     tier: str  # as it is printed, and recorded in run.json
-    # Both are "module:name" and imported on first use, since they may need torch.
-    build: str  # a function from TaskParts to the Task
+    # These are "module:name" and imported on first use, since they may need torch.
+    build: str = ""  # a function from TaskParts to the Task
     predictor: str = ""  # the Predictor class of a stored run
+    runner: str = ""  # in place of both, for work that trains by itself: a Runner class that takes the Config
     default_engine: str  # what `engine: auto` stands for
     computes_loss: bool = False  # and its metrics, so the `loss` and `metrics` sections do not apply
     has_loaders: bool = False  # so its data is known only by their lengths, and only by building the Task
     has_rows: bool = True  # False if it makes fresh data at every step, and so has no splits
     takes_any_length: bool = False  # of token sequences, and not only that of its training data
-    # It trains in a process of its own, so `build` takes the Config and gives an ExternalTask.
-    is_external: bool = False
+    can_overfit: bool = True  # so a sweep must not rank it by its training loss
+    can_stack: bool = False
+    knows_metrics: bool = True  # at launch, rather than only as they are reported
     cannot_predict: str = ""  # why, and what to do instead
 
 
@@ -24,6 +26,7 @@ PORTABLE = Kind(
     build="mlrun.tasks.portable.task:portable_task",
     predictor="mlrun.tasks.portable.predictor:PortablePredictor",
     default_engine="numpy",
+    can_stack=True,
 )
 TORCH = Kind(
     tier="torch",
@@ -48,16 +51,17 @@ ROLLOUTS = Kind(
     default_engine="numpy",
     computes_loss=True,
     has_rows=False,
+    can_overfit=False,  # its loss is the cost of fresh rollouts
     cannot_predict="trained a stochastic program, which has no inputs to {doing}. `mlrun show` has what it learnt, "
     "`mlrun export --out weights.safetensors` its weights, and mlrun.load(RUN).program runs it.",
 )
 COMMAND = Kind(
     tier="command",
-    build="mlrun.tasks.command.task:command_task",
+    runner="mlrun.tasks.command.runner:CommandRunner",
     default_engine="command",
     computes_loss=True,
     has_rows=False,
-    is_external=True,
+    knows_metrics=False,
 )
 
 

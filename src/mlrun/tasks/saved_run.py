@@ -109,7 +109,7 @@ class SavedRun:
 def read_saved(run: Run, which: str = "best", overrides: Sequence[str] = ()) -> SavedRun:
     if which not in ("best", "last"):
         raise InputError(f"The checkpoint must be best or last, not {which!r}.")
-    if recorded_kind(run.record.tier, run.record.data).is_external:
+    if not run.record.checkpointed:
         raise Unsupported(
             f"{run.id} ran a command, so its model is the script's own. See what that saved in {run.dir}."
         )

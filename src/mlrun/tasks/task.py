@@ -6,25 +6,26 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from mlrun.checks.diagnosis import ModelSubject
 from mlrun.checks.report import Report
-from mlrun.config.files import to_yaml
-from mlrun.config.interpolation import as_written, refers_to
+from mlrun.config.interpolation import refers_to
 from mlrun.config.schema import Config, Target
 from mlrun.data.loader_splits import LoaderDataset
 from mlrun.data.source import Batches, DataSource, Microbatch, describe_epochs
 from mlrun.errors import InputError
 from mlrun.graph import Arrays, Program, State
 from mlrun.nn.metrics import Metric
+from mlrun.optim.run_schedule import RunSchedule
 from mlrun.optim.schedules import Mode, Plateau
+from mlrun.optim.update import Update
 from mlrun.runs.checkpoint import Checkpoint
 from mlrun.tasks.kinds import Kind
 from mlrun.tasks.metrics import describe_f1
-from mlrun.training.engine import Engine, Session
+from mlrun.training.engine import Engine, Session, TaskSession
 from mlrun.training.feed import Feed
 from mlrun.training.loop import Logger, Loop, LoopSettings
 from mlrun.training.step_loop import StepLoop
@@ -39,6 +40,11 @@ BATCH_STATISTICS = "The model has batch statistics, or other buffers, which foll
 
 class Unsupported(InputError):
     """This task cannot do what was asked of it. The message says why."""
+
+
+class Optimization(NamedTuple):
+    update: Update
+    schedule: RunSchedule
 
 
 class Data(Protocol):
@@ -67,18 +73,18 @@ class Task:
         """What is printed at launch."""
         raise NotImplementedError
 
-    def open(self, state: State) -> AbstractContextManager[Session]:
+    def open(self, state: State) -> AbstractContextManager[TaskSession]:
         raise NotImplementedError
 
     def start_loop(self, logger: Logger, checkpoint: Checkpoint | None = None) -> Loop:
         return Loop(self.loop_settings, logger, checkpoint)
 
     def evaluate(
-        self, session: Session, split: str, loop: Loop | None = None, watch: Callable[[Scored], Scored] = iter
+        self, session: Any, split: str, loop: Loop | None = None, watch: Callable[[Scored], Scored] = iter
     ) -> dict[str, float]:
         """The loss and metrics over `val` or `test`. It raises ScoringInterrupted once `loop` is interrupted.
 
-        Where mlrun computes them from the model's outputs, those pass through `watch`.
+        `session` is from `open`. Where mlrun computes them from the model's outputs, those pass through `watch`.
         """
         raise Unsupported(f"A run of the {self.tier} tier cannot be scored.")
 
@@ -86,8 +92,8 @@ class Task:
         """Sets the model up on its first batch, and gives its loss to `examine`, which takes finite differences."""
         raise Unsupported(f"mlrun does not see the gradients of the {self.tier} tier.")
 
-    def require_other_engines(self) -> None:
-        """Raises Unsupported unless every engine can open it."""
+    def portable_sample(self) -> tuple[Program, Microbatch]:
+        """Its Program and first microbatch. Raises Unsupported unless every engine can run those."""
         raise Unsupported(f"Only {self.engine.name} runs a model of the {self.tier} tier.")
 
     def comparing_microbatches(self) -> AbstractContextManager[Any]:
@@ -104,9 +110,9 @@ class Task:
         return None
 
     @property
-    def schedule_follows_length(self) -> bool:
-        """Whether a longer run changes the learning rate of the steps that it already had."""
-        return False
+    def optimization(self) -> Optimization | None:
+        """None if the model optimizes itself."""
+        return None
 
     @property
     def was_told_length(self) -> bool:
@@ -161,9 +167,6 @@ class Task:
         """The config as the run records it: what took effect, and no name."""
         return self.tree | {"run_id": None}
 
-    def config_file(self) -> bytes:
-        return to_yaml(as_written(self.settings())).encode()
-
 
 @dataclass(frozen=True, kw_only=True)
 class SteppedTask(Task):
@@ -206,8 +209,8 @@ class SteppedTask(Task):
         return self.feed.metrics
 
     @property
-    def schedule_follows_length(self) -> bool:
-        return self.feed.run_schedule.follows_length
+    def optimization(self) -> Optimization:
+        return Optimization(self.feed.update, self.feed.run_schedule)
 
     @property
     def was_told_length(self) -> bool:

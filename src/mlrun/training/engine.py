@@ -56,11 +56,19 @@ class Stepping(Protocol):
     def save(self, state: State) -> None: ...
 
 
-class Session(Protocol):
-    """A Program and its State, open on an engine."""
+class TaskSession(Protocol):
+    """Any Task that is open."""
 
     def fit(self, loop: Any) -> None:
         """Trains until the loop is done. That is the Loop which the Task has started, or a Stack."""
+
+    def state(self) -> State: ...
+
+    def load(self, state: State) -> None: ...
+
+
+class Session(TaskSession, Protocol):
+    """A Program and its State, open on an engine."""
 
     def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
         """The outputs of the eval or predict Graph, by the averaged weights where there are any."""
@@ -71,10 +79,6 @@ class Session(Protocol):
 
     def gradients(self, batch: Microbatch) -> tuple[Arrays, Arrays]:
         """The outputs of the train Graph, and the objective's gradient by State name. Changes no State."""
-
-    def state(self) -> State: ...
-
-    def load(self, state: State) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)

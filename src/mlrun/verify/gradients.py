@@ -23,9 +23,8 @@ from mlrun.graph import Graph
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.building import choose_engine
 from mlrun.tasks.detection import has_rows
-from mlrun.tasks.task import SteppedTask, Task, Unsupported
+from mlrun.tasks.task import Task, Unsupported
 from mlrun.training.engine import Engine
-from mlrun.training.noise import with_noise
 from mlrun.verify.builtin import check_builtin
 from mlrun.verify.cases import PRIMITIVE_CASES
 from mlrun.verify.verdicts import PARITY, compared_note, distance, engine_name, is_reference, verdict
@@ -150,11 +149,9 @@ def _blame_engine(graph: Graph, engine: Engine, seed: int) -> Check:
 
 def compare_with_numpy(task: Task) -> Check:
     """For a task that every engine can open: the loss and gradient of its first microbatch, on its engine and NumPy."""
-    assert isinstance(task, SteppedTask)
-    program, state, engine = task.feed.program, task.state, task.engine
-    batch, results = with_noise(task.feed.source.draw(0, state).microbatches[0], program.graphs("train")), []
+    (program, batch), engine, results = task.portable_sample(), task.engine, []
     for each in (NumpyEngine().resolved(), engine):
-        with dataclasses.replace(task, engine=each).open(state) as session:
+        with each.open(program, task.state) as session:
             results.append(session.gradients(batch))
     (outputs, ours), (their_outputs, theirs) = results
     apart = float(np.maximum(distance(ours, theirs), distance({"objective": outputs["objective"]}, their_outputs)))

@@ -178,7 +178,7 @@ class _Verification:
 
     def _others(self) -> list[Engine]:
         """The engines to set beside NumPy. popxl is among them only where the config asks for it."""
-        self._task.require_other_engines()
+        self._task.portable_sample()  # which refuses a model that only one engine runs
         engines = {} if is_reference(self._engine) else {self._engine.name: at_full_precision(self._engine)}
         if "torch" not in engines and all(map(importlib.util.find_spec, ("torch", "pytorch_lightning"))):
             engines["torch"] = option_class("engine", "torch")(accelerator="cpu")

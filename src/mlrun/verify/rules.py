@@ -21,7 +21,7 @@ from mlrun.optim.checks import is_shipped
 from mlrun.optim.rules import SGD, Group
 from mlrun.tasks.portable.forward import Forward
 from mlrun.tasks.portable.tracing import traced_program
-from mlrun.tasks.task import SteppedTask, Task
+from mlrun.tasks.task import Task
 from mlrun.training.driver import Stepper
 from mlrun.training.engine import Engine, Step
 from mlrun.training.settings import TrainerSettings
@@ -32,11 +32,10 @@ _TOLERANCE = {"float64": 1e-8, "float32": 1e-5}
 
 
 def has_own_rule(task: Task) -> bool:
-    return isinstance(task, SteppedTask) and bool(_own_groups(task))
+    return bool(_own_groups(task))
 
 
 def check_own_rule(name: str, task: Task) -> Check:
-    assert isinstance(task, SteppedTask)
     said = []
     for engine in _engines():
         dtype = "float64" if engine.has_float64 else "float32"
@@ -70,9 +69,11 @@ def _engines() -> Iterator[Engine]:
     yield option_class("engine", "popxl")(device="sim", replicas=_REPLICAS, shard=True).resolved()
 
 
-def _own_groups(task: SteppedTask) -> list[tuple[tuple[int, ...], Group]]:
+def _own_groups(task: Task) -> list[tuple[tuple[int, ...], Group]]:
     """Each shape that a rule of the user's trains, with its settings: the small ones, or else the smallest."""
-    update = task.feed.update
+    if not task.optimization:
+        return []
+    update = task.optimization.update
     found = dict.fromkeys(
         (tuple(task.state[f"model/{path}"].shape), Group(match="*", optimizer=rule, weight_decay=group.weight_decay))
         for path, group in update.trained.items()
@@ -92,8 +93,9 @@ class _Slopes(nn.Module):
         return sum((weight * x[f"slope{n}"]).reshape(1, -1).sum(1) for n, weight in enumerate(self.weights))
 
 
-def _subject(task: SteppedTask, dtype: str) -> tuple[Program, State, list[Step]]:
-    own, rng, schedule = _own_groups(task), stream(task.config.seed), task.feed.run_schedule
+def _subject(task: Task, dtype: str) -> tuple[Program, State, list[Step]]:
+    assert task.optimization
+    own, rng, schedule = _own_groups(task), stream(task.config.seed), task.optimization.schedule
 
     def draw(step: int, part: int) -> Microbatch:
         slopes = {f"x/slope{n}": rng.normal(size=(1, *shape)).astype(dtype) for n, (shape, _) in enumerate(own)}

@@ -17,10 +17,11 @@ import numpy as np
 from mlrun.checks.progress import quietly
 from mlrun.config.schema import Config, load_config
 from mlrun.errors import RunError
-from mlrun.experiment.execute import Listener, Observer
+from mlrun.experiment.execute import Observer
 from mlrun.experiment.start import start_run
 from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
 from mlrun.runs.metric_log import Record, read_records
+from mlrun.tasks.runner import Listener
 from mlrun.training.engine import ENGINE_STATE
 from mlrun.training.loop import Loop, state_of
 

@@ -11,8 +11,9 @@ from rich.console import RenderableType
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from mlrun.cli.terminal import messages, number, say, say_facts, short_path
-from mlrun.experiment.execute import Listener, Observer
+from mlrun.experiment.execute import Observer
 from mlrun.runs.metric_log import Record
+from mlrun.tasks.runner import Listener
 from mlrun.training.loop import Loop
 
 _QUIET_SECONDS = 30  # a log file hears from a long epoch at least this often

@@ -46,7 +46,7 @@ def _report(run: Run, as_json: bool) -> None:
         if messages.is_terminal:
             say(f"For its curves: mlrun show {shlex.quote(folder)}", "dim")
     else:
-        stopped = f"Stopped, with step {run.step:,} saved." if run.record.total_steps != 0 else "Stopped."
+        stopped = f"Stopped, with step {run.step:,} saved." if run.record.checkpointed else "Stopped."
         ending = f"Error: {run.error}" if run.error else stopped
         say(ending, "red" if run.error else "")
         say(f"To continue: mlrun resume {shlex.quote(folder)}")

@@ -122,7 +122,7 @@ def print_errors(state: SweepState, console: Console, limit: int) -> None:
         if trial.error:
             lines = trial.error.split("\n")
             # Between these a command's error has what the script printed before, which differs in every trial.
-            telling = (lines[0], lines[-1]) if state.plan.layout.external else (trial.error,)
+            telling = (trial.error,) if state.plan.layout.in_process else (lines[0], lines[-1])
             causes.setdefault(telling, {})[trial_name(each)] = trial.error
     for errors in list(causes.values())[:limit]:
         names, cause = list(errors), next(iter(errors.values()))

@@ -12,11 +12,12 @@ from mlrun.runs.record import LIVE
 from mlrun.sweep.driver import SweepObserver
 from mlrun.sweep.plan import trial_name
 from mlrun.sweep.state import SweepState
+from mlrun.tasks.kinds import recorded_kind
 
 
 class SweepDisplay(SweepObserver):
     def __init__(self) -> None:
-        self._has_named_metrics = False  # those that a command turned out to report
+        self._has_seen_metrics = False
         self._ended: set[int] = set()  # so that one which failed is not shown again with the confirming trials
 
     def announce(self, state: SweepState, launch: str) -> None:
@@ -37,9 +38,10 @@ class SweepDisplay(SweepObserver):
                 awaited.remove(each)
                 self._ended.add(each)
                 trial = state.trials[each]
-                if not self._has_named_metrics and state.plan.layout.external and (found := state.run(each).metrics):
-                    self._has_named_metrics = True
-                    say_facts({"metrics ": ", ".join(found)})
+                if not self._has_seen_metrics and (record := state.run(each).record).metrics:
+                    self._has_seen_metrics = True
+                    if not recorded_kind(record.tier, record.data).knows_metrics:
+                        say_facts({"metrics ": ", ".join(record.metrics)})
                 score = f"{state.monitor} {number(trial.value):<8}  " if trial.value is not None else ""
                 say(f"{trial_name(each)}  {trial.status:<11}  {score}{briefly(state.overrides(each))}")
             if messages.is_terminal:

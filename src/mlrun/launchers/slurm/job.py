@@ -17,13 +17,13 @@ from pathlib import Path
 from submitit.helpers import DelayedSubmission
 
 from mlrun.errors import MlrunError
-from mlrun.experiment.signals import catching_signals
 from mlrun.files import read_regular, write_json
 from mlrun.launchers.backlog import Backlog
 from mlrun.launchers.job import decode_job
 from mlrun.launchers.slurm import commands
 from mlrun.launchers.submissions import is_cancelled, read_submission, write_submission
 from mlrun.runs.run import Run, read_or_unstarted, set_status
+from mlrun.runs.signals import catching_signals
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class SlurmJob:
         return DelayedSubmission(self)
 
     def _requeue(self, run: Run, folders: Sequence[Path], received: int | None, requeues: int) -> None:
-        verb = "Stopped" if run.record.total_steps == 0 else "Saved"  # what a command saves is its own affair
+        verb = "Saved" if run.record.checkpointed else "Stopped"
         print(f"{verb} at step {run.step:,} on signal {received}.", flush=True)
         job = commands.own_job()
         if is_cancelled(run.dir) or received == signal.SIGINT or not commands.is_running(job):

@@ -17,11 +17,12 @@ from typing import Any
 from mlrun.engines.torch.engine import require_cuda_build
 from mlrun.errors import InputError
 from mlrun.launchers.base import JobStatus, Launcher, QueueFull
-from mlrun.launchers.job import THREAD_VARIABLES, Job, Resources
+from mlrun.launchers.job import THREAD_VARIABLES, Job
 from mlrun.launchers.slurm import commands
 from mlrun.launchers.slurm.settings import SlurmSettings
 from mlrun.launchers.submissions import Submission
 from mlrun.settings import SettingError
+from mlrun.tasks.resources import Resources
 
 # The options whose SBATCH_ variable is not simply their name in capitals.
 _OPTION_OF = {"TIMELIMIT": "time", "MEM_PER_NODE": "mem", "MEM_PER_CPU": "mem", "MEM_PER_GPU": "mem"}
@@ -40,13 +41,12 @@ class Slurm(SlurmSettings, Launcher):
             raise SettingError("launcher", problem)
         if not str(folder).isprintable() or set(str(folder)) & set("%\\"):
             raise InputError(f"Slurm cannot log to {folder}, which has a %, a backslash or a line break. Set runs_dir.")
-        if resources.external and self.nodes not in (None, 1):
-            raise SettingError("launcher.nodes", f"is {self.nodes}, but a command runs on one node. Remove it.")
         if self.nodes not in (None, resources.nodes):
-            raise SettingError("launcher.nodes", f"is {self.nodes}, so set engine.num_nodes={self.nodes} too.")
+            key = resources.nodes_key
+            fix = f"so set {key}={self.nodes} too" if key else "but this runs on one node. Remove it"
+            raise SettingError("launcher.nodes", f"is {self.nodes}, {fix}.")
         if (self.gpus_per_node or 0) > resources.devices * resources.gpus_each:
-            key = "command.gpus" if resources.external else "engine.devices"
-            problem = f"would leave GPUs idle. Lower it, or set {key}={self.gpus_per_node}."
+            problem = f"would leave GPUs idle. Lower it, or set {resources.gpus_key}={self.gpus_per_node}."
             raise SettingError("launcher.gpus_per_node", problem)
         if self.gpus_per_node and not resources.gpu:
             raise SettingError("launcher.gpus_per_node", "asks for GPUs that this engine cannot use. Set engine=torch.")
@@ -56,8 +56,8 @@ class Slurm(SlurmSettings, Launcher):
         ]
         if resources.gpus_each > (self.gpus_per_node or 1) and asking in ([], ["gpus_per_node"]):
             problem = f"is more than the job would get. Set launcher.gpus_per_node={resources.gpus_each}."
-            raise SettingError("command.gpus", problem)
-        if asking and resources.gpu and not resources.external:
+            raise SettingError(resources.gpus_key, problem)
+        if asking and resources.gpu and resources.in_process:
             require_cuda_build(f"launcher.{asking[0]}")
         if resources.threads > self.cpus:
             raise SettingError("launcher.cpus", f"is below engine.threads. Set it to {resources.threads}.")

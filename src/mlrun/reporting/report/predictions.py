@@ -11,7 +11,7 @@ from mlrun.config.interpolation import leaves
 from mlrun.config.recorded import read_config
 from mlrun.config.search import GROUPS
 from mlrun.errors import InputError
-from mlrun.reporting.outcomes import kept_outcomes
+from mlrun.runs.evaluation import kept_outcomes
 from mlrun.runs.run import Run
 from mlrun.tasks.kinds import recorded_kind
 

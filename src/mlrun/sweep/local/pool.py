@@ -14,10 +14,10 @@ from multiprocessing.connection import Pipe, wait
 from typing import Any
 
 from mlrun.errors import MlrunError
-from mlrun.experiment.signals import StopRequest
 from mlrun.runs.notes import RELAYED
 from mlrun.runs.record import FINISHED
 from mlrun.runs.run import set_status
+from mlrun.runs.signals import StopRequest
 from mlrun.sweep.local.machine import Share
 from mlrun.sweep.local.scheduling import Assignment, Scheduler
 from mlrun.sweep.plan import trial_name
@@ -138,7 +138,7 @@ class Pool:
             if message["error"]:
                 self._state.failures[number] = message["error"]
             self._state.refresh([number])
-            worker.needs_restart |= bool(message["error"]) and not self._state.plan.layout.external
+            worker.needs_restart |= bool(message["error"]) and self._state.plan.layout.in_process
         elif "back" in message:
             if message["singly"]:
                 self._scheduler.never_stack_like(worker.at)

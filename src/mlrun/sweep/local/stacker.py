@@ -11,28 +11,24 @@ from typing import Protocol
 
 from mlrun.config.schema import Config
 from mlrun.config.user_code import importing_from
-from mlrun.experiment.changes import Change, allowed_changes
-from mlrun.experiment.resume import (
-    newest_checkpoint,
-    require_continuable,
-    require_whole_record,
-    saved_config,
-    take_over,
-)
-from mlrun.experiment.signals import StopRequest
+from mlrun.experiment.continuing import checkpoint_to_resume, require_continuable
+from mlrun.experiment.resume import saved_config, take_over
 from mlrun.experiment.stacked import StackedTrial, StackError, side_by_side, train_together
 from mlrun.experiment.start import begin_run, create_run
+from mlrun.experiment.task_runner import TaskRunner
 from mlrun.launchers.attempt import attempt, or_failed
 from mlrun.runs import notes
 from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.record import FINISHED
 from mlrun.runs.run import Run, read_run
+from mlrun.runs.signals import StopRequest
 from mlrun.runs.writer import RunWriter
 from mlrun.sweep.local.scheduling import Assignment
 from mlrun.sweep.plan import trial_name
 from mlrun.sweep.trial import TrialObserver, Trials
 from mlrun.sweep.unstacked import keep_reason
 from mlrun.tasks.assemble import assemble
+from mlrun.tasks.changes import Change, allowed_changes
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.task import Task
 from mlrun.training.stackable import MIN_TRIALS
@@ -141,8 +137,8 @@ class Stacker:
         writer = RunWriter.reopen(folder)
         with contextlib.ExitStack() as undo:
             undo.callback(writer.close)
-            require_whole_record(writer)
-            saved, checkpoint = saved_config(folder), newest_checkpoint(folder)
+            saved = saved_config(folder)
+            checkpoint = checkpoint_to_resume(writer, saved)
             self._import_for(saved)
             task = assemble(self._trials.moved_config(number) or saved, folder, checkpoint is None, self._shared)
             changes = allowed_changes(saved, task.config, folder)
@@ -163,7 +159,7 @@ class Stacker:
             return
         folder, observer = self._state.trial_folder(number), TrialObserver(self._trials, number, self._stop)
         with self._driver.working_on(number), notes.collecting(trial.notes):
-            begin = functools.partial(begin_run, trial.task, folder, self._trials.roots, observer)
+            begin = functools.partial(begin_run, TaskRunner(trial.task), folder, self._trials.roots, observer)
             self._end(number, attempt(folder, lambda: observer.finish(begin()), self._stop))
 
     def _train_stack(self, group: dict[int, _Assembled], slots: Sequence[int]) -> None:
@@ -184,7 +180,7 @@ class Stacker:
 
         def create(number: int) -> RunWriter | Run:
             folder = self._state.trial_folder(number)
-            return or_failed(folder, lambda: create_run(new[number].task, folder, self._roots, facts))
+            return or_failed(folder, lambda: create_run(TaskRunner(new[number].task), folder, self._roots, **facts))
 
         given = [trial.notes for trial in new.values()]
         with notes.collecting(note for each in given[:1] for note in each if all(note in other for other in given)):
@@ -202,18 +198,18 @@ class Stacker:
             return run
 
         def begin() -> StackedTrial:
-            task, writer, checkpoint = trial.task, trial.writer, trial.checkpoint
+            runner, writer = TaskRunner(trial.task, trial.checkpoint, trial.changes), trial.writer
             with contextlib.ExitStack() as undo, notes.collecting(trial.notes):
                 if writer:
                     undo.callback(writer.close)
                     writer.record = writer.record.updated(stack=list(map(trial_name, slots)))
-                    checkpoint = take_over(task, writer, checkpoint, trial.changes, [])
+                    take_over(runner, writer)
                 else:
                     assert isinstance(created, RunWriter)
                     writer = undo.enter_context(contextlib.closing(created))
                     writer.claim()
                 with notes.keeping(writer):
-                    member = StackedTrial(task, writer, checkpoint, observer, on_end)
+                    member = StackedTrial(runner, writer, observer, on_end)
                 undo.pop_all()
             return member
 

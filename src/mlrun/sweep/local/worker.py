@@ -13,7 +13,7 @@ import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from mlrun.experiment.signals import catching_signals
+from mlrun.runs.signals import catching_signals
 from mlrun.sweep.local.channel import DriverChannel
 from mlrun.sweep.state import SweepState
 

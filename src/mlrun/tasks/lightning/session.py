@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 
-from mlrun.data.source import Microbatch
 from mlrun.engines.torch.attributes import Attributes
 from mlrun.engines.torch.devices import reseed
 from mlrun.engines.torch.engine import TorchEngine
 from mlrun.engines.torch.trainer import make_callbacks, open_trainer, with_mixin
-from mlrun.errors import InputError
-from mlrun.graph import Arrays, State
+from mlrun.graph import State
 from mlrun.tasks.lightning.bridge import Bridge
 from mlrun.tasks.lightning.checkpoints import Store, tensors_of
 from mlrun.tasks.lightning.logger import RunLogger
@@ -21,13 +19,12 @@ from mlrun.tasks.lightning.loops import Stock, after_setup, around
 from mlrun.tasks.lightning.project import Project, keep_dtypes
 from mlrun.tasks.lightning.strategy import strategy_for
 from mlrun.tasks.lightning.watching import watch_objects
-from mlrun.tasks.task import Unsupported
-from mlrun.training.engine import Session, Stepping
+from mlrun.training.engine import TaskSession
 from mlrun.training.loop import Loop, ScoringInterrupted
 from mlrun.training.settings import TrainerSettings
 
 
-class LightningSession(Session):
+class LightningSession(TaskSession):
     def __init__(self, engine: TorchEngine, project: Project, state: State, device: torch.device) -> None:
         self._engine, self._device = engine, device
         self._project = project
@@ -37,9 +34,7 @@ class LightningSession(Session):
         self._ending: Any = None
         self.load(state)
 
-    def fit(self, loop: Stepping) -> None:
-        if not isinstance(loop, Loop):
-            raise InputError("A LightningModule trains one run at a time. Set sweep.stack=false.")
+    def fit(self, loop: Loop) -> None:
         self._loop, project, logger = loop, self._project, self._logger()
         bridge = with_mixin(Bridge, project.lightning.Callback)(project, loop, logger, self._store)
         if not bridge.going:
@@ -79,12 +74,6 @@ class LightningSession(Session):
             run = trainer.test if split == "test" else trainer.validate
             run(project.module, datamodule=project.datamodule, ckpt_path=self._store.offer(), verbose=False)
         return logger.pending.get(split, {})
-
-    def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
-        raise Unsupported("A LightningModule computes its losses itself, in its steps.")
-
-    def gradients(self, batch: Microbatch) -> tuple[Arrays, Arrays]:
-        raise Unsupported("A LightningModule computes its gradients itself, in training_step.")
 
     def state(self) -> State:
         """As last saved or loaded."""

@@ -38,7 +38,6 @@ from mlrun.tasks.lightning.session import LightningSession
 from mlrun.tasks.loading import TaskParts, read_data
 from mlrun.tasks.task import CANNOT_CHECK, Examine, Task
 from mlrun.tasks.user_data import UserData, call_data
-from mlrun.training.engine import Session
 from mlrun.training.loop import Loop, LoopSettings
 
 log = logging.getLogger(__name__)
@@ -82,13 +81,14 @@ class LightningTask(Task):
     found: Findings
 
     @contextlib.contextmanager
-    def open(self, state: State) -> Iterator[Session]:
+    def open(self, state: State) -> Iterator[LightningSession]:
         with use_device(self.engine) as device:
             yield LightningSession(self.engine, self.project, state, device)
 
-    def evaluate(self, session: Session, split: str, loop: Loop | None = None, watch: Any = None) -> dict[str, float]:
-        assert isinstance(session, LightningSession)  # which knows the Loop that it has fitted
-        return session.evaluate(split)
+    def evaluate(
+        self, session: LightningSession, split: str, loop: Loop | None = None, watch: Any = None
+    ) -> dict[str, float]:
+        return session.evaluate(split)  # it knows the Loop that it has fitted
 
     @users_code(CANNOT_CHECK)
     def check_gradients(self, examine: Examine) -> Report:

@@ -83,9 +83,10 @@ class PortableTask(SteppedTask):
             subject.unreached = self.program.unused
             return examine(subject)
 
-    def require_other_engines(self) -> None:
+    def portable_sample(self) -> tuple[Program, Microbatch]:
         if not self.program or any(node.custom for graph in self.program.train.values() for node in graph.nodes):
             raise Unsupported("Only NumPy runs a model that is not traced, or that has a custom Function.")
+        return self.program, self.feed.draw(0, self.state).microbatches[0]
 
     def comparing_microbatches(self) -> contextlib.AbstractContextManager[None]:
         program = self.feed.program

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from mlrun.config.schema import AutoEngine, Config
-from mlrun.launchers.job import Resources
-from mlrun.tasks.assemble import external_task
-from mlrun.tasks.kinds import Kind
+from mlrun.config.schema import AutoEngine, Config, Target
+from mlrun.tasks.command.runner import CommandRunner
+from mlrun.tasks.detection import kind_of
+from mlrun.tasks.resources import Resources
 
 
 def engine_keys(config: Config) -> dict[str, Any]:
@@ -24,12 +24,12 @@ def with_threads(config: Config, threads: int) -> Config:
     return dataclasses.replace(config, engine=dataclasses.replace(engine, threads=threads))
 
 
-def resources_of(config: Config, kind: Kind | None) -> Resources:
-    """With an unknown `kind`, `engine: auto` may turn out to be torch."""
-    if task := external_task(config):
-        gpus = task.gpus or getattr(config.launcher, "gpus_per_node", None) or 1
-        return Resources(gpu=task.gpus != 0, gpus_each=gpus, external=True, exclusive=task.is_exclusive)
+def resources_of(config: Config, may_import: bool = True) -> Resources:
+    """Where the user's code is not imported or does not tell the kind, `engine: auto` may turn out to be torch."""
+    if config.command:
+        return CommandRunner(config).resources()
     keys = engine_keys(config)
+    kind = kind_of(config) if may_import or not isinstance(config.model, Target) else None
     default = kind.default_engine if kind else "torch"
     engine = default if keys["name"] == "auto" else keys["name"]
     return Resources(
@@ -43,8 +43,8 @@ def resources_of(config: Config, kind: Kind | None) -> Resources:
 
 def record_names(config: Config) -> dict[str, str]:
     """The engine, model and data, as run.json names them before any Task is built."""
-    if task := external_task(config):
-        return {key: task.facts()[key] for key in ("engine", "model")}
+    if config.command:
+        return {key: CommandRunner(config).facts()[key] for key in ("engine", "model")}
     tree = config.tree()
     names = {key: str(tree[key].get("_target_") or tree[key]["name"]) for key in ("model", "data") if tree[key]}
     return {"engine": engine_keys(config)["name"], **names}

@@ -17,6 +17,12 @@ class StopRequest:
     on_signal: Callable[[], None] | None = None
     _received_at: float = 0.0
 
+    def calls(self, interrupt: Callable[[], None]) -> None:
+        """At each signal from now on, and at once if one has come already."""
+        self.on_signal = interrupt
+        if self.number:
+            interrupt()
+
     def receive(self, number: int, frame: FrameType | None) -> None:
         if self.number is None:
             self.number, self._received_at = number, time.monotonic()

@@ -8,8 +8,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from mlrun.config.schema import Config
 from mlrun.config.user_code import importing_from
 from mlrun.config.user_rules import is_torch_target
@@ -17,6 +15,7 @@ from mlrun.errors import InputError
 from mlrun.graph import State
 from mlrun.runs.record import read_record
 from mlrun.settings import join_key
+from mlrun.tasks.first_release import was_converted
 from mlrun.training.engine import ENGINE_STATE
 from mlrun.training.unused import MISSED
 
@@ -86,7 +85,7 @@ def require_same_state(expected: State, saved: State, folder: Path) -> None:
     for name in sorted(expected.keys() | saved.keys()):
         if name.startswith((ENGINE_STATE, MISSED)):
             continue
-        if name in expected and name in saved and _was_converted(expected[name], saved[name]):
+        if name in expected and name in saved and was_converted(expected[name], saved[name]):
             continue
         now, then = (
             f"{side[name].dtype}{list(side[name].shape)}" if name in side else "absent" for side in (expected, saved)
@@ -101,11 +100,6 @@ def _restored_by_torch(old: Config, new: Config, folder: Path) -> tuple[str, ...
         if is_torch_target(old.scheduler, "scheduler") or is_torch_target(new.scheduler, "scheduler"):
             return "scheduler*", "optimizer*"
         return ("optimizer*",) if is_torch_target(old.optimizer, "optimizer") else ()
-
-
-def _was_converted(expected: np.ndarray, saved: np.ndarray) -> bool:
-    """Some checkpoints hold every float and complex weight as real numbers of the run's dtype."""
-    return expected.shape == saved.shape and expected.dtype.kind not in "iub" and saved.dtype.kind == "f"
 
 
 def refusal(folder: Path, cause: str) -> InputError:

@@ -10,8 +10,7 @@ from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import check_call, imported_files, importing_from
 from mlrun.runs.record import Code, code_record
 from mlrun.settings import SettingError
-from mlrun.tasks.assemble import external_task
-from mlrun.tasks.external import ExternalTask
+from mlrun.tasks.command.runner import CommandRunner
 from mlrun.tasks.init_from import weights_file
 from mlrun.tasks.user_data import arguments_of
 
@@ -21,13 +20,14 @@ class Preflight(contextlib.ExitStack):
         super().__init__()
         self._roots, self._importing = roots, False
         self.weights: dict[str, str] = {}
-        self._external: ExternalTask | None = None
+        self._command: CommandRunner | None = None
 
     def check(self, config: Config) -> None:
-        if task := external_task(config):
+        if config.command:
+            runner = CommandRunner(config)
             if not config.launcher.has_queue:  # a node may have programs that this machine lacks
-                task.check_runnable()
-            self._external = self._external or task
+                runner.check_runnable()
+            self._command = self._command or runner
             return
         if not self._importing and config.uses_user_code:
             self._importing = True
@@ -47,8 +47,8 @@ class Preflight(contextlib.ExitStack):
             self.weights[reference] = str(weights_file(reference, Path(config.runs_dir)).absolute())
 
     def code(self) -> Code:
-        if self._external:
-            return self._external.code()
+        if self._command:
+            return self._command.code()
         return code_record(self._roots, imported_files(self._roots) if self._importing else {})
 
 
