@@ -1,9 +1,13 @@
 """A sharded run on a real Slurm."""
 
+import re
+
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import mlrun
+from mlrun.cli.app import app
 from support import assert_same_run, logged_step
 from sweep.test_slurm import ON_SLURM, cluster, fields, job_of, log_of, slurm, until  # noqa: F401
 
@@ -28,6 +32,8 @@ def test_a_sharded_run_is_requeued_and_ends_in_the_bytes_of_an_unbroken_one(lab,
 @pytest.mark.parametrize("asking", ["gpus_per_node=1", "sbatch.gres=gpu:1", "sbatch.gpus-per-task=1"])
 def test_gpus_that_torch_cannot_use_are_refused_at_submission(lab, monkeypatch, asking):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
-    with pytest.raises(mlrun.InputError, match=f"launcher.{asking.partition('=')[0]} asks for GPUs.*without CUDA"):
-        mlrun.train("lab.yaml", ["launcher=slurm", "engine=torch", f"launcher.{asking}"])
+    result = CliRunner().invoke(app, ["train", *ON_SLURM, "engine=torch", f"launcher.{asking}"])
+    assert re.search(
+        f"launcher.{asking.partition('=')[0]} asks for GPUs.*without CUDA", result.output + str(result.exception)
+    )
     assert not (lab / "runs").exists()

@@ -16,8 +16,8 @@ from mlrun.engines.torch import accumulation, session
 from mlrun.engines.torch.spilling import Spilling, is_spilled
 from mlrun.errors import explain
 from mlrun.tasks.assemble import assemble
+from mlrun.tasks.torch.built_in_loss import BuiltInLoss
 from mlrun.tasks.torch.meta import initialize_meta
-from mlrun.tasks.torch.module import BuiltInLoss
 from support import assert_same_run, history
 
 pytestmark = pytest.mark.usefixtures("user")
@@ -66,6 +66,23 @@ def test_activation_checkpointing_changes_no_byte(conf, overrides, blocks):
 
     assert_same_run(train().dir, train(f"engine.activation_checkpointing={blocks}").dir)
     assert kept[1] < kept[0]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("conf", ["torch.yaml", "portable.yaml"])
+def test_checkpointed_blocks_are_compiled(conf, monkeypatch):
+    """With a backend that runs what was captured as it is, since the real one takes seconds for each block."""
+    graphs, compile_with = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda call, **options: compile_with(call, backend=backend, **options))
+    settings = ["dtype=float64", "trainer.epochs=1"]
+    compiled = mlrun.train(conf, [*settings, "engine.compile=true", "engine.activation_checkpointing=true"])
+    assert graphs
+    assert_close_runs(compiled, mlrun.train(conf, settings))
 
 
 def test_a_built_in_loss_is_traced_without_its_logits():

@@ -38,7 +38,6 @@ MORE_CASES = {
     "torch_adam": [*EXTRAS, "optimizer={_target_:torch.optim.Adam,lr:1e-3}"],
     "lamb": ["optimizer=lamb", "trainer.clip_value=0.01"],
     "schedule_free": ["optimizer=schedule_free", "optimizer.lr=1e-3"],
-    "torch_adafactor": [*ROWS, "model._target_=blocky.matrices", "optimizer={_target_:torch.optim.Adafactor,lr:1e-3}"],
     "callbacks": [*ROWS, "model._target_=nets.Net", "engine.callbacks=[{_target_:nets.Pooling}]"],
     "lora": [
         "data._target_=blocky.causal_tokens",
@@ -127,8 +126,9 @@ def test_four_ranks_match_one_process(cases, layout):
 @pytest.mark.long
 def test_what_sharding_cannot_follow_is_refused():
     runs = [sharded(2, "model.fault=skips"), sharded(2, "model.fault=alias"), sharded(2, "optimizer.lr=1e300")]
-    said = train_in_turn(2, runs)
-    assert "run the same blocks" in said and "own reference to blocks.1.down.bias" in said and "diverged" in said
+    said = train_in_turn(2, [*runs, sharded(2, "optimizer={_target_:torch.optim.Adafactor,lr:1e-3}")])
+    assert "cannot do on sharded tensors" in said
+    assert "run the same blocks" in said and "has not gathered it" in said and "diverged" in said
 
 
 @pytest.mark.long

@@ -13,7 +13,7 @@ from mlrun.data.keys import reseed_globals
 from mlrun.engines.torch.ranks import RANKS
 from mlrun.engines.torch.settings import TorchSettings
 from mlrun.settings import SettingError
-from mlrun.training.allocator import keep_freed_memory
+from mlrun.training.allocator import keep_freed_memory, return_freed_memory
 
 HALVES = (torch.float16, torch.bfloat16)
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -54,7 +54,10 @@ def use_device(engine: TorchSettings) -> Iterator[torch.device]:
     device = (
         torch.device("cpu") if kind == "cpu" else torch.device(kind, 0 if has_own_gpu() else RANKS.get().local_rank)
     )
-    keep_freed_memory()
+    if engine.shard:
+        return_freed_memory()
+    else:
+        keep_freed_memory()
     with contextlib.ExitStack() as stack:
         stack.enter_context(_switches_kept())
         stack.enter_context(_explaining_kernels(engine))

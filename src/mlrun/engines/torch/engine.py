@@ -14,6 +14,7 @@ from mlrun.engines.torch.settings import TorchSettings
 from mlrun.errors import InputError
 from mlrun.graph import Program, State
 from mlrun.settings import SettingError
+from mlrun.training.allocator import return_freed_memory
 from mlrun.training.engine import Engine, Session
 from mlrun.training.settings import LIGHTNING_KEYS
 from mlrun.wording import plural
@@ -31,10 +32,6 @@ class TorchEngine(TorchSettings):
         if self.processes > 1 or self.precision or self.compile or self.callback_sections or self.uses_blocks:
             return 0
         return 0 if self.trainer_args.keys() - {"default_root_dir"} else 2**25 if self.accelerator == "cpu" else 2**29
-
-    @property
-    def uses_blocks(self) -> bool:
-        return bool(self.shard or self.activation_checkpointing)
 
     def in_folder(self, run: Path) -> Self:
         """What callbacks write under the Trainer's `default_root_dir` then stays with the run."""
@@ -141,6 +138,7 @@ def building(engine: Engine | AutoEngine) -> contextlib.AbstractContextManager[A
     require_torch()
     from mlrun.engines.torch.spilling import Spilling
 
+    return_freed_memory()
     return Spilling()
 
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -88,7 +88,7 @@ class GraphNetwork(Network):
     ) -> Tensors:
         # A sharded parameter is whole only within its block, so it is looked up there.
         live = {index: self._keys[name] for index, name in trained.items() if inputs[name] is self._tensors[name]}
-        values, parameters = lowered.start(inputs), self.module._parameters
+        values, parameters = lowered.start(inputs), cast(Tensors, self.module._parameters)
 
         def run_part(function: Any, reads: list[int], *given: torch.Tensor) -> Any:
             others = iter(given)
@@ -117,7 +117,7 @@ class _Block(torch.nn.Module):
 
 def blocks_of(program: Program, engine: TorchSettings) -> list[str]:
     """Those that are checkpointed, or else those that are sharded."""
-    if not (engine.shard or engine.activation_checkpointing):
+    if not engine.uses_blocks:
         return []
     graph = next(iter(program.train.values()))
     modules = [node.module.split(".") for node in graph.nodes if node.module]

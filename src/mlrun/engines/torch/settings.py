@@ -77,6 +77,10 @@ class TorchSettings(Engine):
         return min(self.group_size or self.processes, self.processes) if self.shard else 1
 
     @property
+    def uses_blocks(self) -> bool:
+        return bool(self.shard or self.activation_checkpointing)
+
+    @property
     def checkpointed(self) -> bool | tuple[str, ...]:
         setting = self.activation_checkpointing
         return (setting,) if isinstance(setting, str) else setting

@@ -85,7 +85,12 @@ class Sharding:
         outputs = Tensors()
 
         def losses() -> list[torch.Tensor]:
-            outputs.update(run())
+            try:
+                outputs.update(run())
+            except RuntimeError as error:
+                if "mixed torch.Tensor and DTensor" in str(error):
+                    raise _not_gathered("a parameter").with_traceback(error.__traceback__) from None
+                raise
             return [outputs[name] for name in ("objective", "term/loss") if name in outputs]
 
         with warnings.catch_warnings():
@@ -226,7 +231,11 @@ def _densify(parameter: torch.Tensor) -> None:
 
 
 def _refuse_alias(name: str, grad: torch.Tensor) -> None:
-    raise RunError(
-        f"The model keeps its own reference to {name.removeprefix('model/')}, which engine.shard has replaced. "
-        "Read the parameter from its module in each call, or set engine.shard=false."
+    raise _not_gathered(name.removeprefix("model/"))
+
+
+def _not_gathered(parameter: str) -> RunError:
+    return RunError(
+        f"The model uses {parameter} where engine.shard has not gathered it: through a reference of its own, or "
+        "outside its block. Read it from its module in each call of that block, or set engine.shard=false."
     )

@@ -49,7 +49,7 @@ class Recomputing:
     ) -> None:
         self._modules = {path: list(block.modules()) for path, block in blocks.items()}
         self._attributes, self._device = attributes, device
-        configs = (getattr(each, "config", None) for each in model.modules())
+        configs: list[Any] = [getattr(each, "config", None) for each in model.modules()]
         self._caching = list({id(each): each for each in configs if getattr(each, "use_cache", False) is True}.values())
         self.replays_attributes = False  # which is slow, and needed only if the model changes them
 

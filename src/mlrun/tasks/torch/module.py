@@ -12,31 +12,28 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from mlrun import autograd
-from mlrun.autograd.shapes import ShapeTracer, stand_in
-from mlrun.autograd.tracing import Tracer, trace
 from mlrun.data.dataset import nest
 from mlrun.data.source import Microbatch
 from mlrun.engines.torch.arrays import convert_module, input_dtype, live_entry, load_weights, view_of
 from mlrun.engines.torch.attributes import Attributes
 from mlrun.engines.torch.blocks import is_within, wrapped
 from mlrun.engines.torch.devices import reseed, to_tensor
-from mlrun.engines.torch.engine import TorchEngine
-from mlrun.engines.torch.lowering import Lowered, Tensors
+from mlrun.engines.torch.lowering import Tensors
 from mlrun.engines.torch.networks import Network
+from mlrun.engines.torch.settings import TorchSettings
 from mlrun.engines.torch.spilling import OnDemand, is_spilled, saving_nothing, spilled
 from mlrun.errors import RunError
 from mlrun.graph import State
 from mlrun.tasks.calling import Loss, call_model, predictions
 from mlrun.tasks.loss_checks import Proportions, cannot_cut
 from mlrun.tasks.step_argument import takes_step, with_step
+from mlrun.tasks.torch.built_in_loss import BuiltInLoss
 from mlrun.tasks.torch.checkpointing import Recomputing, blocks_of, checkpointed_modules
 from mlrun.tasks.torch.counting import Counting
 from mlrun.tasks.torch.meta import initialize_meta
 from mlrun.tasks.torch.torch_optimizer import TorchOptimizerSpec
 from mlrun.training.modes import kept_in_eval, set_mode
 from mlrun.training.noise import step_of
-from mlrun.training.scores import main_output
 from mlrun.training.terms import Reducer, Weighted, is_plain_mean, named_terms, objective
 
 
@@ -58,7 +55,7 @@ class UserModule(Network):
         self.predicted: Tensor | None = None
         self.parts: tuple[Any, ...] = ()  # the count of each mean in it
         self.proportions: Proportions | None = None
-        self._untrained: set[str] | None = None
+        self._untrained: dict[str, None] | None = None
         # Trained parameters that the user's code has frozen for now: as a checkpoint holds them, and as they are.
         self._paused, self._paused_now = list[str](), list[str]()
         self._reducer = Reducer(Tensor, self.dtype, torch.where, ignore_index)
@@ -78,7 +75,7 @@ class UserModule(Network):
         for parameter in self.parameters.values():
             parameter.data = spilled(parameter.data.cpu())
 
-    def place(self, device: torch.device, engine: TorchEngine | None = None) -> None:
+    def place(self, device: torch.device, engine: TorchSettings | None = None) -> None:
         """With the `engine`'s checkpointing and compiling."""
         self.device, self._mode, self._call = device, "", self.module
         self.module._apply(lambda each: each if self.offloaded and isinstance(each, Parameter) else each.to(device))
@@ -107,7 +104,7 @@ class UserModule(Network):
 
     def train_only(self, names: Collection[str]) -> None:
         """Freezing the others spares their backward pass."""
-        self._untrained = self.parameters.keys() - set(names)
+        self._untrained = dict.fromkeys(name for name in self.parameters if name not in names)
         for name in self._untrained:
             self.parameters[name].requires_grad_(False)
 
@@ -223,7 +220,7 @@ class UserModule(Network):
                 parameter.requires_grad_(name not in self._paused)
         yield
         self._paused[:] = self._paused_now = [name for name, each in trained.items() if not each.requires_grad]
-        if thawed := min((name for name in self._untrained if self.parameters[name].requires_grad), default=None):
+        if thawed := next((name for name in self._untrained if self.parameters[name].requires_grad), None):
             raise RunError(
                 f"{thawed.removeprefix('model/')} has been unfrozen, but it was frozen at launch and has no optimizer "
                 "state. Build it trainable, and freeze it in `forward` until it is to train."
@@ -276,29 +273,3 @@ class UserModule(Network):
 def _compiled_call() -> Callable[..., Any]:
     """Blocks that are alike share their compiled code."""
     return torch.compile(lambda call, /, *args, **kwargs: call(*args, **kwargs))
-
-
-class BuiltInLoss:
-    """One of mlrun's losses on torch tensors. It is traced for each shape, so that it is written only once."""
-
-    def __init__(self, per_example: Loss, dtype: str) -> None:
-        self._per_example, self._dtype = per_example, dtype
-        self._lowered = functools.lru_cache(256)(self._lower)
-
-    def __call__(self, output: Any, y: Tensor) -> Tensor | Weighted:
-        output = main_output(tuple(output) if isinstance(output, list) else output)
-        if not isinstance(output, Tensor):
-            raise TypeError(f"the model must return a Tensor, or a tuple or dict of them, not {type(output).__name__}")
-        if output.is_complex():
-            raise TypeError("the model's output is complex, which this loss cannot take. Give a loss._target_.")
-        lowered = self._lowered(output.shape, y.shape, str(y.dtype).removeprefix("torch."), y.device)
-        found = lowered({"output": output.to(getattr(torch, self._dtype)), "y": y})
-        return Weighted(**found) if "counts" in found else found["losses"]
-
-    def _lower(self, shape: torch.Size, y_shape: torch.Size, y_dtype: str, device: torch.device) -> Lowered:
-        def record(tracer: Tracer) -> dict[str, autograd.Tensor]:
-            output = tracer.declare("output", autograd.Tensor(stand_in(tuple(shape), self._dtype)))
-            loss = self._per_example(output, tracer.declare("y", autograd.Tensor(stand_in(tuple(y_shape), y_dtype))))
-            return loss._asdict() if isinstance(loss, Weighted) else {"losses": loss}
-
-        return Lowered(trace(record, ShapeTracer()), device)

@@ -33,8 +33,9 @@ from mlrun.tasks.loss_checks import LossProbe, require_rows_apart
 from mlrun.tasks.optimizing import with_rules
 from mlrun.tasks.step_argument import loss_at_start
 from mlrun.tasks.task import BATCH_STATISTICS, CANNOT_CHECK, Examine, SteppedTask, Unsupported
+from mlrun.tasks.torch.built_in_loss import BuiltInLoss
 from mlrun.tasks.torch.matrices import outer_in_graph
-from mlrun.tasks.torch.module import BuiltInLoss, UserModule
+from mlrun.tasks.torch.module import UserModule
 from mlrun.tasks.torch.optimizer_target import optimizer_target
 from mlrun.tasks.torch.schedulers import torch_scheduler
 from mlrun.tasks.torch.session import ModuleSession
@@ -100,7 +101,10 @@ class TorchTask(SteppedTask):
 def torch_task(given: TaskParts) -> TorchTask:
     parts = with_batches(given, TORCH)
     config, module = _starting_module(parts, parts.model)
-    rebuild = lambda: _starting_module(parts, build_model(given.config_with_loss, given.runtime))[1]  # noqa: E731
+
+    def rebuild() -> UserModule:
+        return _starting_module(parts, build_model(given.config_with_loss, given.runtime))[1]
+
     compiled = _compile(module, rebuild, parts.source, with_rules(config, parts.runtime), parts.runtime, parts.fresh)
     return TorchTask(**parts.task_fields(config, compiled, module.optimizer_spec.plateau_mode), module=module)
 

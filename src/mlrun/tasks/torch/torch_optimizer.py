@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from mlrun.engines.torch.networks import Network
 from mlrun.engines.torch.optimizer import read_like
 from mlrun.engines.torch.packing import Packed, unpack
 from mlrun.engines.torch.shard_group import group_of, local
+from mlrun.errors import RunError
 from mlrun.graph import State, UpdateProgram
 from mlrun.optim.update import EMA, Update
 from mlrun.tasks.torch.combined import with_modes
@@ -178,10 +179,21 @@ def _norms(parameters: Sequence[torch.Tensor], grads: Sequence[torch.Tensor], p:
     return norms
 
 
-def _mixing_shards(parameters: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def _mixing_shards(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
     """Lets torch take sharded tensors together with those that every rank has whole."""
     if all(local(each) is each for each in parameters):
-        return contextlib.nullcontext()
+        yield
+        return
     from torch.distributed.tensor.experimental import implicit_replication
 
-    return implicit_replication()
+    try:
+        with implicit_replication():
+            yield
+    except RuntimeError as error:
+        if "sharding" not in str(error).lower():
+            raise
+        raise RunError(
+            "optimizer._target_ does something that torch cannot do on sharded tensors. Use one of mlrun's "
+            "optimizers, which all can, such as optimizer=adafactor, or set engine.shard=false."
+        ) from error
