@@ -13,6 +13,7 @@ import pytest
 import mlrun
 from engines.torch.runs import stopped_at
 from mlrun.runs.checkpoint import read_checkpoint
+from mlrun.verify import gradcheck, verify
 from support import assert_same_run, command, history
 
 pytestmark = pytest.mark.usefixtures("tangled")
@@ -48,7 +49,8 @@ MORE_CASES = {
 }
 # Starting a rank takes seconds, so the same processes train one run after another, as if srun had started them.
 IN_TURN = """
-import json, os, sys, mlrun
+import json, logging, os, sys, mlrun
+logging.disable(logging.WARNING)
 for port, overrides in json.loads(sys.argv[1]):
     os.environ["MASTER_PORT"] = str(port)
     try:
@@ -159,8 +161,8 @@ def test_a_run_goes_on_with_other_numbers_of_ranks():
 @pytest.mark.long
 def test_gradcheck_and_verify_take_a_sharded_config():
     settings = [*ROWS, "model._target_=blocky.matrices", *sharded(2), "engine.activation_checkpointing=true"]
-    assert mlrun.gradcheck("tangled.yaml", settings)
-    report = mlrun.verify("tangled.yaml", settings)
+    assert gradcheck("tangled.yaml", settings)
+    report = verify("tangled.yaml", settings)
     assert [check.status for check in report.checks] == ["passed"] * 3 + ["skipped"] * 2 + ["passed"], report
 
 
