@@ -162,7 +162,8 @@ class CommandRunner(Runner):
                 if "=" in program:
                     fix = f"To set a variable, write: env {shlex.quote(program)} ..."
                 elif os.path.isfile(directory / program):
-                    fix = f"Put its interpreter first, as in: python {shlex.quote(program)}"
+                    example = f"{'python' if program.endswith('.py') else 'bash'} {shlex.quote(program)}"
+                    fix = f"Put its interpreter first, as in: {example}"
                 else:
                     fix = "Check its name, and that its environment is active."
                 raise SettingError(f"command.{key}", f"begins with '{program}', which is no program here. {fix}")
