@@ -36,8 +36,10 @@ def defaults(group, option=None):
     """As composed, so with what the option's file says."""
     chosen = [f"{group}={option}", *(f"{group}.{key}=x" for key in REQUIRED.get(option, ()))] if option else []
     tree = load_config(None, ["--", "true"] if group == "command" else chosen)[0].tree()
-    top = {"environment": None, "command": None, **tree, "runs_dir": "runs", "data": tree["data"]["name"]}
-    found = tree[group] if group else top
+    if group:
+        found = tree[group]
+    else:
+        found = {"environment": None, "command": None, **tree, "runs_dir": "runs", "data": tree["data"]["name"]}
     return {key: None if key in REQUIRED.get(option, ()) else value for key, value in found.items() if key != "name"}
 
 
