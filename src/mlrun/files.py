@@ -86,6 +86,14 @@ def read_regular(path: Path) -> bytes:
     return again_if_stale(read)
 
 
+def same_bytes(one: Path, other: Path) -> bool:
+    """False if either cannot be read."""
+    try:
+        return one.read_bytes() == other.read_bytes()
+    except OSError:
+        return False
+
+
 def is_file(path: Path) -> bool:
     """As `os.path.isfile`, which would take a stale handle for a missing file."""
     try:

@@ -7,7 +7,7 @@ from mlrun.cli.arguments import Json, RunName, RunsDir, flag
 from mlrun.cli.terminal import reporting
 from mlrun.cli.views.details import follow_run, follow_sweep, show_run
 from mlrun.cli.views.sweep import show_sweep
-from mlrun.launchers.queue import Queue, find_run_or_sweep
+from mlrun.launchers.queue import find_run_or_sweep
 
 
 def show(
@@ -18,7 +18,7 @@ def show(
 ) -> None:
     """Show a run or a sweep: its results, its config, and how to go on."""
     with reporting(as_json):
-        found = Queue().observed(find_run_or_sweep(run, runs_dir))
+        found = find_run_or_sweep(run, runs_dir)
         if follow:
             found = follow_sweep(found) if found.record.is_sweep else follow_run(found)
         if found.record.is_sweep:

@@ -52,7 +52,7 @@ _MODULES: dict[str, dict[str, Any]] = {
     "popxl.tensor": {**_EXPORTED_AT_TOP["popxl.tensor"], **_names(tensor, "Constant Variable")},
     "popxl.transforms": _AUTODIFF,
     "popxl.transforms.autodiff": _AUTODIFF,
-    "popxl.ops": _names(ops),
+    "popxl.ops": {name: each for name, each in vars(ops).items() if callable(each)},
     "popxl.ops.call": _names(ops, "CallSiteInfo call call_with_info"),
     "popxl.ops.collectives": _names(collectives),
     "popxl.ops.var_updates": _names(var_updates),

@@ -4,7 +4,6 @@ import functools
 import json
 import logging
 import math
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from mlrun.config.recorded import read_config
 from mlrun.errors import InputError
 from mlrun.launchers.queue import Queue, find_run_or_sweep
 from mlrun.reporting.history import at_best_step
-from mlrun.runs.record import RunRecord
+from mlrun.runs.record import RunRecord, is_trial
 from mlrun.runs.run import Run, list_runs
 
 log = logging.getLogger(__name__)
@@ -30,8 +29,7 @@ class Entry:
 
     @classmethod
     def of(cls, run: Run) -> "Entry":
-        in_sweep = os.path.isfile(run.dir.parent / "plan.json")
-        return cls(f"{run.dir.parent.name}/{run.id}" if in_sweep else run.id, run, run)
+        return cls(f"{run.dir.parent.name}/{run.id}" if is_trial(run.dir) else run.id, run, run)
 
     @property
     def record(self) -> RunRecord:

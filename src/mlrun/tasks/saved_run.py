@@ -16,6 +16,7 @@ from mlrun.config.schema import Config, load_config
 from mlrun.config.user_code import importing_from
 from mlrun.data.dataset import ArraySplit, Dataset, Split
 from mlrun.errors import InputError
+from mlrun.files import same_bytes
 from mlrun.graph import Arrays
 from mlrun.optim.update import EMA
 from mlrun.runs.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
@@ -96,7 +97,7 @@ class SavedRun:
             return
         copy, code = self.run.dir / "code", self.run.record.code
         files, originals = code["files"], [Path(root) for root in code["roots"]]
-        unchanged = prefer_originals and all(_same(copy / name, Path(path)) for name, path in files.items())
+        unchanged = prefer_originals and all(same_bytes(copy / name, Path(path)) for name, path in files.items())
         packages = {Path(name).parts[0].removesuffix(".py") for name in files} - {"__main__"}
         hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in packages}
         try:
@@ -148,10 +149,3 @@ def _described(run: Run) -> dict[str, Any]:
         return described | {"classes": list(described["classes"]), "preprocessing": dict(described["preprocessing"])}
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(f"{run.dir / 'data.json'} is damaged. Restore it from a copy.") from error
-
-
-def _same(one: Path, other: Path) -> bool:
-    try:
-        return one.read_bytes() == other.read_bytes()
-    except OSError:
-        return False

@@ -17,6 +17,7 @@ from mlrun.config.schema import Config, Target, load_config
 from mlrun.data.dataset import DataRequest, Dataset
 from mlrun.data.keys import Key
 from mlrun.data.loader_splits import LoaderDataset
+from mlrun.data.source import describe_epochs
 from mlrun.data.user_datasets import splits_in
 from mlrun.engines.torch.attributes import say_unsaved
 from mlrun.engines.torch.devices import use_device
@@ -102,8 +103,6 @@ class LightningTask(Task):
     def describe(self) -> dict[str, str]:
         config, settings, found = self.config, self.loop_settings, self.found
         steps = settings.total_steps
-        count = steps / found.steps_per_epoch if found.steps_per_epoch else None
-        epochs = f"{count:.4g} {'epoch' if count == 1 else 'epochs'}, " if count else ""
         named = config.data if isinstance(config.data, Target) else config.data.name
         data = "the module's own" if self.project.datamodule is None else named
         return {
@@ -111,7 +110,7 @@ class LightningTask(Task):
             "model": f"{config.model} (lightning tier), {found.size:,} trained values",
             "data": f"{data}: {self.data}",
             "training": f"the module's own loss and {' and '.join(found.optimizers) or 'updates'} at {found.lr:g}",
-            "length": f"{epochs}{steps:,} steps",
+            "length": describe_epochs(steps, found.steps_per_epoch) if found.steps_per_epoch else f"{steps:,} steps",
             "best": f"{settings.mode} {settings.monitor}"
             if settings.monitor
             else "the last, since no val/loss is logged",
@@ -220,7 +219,7 @@ def _refuse_unusable(config: Config, module: Any, data: Dataset | None) -> None:
     if data and "w" in data.splits["train"].take(np.zeros(1, int), Key(config.seed, "train", 0, 0)):
         raise SettingError(
             "data",
-            "has sample weights, but a LightningModule gets (x, y) batches and computes its user_data loss. "
+            "has sample weights, but a LightningModule gets (x, y) batches and computes its own loss. "
             "Remove them, or yield them from a loader of your own.",
         )
     if data is None and (trainer.batch_size or trainer.drop_last or trainer.shuffle is False):
