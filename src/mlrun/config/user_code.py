@@ -14,6 +14,7 @@ from mlrun.config.interpolation import escape, fill_in, map_text
 from mlrun.config.schema import Target
 from mlrun.data.keys import reseed_globals
 from mlrun.errors import InputError, explain, suggest
+from mlrun.files import same_bytes
 from mlrun.runs.record import RunRecord, read_record
 from mlrun.settings import SettingError
 
@@ -47,7 +48,9 @@ def _compare_with_run(folder: Path, record: RunRecord) -> None:
 
 
 def _changed_files(folder: Path, code: Mapping[str, Any]) -> list[str]:
-    return [original for name, original in code["files"].items() if _differs(Path(original), folder / "code" / name)]
+    return [
+        original for name, original in code["files"].items() if not same_bytes(Path(original), folder / "code" / name)
+    ]
 
 
 @contextlib.contextmanager
@@ -100,13 +103,6 @@ def roots_on_resume(folder: Path, code: Mapping[str, Any], current: bool) -> lis
             ", ".join(changed),
         )
     return [folder / "code", *roots] if changed else roots
-
-
-def _differs(original: Path, copy: Path) -> bool:
-    try:
-        return original.read_bytes() != copy.read_bytes()
-    except OSError:
-        return True
 
 
 def instantiate(target: Target, key: str, known: Mapping[str, Any], takes: int = 0) -> Any:

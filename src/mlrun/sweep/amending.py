@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from mlrun.checks.progress import quietly
 from mlrun.config.compose import Composition, compose, search_beside
 from mlrun.config.launching import MAX_TRIALS, SweepSettings
 from mlrun.config.overrides import Override, parse_override
@@ -24,7 +25,7 @@ from mlrun.sweep.plan import Plan, Slot, grid_points, size_of
 from mlrun.sweep.planning import read_arguments, require_size, with_checked_trials
 from mlrun.sweep.relocation import names_data, with_data_at
 from mlrun.sweep.spaces import read_space
-from mlrun.tasks.preflight import Preflight, quietly
+from mlrun.tasks.preflight import Preflight
 
 log = logging.getLogger(__name__)
 

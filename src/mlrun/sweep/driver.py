@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mlrun.checks.progress import quietly
 from mlrun.config.schema import Config
 from mlrun.errors import InputError, RunError
 from mlrun.experiment.execute import Observer
@@ -41,7 +42,6 @@ from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.needs import engine_keys, record_names
-from mlrun.tasks.preflight import quietly
 from mlrun.training.machine import count_cores
 
 log = logging.getLogger(__name__)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from mlrun.checks.progress import quietly
 from mlrun.engines.numpy.payoff import step_seconds
 from mlrun.errors import MlrunError
 from mlrun.runs.run import Run
@@ -18,7 +19,6 @@ from mlrun.sweep.trial import Trials
 from mlrun.sweep.unstacked import keep_reason
 from mlrun.tasks.assemble import assemble
 from mlrun.tasks.needs import engine_keys
-from mlrun.tasks.preflight import quietly
 from mlrun.training.stackable import MIN_TRIALS
 
 # Scheduling and starting a job takes about this long, so shorter trials share one, and longer ones run side by side.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mlrun.checks.progress import quietly
 from mlrun.config.interpolation import leaves
 from mlrun.config.schema import Config, Target
 from mlrun.data.dataset import Dataset
@@ -17,7 +18,6 @@ from mlrun.nn.metrics import METRICS
 from mlrun.settings import SettingError
 from mlrun.tasks.detection import has_rows, kind_of
 from mlrun.tasks.loading import load_data
-from mlrun.tasks.preflight import quietly
 from mlrun.training.losses import FromModel
 
 log = logging.getLogger(__name__)

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from typing_extensions import TypedDict
 
+from mlrun.checks.progress import quietly
 from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import importing_from
 from mlrun.data.dataset import Dataset, Split
@@ -35,7 +36,6 @@ from mlrun.tasks.detection import has_rows
 from mlrun.tasks.kinds import recorded_kind
 from mlrun.tasks.loading import load_data
 from mlrun.tasks.needs import engine_keys
-from mlrun.tasks.preflight import quietly
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.task import Task
 from mlrun.training.scores import is_target
