@@ -58,8 +58,12 @@ def served(path):
     feed = {}
     for each in session.get_inputs():
         column = cells[each.name]
-        is_text = each.type == "tensor(string)"
-        feed[each.name] = column.to_numpy(object) if is_text else pd.to_numeric(column).to_numpy(np.float32)
+        if each.type == "tensor(double)":
+            spans = pd.to_timedelta(column) if each.name == "at" else pd.to_datetime(column) - pd.Timestamp(0)
+            feed[each.name] = spans.dt.total_seconds().to_numpy()
+        else:
+            is_text = each.type == "tensor(string)"
+            feed[each.name] = column.to_numpy(object) if is_text else pd.to_numeric(column).to_numpy(np.float32)
         assert each.shape == ["rows"]
     return dict(zip((each.name for each in session.get_outputs()), session.run(None, feed), strict=True))
 
@@ -105,12 +109,30 @@ def test_the_file_alone_gives_what_predict_does(orders, cli, target, settings, o
     assert cli("export", "latest", "--out", "plain.onnx", "--json")["difference"] < 1e-5
 
 
+@pytest.mark.parametrize("model", ["mlp", "tabular"])
+def test_dates_and_times_come_as_seconds(orders, cli, model):
+    generator = np.random.default_rng(1)
+    for path, years in (("orders.csv", 5), ("new.csv", 40)):
+        table = pd.read_csv(path, dtype=str, keep_default_na=False)
+        moments = pd.to_datetime(generator.integers(-years * 3e7, years * 3e7, (3, len(table))).ravel(), unit="s")
+        sent, born, at = moments.astype(str).to_numpy().reshape(3, -1)
+        table = table.assign(sent=sent, born=[each[:10] for each in born], at=[each[11:] for each in at])
+        table.loc[3:9, ["born", "at"] if path == "orders.csv" else ["sent", "born", "at"]] = ""
+        table.to_csv(path, index=False)
+    orders("size", f"model={model}", "model.hidden=[8]", "data.time_by=null", "data.keep=[sent,born,at]")
+    assert_as_predict(cli)
+    described = json.loads(Path("model.onnx.json").read_text())
+    cycles = {each["name"]: each["cycles"] for each in described["preprocessing"]["columns"] if each.get("cycles")}
+    assert cycles.keys() == {"sent", "born", "at"}
+    assert {described["inputs"][name]["dtype"] for name in cycles} == {"float64"}
+
+
 def test_what_onnx_cannot_hold_is_refused_by_name(orders, cli):
     table, export = pd.read_csv("orders.csv"), ("export", "latest", "--raw", "--out")
     remarks = [f"parcel {size} came {days} days late" for size, days in zip(table.city, table.floor, strict=True)]
-    table.assign(sent=pd.date_range("2020-01-01", periods=200), remark=remarks).to_csv("orders.csv", index=False)
+    table.assign(remark=remarks).to_csv("orders.csv", index=False)
     orders("size", "model=mlp", "data.text=remark")
-    assert "'remark' (free text), 'sent' (dates)" in cli(*export, "model.onnx", status=2).output
+    assert "free text in 'remark'" in cli(*export, "model.onnx", status=2).output
     assert "--out model.onnx" in cli(*export, "model.safetensors", status=2).output
     table.rename(columns={"city": "prediction"}).to_csv("orders.csv", index=False)
     orders("size", "model=mlp")

@@ -46,7 +46,8 @@ _RECIPES = {
 
 _RAW_INPUTS = (
     "A float32 for each number, with NaN for a missing one: in the column's `unit` if it has one, but 45% as 0.45. A "
-    "string for each category and each yes or no, with the empty string for a missing one."
+    "string for each category and each yes or no, with the empty string for a missing one. A float64 for each date and "
+    "time, with NaN for a missing one: a date's seconds since 1970, in UTC if it has a zone, and a time's seconds."
 )
 _RAW_OUTPUTS = "As `mlrun predict` gives them. `probabilities` has a column for each class, `quantiles` for each level."
 _CALIBRATION = (
@@ -131,8 +132,9 @@ def _meaning(model: Ensemble) -> str:
 
 
 def _raw_description(model: Ensemble, threshold: float | None) -> dict[str, Any]:
-    kinds = {each["name"]: each["kind"] for member in model.members for each in member.preprocessing["columns"]}
-    types = {name: "float32" if kind == "number" else "string" for name, kind in kinds.items()}
+    from mlrun.inference.onnx_columns import TYPES
+
+    types = {each["name"]: TYPES[each["kind"]] for member in model.members for each in member.preprocessing["columns"]}
     return {
         "inputs": {name: {"shape": ["rows"], "dtype": dtype} for name, dtype in types.items()},
         "to_prepare_inputs": _RAW_INPUTS,

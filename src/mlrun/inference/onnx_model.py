@@ -70,7 +70,8 @@ def raw_model(
     model: Ensemble, predictors: Sequence[Predictor], threshold: float | None
 ) -> tuple[onnx.ModelProto, list[Check]]:
     """From a table's own columns to the answers."""
-    from mlrun.inference.onnx_columns import declared, prepared, raw_columns, sample_table  # pyarrow is slow to import
+    # Here, since pyarrow is slow to import.
+    from mlrun.inference.onnx_columns import as_table, declared, prepared, raw_columns, sample_table
 
     columns, joined, checks = raw_columns(model), _Joined(predictors), []
     for place, member in enumerate(model.members):
@@ -78,7 +79,7 @@ def raw_model(
     for rows in _CHECKED_TABLE_ROWS:
         table = sample_table(columns, rows)
         with quietly():
-            output = np.concatenate([each for each, _ in outputs_for(model, predictors, table)])
+            output = np.concatenate([each for each, _ in outputs_for(model, predictors, as_table(table, columns))])
         found = zip(model.heads, model.answers(output, threshold), strict=True)
         answers = [each._asdict() | {"prediction": labelled(head, each), "values": None} for head, each in found]
         checks.append((table, _by_output_name(model, answers)))
