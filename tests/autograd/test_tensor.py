@@ -181,6 +181,7 @@ def test_printing():
         (lambda x: Tensor("a"), "holds real numbers"),
         (lambda x: Tensor([1], requires_grad=True), "only a float Tensor"),
         (lambda x: x @ x, r"shapes \(2, 3\) and \(2, 3\)"),
+        (lambda x: x * None, "cannot be combined with None"),
         (lambda x: x & x, "need boolean"),
         (lambda x: x.sum(2), "axis 2 is out of bounds"),
         (lambda x: x.swapaxes(0, 2), "axis 2 is out of bounds"),

@@ -41,10 +41,31 @@ class InverseRoot(Schedule):
 _CALLS = itertools.count()
 
 
+class WithInit(Rule):
+    def __init__(self, beta=0.9):
+        self.beta = beta
+
+
+class Uncorrected(Rule):
+    def scalars(self, step):
+        return {"correction": 1 - 0.9**step}
+
+    def apply(self, weight, grad, slots, hyper):
+        return weight - grad / hyper["correction"] * hyper["lr"], {}
+
+
+class Misnamed(Schedule):
+    def get_lr(self, tick):
+        return 0.1
+
+
 class Faulty(Rule):
     fault: str = ""
+    untyped = 0.5
 
     def init(self, weight):
+        if self.fault == "anchor":
+            return {"sum": weight.copy()}
         return {"ema" if self.fault == "reserved" else "sum": np.zeros(weight.shape)}
 
     def apply(self, weight, grad, slots, hyper):
@@ -56,6 +77,12 @@ class Faulty(Rule):
             "unknown slot": lambda: (new, {"total": grad}),
             "shape": lambda: (new, {"sum": grad.sum()}),
             "own rate": lambda: (weight - grad * self.lr, {}),
+            "assigned": lambda: (slots.update(sum=grad) or new, {}),
+            "unreturned": lambda: (new - slots["sum"], {}),
+            "anchor": lambda: (new - (weight - slots["sum"]) * 0.01, {}),
+            "step": lambda: (new / hyper["step"], {}),
+            "always decays": lambda: (new - weight * hyper["weight_decay"], {}),
+            "own decay": lambda: (new - weight * self.weight_decay, {}),
             "counter": lambda: (new * (1 + next(_CALLS)), {}),
         }.get(self.fault, lambda: (new, {}))()
 
@@ -63,7 +90,14 @@ class Faulty(Rule):
 class FaultySchedule(Schedule):
     fault: str = ""
 
+    def decay_start(self, horizon):
+        return horizon // 2 if self.fault == "early decay" else None
+
     def rate(self, tick, lr, horizon):
+        if self.fault == "factor":
+            return 0.5**tick
+        if self.fault == "early decay":
+            return lr * (1 - tick / horizon)
         if self.fault == "counter":
             return lr / (1 + next(_CALLS))
         return lr * (1 - 2 * tick / horizon) if self.fault == "negative" else lr / (horizon - 1 - tick)

@@ -77,6 +77,9 @@ def test_a_users_settings_are_checked_and_may_change_on_resume():
     assert history(run.dir, "train")[-1]["lr"] == pytest.approx(0.01 / (1 + 11 / 2) ** 0.5)
 
 
+DECAY_BY_GROUP = ["optimizer.weight_decay=0.1", "optimizer.groups=[{ndim: 1, weight_decay: 0}]"]
+
+
 def faulty(section, fault):
     kind = "Faulty" if section == "optimizer" else "FaultySchedule"
     return [f"{section}._target_=own.{kind}", f"{section}.fault={fault}"]
@@ -94,6 +97,17 @@ def faulty(section, fault):
         (faulty("optimizer", "counter"), "something else the second time"),
         (faulty("optimizer", "reserved"), "cannot have the name 'ema'"),
         ([*faulty("optimizer", "none"), "optimizer.weight_decay=0.1"], "a weight_decay is set, but"),
+        (faulty("optimizer", "assigned"), r"assigns to slots\['sum'\], which is not kept"),
+        (faulty("optimizer", "unreturned"), "reads the slot 'sum' and never returns it"),
+        (faulty("optimizer", "step"), "hyper has no 'step', only lr, weight_decay"),
+        (faulty("optimizer", "always decays"), "is None where decay is off"),
+        ([*faulty("optimizer", "always decays"), *DECAY_BY_GROUP], "is None where decay is off"),
+        ([*faulty("optimizer", "own decay"), *DECAY_BY_GROUP], "a weight_decay is set, but"),
+        ([*faulty("optimizer", "none"), "optimizer.untyped=1"], "Write `untyped: float = 0.5`"),
+        (["optimizer._target_=own.Uncorrected"], "first update is not finite with correction=0"),
+        (["optimizer._target_=own.WithInit"], "cannot have an __init__"),
+        (["scheduler._target_=own.Misnamed"], "needs a method rate"),
+        (faulty("scheduler", "early decay"), "a longer run has another rate at tick 1"),
         (faulty("scheduler", "counter"), "something else the second time"),
         (faulty("scheduler", "negative"), r"rate\(7, .*at least 0"),
         (faulty("scheduler", "late"), r"ZeroDivisionError(?s:.*)own\.py, line"),
@@ -109,9 +123,18 @@ def test_a_fault_is_refused_before_a_folder_exists(overrides, message):
     assert not Path("runs/run").exists()
 
 
+@pytest.mark.parametrize(("kind", "decay"), [("anchor", 0), ("own decay", 0.1), ("always decays", 0.1)])
+def test_a_rule_that_only_looks_faulty_trains(kind, decay):
+    assert train("run", *faulty("optimizer", kind), f"optimizer.weight_decay={decay}").status == "completed"
+
+
 @pytest.mark.parametrize(
     ("overrides", "notice"),
-    [(["optimizer=muon", "model.hidden=[]"], "muon trains nothing"), (["optimizer=schedule_free"], "needs no decay")],
+    [
+        (["optimizer=muon", "model.hidden=[]"], "muon trains nothing"),
+        (["optimizer=schedule_free"], "needs no decay"),
+        (faulty("scheduler", "factor"), "does not use optimizer.lr"),
+    ],
 )
 def test_what_does_less_than_it_seems_to_is_announced(overrides, notice, caplog):
     train("run", *overrides)

@@ -142,6 +142,8 @@ def common(*operands: Any) -> list[Tensor]:
     """
     if not operands:
         raise ValueError("at least one Tensor is needed")
+    if any(each is None for each in operands):  # NumPy would make it NaN
+        raise TypeError("a Tensor cannot be combined with None")
     tensors = [each.dtype for each in operands if isinstance(each, Tensor)]
     plain = [np.asarray(each).dtype for each in operands if not isinstance(each, Tensor)]
     floats = [dtype for dtype in tensors if dtype.kind == "f"]

@@ -7,10 +7,10 @@ from typing import Any
 from mlrun.config.interpolation import fill_in
 from mlrun.config.schema import Config, Target, check_groups
 from mlrun.config.user_code import locate
-from mlrun.errors import users_code
+from mlrun.errors import InputError, users_code
 from mlrun.optim.rules import Rule
 from mlrun.optim.schedules import Schedule
-from mlrun.settings import build
+from mlrun.settings import SettingError, build
 
 
 def is_torch_target(section: Any, key: str) -> bool:
@@ -43,5 +43,14 @@ def _built(section: Any, key: str, runtime: Mapping[str, Any]) -> Any:
         # Without the decorator, a class's annotated attributes would not be settings.
         for each in reversed(named.__mro__):
             if issubclass(each, Rule | Schedule) and "__dataclass_fields__" not in vars(each):
+                if "__init__" in vars(each):
+                    raise InputError(
+                        f"{key}: {each.__name__} cannot have an __init__. Declare each setting in the class, as in "
+                        "`beta: float = 0.9`, and check them in __post_init__."
+                    )
                 dataclasses.dataclass(each, frozen=True, kw_only=True)
+        for name in keys.keys() & vars(named).keys() - named.__dataclass_fields__.keys() - {"name"}:
+            if isinstance(value := getattr(named, name), int | float):
+                annotated = f"{name}: {type(value).__name__} = {value}"
+                raise SettingError(f"{key}.{name}", f"is not a setting until it has a type. Write `{annotated}`.")
         return build(named, check_groups(keys, {}) if key == "optimizer" else keys, key)

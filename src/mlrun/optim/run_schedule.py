@@ -62,10 +62,17 @@ class RunSchedule:
     def follows_length(self) -> bool:
         """Whether a longer run would have had other rates, with no `branch_step` to go back to."""
         rate, lr, horizon = self.schedule.rate, self.lr, self.horizon
-        ticks = {horizon * part // 16 for part in range(16)} | {horizon - 1}
         return self.branch_step is None and any(
-            rate(tick, lr, horizon) != rate(tick, lr, 2 * horizon + 1) for tick in ticks
+            rate(tick, lr, horizon) != rate(tick, lr, 2 * horizon + 1) for tick in self._some_ticks
         )
+
+    @property
+    def _some_ticks(self) -> set[int]:
+        return {self.horizon * part // 16 for part in range(16)} | {self.horizon - 1}
+
+    def _ignores_lr(self) -> bool:
+        rate, lr, horizon = self.schedule.rate, self.lr, self.horizon
+        return all(rate(tick, lr, horizon) == rate(tick, 2 * lr or 1.0, horizon) for tick in self._some_ticks)
 
     @property
     def branch_step(self) -> int | None:
@@ -91,6 +98,8 @@ class RunSchedule:
         length = f"the run lasts {self.horizon} {schedule.interval}s"
         if isinstance(schedule, OneCycle) and schedule.max_lr not in (None, self.lr):
             said.append("scheduler.max_lr sets the rate, so optimizer.lr is not used.")
+        if not is_shipped(schedule) and self._ignores_lr():
+            said.append(f"{schedule.name} does not use optimizer.lr: what rate() returns is the rate, not a factor.")
         if isinstance(schedule, OneCycle) and schedule.cycle_momentum:
             said.append("onecycle sets the optimizer's momentum (or first beta); cycle_momentum=false stops that.")
         if isinstance(schedule, Step) and schedule.step_size >= self.horizon:

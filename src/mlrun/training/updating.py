@@ -83,9 +83,8 @@ def _check_rules(update: Update, weights: State) -> None:
         if not groups and rule.fallback:
             log.warning("%s trains nothing: it is for hidden matrices, and none is left to it.", rule.name)
         if groups and not is_shipped(rule):
-            decays = bool(rule.weight_decay) or any(group.weight_decay for group in groups.values())
             with users_code(f"optimizer: {rule.name}"):
-                check_rule(rule, [weights[f"model/{path}"] for path in groups], decays)
+                check_rule(rule, [weights[f"model/{path}"] for path in groups], groups.values())
 
 
 def _path(name: str) -> str:
