@@ -76,7 +76,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.", metavar="")
     ] = False,
 ) -> None:
-    """Train models from a config. A killed run resumes to the same bytes.
+    """Train models from a config, sweep any script, and check gradients. A killed run resumes to the same bytes.
 
     Try `mlrun train conf=digits_mlp`, or for a table of your own:
 
