@@ -143,7 +143,9 @@ def find_folder(reference: str, runs_dir: Path) -> Path:
         return runs_dir / matches[0]
     if matches:
         raise InputError(f"'{reference}' starts {len(matches)} ids, such as {matches[-1]}. Give more of the id.")
-    hint = suggest(reference, names[-8:], "runs") if names else "If runs are kept elsewhere, give the run's folder."
+    hint = suggest(reference, names, "runs") if names else "If runs are kept elsewhere, give the run's folder."
+    if len(names) > 8 and not hint.endswith("?"):
+        hint = "`mlrun ls` lists them."
     raise InputError(f"There is no run '{reference}' in {runs_dir}. {hint}")
 
 
