@@ -29,6 +29,7 @@ class Ensemble:
 
     members: Sequence[SavedRun]
     asked: bool = False  # whether the user asked for several, rather than getting them by default
+    fitted: bool = True  # whether members have the calibration that was fitted on their validation rows
 
     @property
     def first(self) -> SavedRun:
@@ -40,15 +41,20 @@ class Ensemble:
 
     @functools.cached_property
     def member_heads(self) -> list[list[Head]]:
-        return [heads_of(member) for member in self.members]
+        return [
+            [head if self.fitted else _unfitted(head, member) for head in heads_of(member)] for member in self.members
+        ]
 
     @functools.cached_property
     def heads(self) -> list[Head]:
         """What reads `combined`. Members are calibrated before they are averaged, so only class weights are left."""
         if self.is_single:
             return self.member_heads[0]
-        prior = self.first.run.record.calibration.get(PRIOR, {})
-        return [dataclasses.replace(head, calibration=prior) for head in self.member_heads[0]]
+        return [_unfitted(head, self.first) for head in self.member_heads[0]]
+
+    def for_split(self, name: str) -> "Ensemble":
+        """What scores a split. A calibration would flatter the rows that it was fitted on."""
+        return dataclasses.replace(self, fitted=False) if name == "val" and not self.is_single else self
 
     def combined(self, outputs: Sequence[np.ndarray], among: Sequence[int] | None = None) -> np.ndarray:
         """From the outputs of all the members, or of those whose places are `among`."""
@@ -105,6 +111,10 @@ class Ensemble:
         return f"the mean of {len(self.members)} trials of {first.run.dir.parent.name} (each at its {first.which} step)"
 
 
+def _unfitted(head: Head, member: SavedRun) -> Head:
+    return dataclasses.replace(head, calibration=member.run.record.calibration.get(PRIOR, {}))
+
+
 def read_ensemble(
     found: Run, which: str = "best", ensemble: bool | None = None, overrides: Sequence[str] = ()
 ) -> Ensemble:
@@ -121,7 +131,9 @@ def read_ensemble(
             raise InputError(f"{found.id} trained each setting once. For an ensemble, sweep seed=0,1,2 or folds too.")
         if ensemble or len({read_config(folder).get("data.fold") for folder in repeats}) > 1:
             folders = repeats
-    if len(folders) == 1:
+    if ensemble is False:
+        log.info("%s is a sweep, so this is %s alone, a trial of its best setting.", found.id, winner)
+    elif len(folders) == 1:
         log.info("%s is a sweep, so this is its best trial, %s.", found.id, winner)
     else:
         log.info(
