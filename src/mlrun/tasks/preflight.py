@@ -1,9 +1,8 @@
 """Checks on a config that will run later or elsewhere. The user's modules are imported, but nothing is called."""
 
 import contextlib
-import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from mlrun.config.schema import Config, Target
@@ -50,13 +49,3 @@ class Preflight(contextlib.ExitStack):
         if self._command:
             return self._command.code()
         return code_record(self._roots, imported_files(self._roots) if self._importing else {})
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """For loading what a trial loads too, which gives the notices then."""
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)
