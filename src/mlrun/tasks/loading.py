@@ -1,7 +1,6 @@
 """The data and the model that a config names, from which each kind builds its Task."""
 
 import functools
-import json
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,12 +11,12 @@ from mlrun.config.interpolation import refers_to
 from mlrun.config.schema import Config, Target
 from mlrun.data.dataset import DataRequest, Dataset
 from mlrun.data.loader_splits import LoaderDataset
-from mlrun.files import read_regular
 from mlrun.models.builtin import CNN, MLP, ResNet
 from mlrun.models.tabular.settings import Tabular
 from mlrun.nn.losses import IGNORE_INDEX
 from mlrun.settings import SettingError
 from mlrun.tasks.building import build_model
+from mlrun.tasks.first_release import collates_as_train, counts_ignored_targets
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.user_data import UserData, call_data
 from mlrun.training.losses import FromModel
@@ -52,8 +51,7 @@ class TaskParts:
     @functools.cached_property
     def data(self) -> Dataset:
         config, request, given = self.config, _request(self.config, self._begun), self.unwrapped
-        # A run that records no drop_last has read every split with the training loader's collate_fn.
-        as_train = bool(given and self._begun) and config.trainer.drop_last is None
+        as_train = bool(given and self._begun) and collates_as_train(config)
         given = given.collated_as_train() if given and as_train else given
         data = self._shared.once(("load", self._origin, request, as_train), lambda: read_data(config, given, request))
         if data.ignore_index is None and request.ignore_index not in (None, IGNORE_INDEX):
@@ -93,18 +91,11 @@ def _request(config: Config, begun: Path | None) -> DataRequest:
         task, index = None, loss.keys.get("ignore_index", IGNORE_INDEX)
     else:
         task, index = loss.task, getattr(loss, "ignore_index", None)
-    if begun and index == IGNORE_INDEX and index in _recorded_classes(begun):
+    if begun and index == IGNORE_INDEX and counts_ignored_targets(begun):
         index = None
     return DataRequest(
         config.dtype, task, isinstance(loss, Target | FromModel), index if isinstance(index, int) else None
     )
-
-
-def _recorded_classes(folder: Path) -> list[Any]:
-    try:
-        return list(json.loads(read_regular(folder / "data.json"))["classes"])
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):  # a resume writes a damaged one again
-        return []
 
 
 def waits_for(resolver: str, section: Target) -> bool:
