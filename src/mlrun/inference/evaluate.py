@@ -123,7 +123,7 @@ def _evaluate(
             if model.is_single:
                 scores, baseline = _score_run(model, scorable, answer, outcomes, threshold)
             else:
-                scores, baseline = _score_members(model, groups[name], answer, outcomes, threshold)
+                scores, baseline = _score_members(model.for_split(name), groups[name], answer, outcomes, threshold)
             if name == "val":  # the quantiles were calibrated to cover these very rows
                 scores.pop("coverage", None)
             if threshold is not None:  # the baseline decides without one
@@ -134,7 +134,7 @@ def _evaluate(
             found.pooled += [name] if len(groups[name]) > 1 else []
         if importance:
             name = next(name for name in ("test", "val", "train") if name in groups)
-            measured = permutation_importance(model, groups[name], importance, threshold)
+            measured = permutation_importance(model.for_split(name), groups[name], importance, threshold)
             found.outcomes["importance"] = measured | {"split": name}
     return found
 
