@@ -2,5 +2,5 @@
 
 Each kind is a subpackage. To add one, subclass Task (task.py) and Predictor (predictor.py), whose defaults refuse
 whatever is not overridden, list it in kinds.py, and recognise it in detection.py. Work that trains by itself
-subclasses Runner (runner.py) instead.
+subclasses OwnRunner (runner.py) instead.
 """

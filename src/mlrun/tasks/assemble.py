@@ -2,7 +2,6 @@
 
 import pkgutil
 from pathlib import Path
-from typing import Any
 
 from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import locate
@@ -11,6 +10,7 @@ from mlrun.tasks.building import build_model
 from mlrun.tasks.detection import is_datamodule, kind_of_class, kind_without_model
 from mlrun.tasks.kinds import Kind
 from mlrun.tasks.loading import TaskParts, waits_for
+from mlrun.tasks.runner import OwnRunner
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.task import Task, Unsupported
 
@@ -25,7 +25,7 @@ def assemble(config: Config, folder: Path, fresh: bool = True, shared: Shared | 
     return pkgutil.resolve_name(_kind(parts).build)(parts)
 
 
-def own_runner(config: Config) -> Any:
+def own_runner(config: Config) -> type[OwnRunner] | None:
     """The Runner class that the config's kind brings, or None if it is one for `assemble`."""
     kind = kind_without_model(config)
     return pkgutil.resolve_name(kind.runner) if kind and kind.runner else None

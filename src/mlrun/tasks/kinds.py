@@ -9,7 +9,7 @@ class Kind:
     # These are "module:name" and imported on first use, since they may need torch.
     build: str = ""  # a function from TaskParts to the Task
     predictor: str = ""  # the Predictor class of a stored run
-    runner: str = ""  # in place of both, for work that trains by itself: a Runner class that takes the Config
+    runner: str = ""  # in place of both, for work that trains by itself: its OwnRunner class
     default_engine: str  # what `engine: auto` stands for
     computes_loss: bool = False  # and its metrics, so the `loss` and `metrics` sections do not apply
     has_loaders: bool = False  # so its data is known only by their lengths, and only by building the Task

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from mlrun.config.schema import AutoEngine, Config, Target
-from mlrun.tasks.command.runner import CommandRunner
+from mlrun.tasks.assemble import own_runner
 from mlrun.tasks.detection import kind_of
 from mlrun.tasks.resources import Resources
 
@@ -26,8 +26,8 @@ def with_threads(config: Config, threads: int) -> Config:
 
 def resources_of(config: Config, may_import: bool = True) -> Resources:
     """Where the user's code is not imported or does not tell the kind, `engine: auto` may turn out to be torch."""
-    if config.command:
-        return CommandRunner(config).resources()
+    if own := own_runner(config):
+        return own(config).resources()
     keys = engine_keys(config)
     kind = kind_of(config) if may_import or not isinstance(config.model, Target) else None
     default = kind.default_engine if kind else "torch"
@@ -43,8 +43,8 @@ def resources_of(config: Config, may_import: bool = True) -> Resources:
 
 def record_names(config: Config) -> dict[str, str]:
     """The engine, model and data, as run.json names them before any Task is built."""
-    if config.command:
-        return {key: CommandRunner(config).facts()[key] for key in ("engine", "model")}
+    if own := own_runner(config):
+        return {key: own(config).facts()[key] for key in ("engine", "model")}
     tree = config.tree()
     names = {key: str(tree[key].get("_target_") or tree[key]["name"]) for key in ("model", "data") if tree[key]}
     return {"engine": engine_keys(config)["name"], **names}

@@ -9,8 +9,9 @@ from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import check_call, imported_files, importing_from
 from mlrun.runs.record import Code, code_record
 from mlrun.settings import SettingError
-from mlrun.tasks.command.runner import CommandRunner
+from mlrun.tasks.assemble import own_runner
 from mlrun.tasks.init_from import weights_file
+from mlrun.tasks.runner import OwnRunner
 from mlrun.tasks.user_data import arguments_of
 
 
@@ -19,14 +20,14 @@ class Preflight(contextlib.ExitStack):
         super().__init__()
         self._roots, self._importing = roots, False
         self.weights: dict[str, str] = {}
-        self._command: CommandRunner | None = None
+        self._own: OwnRunner | None = None
 
     def check(self, config: Config) -> None:
-        if config.command:
-            runner = CommandRunner(config)
+        if own := own_runner(config):
+            runner = own(config)
             if not config.launcher.has_queue:  # a node may have programs that this machine lacks
                 runner.check_runnable()
-            self._command = self._command or runner
+            self._own = self._own or runner
             return
         if not self._importing and config.uses_user_code:
             self._importing = True
@@ -46,6 +47,6 @@ class Preflight(contextlib.ExitStack):
             self.weights[reference] = str(weights_file(reference, Path(config.runs_dir)).absolute())
 
     def code(self) -> Code:
-        if self._command:
-            return self._command.code()
+        if self._own:
+            return self._own.code()
         return code_record(self._roots, imported_files(self._roots) if self._importing else {})

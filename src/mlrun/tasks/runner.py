@@ -15,6 +15,7 @@ from mlrun.runs.record import Code
 from mlrun.runs.signals import StopRequest
 from mlrun.runs.writer import RunWriter, write_files
 from mlrun.tasks.changes import Change
+from mlrun.tasks.resources import Resources
 from mlrun.training.loop import Loop
 
 Listener = Callable[[Record], None]
@@ -74,6 +75,24 @@ class Runner(ABC):
                 original = code["files"][name.removeprefix("code/")]
                 self.changes = [*self.changes, Change(name, "the run's copy", original)]
         writer.record = writer.record.updated(code=code)
+
+
+class OwnRunner(Runner):
+    """One that a kind brings. It needs only the config, so launchers can ask it before there is a run."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @abstractmethod
+    def resources(self) -> Resources: ...
+
+    @abstractmethod
+    def check_runnable(self) -> None:
+        """Refuses what this machine cannot start."""
+
+    @abstractmethod
+    def code(self) -> Code:
+        """Its source files as they are now."""
 
 
 def copies_of(code: Code) -> Files:

@@ -26,7 +26,7 @@ from mlrun.tasks.command.names import direction, monitor_among
 from mlrun.tasks.command.session import CommandSession
 from mlrun.tasks.kinds import COMMAND
 from mlrun.tasks.resources import Resources
-from mlrun.tasks.runner import Files, Listening, Runner, copies_of
+from mlrun.tasks.runner import Files, Listening, OwnRunner, copies_of
 from mlrun.training.loop import LoopSettings
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 _INERT = ("trainer.*", "command.resume", "command.patterns", "command.outputs", "command.grace_s", "command.dir")
 
 
-class CommandRunner(Runner):
+class CommandRunner(OwnRunner):
     def __init__(self, config: Config) -> None:
         assert config.command
         monitor = config.trainer.monitor
@@ -151,7 +151,6 @@ class CommandRunner(Runner):
         )
 
     def check_runnable(self) -> None:
-        """Refuses what this machine cannot start."""
         directory = self._directory
         if not directory.is_dir():
             raise SettingError("command.dir", f"is {directory}, which is no folder. Set it to where the script is now.")
@@ -169,7 +168,7 @@ class CommandRunner(Runner):
                 raise SettingError(f"command.{key}", f"begins with '{program}', which is no program here. {fix}")
 
     def code(self, kept: Path | None = None) -> Code:
-        """Its source files as they are now, or those of which `kept` is a copy."""
+        """With `kept`, the files of which that is a copy."""
         words = self.command.words("run")
         if not kept and (script := script_of(words)) in words[1:2] and not os.path.exists(self._directory / script):
             raise SettingError("command.run", f"names {script}, which is not in {self._directory}. Check the path.")
