@@ -164,6 +164,21 @@ def test_long_and_wide_products_are_right_and_the_same_on_any_number_of_threads(
     assert all(one[name].tobytes() == three[name].tobytes() for name in one)
 
 
+@pytest.mark.parametrize("shape", [(200_003, 1, 17), (2, 100_003, 17), (1_000_003, 1, 1)])
+def test_a_long_sum_of_any_length_keeps_its_precision(shape):
+    x = np.random.default_rng(0).choice(np.array([0.1, 0.7], "float32"), shape)
+    found = executed(lambda x: {"sum": x.sum((0, 1)), "product": x[:, 0].T @ x[:, 0]}, [x], True)
+    wide = x.astype(float)
+    np.testing.assert_allclose(found["sum"], wide.sum((0, 1)), rtol=3e-6)
+    np.testing.assert_allclose(found["product"], wide[:, 0].T @ wide[:, 0], rtol=3e-6)
+
+
+def test_a_rule_that_would_read_past_its_array_is_refused(monkeypatch):
+    monkeypatch.setitem(RULES, "neg", RULES["neg"]._replace(forward=lambda x: x.at({"i": 5}, {"": 1, "i": 1})))
+    with pytest.raises(ValueError, match="would reach elements 1 to 5"):
+        executed(lambda x: {"out": -x}, [np.ones(5)], True)
+
+
 def test_whole_numbers_and_booleans():
     def function(x, small, large):
         flags = (small > 3) | (large < 0) & ~(x < 0)
@@ -218,7 +233,7 @@ def test_an_index_out_of_range_is_an_error_and_reads_no_other_memory(index):
     )
     program = Program("float64", (), graph, train={2: graph}, eval={2: graph})
     batch = Microbatch({"table": table, "x": np.array([0, index]), "weight": np.ones(2)}, 2, Key(0, "val", 0, 0))
-    with NumpyEngine(compile=True).open(program, {}) as session, pytest.raises(IndexError, match="out of range"):
+    with NumpyEngine(compile=True).open(program, {}) as session, pytest.raises(IndexError, match=f"{index} is"):
         session.forward(batch)
 
 

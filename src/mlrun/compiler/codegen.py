@@ -16,6 +16,9 @@ from mlrun.compiler.instructions import Function, Register, literal, vector
 from mlrun.compiler.kernels import STORES, Kernel, Term
 from mlrun.compiler.tiling import Tiling
 
+# Rounding grows with the length of a chain of additions, so a longer one is summed in blocks that each start from 0.
+_LONGEST_CHAIN, _BLOCK = 2048, 256
+
 Counters = Mapping[int, Register]  # by axis: where the tile begins
 
 
@@ -122,13 +125,25 @@ class _Writer(Function):
             each = [one._replace(used=used) for one in positions] if axis == self._tiling.axis else positions
             return self._reduce_along(axis + 1, term, {**counters, axis: start}, each, totals)
 
-        if full * len(positions) <= 4:
+        def passes(start: str, stop: str, totals: list[Register]) -> list[Register]:
+            return self.loop(start, stop, lambda n, t: inner(self.apply("mul", n, _whole(width)), t, width), totals)
+
+        def block(number: Register, totals: list[Register]) -> list[Register]:
+            start = self.apply("mul", number, _whole(span))
+            stop = self.apply("add", start, _whole(span))
+            stop = self.apply("where", self.apply("less", stop, _whole(full)), stop, _whole(full))
+            zeros = [self.widened(literal(0, term.dtype), total.lanes) for total in totals]
+            return [self.apply("add", *pair) for pair in zip(totals, passes(start.name, stop.name, zeros), strict=True)]
+
+        each_pass = math.prod(self._kernel.sizes[axis + 1 :])
+        span = max(1, max(_BLOCK, math.isqrt(full * each_pass)) // each_pass)
+        if term.op == "sum" and full > 1 and full * each_pass > _LONGEST_CHAIN:
+            totals = self.loop("0", str(-(-full // span)), block, totals)
+        elif full * len(positions) <= 4:
             for number in range(full):
                 totals = inner(_whole(number * width), totals, width)
         else:
-            totals = self.loop(
-                "0", str(full), lambda n, t: inner(self.apply("mul", n, _whole(width)), t, width), totals
-            )
+            totals = passes("0", str(full), totals)
         return inner(_whole(full * width), totals, rest) if rest else totals
 
     def _take_in(self, term: Term, counters: Counters, position: _Position, total: Register) -> Register:

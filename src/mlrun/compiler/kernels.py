@@ -117,11 +117,20 @@ class _Builder:
     def _access(self, op: str, value: Value, index: Affine, args: tuple[int, ...] = (), step: Any = None) -> int:
         root, start = (value.args[0], value.attr) if value.op == "alias" else (value, 0)
         ((offset, *strides),) = compose(((start, *value.strides),), index, len(self.sizes))
+        _require_within(root, value.dtype, offset, strides, self.sizes)
         operand = self.operands.setdefault((root, offset * np.dtype(value.dtype).itemsize), len(self.operands))
         return self._add(Term(op, value.dtype, args, step, operand, tuple(strides)))
 
     def _add(self, term: Term) -> int:
         return self.terms.setdefault(term, len(self.terms))
+
+
+def _require_within(root: Value, dtype: str, offset: int, strides: Sequence[int], sizes: Shape) -> None:
+    """Native code checks no bounds, so a mistake in a rule must end here. `rules.inside` checks indices in the data."""
+    reaches = [stride * (size - 1) for stride, size in zip(strides, sizes, strict=True)]
+    first, last = (offset + sum(end(0, reach) for reach in reaches) for end in (min, max))
+    if first < 0 or (last + 1) * np.dtype(dtype).itemsize > root.size * np.dtype(root.dtype).itemsize:
+        raise ValueError(f"a kernel would reach elements {first} to {last} of {root.shape}. Set engine.compile=false")
 
 
 def _simplified(sizes: Shape, kept: int, terms: Sequence[Term]) -> Kernel:

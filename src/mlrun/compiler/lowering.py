@@ -8,11 +8,11 @@ from mlrun.compiler.decoding import decoded
 from mlrun.compiler.fusion import Assignments
 from mlrun.compiler.images import KERNEL_ORDER
 from mlrun.compiler.routine import SOUND, WHOLE
-from mlrun.compiler.rules import RULES, inside
+from mlrun.compiler.rules import RULES
 from mlrun.compiler.values import Shape, Value, array, fill, where
 from mlrun.graph import Graph, Node, Program, UpdateProgram
 
-INDICES_FIT = WHOLE, "indices_fit"
+INDEX = "index/"  # then a size and a number: outputs with the worst index into an axis of that size
 _DTYPES = ("float32", "float64", "bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)))
 _WEIGHT_ORDERS = {"linear": (1, 0), "conv2d": KERNEL_ORDER}
 
@@ -61,7 +61,7 @@ class Lowering:
     def __init__(self, program: UpdateProgram, orders: Mapping[str, Shape], given: Collection[str]) -> None:
         self._program, self._orders, self._given = program, orders, given
         self._arrays: dict[Any, Value] = {}
-        self._fits: list[Value] = []
+        self._indices: dict[tuple[Value, int], None] = {}  # each with the size of its axis
 
     def forward(self, graph: Graph, renamed: Mapping[str, str]) -> list[Assignments]:
         """`renamed` says which State stands for each weight."""
@@ -108,7 +108,7 @@ class Lowering:
             else:
                 value = RULES[node.op].forward(*args, **options)
             if node.op in ("take", "gather"):
-                self._fits.append(inside(args[1], args[0].shape[options["axis"]]))
+                self._indices[args[1], args[0].shape[options["axis"]]] = None
             assert (value.shape, value.dtype) == (node.shape, node.dtype), node
             values.append(value)
         return values
@@ -142,13 +142,15 @@ class Lowering:
         return self._arrays[name]
 
     def _indices_fit(self) -> Value:
-        counts = [(~each).to("int32").max(range(len(each.shape))).reshape() for each in dict.fromkeys(self._fits)]
-        return _total(counts).equals(0) if counts else fill((), "bool", True)
+        fits = [_worst(index) < size for index, size in self._indices]
+        return functools.reduce(Value.__and__, fits, fill((), "bool", True))
 
     def _outputs(self, by_microbatch: Sequence[Values], whole: Values) -> list[Assignments]:
         numbered, fit = (*enumerate(by_microbatch), (WHOLE, whole)), self._indices_fit()
         outputs = {(number, name): value for number, each in numbered for name, value in each.items()}
-        outputs |= {INDICES_FIT: fit, SOUND: fit & whole["finite"] if "finite" in whole else fit}
+        outputs[SOUND] = fit & whole["finite"] if "finite" in whole else fit
+        for number, (index, size) in enumerate(self._indices):
+            outputs[WHOLE, f"{INDEX}{size}/{number}"] = _worst(index).to("int64")
         return _grouped((self._array(("out", place), value), value, place[0]) for place, value in outputs.items())
 
     def _new_state(self, results: Values) -> list[Assignments]:
@@ -158,6 +160,11 @@ class Lowering:
 
 def _results(graph: Graph, values: Sequence[Value]) -> Values:
     return {name: values[index] for name, index in graph.outputs}
+
+
+def _worst(index: Value) -> Value:
+    """The largest without a sign, which is a negative one if there is any."""
+    return index.to("uint64").max(range(len(index.shape))).reshape()
 
 
 def _by_row(name: str) -> bool:

@@ -48,22 +48,37 @@ class Routine:
         )
 
 
-class Executable:
-    """A Routine on a State, with inputs and outputs of its own. Those have a leading axis of `capacity` steps."""
+class Workspace:
+    """A Routine's scratch memory, and its inputs and outputs, which have a leading axis of `capacity` steps.
 
-    def __init__(self, routine: Routine, state: State, capacity: int) -> None:
-        self.capacity, self.inputs, self.outputs = capacity, dict[Place, np.ndarray](), dict[Place, np.ndarray]()
-        self._held = [aligned(routine.scratch_bytes)]
-        bases = [(self._held[0].ctypes.data, 0)]
+    Nothing in it lasts from one call to the next, so runs that take turns can share it and keep it in the cache.
+    """
+
+    def __init__(self, routine: Routine, capacity: int) -> None:
+        self.routine, self.capacity, self.scratch = routine, capacity, aligned(routine.scratch_bytes)
+        self.inputs, self.outputs = dict[Place, np.ndarray](), dict[Place, np.ndarray]()
+        for name, value in routine.arrays.items():
+            if not isinstance(name, Constant) and name[0] != "state":
+                array = aligned(capacity * value.size * _itemsize(value)).view(value.dtype).reshape(-1, *value.shape)
+                (self.inputs if name[0] == "in" else self.outputs)[name[1]] = array
+
+
+class Executable:
+    """A Routine in a Workspace, on a State."""
+
+    def __init__(self, workspace: Workspace, state: State) -> None:
+        routine, self.capacity = workspace.routine, workspace.capacity
+        self.inputs, self.outputs = workspace.inputs, workspace.outputs
+        self._held = [workspace.scratch]
+        bases = [(workspace.scratch.ctypes.data, 0)]
         for name, value in routine.arrays.items():
             if isinstance(name, Constant) or name[0] == "state":
                 array, stride = name.array if isinstance(name, Constant) else state[name[1]], 0
                 if (array.shape, array.dtype) != (value.shape, value.dtype):  # native code checks no bounds
                     raise ValueError(f"{name} is {array.dtype}{array.shape}, not {value.dtype}{value.shape}")
             else:
+                array = (self.inputs if name[0] == "in" else self.outputs)[name[1]]
                 stride = value.size * _itemsize(value)
-                array = aligned(capacity * stride).view(value.dtype).reshape(-1, *value.shape)
-                (self.inputs if name[0] == "in" else self.outputs)[name[1]] = array
             self._held.append(array)
             bases.append((array.ctypes.data, stride))
         self._table = np.array(bases, np.int64)[routine.homes]

@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from mlrun.compiler.lowering import INDICES_FIT, Lowering, memory_orders
-from mlrun.compiler.routine import SOUND, Executable, Routine
+from mlrun.compiler.lowering import INDEX, Lowering, memory_orders
+from mlrun.compiler.routine import SOUND, Executable, Routine, Workspace
 from mlrun.compiler.team import Team, aligned
 from mlrun.data.source import Microbatch
 from mlrun.data.span import Span
@@ -35,9 +35,14 @@ class CompiledSession(Session):
         self._span_limit = min(map(_span_limit, program.train.values()), default=1)
         self._executables: dict[tuple[Hashable, ...], tuple[Executable, Team]] = {}
         self._teams: dict[int, Team] = {}
+        self.workspace: Callable[[Routine, int], Workspace] = Workspace  # sessions that take turns may share theirs
 
     def fit(self, loop: Any) -> None:
-        drive(self.stepping(loop), self, SavingLiveState(lambda: self._state))
+        drive(self.stepping(loop), self, SavingLiveState(self.live_state))
+
+    def live_state(self) -> State:
+        """The arrays that the next step overwrites."""
+        return self._state
 
     def stepping(self, loop: Any, drawn: dict[Hashable, Any] | None = None) -> Any:
         """The loop as the driver is to see it: by Spans, where its batches can be read that way."""
@@ -78,13 +83,14 @@ class CompiledSession(Session):
             values = given[number][name]
             if np.shape(values)[isinstance(first, Span) :] != array.shape[1:]:
                 raise ValueError(f"{name} has shape {np.shape(values)}, but was traced with {array.shape[1:]}")
-            array[:length] = values
+            np.copyto(array[:length], values)  # which refuses fractions where whole numbers were traced
         taken = executable.run(length, team)
-        if not executable.outputs[INDICES_FIT][taken - 1]:
-            raise IndexError("an index is out of range: class numbers and embedding indices run from 0 to the size - 1")
         results: list[Arrays] = [{} for _ in given]
         for (number, name), array in executable.outputs.items():
-            if (number, name) not in (SOUND, INDICES_FIT):
+            if name.startswith(INDEX):
+                if not executable.outputs[SOUND][taken - 1]:
+                    _require_in_range(int(array[taken - 1]), int(name.split("/")[1]))
+            elif (number, name) != SOUND:
                 results[number][name] = (array[:taken] if isinstance(first, Span) else array[0, ...]).copy()
         return results
 
@@ -98,7 +104,7 @@ class CompiledSession(Session):
             if threads not in self._teams:
                 self._teams[threads] = Team(threads)
             capacity = 1 if kind == "gradients" or len(sizes) > 1 else self._span_limit
-            self._executables[key] = Executable(routine, self._state, capacity), self._teams[threads]
+            self._executables[key] = Executable(self.workspace(routine, capacity), self._state), self._teams[threads]
         return self._executables[key]
 
     def _scored_names(self) -> tuple[tuple[str, str], ...]:
@@ -117,6 +123,11 @@ def _routine(
         return Routine(lowering.step(graphs))
     (graph,) = graphs
     return Routine(lowering.gradients(graph) if kind == "gradients" else lowering.forward(graph, dict(scored)))
+
+
+def _require_in_range(index: int, size: int) -> None:
+    if not 0 <= index < size:
+        raise IndexError(f"index {index} is out of range: class numbers and embedding indices run from 0 to {size - 1}")
 
 
 def _laid_out(source: np.ndarray, order: Iterable[int] | None) -> np.ndarray:
