@@ -44,6 +44,11 @@ def listeners(runner: Runner, writer: RunWriter, observer: Observer, loop: Loop)
 
 def finishing(writer: RunWriter, stop: StopRequest, train: Callable[[], dict[str, Any]]) -> Run:
     """Records what `train` returns of the run's ending, or what it raises."""
+    return writer.finish(**ending_of(writer, stop, train))
+
+
+def ending_of(writer: RunWriter, stop: StopRequest, train: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """As `finishing`, but leaves the last write of run.json to the caller."""
     try:
         with notes.keeping(writer):
             ending = train()
@@ -54,4 +59,4 @@ def finishing(writer: RunWriter, stop: StopRequest, train: Callable[[], dict[str
         with contextlib.suppress(OSError, RunError):
             writer.require_ownership()
             write_atomically(writer.folder / "traceback.txt", trace().encode(errors="replace"))
-    return writer.finish(**ending)
+    return ending

@@ -40,7 +40,9 @@ class Recorder:
         self._writer, self.checkpoints = writer, Checkpoints(writer.folder)
         self._retention = Retention(settings.trainer.keep_checkpoints, settings.branch_step)
         self._interval = 0 if settings.trainer.checkpoint_every_steps else interval
-        self._written_at = time.monotonic() if checkpoint else -math.inf
+        # A stack's first weights can be held too, where a resume would build them again from the config alone.
+        can_resume = checkpoint or (writer.record.stack and not settings.trainer.init_from)
+        self._written_at = time.monotonic() if can_resume else -math.inf
         self._held: list[Checkpoint] = []
         self._background = ThreadPoolExecutor(1, "mlrun-checkpoints")
         self._committing: Future[None] | None = None

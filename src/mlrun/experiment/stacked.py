@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 from mlrun.errors import RunError, explain
-from mlrun.experiment.execute import Observer, finishing, listeners
+from mlrun.experiment.execute import Observer, ending_of, finishing, listeners
 from mlrun.experiment.recorder import Recorder
 from mlrun.experiment.task_runner import TaskRunner, conclude, starting_state
 from mlrun.runs.lazy import in_memory
 from mlrun.runs.run import Run
 from mlrun.runs.signals import StopRequest
 from mlrun.runs.writer import RunWriter
-from mlrun.training.driver import Hooks, advance
+from mlrun.training.driver import advance
 from mlrun.training.loop import Divergence
 from mlrun.training.stack import Stack, isolating, slot_of, stack_states
 from mlrun.training.stackable import stack_programs
@@ -23,7 +23,7 @@ from mlrun.training.step_loop import StepLoop
 
 # Longer than for a run alone, since every trial of the stack has its checkpoints to write.
 WRITE_EVERY_SECONDS = 5
-_WRITERS = 8  # threads
+_WRITERS = 16  # threads
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -50,7 +50,7 @@ class StackedTrial:
             self._exits = exits.pop_all()
 
     def save_start(self) -> None:
-        """Any thread may call this, and `flush`."""
+        """Any thread may call this, `flush` and `close`."""
         if self._is_new:
             with isolating(self.loop):
                 self.loop.save(self.state)
@@ -59,10 +59,16 @@ class StackedTrial:
         with isolating(self.loop):
             self._recorder.flush()
 
-    def end(self, stop: StopRequest) -> float:
-        """Closes the run. Returns the step after which its slot is not needed, if a repeat would end there too."""
+    def ending(self, stop: StopRequest) -> dict[str, Any]:
+        """Tests and calibrates a trial that is done, and gives what `close` is to record."""
+        return ending_of(self._writer, stop, lambda: self._conclude(stop))
+
+    def close(self, ending: dict[str, Any]) -> Run:
         with contextlib.closing(self._writer):
-            run = finishing(self._writer, stop, lambda: self._conclude(stop))
+            return self._writer.finish(**ending)
+
+    def report(self, run: Run) -> float:
+        """Returns the step after which its slot is not needed, if a repeat would end there too."""
         failure, status = self.loop.failure, self._ended(run).status
         if isinstance(failure, Divergence):
             return failure.step
@@ -86,7 +92,7 @@ class StackedTrial:
 
 
 def train_together(slots: Sequence[StackedTrial | float], stop: StopRequest) -> None:
-    """Closes every StackedTrial, however it goes. A slot without one holds what `StackedTrial.end` gave for it."""
+    """Closes every StackedTrial, however it goes. A slot without one holds what `StackedTrial.report` gave for it."""
     members = {slot: each for slot, each in enumerate(slots) if isinstance(each, StackedTrial)}
     ends = [math.inf if isinstance(each, StackedTrial) else each for each in slots]
 
@@ -148,12 +154,15 @@ def _train_slots(members: dict[int, StackedTrial], ends: list[float], stop: Stop
 
 def _take_turns(members: dict[int, StackedTrial], ends: list[float], stop: StopRequest) -> None:
     """Compiled trials need no trial axis to be fast. In lock-step, each runs the very code that it would run alone."""
+    from mlrun.compiler.routine import Workspace
     from mlrun.engines.numpy.compiled import CompiledSession
+    from mlrun.engines.numpy.session import SavingLiveState
 
     with contextlib.ExitStack() as exits:
-        turns, hooks, drawn = {}, Hooks(), dict[Hashable, Any]()
+        turns, workspace, drawn = {}, functools.cache(Workspace), dict[Hashable, Any]()
         for slot, member in members.items():
             session = cast(CompiledSession, exits.enter_context(member.task.open(member.state)))
+            session.workspace, hooks = workspace, SavingLiveState(session.live_state)
             turns[slot] = functools.partial(advance, session.stepping(member.loop, drawn), session, hooks)
         while _end_those_done(members, ends, stop):
             step = _step(members)
@@ -168,8 +177,12 @@ def _end_those_done(members: dict[int, StackedTrial], ends: list[float], stop: S
     """Whether any are left."""
     done = {slot: member for slot, member in members.items() if member.loop.done}
     side_by_side(StackedTrial.flush, list(done.values()))
+    endings = {slot: member.ending(stop) for slot, member in done.items()}
     for slot in done:
-        ends[slot] = members.pop(slot).end(stop)
+        del members[slot]
+    runs = side_by_side(lambda slot: done[slot].close(endings[slot]), list(done))
+    for slot, run in zip(done, runs, strict=True):
+        ends[slot] = done[slot].report(run)
     return bool(members)
 
 

@@ -75,6 +75,12 @@ def repeat(notes: Iterable[str]) -> None:
             listener(note)
 
 
+def forget() -> None:
+    """For a forked process that has runs of its own, and never leaves the blocks that its parent had open."""
+    _listeners.clear()
+    _collections.clear()
+
+
 def merged(kept: Iterable[str], new: Iterable[str]) -> list[str]:
     """What a record holds: each note once, without secrets."""
     notes = list(dict.fromkeys([*kept, *map(_as_kept, new)]))

@@ -49,6 +49,8 @@ class NumpyEngine(Engine):
         return 2**23
 
     def resolved(self) -> Self:
+        if self.threads and sys.platform != "darwin":
+            return self
         pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
         if pools:
             return dataclasses.replace(self, threads=self.threads or min(pools))

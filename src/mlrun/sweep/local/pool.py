@@ -1,6 +1,7 @@
 """The driver's side of the workers: hands out trials, and replaces a worker that dies."""
 
 import contextlib
+import functools
 import json
 import logging
 import re
@@ -10,7 +11,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from mlrun.errors import MlrunError
@@ -18,8 +19,10 @@ from mlrun.runs.notes import RELAYED
 from mlrun.runs.record import FINISHED
 from mlrun.runs.run import set_status
 from mlrun.runs.signals import StopRequest
+from mlrun.sweep.local.forking import ForkedProcess, can_fork
 from mlrun.sweep.local.machine import Share
 from mlrun.sweep.local.scheduling import Assignment, Scheduler
+from mlrun.sweep.local.worker import serve
 from mlrun.sweep.plan import trial_name
 from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
@@ -27,26 +30,18 @@ from mlrun.sweep.trial import Trials
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 0.5
+_READS_A_LOOK = 8  # records for each worker, since reading them takes its core
 
 
 class _Worker:
-    def __init__(self, state: SweepState, share: Share) -> None:
+    def __init__(self, state: SweepState, share: Share, forked: bool) -> None:
         self.share = share
         self.trials: list[int] = []  # the trials of its assignment that have not ended
         self.at, self.alone = -1, True  # the trial that it is working on, unless as the first of a stack
         self.read_at = 0.0  # when those trials' records were last read
         self.needs_restart = False  # a failure may leave it unusable, as a CUDA error does
         self.pipe, theirs = Pipe()
-        arguments = map(str, (state.folder, theirs.fileno(), share.threads))
-        # -P, so that a file such as random.py in the working directory is not taken for the library.
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "mlrun.sweep.local.worker", *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            cwd=state.plan.directory,
-            env=share.environment(),
-        )
+        self.process = _fork(state, theirs, share) if forked else _spawn(state, theirs, share)
         theirs.close()
 
     def end(self, seconds: float = 30) -> int:
@@ -58,10 +53,29 @@ class _Worker:
         return self.process.wait()
 
 
+def _fork(state: SweepState, pipe: Connection, share: Share) -> ForkedProcess:
+    work = functools.partial(serve, state.folder, pipe, share.threads, state.plan)
+    return ForkedProcess(work, pipe.fileno(), state.plan.directory, share)
+
+
+def _spawn(state: SweepState, pipe: Connection, share: Share) -> subprocess.Popen[bytes]:
+    arguments = map(str, (state.folder, pipe.fileno(), share.threads))
+    # -P, so that a file such as random.py in the working directory is not taken for the library.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-u", "-m", "mlrun.sweep.local.worker", *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        pass_fds=[pipe.fileno()],
+        cwd=state.plan.directory,
+        env=share.environment(),
+    )
+
+
 class Pool:
     def __init__(self, state: SweepState, numbers: Sequence[int], shares: Sequence[Share], stop: StopRequest) -> None:
         self._state, self._trials, self._stop = state, Trials(state), stop
         self._vacant = list(reversed(shares))
+        self._forks = not any(share.gpus for share in shares) and can_fork(state.plan)
         self._idle: list[_Worker] = []
         self._busy: list[_Worker] = []
         self._said: set[str] = set()
@@ -97,11 +111,12 @@ class Pool:
 
     def _assign(self, assignment: Assignment) -> None:
         self._trials.point(assignment.trials[0])
-        worker = self._idle.pop() if self._idle else _Worker(self._state, self._vacant.pop())
+        worker = self._idle.pop() if self._idle else _Worker(self._state, self._vacant.pop(), self._forks)
         if worker.process.poll() is not None and worker.at >= 0:  # it died between assignments
             worker.end()
-            worker = _Worker(self._state, worker.share)
+            worker = _Worker(self._state, worker.share, self._forks)
         worker.trials, worker.at, worker.alone = list(assignment.trials), assignment.trials[0], True
+        worker.read_at = time.monotonic()
         self._busy.append(worker)
         with contextlib.suppress(OSError):  # `_poll` finds it dead
             worker.pipe.send_bytes(json.dumps(assignment).encode())
@@ -114,7 +129,7 @@ class Pool:
         except (EOFError, OSError):
             dead = True
         if not done and not dead:
-            if time.monotonic() > worker.read_at + _LOOK_SECONDS:
+            if time.monotonic() > worker.read_at + _LOOK_SECONDS * max(1, len(worker.trials) / _READS_A_LOOK):
                 worker.read_at = time.monotonic()
                 self._state.refresh(worker.trials)
             self._show_as("running", worker.trials)

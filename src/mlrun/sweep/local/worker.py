@@ -13,12 +13,13 @@ import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from mlrun.runs.signals import catching_signals
+from mlrun.runs.signals import STOPPING, catching_signals
 from mlrun.sweep.local.channel import DriverChannel
+from mlrun.sweep.plan import Plan
 from mlrun.sweep.state import SweepState
 
 
-def serve(folder: Path, pipe: Connection, threads: int) -> None:
+def serve(folder: Path, pipe: Connection, threads: int, plan: Plan | None = None) -> None:
     assignments: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
     orphaned, driver = threading.Event(), DriverChannel(folder, pipe)
 
@@ -30,14 +31,16 @@ def serve(folder: Path, pipe: Connection, threads: int) -> None:
         assignments.put(None)
         os.kill(os.getpid(), signal.SIGTERM)
 
+    faulthandler.enable()
     logging.getLogger("mlrun").addHandler(driver)
     with catching_signals() as stop:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)  # as a forked worker has them at first
         # These are slow enough for a Ctrl-C to come meanwhile.
         from mlrun.sweep.local.scheduling import Assignment
         from mlrun.sweep.local.stacker import Stacker
         from mlrun.sweep.trial import Trials
 
-        trials = Trials(SweepState(folder))
+        trials = Trials(SweepState(folder, plan))
         gc.freeze()  # so that the collection after each trial looks only at what trials made
         gc.enable()
         threading.Thread(target=listen, daemon=True).start()
@@ -55,7 +58,6 @@ def serve(folder: Path, pipe: Connection, threads: int) -> None:
 
 
 if __name__ == "__main__":
-    faulthandler.enable()
     gc.disable()  # until the imports are done, which collecting slows by a tenth
     os.set_inheritable(int(sys.argv[2]), False)
     serve(Path(sys.argv[1]), Connection(int(sys.argv[2])), int(sys.argv[3]))
