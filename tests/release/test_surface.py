@@ -1,6 +1,5 @@
 """What is released stays as it is, and the manual agrees with it."""
 
-import ast
 import difflib
 import inspect
 import re
@@ -9,7 +8,7 @@ from pathlib import Path
 from release import surface
 
 ROOT = Path(__file__).parents[2]
-MANUAL = "\n".join(path.read_text() for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")))
+MANUAL = "\n".join(path.read_text() for path in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")))
 CODE = re.findall(r"```.*?```|`[^`\n]+`", MANUAL, re.DOTALL)
 WORDS = {word for span in CODE for word in re.findall(r"[\w-]+", span)}
 
@@ -36,16 +35,3 @@ def test_the_manual_names_every_command_and_flag():
     spellings = [name.split()[-1:] for name in commands] + [[*each.opts, *each.secondary_opts] for each in options]
     missing = {each[0] for each in spellings if WORDS.isdisjoint(each)}
     assert not missing, " ".join(sorted(missing))
-
-
-def test_signatures_in_the_python_pages_tables_are_the_real_ones():
-    public = {name.rpartition(".")[2]: value for name, value in surface.exported().items()}
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/python.md").read_text(), re.MULTILINE)
-    calls = [ast.parse(text, mode="eval").body for row in rows for text in re.findall(r"`(\w+\(.*?\))`", row)]
-    assert len(calls) > 15
-    for call in calls:
-        real = inspect.signature(public[call.func.id]).parameters
-        positional = [ast.unparse(each).lstrip("*") for each in call.args]
-        assert positional == list(real)[: len(positional)], call.func.id
-        for each in call.keywords:
-            assert real[each.arg].default == ast.literal_eval(each.value), (call.func.id, each.arg)

@@ -15,7 +15,7 @@ def sweep(
     detach: Detach = False,
     as_json: Json = False,
 ) -> None:
-    """Train many runs, and rank them.
+    """Train a trial for each combination of values, and rank the settings.
 
     For example: `mlrun sweep conf=digits_mlp optimizer.lr=1e-3,1e-2 seed=0,1,2`
 
