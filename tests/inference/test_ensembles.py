@@ -59,6 +59,14 @@ def test_folds_are_averaged_by_default_and_scored_out_of_fold(loans, cli):
     assert "Add --raw" in cli("export", name, "--out", "one.onnx", "--ensemble", status=2).output
 
 
+def test_held_out_rows_are_scored_without_the_calibration_that_was_fitted_on_them(loans, cli):
+    sweep = loans.sweep("status", "data.folds=2", "data.fold=0,1", "loss.class_weights=[4,1]")
+    scored = cli("eval", sweep["id"], "--json")["metrics"]
+    own = [cli("eval", each, "--json")["metrics"] for each in trials(sweep)]
+    for name in ("val/loss", "val/accuracy"):
+        assert scored[name] == pytest.approx(np.mean([each[name] for each in own]), rel=1e-3)
+
+
 def test_seeds_are_averaged_when_asked(loans, cli):
     sweep = loans.sweep("status", "seed=0,1", "loss.class_weights=[4,1]")
     name = sweep["id"]
