@@ -52,7 +52,7 @@ def test_at_every_third_change(who, what):
 @pytest.mark.long
 @pytest.mark.parametrize("what", ["kill", "term", "full"])
 def test_at_every_ninth_change_once_a_stack_has_begun(what):
-    assert break_and_finish("worker", what, itertools.count(20, 9), *STACKED) > 10
+    assert break_and_finish("worker", what, itertools.count(26, 9), *STACKED) > 10
 
 
 @pytest.mark.long
