@@ -45,13 +45,24 @@ class CommandSettings:
     hints: ClassVar = {"run": "Put the command after --, as in `mlrun train lr=0.1 -- python train.py --lr {lr}`."}
 
     run: tuple[str, ...] | str
-    args: dict[str, Any] = field(default_factory=dict)  # by placeholder, so a key may hold dots
+    """The command, as a list of words or as text that is split by a shell's quoting. It is what follows `--`."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """A value for each placeholder, whose name may hold dots. On the command line, `lr=` is short for
+    `command.args.lr=`."""
     resume: tuple[str, ...] | str | None = None
+    """The command that continues an unfinished run. Without it, such a run starts again."""
     patterns: tuple[str, ...] | str = ()
+    """Regular expressions for other output. Each named group is a metric, or the `step`, `epoch` or `split`."""
     outputs: tuple[str, ...] | str = ()
+    """Globs of files that the script writes elsewhere, which are copied into the run's folder once it completes. Unless
+    each has a placeholder, trials run one at a time, since they would write the same files."""
     dir: FilePath | None = None
+    """Where it runs. By default the working directory, or the folder of a config file that has the script beside it."""
     gpus: Index | None = None
+    """GPUs for each trial on this machine, through `CUDA_VISIBLE_DEVICES`: by default 1, where there are any. A single
+    run sees them all unless this is set. With 0, there is a worker for each core."""
     grace_s: Annotated[float, Range(at_least=0, at_most=86_400)] = 20.0
+    """The seconds that the script has to save and exit, between SIGTERM and SIGKILL."""
 
     def __post_init__(self) -> None:
         for key in ("patterns", "outputs"):

@@ -76,24 +76,45 @@ class Config:
     }
 
     seed: Seed = 0
+    """Decides the initial weights, the batch order, dropout and augmentation. It does not move the data's split."""
     dtype: Literal["float32", "float64"] = "float32"
+    """The type of the weights and the arithmetic."""
     runs_dir: FilePath
+    """Where run folders go."""
     run_id: str | None = None
+    """Your own name for the run's folder. The same command again then continues that run."""
     tags: tuple[str, ...] = ()
+    """Labels to find the run by."""
     vars: dict[str, Any] = field(default_factory=dict)
+    """Free-form values for your own interpolations, such as `${vars.width}`."""
     engine: Engine | AutoEngine
+    """What does the arithmetic. `auto` is `numpy` for an `mlrun.nn.Module`, and `torch` for any other model."""
     model: ModelSettings | Target
+    """A shipped model, whose input and output sizes come from the data, or a `_target_`. A table gets `tabular`."""
     data: DataSettings | Target
+    """A kind of file, a named data set, or a `_target_`."""
     optimizer: Rule | Target
+    """An option, or a `_target_`. Where torch has the same optimizer, the keys and the results are torch's."""
     scheduler: Schedule | Target
+    """How the learning rate changes: an option, or a `_target_`. Where torch has the same, so are the results."""
     loss: LossSettings | Target
+    """An option, or a `_target_`."""
     metrics: Literal["auto"] | tuple[Any, ...] = "auto"
+    """A list of `accuracy`, `f1`, `precision`, `recall`, `average_precision`, `auroc`, `perplexity`, `mae`, `rmse`,
+    `r2` and `_target_`s. `auto` is accuracy for classes, with `auroc` where each row is one of two, and the last three
+    for regression."""
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
+    """The run's length, batches, validation and checkpoints."""
     trackers: tuple[Tracker, ...] = ()
+    """Other tools that get a copy of the metric log, as in `[tensorboard]` or `[{name: wandb, project: mine}]`."""
     launcher: LauncherSettings
+    """Where runs and trials are started."""
     sweep: SweepSettings = field(default_factory=SweepSettings)
+    """What `mlrun sweep` tries, and how."""
     command: CommandSettings | None = None
-    environment: dict[str, Any] = field(default_factory=dict)  # a check value for each variable that is referred to
+    """A script that trains by itself, in the place of a model."""
+    environment: dict[str, Any] = field(default_factory=dict)
+    """Written by mlrun: a check value for each variable that the config refers to. See docs/trust.md."""
     _references: References = field(default=References(), compare=False, repr=False)
     _given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 

@@ -23,6 +23,7 @@ from mlrun.settings import SettingError
 class ArraysFile(RowSettings):
     name = "arrays"
     task: TargetKind | None = None
+    """By default, it follows from the targets."""
 
     @property
     def fraction(self) -> float:

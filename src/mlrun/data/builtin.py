@@ -73,7 +73,9 @@ class _IdxImages(_GreyImages):
     system_folder: ClassVar[Path | None] = None
     checksums: ClassVar[dict[str, str]]  # SHA-256 of each unpacked file
     root: FilePath | None = None
-    mirror: str | None = None  # where to download from, instead of the data set's home
+    """A folder that already has the IDX files, such as torchvision's."""
+    mirror: str | None = None
+    """Where to download from, instead of the data set's home."""
 
     def read(self) -> Pairs:
         from mlrun.data.idx import read_idx

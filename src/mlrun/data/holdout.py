@@ -29,10 +29,17 @@ class DataSettings:
     name: ClassVar[str]
     default_val_fraction: ClassVar[float] = 0.0
     val_fraction: Fraction | None = None
+    """The share of the training rows that is held out for validation, or 0 for none. By default 0.2, or 0.1 for `text`,
+    `mnist` and `fashion_mnist`."""
     folds: Annotated[int, Range(at_least=2)] | None = None
+    """Cuts the training rows into this many parts, and holds out one of them."""
     fold: Index = 0
+    """Which of those parts, counting from 0. A sweep without it runs them all."""
     split_seed: Seed = 0
+    """Chooses the validation rows. The run's `seed` never moves them."""
     positive: str | None = None
+    """Of two classes, the one that `f1`, `precision`, `recall` and `average_precision` are about. By default, the
+    rarer."""
 
     def __post_init__(self) -> None:
         if self.folds and self.val_fraction is not None:
@@ -148,8 +155,11 @@ class FileSettings(DataSettings):
     """Data in the user's files, where validation and test may each have their own."""
 
     path: FilePath
+    """The file or folder to train on. See docs/data.md."""
     val_path: FilePath | None = None
+    """A separate file or folder for validation."""
     test_path: FilePath | None = None
+    """A separate file or folder, which is scored once, at the end."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -167,7 +177,9 @@ class RowSettings(FileSettings):
 
     default_val_fraction = 0.2
     group_by: Literal["auto"] | None = AUTO
+    """`auto` keeps equal rows on one side of the split, and null does not."""
     rules: Annotated[int, Range(at_least=1, at_most=RULES)] = RULES
+    """1 splits and reads data as version 0.1.0 did. See docs/splits.md."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -66,10 +66,15 @@ class Windows:
 class Text(FileSettings):
     name = "text"
     default_val_fraction = 0.1
-    path: FilePath | None = None  # type: ignore[assignment]  # without one, the manual that comes with Python
+    path: FilePath | None = None  # type: ignore[assignment]
+    """A file, perhaps gzipped, or a folder whose text files are joined in order of name. By default, the language
+    reference that comes with Python."""
     unit: Literal["bytes", "chars"] = "bytes"
+    """A token is a byte of UTF-8, or one of the training text's characters, with one token for all others."""
     context: Annotated[int, Range(at_least=1, at_most=2**14)] = 64
+    """Tokens in a window."""
     encoding: str | None = None
+    """Any that Python knows. UTF-8, UTF-16, UTF-32 and Windows-1252 are found."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -27,6 +27,8 @@ class Local(Launcher):
     ) | {"max_parallel": "Use launcher.workers, or add launcher=slurm."}
 
     workers: Annotated[int, Range(at_least=1, at_most=512)] | None = None
+    """Processes that run a sweep's trials. By default one for each core or, on GPUs, one for each `engine.devices` of
+    them."""
 
     def submit(self, jobs: Sequence[Job], parallel: int | None) -> Iterator[str]:
         for job in jobs:

@@ -53,8 +53,11 @@ class _Network(nn.Module):
 class MLP(ModelSettings):
     name = "mlp"
     hidden: tuple[Width, ...] = (128,)
+    """The width of each hidden layer."""
     dropout: Fraction = 0.0
+    """The share of each hidden layer's outputs that is dropped in training."""
     batch_norm: bool = False
+    """Adds BatchNorm to each hidden layer."""
 
     def __post_init__(self) -> None:
         if not self.hidden and (self.dropout or self.batch_norm):
@@ -82,9 +85,13 @@ class CNN(ModelSettings):
 
     name = "cnn"
     channels: tuple[Width, ...] = (16, 32)
+    """The output channels of each convolution."""
     hidden: tuple[Width, ...] = ()
-    dropout: Fraction = 0.0  # on the features, and after each hidden layer
-    batch_norm: bool = False  # after each convolution
+    """The widths of the hidden layers that follow the convolutions."""
+    dropout: Fraction = 0.0
+    """On the features, and after each hidden layer."""
+    batch_norm: bool = False
+    """Adds BatchNorm after each convolution."""
 
     def build(self, input_shape: Sequence[int], num_outputs: int) -> nn.Module:
         depth, height, width = shape = _image_shape(self.name, input_shape)
@@ -129,7 +136,9 @@ class ResNet(ModelSettings):
 
     name = "resnet"
     channels: tuple[Width, ...] = (16, 32, 64)
+    """The width of each stage. Global average pooling follows the last."""
     blocks: Annotated[int, Range(at_least=1, at_most=100)] = 1
+    """Residual blocks in each stage."""
 
     def __post_init__(self) -> None:
         if not self.channels:

@@ -44,9 +44,13 @@ class _Transformer(nn.Module):
 class GPT(ModelSettings):
     name = "gpt"
     width: Width = 64
+    """Features for each token."""
     layers: Annotated[int, Range(at_least=1, at_most=100)] = 2
+    """Transformer blocks."""
     heads: Width = 4
-    dropout: Fraction = 0.0  # on what attention and the MLP add to the residual stream
+    """Attention heads in each block."""
+    dropout: Fraction = 0.0
+    """On what attention and the MLP add to the residual stream."""
 
     def __post_init__(self) -> None:
         if self.width % self.heads:

@@ -29,8 +29,10 @@ class ProgramSettings(ModelSettings):
 @dataclass(frozen=True, kw_only=True)
 class Poisson(ProgramSettings):
     name = "poisson"
-    rate: Scale = 5.0  # at the start
+    rate: Scale = 5.0
+    """The rate at the start."""
     target: Annotated[int, Range(at_least=0, at_most=10**6)] = 10
+    """The count to come near."""
 
     def program(self) -> Program:
         return PoissonTarget(self.rate, self.target)
@@ -57,8 +59,10 @@ class PoissonTarget(Program):
 @dataclass(frozen=True, kw_only=True)
 class Corridor(ProgramSettings):
     name = "corridor"
-    p_right: Annotated[float, Range(above=0, below=1)] = 0.05  # at the start
+    p_right: Annotated[float, Range(above=0, below=1)] = 0.05
+    """The probability of moving right, at the start."""
     max_moves: Annotated[int, Range(at_least=1, at_most=10**5)] = 200
+    """Ends an episode that has not reached the goal."""
 
     def program(self) -> Program:
         return ShortCorridor(self.p_right, self.max_moves)
@@ -100,9 +104,13 @@ def _sigmoid(x: float) -> float:
 class Variational(ProgramSettings):
     name = "variational"
     observations: tuple[Moderate, ...] = (1.0, 2.0, 3.0)
-    mean: Moderate = 0.0  # at the start
+    """The values whose mean is inferred."""
+    mean: Moderate = 0.0
+    """Of the fitted Normal, at the start."""
     std: Scale = 1.0
+    """Of the fitted Normal, at the start."""
     estimator: Literal["pathwise", "score"] = "pathwise"
+    """How the gradient passes through the sample."""
 
     def program(self) -> Program:
         return NormalFit(self.observations, self.mean, self.std, self.estimator)

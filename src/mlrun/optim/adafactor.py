@@ -16,8 +16,11 @@ class Adafactor(Rule):
     name = "adafactor"
     lr: NonNegative = 1e-2
     beta2_decay: Annotated[float, Range(at_most=0)] = -0.8
-    eps: tuple[Positive | None, Positive] = (None, 1e-3)  # the first is by default the dtype's own
+    """The newest squared gradient has a weight of the step's number to this power."""
+    eps: tuple[Positive | None, Positive] = (None, 1e-3)
+    """Floors for the gradient's root mean square (by default the dtype's own epsilon), and for the weight's."""
     d: Annotated[float, Range(at_least=1)] = 1.0
+    """An update's root mean square is clipped to this."""
 
     def init(self, weight: np.ndarray) -> dict[str, np.ndarray]:
         if weight.dtype.kind == "c":

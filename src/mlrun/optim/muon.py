@@ -20,15 +20,24 @@ class Muon(Rule):
     slots = ("momentum_buffer",)
     weight_decay: NonNegative = 0.1
     momentum: Fraction = 0.95
+    """The decay of the running mean of the gradient."""
     nesterov: bool = True
+    """Uses Nesterov momentum."""
     ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    """Of the Newton-Schulz iteration, which orthogonalizes the update."""
     ns_steps: Annotated[int, Range(at_least=1, below=100)] = 5
+    """How many of those iterations to take."""
     eps: Positive = 1e-7
-    # The default gives steps as large as AdamW's, so that one rate suits both rules.
+    """A floor for the norm that the update is divided by."""
     adjust_lr_fn: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
+    """Unlike torch's, the default makes steps as large as AdamW's, so that one `lr` suits both. With `original`, set
+    `lr` near 0.02 and give `adamw_lr` its own value."""
     adamw_lr: NonNegative | None = None
+    """The rate of AdamW, which trains all that is not a hidden matrix. By default, `lr`."""
     adamw_betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """AdamW's `betas`."""
     adamw_eps: Positive = 1e-8
+    """AdamW's `eps`."""
 
     def __post_init__(self) -> None:
         if self.adamw_lr and not self.lr:

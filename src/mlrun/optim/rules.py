@@ -22,11 +22,17 @@ class Group:
     """Settings for the parameters whose path matches a glob, or that have a number of axes, or both."""
 
     match: str | None = None
+    """A glob over paths such as `head.0.weight`. A weight that layers share has one path, the first."""
     ndim: Index | None = None
+    """Picks the parameters that have this many axes. With `match`, both must hold."""
     lr_scale: NonNegative | None = None
+    """Multiplies the scheduled rate."""
     weight_decay: NonNegative | None = None
+    """Replaces the optimizer's."""
     frozen: bool | None = None
-    optimizer: Any = None  # another Rule; in a config, also the section of a `_target_` that names one
+    """Stops their updates. BatchNorm's running statistics still move."""
+    optimizer: Any = None
+    """Another optimizer for them: a name, or keys like those of the section. See docs/optimizers.md."""
 
     def __post_init__(self) -> None:
         if self.match is None and self.ndim is None:
@@ -42,8 +48,12 @@ class Rule:
     # The slot that holds the weights for validation, test, prediction and export, if those are not the trained ones.
     evaluated: ClassVar[str | None] = None
     lr: NonNegative = 1e-3
+    """The learning rate, which the schedule starts from."""
     weight_decay: NonNegative = 0.0
+    """Pulls the weights towards 0."""
     groups: tuple[Group, ...] = ()
+    """Settings for some of the parameters, as in `[{ndim: 1, weight_decay: 0}]`. Where groups overlap, the later one
+    wins key by key."""
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
@@ -103,8 +113,11 @@ def norm(x: Tensor) -> Tensor:
 class SGD(Rule):
     name = "sgd"
     momentum: NonNegative = 0.0
+    """The share of the last step's direction that is kept."""
     dampening: Fraction = 0.0
+    """The share of the gradient that is left out of the momentum."""
     nesterov: bool = False
+    """Uses Nesterov momentum."""
 
     def __post_init__(self) -> None:
         if self.nesterov and (not self.momentum or self.dampening):
@@ -132,7 +145,9 @@ class _Moments(Rule):
     """Running means of the gradient and its square, corrected for having started at zero."""
 
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """The decay of the running means of the gradient and of its square."""
     eps: Positive = 1e-8
+    """Added to the denominator."""
 
     @property
     def slots(self) -> tuple[str, ...]:
@@ -160,6 +175,7 @@ class Adam(_Moments):
     name = "adam"
     decoupled: ClassVar[bool] = False
     amsgrad: bool = False
+    """Divides by the largest second moment so far."""
 
     @property
     def slots(self) -> tuple[str, ...]:
@@ -207,9 +223,13 @@ class RMSprop(Rule):
     name = "rmsprop"
     lr: NonNegative = 1e-2
     alpha: Fraction = 0.99
+    """The decay of the running mean of the squared gradient."""
     eps: Positive = 1e-8
+    """Added to the denominator."""
     momentum: NonNegative = 0.0
+    """The share of the last step's direction that is kept."""
     centered: bool = False
+    """Divides by the gradient's standard deviation, not by its root mean square."""
 
     @property
     def slots(self) -> tuple[str, ...]:
@@ -237,8 +257,11 @@ class Adagrad(Rule):
     slots = ("sum",)
     lr: NonNegative = 1e-2
     lr_decay: NonNegative = 0.0
+    """The rate is divided by 1 plus this times the finished steps."""
     initial_accumulator_value: NonNegative = 0.0
+    """Where the sum of squared gradients starts."""
     eps: Positive = 1e-10
+    """Added to the denominator."""
 
     def scalars(self, step: int) -> dict[str, float]:
         # The initial value enters with the first gradient, so that the slot can start as untouched zeros.
@@ -259,6 +282,7 @@ class Lion(Rule):
     slots = ("exp_avg",)
     lr: NonNegative = 1e-4
     betas: tuple[Fraction, Fraction] = (0.9, 0.99)
+    """The momentum's share in the step's direction, and the momentum's decay."""
 
     def scalars(self, step: int) -> dict[str, float]:
         return {"mix": 1 - self.betas[0], "intake": 1 - self.betas[1]}

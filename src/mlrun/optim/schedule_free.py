@@ -20,9 +20,13 @@ class ScheduleFree(Rule):
     hints: ClassVar = Rule.hints | {"warmup_steps": "Did you mean 'scheduler.warmup_steps'?"}
     lr: NonNegative = 2.5e-3
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """The average's share in the point where gradients are taken, and the decay of the squared gradient's mean."""
     eps: Positive = 1e-8
+    """Added to the denominator."""
     r: NonNegative = 0.0
+    """A step's weight in the average grows as its number to this power."""
     weight_lr_power: NonNegative = 2.0
+    """That weight also grows as the highest rate so far to this power."""
 
     def __post_init__(self) -> None:
         if not self.betas[0]:

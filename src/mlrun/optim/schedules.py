@@ -16,7 +16,10 @@ class Schedule:
 
     name: ClassVar[str]
     interval: Interval = "step"
+    """Whether the schedule advances with each step or each epoch. Its other keys count in that unit."""
     warmup_steps: Index = 0
+    """Scales the rate of the first N steps by 1/N, 2/N and so on. With `interval: step`, the schedule begins only when
+    these steps are over."""
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
@@ -44,7 +47,9 @@ class Step(Schedule):
     name = "step"
     interval: Interval = "epoch"
     step_size: Count
+    """Epochs or steps between reductions."""
     gamma: Positive = 0.1
+    """Each reduction multiplies the rate by this."""
 
     def rate(self, tick: int, lr: float, horizon: int) -> float:
         return lr * _power(self.gamma, tick // self.step_size)
@@ -55,7 +60,9 @@ class MultiStep(Schedule):
     name = "multistep"
     interval: Interval = "epoch"
     milestones: tuple[Index, ...]
+    """The epochs or steps after which the rate is reduced."""
     gamma: Positive = 0.1
+    """Each reduction multiplies the rate by this."""
 
     def rate(self, tick: int, lr: float, horizon: int) -> float:
         return lr * _power(self.gamma, sum(milestone <= tick for milestone in self.milestones))
@@ -66,6 +73,7 @@ class Exponential(Schedule):
     name = "exponential"
     interval: Interval = "epoch"
     gamma: Positive
+    """Multiplies the rate at each epoch or step."""
 
     def rate(self, tick: int, lr: float, horizon: int) -> float:
         return lr * _power(self.gamma, tick)
@@ -75,7 +83,9 @@ class Exponential(Schedule):
 class Cosine(Schedule):
     name = "cosine"
     T_max: Count | None = None
+    """How long the fall takes. By default, the whole run."""
     eta_min: NonNegative = 0.0
+    """The rate at its end."""
 
     def rate(self, tick: int, lr: float, horizon: int) -> float:
         return _cosine(lr, self.eta_min, tick / (self.T_max or horizon))
@@ -85,9 +95,13 @@ class Cosine(Schedule):
 class CosineRestarts(Schedule):
     name = "cosine_restarts"
     T_0: Count | None = None
-    num_cycles: Annotated[int, Range(at_least=1, at_most=1000)] | None = None  # 3, if T_0 is not set either
+    """The first cycle's length. Set this or `num_cycles`."""
+    num_cycles: Annotated[int, Range(at_least=1, at_most=1000)] | None = None
+    """Cycles in the run: 3, if `T_0` is not set either."""
     T_mult: Count = 1
+    """Each cycle is this many times as long as the one before."""
     eta_min: NonNegative = 0.0
+    """The rate at a cycle's end."""
 
     def __post_init__(self) -> None:
         if self.T_0 and self.num_cycles:
@@ -106,8 +120,11 @@ class CosineRestarts(Schedule):
 class Linear(Schedule):
     name = "linear"
     start_factor: NonNegative = 1.0
+    """Multiplies the rate at the start. Unlike torch's, the defaults make the rate fall."""
     end_factor: NonNegative = 0.0
+    """Multiplies the rate at the end."""
     total_iters: Count | None = None
+    """How long the change takes. By default, the whole run."""
 
     def rate(self, tick: int, lr: float, horizon: int) -> float:
         progress = min(1, tick / (self.total_iters or horizon))
@@ -118,8 +135,11 @@ class Linear(Schedule):
 class Polynomial(Schedule):
     name = "polynomial"
     power: Positive = 1.0
+    """The exponent of the share of the time that is left."""
     total_iters: Count | None = None
+    """How long the fall takes. By default, the whole run."""
     eta_min: NonNegative = 0.0
+    """The rate at its end."""
 
     def rate(self, tick: int, lr: float, horizon: int) -> float:
         left = max(0, 1 - tick / (self.total_iters or horizon))
@@ -131,10 +151,14 @@ class WarmupStableDecay(Schedule):
     """Constant after warm-up, and then a decay over the last part of the run."""
 
     name = "wsd"
-    decay_fraction: Annotated[float, Range(above=0, at_most=1)] | None = None  # 0.2, if decay_steps is not set either
+    decay_fraction: Annotated[float, Range(above=0, at_most=1)] | None = None
+    """The share of the run that the decay takes: 0.2, if `decay_steps` is not set either."""
     decay_steps: Count | None = None
+    """The decay's length, in the place of `decay_fraction`."""
     decay_type: Literal["linear", "cosine", "1-sqrt"] = "linear"
+    """The decay's shape, as in transformers."""
     min_lr_ratio: Fraction = 0.0
+    """The last rate, as a share of `optimizer.lr`."""
 
     def __post_init__(self) -> None:
         if self.interval != "step":
@@ -159,15 +183,25 @@ class WarmupStableDecay(Schedule):
 class OneCycle(Schedule):
     name = "onecycle"
     max_lr: Positive | None = None
+    """The peak rate. By default, `optimizer.lr`."""
     total_steps: Count | None = None
+    """The cycle's length. By default, the whole run."""
     pct_start: Annotated[float, Range(at_least=0, at_most=1)] = 0.3
+    """The share of the cycle in which the rate rises."""
     anneal_strategy: Literal["cos", "linear"] = "cos"
+    """The shape of the rise and the fall."""
     cycle_momentum: bool = True
+    """Moves the optimizer's momentum against the rate."""
     base_momentum: Annotated[float, Range(above=0, below=1)] = 0.85
+    """The momentum at the peak rate."""
     max_momentum: Annotated[float, Range(above=0, below=1)] = 0.95
+    """The momentum at the start and the end."""
     div_factor: Positive = 25.0
+    """The first rate is the peak divided by this."""
     final_div_factor: Positive = 1e4
+    """The last rate is the first divided by this."""
     three_phase: bool = False
+    """Falls back to the first rate as fast as it rose, and then to the last."""
 
     def __post_init__(self) -> None:
         if self.three_phase and self.pct_start >= 0.5:
@@ -208,14 +242,22 @@ class Plateau(Schedule):
     """Its clock is the number of reductions so far, so a new `lr` on resume takes effect here too."""
 
     name = "plateau"
-    mode: Mode | None = None  # that of the monitored value
+    mode: Mode | None = None
+    """Whether lower or higher is better. By default, as for `trainer.monitor`."""
     factor: Annotated[float, Range(above=0, below=1)] = 0.1
+    """Each reduction multiplies the rate by this."""
     patience: Index = 10
+    """Validations without an improvement that may pass before a reduction."""
     threshold: NonNegative = 1e-4
+    """The least change that counts as an improvement."""
     threshold_mode: Literal["rel", "abs"] = "rel"
+    """Whether that is relative to the best value, or absolute."""
     cooldown: Index = 0
+    """Validations after a reduction that do not count against `patience`."""
     min_lr: NonNegative = 0.0
+    """The lowest rate."""
     eps: NonNegative = 1e-8
+    """A reduction smaller than this is not made."""
 
     def __post_init__(self) -> None:
         if self.interval != "step":

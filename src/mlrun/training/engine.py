@@ -88,6 +88,8 @@ class Engine:
     name: ClassVar[str]
     has_float64: ClassVar[bool] = True
     threads: Count | None = None
+    """For each process. It changes rounding, so it is saved with the run and restored on resume. By default NumPy has
+    its own number, torch the cores divided by `devices`, and popxl 1."""
 
     @property
     def simulated(self) -> bool:

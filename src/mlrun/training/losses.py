@@ -42,12 +42,15 @@ class LossSettings:
 class FromModel(LossSettings):
     name = "model"
     ignore_index: int | None = IGNORE_INDEX
+    """Targets equal to this, such as padding, count in no loss or metric."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class _ForClasses(LossSettings):
     class_weights: tuple[NonNegative, ...] | Literal["balanced"] | None = None
+    """A weight for each class, or `balanced` for weights inverse to the classes' training frequencies."""
     label_smoothing: Fraction = 0.0
+    """The share of each target that is spread evenly over all classes."""
 
     def weights(self, data: Dataset) -> np.ndarray | None:
         if self.class_weights is None:
@@ -68,6 +71,7 @@ class _ForClasses(LossSettings):
 class Auto(_ForClasses):
     name = "auto"
     ignore_index: int | None = IGNORE_INDEX
+    """Targets equal to this, such as padding, count in no loss or metric."""
 
     def resolved(self, data: Dataset) -> LossSettings:
         if data.task is None:
@@ -98,6 +102,7 @@ class CrossEntropy(_ForClasses):
     name = "cross_entropy"
     task = "classification"
     ignore_index: int | None = IGNORE_INDEX
+    """Targets equal to this, such as padding, count in no loss or metric."""
 
     def per_example(self, data: Dataset) -> PerExample:
         if not data.classes:
@@ -162,6 +167,7 @@ class Huber(LossSettings):
     name = "huber"
     task = "regression"
     delta: Positive = 1.0
+    """The error at which the loss turns from squared to absolute."""
 
     def per_example(self, data: Dataset) -> PerExample:
         return lambda output, y: nn.huber_loss(main_output(output), y, self.delta, reduction="none")
@@ -174,6 +180,7 @@ class Quantile(LossSettings):
     name = "quantile"
     task = "regression"
     quantiles: tuple[Annotated[float, Range(above=0, below=1)], ...] = (0.1, 0.5, 0.9)
+    """The levels to predict, beside the median. See docs/predictions.md."""
 
     def __post_init__(self) -> None:
         if not 0 < len(set(self.quantiles)) == len(self.quantiles) <= MAX_QUANTILES:

@@ -60,27 +60,52 @@ class TrainerSettings:
     hints: ClassVar = {theirs: f"Use {ours}." for theirs, ours in (LIGHTNING_KEYS | _ELSEWHERE).items()}
 
     epochs: Count | None = None
+    """Passes over the training rows. Without this or `max_steps`: 50 under 2,000 rows, 20 under 20,000, and else 10.
+    `model=tabular` has its own defaults."""
     max_steps: Count | None = None
+    """Updates to take. The run ends at this or at `epochs`, whichever comes first."""
     batch_size: Annotated[int, Range(at_least=1, at_most=2**24)] | None = None
+    """Examples in one update, over all devices. By default 32 under 2,000 rows, 64 under 20,000, and else 128."""
     microbatch_size: Count | None = None
-    # Unless they are set, both follow a DataModule's training loader.
+    """Examples in one forward pass; by default, an equal share of the batch for each device. It changes no number,
+    except where rows affect one another, as under BatchNorm."""
     shuffle: bool | None = None
+    """Takes the rows in a new order each epoch. By default true, or as a DataModule's training loader does."""
     drop_last: bool | None = None
+    """Leaves out an epoch's last batch if it is short. By default false, or as a DataModule's training loader does."""
     log_every_steps: Count | None = None
+    """By default 50. The end of an epoch and each validation are always logged."""
     checkpoint_every_steps: Count | None = None
+    """Saves this often, besides at each validation and every five minutes."""
     keep_checkpoints: Count = 1
+    """Earlier checkpoints to keep beside `last` and `best`."""
     validate_every_epochs: Count | None = None
+    """By default 1. The last step is always validated."""
     validate_every_steps: Count | None = None
+    """In the place of `validate_every_epochs`."""
     max_val_batches: Count | None = None
+    """Scores only this many batches' worth of rows, spread over the split."""
     monitor: str | None = None
+    """The score that chooses the best checkpoint, ranks a sweep, and drives early stopping and `plateau`. By default
+    `val/loss`. NaN is never best. Without a validation split, the last checkpoint is the best."""
     mode: Literal["min", "max"] | None = None
+    """Whether the monitored score should be low or high. By default, the metric's own direction."""
     early_stop_patience: Index | None = None
+    """Stops after this many validations without a new best. 0 is off, also for `model=tabular`."""
     clip_norm: Positive | None = None
+    """Clips the whole batch's gradient to this L2 norm."""
     clip_value: Positive | None = None
+    """Clips each of its elements, after `clip_norm`."""
     track_grad_norm: Positive | Literal["inf"] | None = None
+    """Logs each parameter's gradient norm of this order, before clipping."""
     ema_decay: Fraction | None = None
+    """Keeps a moving average of the weights and buffers, which validation, test and `init_from` then use. 0 is off,
+    also for `model=tabular`."""
     init_from: str | None = None
+    """Starts from a run's best weights, or from a `.safetensors` or `.npz` file. A file may have any dtype that
+    converts without loss, and a tied weight under any of its names."""
     init_skip: tuple[str, ...] = ()
+    """Globs of the weights that `init_from` leaves out. All others must fit."""
 
     def __post_init__(self) -> None:
         if self.validate_every_epochs and self.validate_every_steps:

@@ -24,12 +24,19 @@ Augmentation = Literal["crop", "flip"]
 @dataclass(frozen=True, kw_only=True)
 class ImageFolder(RowSettings):
     name = "images"
-    size: Side | tuple[Side, Side] | None = None  # height, width
+    size: Side | tuple[Side, Side] | None = None
+    """One side, or `[height,width]`. Images are scaled to cover it and cut about the centre. By default it is the
+    images' own, if they share one of up to 128, and else 64."""
     channels: Literal[1, 3] | None = None
+    """By default 1 if all images are grey, and else 3. Three values in `mean` or `std` imply 3."""
     mean: Level | tuple[Level, ...] | None = None
+    """One value, or one for each channel, where white is 1. By default, it is measured on the training images."""
     std: Positive | tuple[Positive, ...] | None = None
+    """The standard deviation, given or measured as `mean` is."""
     augment: bool | Augmentation | tuple[Augmentation, ...] = False
+    """`crop` shifts by up to an eighth of each side, and `flip` mirrors left to right. True does both."""
     task: Literal["classification"] | None = None
+    """Images are always classified."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -32,22 +32,42 @@ class TableSchema(RowSettings):
     }
 
     target: Names
+    """The column to predict, or a list of columns of any kinds."""
     task: TargetKind | None = None
+    """By default, it follows from the target's values."""
     weight: str | None = None
+    """A column of sample weights, each 0 or more. It is not an input."""
     ignore: Names = ()
+    """Columns that are not inputs."""
     categorical: Names = ()
+    """Columns that are categories whatever they look like, such as postcodes. Naming the target keeps marks such as
+    `NA` as classes."""
     text: Names = ()
+    """Columns of free text, where that is not found by itself."""
     keep: Names = ()
-    detect: tuple[Detection, ...] = ()  # all of them with model=tabular
-    group_by: str | None = AUTO  # type: ignore[assignment]  # a table's may also be a column
+    """Columns to use although mlrun would leave them out or refuse them. See docs/splits.md."""
+    detect: tuple[Detection, ...] = ()
+    """What is found by itself: free text; that a yes-or-no target beside quantities is classes; and a few wild values,
+    whose column is then scaled by its median and quartiles. With `model=tabular`, all three by default."""
+    group_by: str | None = AUTO  # type: ignore[assignment]
+    """Rows that share this column's value, such as a patient's id, stay on one side of the split. `auto` finds such a
+    column, and equal rows; null does neither."""
     time_by: str | None = AUTO
+    """Validation rows are later, by this column, than all training rows. `auto` finds such a column; null does not."""
     missing: Names = ()
+    """More marks of a missing value, such as `[-999,unknown]`."""
     separator: str | None = None
+    """One character, or `comma`, `semicolon`, `tab`, `pipe` or `space`. By default, it is found."""
     encoding: str | None = None
+    """Any that Python knows, such as `cp1251` or `shift_jis`. UTF-8, UTF-16, UTF-32 and Windows-1252 are found."""
     decimal: Literal["point", "comma", ".", ","] | None = None
+    """The decimal mark. By default, it is found."""
     header: Literal[False] | Count | None = None
+    """The number of the line that has the names, counting from 1, or false for none. By default, it is found."""
     sheet: str | None = None
+    """The name of a workbook's sheet. By default, the visible one that has the target."""
     day_first: bool | None = None
+    """Whether 01/02/2024 is in February. By default, the column's other dates decide."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -29,8 +29,11 @@ log = logging.getLogger(__name__)
 class NumpyEngine(Engine):
     name = "numpy"
     trace: bool = True
-    # None until a new run decides. It stays None in a run stored without this key, which is not compiled.
+    """With false, the model runs as plain Python, so it may branch on its values. As in torch, a step then leaves alone
+    a parameter that it does not reach."""
     compile: bool | None = None
+    """Runs steps as native code. Unset, a new run decides by whether that pays, and records its choice; a run that was
+    stored without this key is not compiled. See docs/compiler.md."""
 
     def __post_init__(self) -> None:
         if self.compile and not self.trace:

@@ -34,16 +34,29 @@ class PopxlEngine(Engine):
     hints: ClassVar = {"devices": "Use engine.replicas.", "device_iterations": "Use engine.steps_per_call."}
 
     device: Literal["ipu_hw", "ipu_model", "cpu", "sim"] = "ipu_hw"
+    """Real IPUs, the SDK's `ipu_model` or `cpu`, or mlrun's simulator, `sim`. `cpu` takes one replica and no
+    `remote`."""
     python: FilePath | None = None
+    """The worker's interpreter. The SDK needs Python 3.8 with NumPy 1.x; mlrun need not be installed there. By default
+    it is `python3.8` from `PATH`, or mlrun's own for `sim`."""
     sdk: FilePath | None = None
+    """The SDK's folder, which holds `enable`. Leave it out if your shell has already sourced that script."""
     replicas: Replicas = 1
+    """IPUs that share each batch. On hardware, a power of two."""
     group_size: Replicas | None = None
+    """Replicas in a group; by default `replicas / group_stride`. This times `group_stride` must divide `replicas`."""
     group_stride: Replicas = 1
+    """The distance between a group's members."""
     shard: bool = False
+    """Divides the weights, the optimizer's state and the gradient sums among a group's replicas while training."""
     remote: bool = False
+    """Keeps those in remote buffers (streaming memory) between uses, with or without `shard`."""
     precision: Literal["16-mixed"] | None = None
+    """Runs matrix products and convolutions in float16."""
     steps_per_call: Annotated[int, Range(at_least=1, at_most=4096)] = 8
+    """Rounds in one call from the host. In a round, each replica takes one microbatch."""
     timeout_s: Annotated[float, Range(above=0, at_most=10**6)] = 3600.0
+    """How long to wait for one answer from the worker, which includes compiling and waiting for free IPUs."""
 
     def __post_init__(self) -> None:
         replicas, size, stride = self.replicas, self.layout.group_size, self.group_stride

@@ -39,17 +39,34 @@ class TorchSettings(Engine):
     }
 
     accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"] = "auto"
-    devices: Processes = 1  # on each node
+    """`gpu` is `cuda` or `mps`, whichever is there. The choice is saved with the run."""
+    devices: Processes = 1
+    """Processes on each node."""
     num_nodes: Processes = 1
+    """Machines that train together."""
     precision: Literal["bf16-mixed", "16-mixed"] | None = None
+    """Mixed precision. The loss scale is in the checkpoint. Except for a LightningModule, a step that overflows is
+    taken again at half the scale, not skipped."""
     compile: bool = False
+    """`torch.compile` on the model. With `shard` or `activation_checkpointing` it is on each block, and for a
+    LightningModule on each submodule with parameters that `__init__` makes."""
     deterministic: bool = True
+    """On CUDA, uses only kernels that give the same bytes each time. A model that needs another is refused until this
+    is false, and then resumes only to within rounding."""
     tf32: bool = False
+    """TF32 matrix products and convolutions on CUDA, which are faster and have about three digits. While it is false,
+    convolutions run in float32, and products as your code sets them."""
     shard: bool = False
-    group_size: Processes | None = None  # of the ranks that share the State; all of them by default
+    """Divides the weights, the gradients and the optimizer's state among the processes."""
+    group_size: Processes | None = None
+    """How many processes share one copy of a sharded model. By default, all of them."""
     activation_checkpointing: bool | str | tuple[str, ...] = False
+    """True, or globs of module paths. These blocks keep only their inputs, and run again in the backward pass."""
     callbacks: tuple[dict[str, Any], ...] | dict[str, Any] = ()
+    """Lightning callbacks, as a list or by name, each with a `_target_`. See docs/lightning.md."""
     trainer_args: dict[str, Any] = field(default_factory=dict)
+    """Other arguments of Lightning's Trainer. A model that is not a LightningModule takes only `deterministic`,
+    `benchmark`, `detect_anomaly`, `profiler` and `enable_model_summary`."""
 
     def __post_init__(self) -> None:
         if self.group_size and not self.shard:

@@ -32,21 +32,39 @@ class SlurmSettings(LauncherSettings):
     }
 
     partition: str | None = None
+    """As for sbatch."""
     account: str | None = None
+    """As for sbatch."""
     qos: str | None = None
+    """As for sbatch."""
     constraint: str | None = None
+    """As for sbatch."""
     timeout_min: Annotated[int, Range(at_least=1, at_most=10**6)] = 60
+    """Each job's time limit. A run that needs longer saves and is requeued."""
     nodes: Count | None = None
+    """By default, `engine.num_nodes`. Each node runs `engine.devices` processes."""
     cpus: Count = 1
+    """For each process. It is also the default of `engine.threads`."""
     gpus_per_node: Index | None = None
+    """GPUs to ask for on each node."""
     mem_gb: Positive | None = None
+    """Memory to ask for on each node."""
     max_parallel: Count | None = None
+    """Trials at a time. By default all, or 4 with TPE or a pruner."""
     max_requeues: Index = 100
+    """For each run or trial."""
     signal_delay_s: Annotated[int, Range(at_least=1, at_most=65535)] | None = None
+    """How long before the time limit a job is told to save. By default 120, or a quarter of a shorter limit."""
     python: str | None = None
+    """The path of the nodes' interpreter. By default, the one that submits."""
     setup: tuple[str, ...] | str = ()
+    """Shell lines to run first, such as `module load cuda`. No other value is read by a shell."""
     snapshot: tuple[str, ...] | str = ()
+    """Globs of the files to copy for the jobs, in which `*` crosses folders. By default `*.py`, `*.yaml` and
+    `*.yml`."""
     sbatch: dict[str, Any] = field(default_factory=dict)
+    """Any other option by its long name, as in `{gres: "gpu:a100:1", mail-type: END, exclusive: true}`. An `SBATCH_`
+    variable acts only on an option that the launcher leaves unset."""
 
     def __post_init__(self) -> None:
         for key in ("setup", "snapshot"):

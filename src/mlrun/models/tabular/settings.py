@@ -17,7 +17,9 @@ class Tabular(MLP):
     name = "tabular"
     hidden: tuple[Width, ...] = (64, 64)
     members: Annotated[int, Range(at_least=1, at_most=256)] = 16
+    """How many networks are trained together and averaged."""
     bins: Annotated[int, Range(at_least=1, at_most=256)] = 16
+    """A number's learned functions are linear between this many training quantiles."""
 
     def build_for(self, data: Dataset, num_outputs: int, built_in_loss: bool) -> nn.Module:
         # Only of mlrun's own losses is it known which outputs are logits.

@@ -18,8 +18,10 @@ from mlrun.settings import FilePath, SettingError
 class Aim(Tracker):
     name = "aim"
     package = "aim"
-    repo: FilePath | None = None  # the folder that holds .aim; by default, the one that holds the run
+    repo: FilePath | None = None
+    """The folder that holds `.aim`. By default, the one that holds the run."""
     experiment: str | None = None
+    """The experiment that Aim files the run under."""
 
     def __post_init__(self) -> None:
         if "aim:" in Path(self.repo or "").parts:

@@ -30,9 +30,13 @@ class WeightsAndBiases(Tracker):
     name = "wandb"
     package = "wandb"
     project: str | None = None
+    """As for `wandb.init`."""
     entity: str | None = None
+    """As for `wandb.init`."""
     group: str | None = None
+    """As for `wandb.init`."""
     mode: Literal["online", "offline"] | None = None
+    """Offline, each stretch of a run has a folder under `wandb/`, and they share one id."""
 
     @contextlib.contextmanager
     def open(self, folder: Path, config: Mapping[str, Any], history: Sequence[Record]) -> Iterator[Send]:
