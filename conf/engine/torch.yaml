@@ -1,2 +1,2 @@
-# PyTorch, under a Lightning Trainer.
+# PyTorch, for a torch model, a LightningModule or a portable model.
 name: torch

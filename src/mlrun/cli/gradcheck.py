@@ -12,7 +12,7 @@ def gradcheck(
     full: Annotated[bool, flag("--full", help="Check each element, not random directions.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Check your model's gradients on a real batch, and name the op at fault.
+    """Check your model's gradients on a real batch, and name the operation at fault.
 
     With no `conf`, check every primitive, layer and loss on an engine.
     """

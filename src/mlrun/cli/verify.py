@@ -7,7 +7,7 @@ from mlrun.errors import InputError
 
 
 def verify(settings: Settings = None, as_json: Json = False) -> None:
-    """Try exact resume, engine parity and gradients on the first steps of your config."""
+    """Try gradients, exact resume and the agreement of the engines on the first steps of your config."""
     from mlrun.verify import verify
 
     with reporting(as_json), stdout_to_stderr():
