@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long test-install surface lint bench
+.PHONY: demo test test-long test-install surface docs lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/mlrun train conf=digits_mlp
@@ -20,9 +20,15 @@ test-long: $(VENV)/.dev
 test-install: $(VENV)/.dev
 	$(BIN)/pytest -m long tests/release
 
-# After adding a public name, a flag or a config key.
+# After changing a public name, a flag, a config key or its description.
 surface: $(VENV)/.dev
 	$(BIN)/python tests/release/surface.py
+	$(BIN)/python docs/reference.py
+
+# The manual as a site with search, in build/docs/site.
+docs: $(VENV)/.docs
+	$(BIN)/python docs/reference.py
+	$(BIN)/python docs/build_site.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -31,7 +37,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	for name in peers gradcheck sweep data stochastic popxl_counts results; do \
+	for name in peers gradcheck sweep data stochastic popxl_counts results tables; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; \
 	done
 
@@ -40,6 +46,10 @@ $(BIN)/python:
 
 $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.docs: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[docs]'
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python

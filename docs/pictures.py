@@ -1,4 +1,4 @@
-"""Makes the README's pictures from real runs: `python docs/pictures.py`. It needs the dev extra and Chromium."""
+"""Makes the manual's pictures from real runs: `python docs/pictures.py`. It needs the dev extra and Chromium."""
 
 import os
 import pty

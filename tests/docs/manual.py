@@ -1,11 +1,12 @@
-"""Reads the manual's pages: their code blocks, their commands and their tables."""
+"""Reads the manual's pages: their code blocks, their commands and their headings."""
 
 import re
 import shlex
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path for path in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))}
+_PATHS = (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")))
+PAGES = {str(path.relative_to(ROOT)).removeprefix("docs/"): path for path in _PATHS}
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -27,11 +28,16 @@ def shown_files(page):
     return {name[1]: text for name, text in named if name}
 
 
-def shell_lines(page):
-    """The lines that call mlrun, also through a launcher."""
-    lines = [line for text in blocks(page, "sh", "bash", "shell") for line in text.replace("\\\n", " ").splitlines()]
-    lines += [line[2:] for text in blocks(page, "console") for line in text.splitlines() if line.startswith("$ ")]
-    return [line for line in lines if "mlrun" in shlex.split(line, comments=True)]
+def commands(page):
+    """Each line that calls mlrun, also through a launcher, with the output that the page shows for it."""
+    found = []
+    for language, text in _BLOCK.findall(PAGES[page].read_text()):
+        if language in ("sh", "bash", "shell"):
+            found += [(line, []) for line in text.replace("\\\n", " ").splitlines()]
+        elif language == "console":
+            parts = (part.splitlines() for part in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:])
+            found += [(line, output) for line, *output in parts]
+    return [(line, output) for line, output in found if "mlrun" in shlex.split(line, comments=True)]
 
 
 def arguments_of(line):
@@ -44,12 +50,3 @@ def sections(page):
     """The text under each heading."""
     parts = re.split(r"^#+ (.*)\n", prose(page), flags=re.MULTILINE)
     return dict(zip(parts[1::2], parts[2::2], strict=True))
-
-
-def tables(text):
-    """Each as a list of rows, with a row's cells by their headings."""
-    for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
-        header, _, *rows = (
-            [cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]] for line in table.splitlines()
-        )
-        yield [dict(zip(header, row, strict=True)) for row in rows]

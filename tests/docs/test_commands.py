@@ -1,14 +1,16 @@
 """Every command that the manual or an example shows is run or, where this machine cannot run it, composed."""
 
 import re
+import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
-from docs.manual import PAGES, ROOT, arguments_of, blocks, prose, shell_lines, shown_files, spans
+from docs.manual import PAGES, ROOT, arguments_of, blocks, commands, prose, shown_files, spans
 from docs.samples import write_samples
 from mlrun.cli.app import app
 from mlrun.cli.arguments import split_conf
@@ -17,7 +19,7 @@ from mlrun.sweep.planning import make_plan
 
 # A cluster, several devices, a Poplar SDK or a download.
 NEEDS_MORE = re.compile(r"launcher=slurm|engine\.(devices|num_nodes|sdk)=|timm|lora|mnist|fashion")
-LEFT_TO_THE_LONG_FORM = ["gradcheck conf=bet.yaml"]
+LEFT_TO_THE_LONG_FORM = ["gradcheck conf=bet.yaml", "gradcheck engine.compile=true"]
 COMMANDS = typer.main.get_command(app)
 
 
@@ -30,10 +32,14 @@ def run(arguments):
 def shortening(arguments, place):
     """Overrides for the short form. A resume gets more steps the later it stands, so that it has some left."""
     extends = arguments[0] == "resume" and any(each.startswith("trainer.epochs=") for each in arguments)
-    if "--" in arguments or "conf=script.yaml" in arguments or (arguments[0] not in ("train", "sweep") and not extends):
+    if "--" in arguments or (arguments[0] not in ("train", "sweep") and not extends):
         return []
-    text = ["scheduler.warmup_steps=1", "trainer.max_val_batches=1"] * ("conf=text_gpt" in arguments)
-    return [f"trainer.max_steps={2 + place * extends}", *text, *["launcher.workers=1"] * (arguments[0] == "sweep")]
+    overrides = [f"trainer.max_steps={2 + place * extends}"]
+    if "conf=text_gpt" in arguments:
+        overrides += ["scheduler.warmup_steps=1", "trainer.max_val_batches=1"]
+    if arguments[0] == "sweep":
+        overrides += ["launcher.workers=1"]
+    return overrides
 
 
 def compose(arguments):
@@ -45,30 +51,54 @@ def compose(arguments):
         load_config(*split_conf(settings))
 
 
+def interrupt(arguments):
+    """Runs the command as a process, and presses Ctrl-C at its first line of scores."""
+    lines = []
+    with subprocess.Popen([sys.executable, "-m", "mlrun", *arguments], stderr=subprocess.PIPE, text=True) as process:
+        for line in process.stderr:
+            if line.startswith("epoch") and not any(each.startswith("epoch") for each in lines):
+                process.send_signal(signal.SIGINT)
+            lines.append(line)
+    assert process.returncode in (130, -signal.SIGINT), lines
+    return "".join(lines)
+
+
+def wording(line):
+    """Without what differs between machines: the numbers, the plurals that follow them, and the padding."""
+    return re.sub(r"[-+]?\d[\d,.e-]*|s\b|\s", "", line)
+
+
 def follow(page, shorten):
     write_samples()
     for name, text in shown_files(page).items():
         Path(name).write_text(text)
     printed = []
-    for place, line in enumerate(shell_lines(page)):
+    for place, (line, shown) in enumerate(commands(page)):
         assert subprocess.run(["bash", "-n", "-c", line]).returncode == 0, line
         sweeps = [path.parent.name for path in sorted(Path().glob("runs/*/plan.json"))]
         arguments = arguments_of(line.replace("SWEEP", sweeps[-1]) if sweeps else line)
         command = " ".join(arguments)
         if NEEDS_MORE.search(command) or (shorten and command in LEFT_TO_THE_LONG_FORM):
             compose(arguments)
+        elif shorten:
+            printed.append(run(arguments + shortening(arguments, place)).stdout)
         else:
-            printed.append(run(arguments + shortening(arguments, place) * shorten).stdout)
+            printed.append(interrupt(arguments) if "^C" in shown else run(arguments).output)
+            real = {*map(wording, printed[-1].splitlines()), "...", "^C"}
+            assert [each for each in shown if wording(each) not in real] == [], printed[-1]
     return printed
 
 
 @pytest.mark.parametrize("shorten", [True, pytest.param(False, marks=pytest.mark.long)], ids=["short", "whole"])
-@pytest.mark.parametrize("page", [page for page in PAGES if shell_lines(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_a_pages_commands_work_in_order(project, page, shorten):
     printed = follow(page, shorten)
     if page == "checks.md":
-        _, fused, plain = (line.split() for line in printed[-1].splitlines())
+        _, fused, plain = (line.split() for line in printed[-1].splitlines()[-3:])
         assert fused[-2:] == plain[-2:]
+    if page == "tutorial.md":
+        stopped, unbroken = (Path("runs", name, "checkpoints/last.safetensors") for name in ("stopped", "unbroken"))
+        assert stopped.read_bytes() == unbroken.read_bytes()
     if page == "predictions.md":
         for example in blocks(page, "python"):
             exec(f"import mlrun\n{example}", {})
@@ -78,7 +108,7 @@ def test_a_pages_commands_work_in_order(project, page, shorten):
 def test_commands_and_options_in_the_text_exist(page):
     unknown, options = [], {name: options_of(name) for name in COMMANDS.list_commands(None)}
     for span in spans(prose(page)):
-        words = span.replace("[", " ").replace("]", " ").split()
+        words = span.partition(" -- ")[0].replace("[", " ").replace("]", " ").split()
         if words[1:] and words[0] == "mlrun" and not words[1].startswith("-"):
             given = {word for word in words if re.fullmatch(r"--?[a-z-]+", word)}
             if words[1] not in options or not given <= options[words[1]]:

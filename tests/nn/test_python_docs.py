@@ -1,13 +1,8 @@
-"""The Python page names everything public, and its examples do what it says."""
+"""The Python page's examples do what it says."""
 
 import contextvars
 import re
 from pathlib import Path
-
-import pytest
-
-import mlrun
-from mlrun import autograd, nn, optim, verify
 
 PAGE = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
 
@@ -17,11 +12,6 @@ def run_example(containing):
     names = {}
     contextvars.copy_context().run(exec, code, names)  # so that its seed does not outlive it
     return names
-
-
-@pytest.mark.parametrize("package", [mlrun, autograd, nn, nn.init, optim, verify], ids=lambda package: package.__name__)
-def test_every_public_name_is_listed(package):
-    assert set(package.__all__) <= set(re.findall(r"`(\w+)[`(]", PAGE))
 
 
 def test_the_hand_written_loop_learns():
