@@ -59,7 +59,7 @@ def draw_report() -> None:
     on_terminal("mlrun report digits")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1200, "height": 1505})
+        page = browser.new_page(viewport={"width": 1200, "height": 1480})
         page.goto(Path("report.html").resolve().as_uri())
         page.wait_for_timeout(3000)
         page.screenshot(path=DOCS / "report.png")
