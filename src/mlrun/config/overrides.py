@@ -1,8 +1,6 @@
 """`key=value` arguments, read by Hydra's parser. What it refuses may be a path or a name, and is taken literally."""
 
-import contextlib
 import itertools
-import json
 import math
 import os
 import re
@@ -68,20 +66,6 @@ def _depth(text: str) -> int:
 
 def _read(text: str) -> tuple[Any, bool]:
     """The value, and whether it was written as a sweep."""
-    # Importing Hydra takes a seventh of a small run. It reads a word as itself, and numbers as JSON does.
-    if text.isidentifier() and text.lower() not in ("true", "false", "null", "inf", "nan"):
-        return text, False
-    if re.fullmatch(r"[-+.0-9eE,\[\]]+|true|false|null", text):
-        with contextlib.suppress(ValueError):
-            value, *others = json.loads(f"[{text}]")
-            if others and "[" not in text and "]" not in text:
-                return text, True
-            if not others and value not in (math.inf, -math.inf):
-                return value, False
-    return _read_with_hydra(text)
-
-
-def _read_with_hydra(text: str) -> tuple[Any, bool]:
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
