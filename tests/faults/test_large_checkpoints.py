@@ -162,7 +162,9 @@ def save_on_ranks(state, step, ranks):
         def gather(value):
             given[rank] = value
             barrier.wait()
-            return given
+            gathered = list(given)
+            barrier.wait()
+            return gathered
 
         def shard(array):
             rows = -(-len(array) // ranks)
@@ -191,6 +193,21 @@ def test_shards_load_as_any_rows_and_go_with_their_checkpoint():
             assert len(list(checkpoints.parts.glob("step*"))) == 2 * ranks
     next(checkpoints.parts.glob("step4.rank1*")).unlink()
     assert checkpoints.newest().step == 3
+
+
+def test_ranks_share_the_frozen_part_until_one_of_them_changes_its_rows():
+    checkpoints, state = Checkpoints(FOLDER), {"model/frozen": np.random.default_rng(0).normal(size=(301, 300))}
+    commit(checkpoints, state, 0, tuple(state))
+    (part,) = checkpoints.parts.iterdir()
+    for step, ranks in enumerate([2, 2, 3], 1):
+        save_on_ranks(state, step, ranks)
+        assert list(checkpoints.parts.iterdir()) == [part]
+        assert np.array_equal(checkpoints.newest().arrays["model/frozen"], state["model/frozen"])
+    state["model/frozen"][-1, -1] += 1
+    for step in (4, 5):
+        save_on_ranks(state, step, 2)
+        assert np.array_equal(checkpoints.newest().arrays["model/frozen"], state["model/frozen"])
+    assert not part.exists()
 
 
 def test_saving_by_the_clock_writes_less_and_leaves_the_same_folder(monkeypatch):

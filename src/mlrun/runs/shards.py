@@ -1,16 +1,43 @@
 """Saving a sharded State: each rank writes its own rows, and rank 0's checkpoint names their files."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mlrun.errors import RunError
 from mlrun.files import sync
 from mlrun.runs.checkpoints import Checkpoints, saving_in
 from mlrun.runs.lazy import Shard
-from mlrun.runs.parts import joined, store_once, worth_a_part, write_part
-from mlrun.runs.sealed_file import Piece
+from mlrun.runs.parts import joined, read_part, store_once, worth_a_part, write_part
+from mlrun.runs.sealed_file import DamagedCheckpoint, Piece, checksum
+
+
+class _FrozenPart:
+    """The whole frozen weights that were stored before the ranks began, which spare them a second copy."""
+
+    def __init__(self, checkpoints: Checkpoints) -> None:
+        name = checkpoints.frozen_part()
+        self.path = checkpoints.parts / name if name else None
+        self._checksums: dict[str, str] = {}  # of this rank's rows, so that the file is read only once
+
+    def matching(self, shards: dict[str, Shard]) -> dict[str, Piece]:
+        """The tensors in which this rank's rows have not changed."""
+        with contextlib.suppress(DamagedCheckpoint):
+            pieces = read_part(self.path) if self.path else {}
+            return {name: each for name, each in pieces.items() if name in shards and self._holds(each, shards[name])}
+        return {}
+
+    def _holds(self, piece: Piece, shard: Shard) -> bool:
+        if piece.entry.shape != tuple(shard.shape):
+            return False
+        if piece.name not in self._checksums:
+            self._checksums[piece.name] = checksum(piece.name, piece.read()[shard.start :][: shard.local.shape[0]])
+        return self._checksums[piece.name] == checksum(piece.name, np.asarray(shard.local))
 
 
 @dataclass(frozen=True)
@@ -24,6 +51,8 @@ class ShardWriter:
         """Every rank calls it. In the State that it returns, each Shard has become the whole tensor, on the disk."""
         shards = {name: each for name, each in state.items() if isinstance(each, Shard)}
         with saving_in(self.run_folder):
+            stored = self._stored({name: shards[name] for name in untrained if name in shards})
+            shards = {name: each for name, each in shards.items() if name not in stored}
             pieces = self._write(shards, step, [name for name in untrained if name in shards])
             if self.own_host:
                 for path in {piece.path for piece in pieces}:
@@ -32,7 +61,21 @@ class ShardWriter:
         for name, shard in shards.items():
             if whole[name].shape != tuple(shard.shape):
                 raise RunError(f"The ranks' shards of {name} do not make up its shape, {shard.shape}.")
-        return state | whole
+        return state | whole | joined(stored.values())
+
+    @functools.cached_property
+    def _frozen(self) -> _FrozenPart:
+        return _FrozenPart(Checkpoints(self.run_folder))
+
+    def _stored(self, untrained: dict[str, Shard]) -> dict[str, Piece]:
+        """The tensors that every rank finds unchanged in the frozen part."""
+        if not untrained:
+            return {}
+        pieces = self._frozen.matching(untrained)
+        names = set(pieces).intersection(*self.gather(list(pieces)))
+        if not names:  # so no checkpoint may name the part for much longer, and then it is removed
+            self._frozen.path = None
+        return {name: each for name, each in pieces.items() if name in names}
 
     def _write(self, shards: dict[str, Shard], step: int, untrained: list[str]) -> list[Piece]:
         folder, pieces = Checkpoints(self.run_folder).parts, list[Piece]()
