@@ -25,6 +25,19 @@ class Wrapped(torch.nn.Module):
     def forward(self, input_ids, labels):
         return {"loss": self.inner(input_ids, labels=labels).loss * self.scale}
 """
+NORMED = """
+import peft, torch
+from torch import nn
+
+def data():
+    return {"train": (torch.randn(16, 4), torch.arange(16) % 2)}
+
+def model(trains_head=False):
+    backbone = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    tuned = peft.get_peft_model(backbone, peft.LoraConfig(r=1, target_modules=["0"]))
+    backbone[2].requires_grad_(trains_head)
+    return tuned
+"""
 
 
 @pytest.fixture
@@ -43,7 +56,7 @@ def logits(model):
 
 
 def assert_adapter_loads(cli, run, base):
-    cli("export", run.id, "--out", "adapter", "--format", "pretrained")
+    assert "leaves out" not in cli("export", run.id, "--out", "adapter", "--format", "pretrained").stderr
     backbone = AutoModelForCausalLM.from_pretrained(base)
     before, size = logits(backbone), sum(each.nbytes for each in backbone.parameters())
     tuned = PeftModel.from_pretrained(backbone, "adapter")
@@ -88,6 +101,19 @@ def test_a_whole_model_inside_the_users_module_and_what_an_export_may_replace(cl
     for out, message in {"base": "would be lost", "wrapped.py": "is a file", run.dir / "code": "keeps"}.items():
         assert message in cli(*export, out, status=2).stderr
     assert not list(Path().rglob("*.partial"))
+
+
+def test_an_adapter_names_what_has_changed_in_its_backbone_without_being_trained(cli, project):
+    Path("normed.py").write_text(NORMED)
+    common = ["data._target_=normed.data", "model._target_=normed.model", "trainer.epochs=1"]
+
+    def notice(*settings):
+        run = mlrun.train(None, [*common, *settings])
+        return " ".join(cli("export", run.id, "--format", "pretrained", "--out", "adapter").stderr.split())
+
+    said = notice("model.trains_head=true", "optimizer.groups=[{match: '*.2.bias', frozen: true}]", "run_id=first")
+    assert "1.running_mean" in said and "2.weight" in said and "2.bias" not in said
+    assert "2.weight" in notice("trainer.init_from=first")
 
 
 def test_a_model_of_another_kind_is_refused(cli, plants):

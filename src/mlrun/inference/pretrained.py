@@ -14,7 +14,7 @@ from mlrun.data.listing import some
 from mlrun.errors import InputError, users_code
 from mlrun.files import partial_path, read_regular, write_json
 from mlrun.outputs.overwriting import require_safe_output
-from mlrun.tasks.predictor import predictor_for
+from mlrun.tasks.predictor import predictor_class
 from mlrun.tasks.saved_run import SavedRun
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def export_pretrained(saved: SavedRun, out: Path, runs_dir: Path) -> Path:
     require_free({_DESCRIPTION, *_CONFIGS, *earlier})
     origin = {"mlrun": mlrun.__version__, "run": saved.run.id, "checkpoint": saved.which, "step": saved.checkpoint.step}
     with saved.importing_code(), _staging(out) as staging:
-        model = _pretrained_model(predictor_for(saved).module(), saved.run.id)
+        model = _pretrained_model(*predictor_class(saved).tuned_module(saved), saved.run.id)
         with users_code(f"{type(model).__name__}.save_pretrained failed"):
             model.save_pretrained(str(staging))
         names = {str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()}
@@ -56,13 +56,13 @@ def export_pretrained(saved: SavedRun, out: Path, runs_dir: Path) -> Path:
     return out / _DESCRIPTION
 
 
-def _pretrained_model(module: Any, run: str) -> Any:
-    """The module, or the one inside it that has `save_pretrained`. Says which trained weights that leaves out."""
+def _pretrained_model(module: Any, changed: list[str], run: str) -> Any:
+    """The module, or the one inside it that has `save_pretrained`. Says which `changed` tensors that leaves out."""
     found: dict[str, Any] = {}
     for path, each in module.named_modules():  # a module comes before those inside it
         if hasattr(each, "save_pretrained") and not any(not outer or path.startswith(f"{outer}.") for outer in found):
             found[path] = each
-    trained = {path: each for path, each in found.items() if any(one.requires_grad for one in each.parameters())}
+    trained = {path: each for path, each in found.items() if any(name.startswith(f"{path}.") for name in changed)}
     found = trained or found
     if not found:
         raise InputError(f"The model of {run} holds no transformers or peft model. Export it as .safetensors.")
@@ -73,10 +73,11 @@ def _pretrained_model(module: Any, run: str) -> Any:
         )
     (model,) = found.values()
     written = {tensor.data_ptr() for tensor in _saved_tensors(model)}
-    lost = [name for name, each in module.named_parameters() if each.requires_grad and each.data_ptr() not in written]
-    if lost:
+    tensors = module.state_dict()
+    if lost := [name for name in changed if tensors[name].data_ptr() not in written]:
         log.warning(
-            "save_pretrained leaves out %s, which the run could train. A .safetensors export has them all.",
+            "save_pretrained leaves out %s, which the run has changed, so the export gives other outputs than the run. "
+            "A .safetensors export has them all.",
             some(lost, 4),
         )
     return model
@@ -84,7 +85,7 @@ def _pretrained_model(module: Any, run: str) -> Any:
 
 def _saved_tensors(model: Any) -> list[Any]:
     if not hasattr(model, "peft_config"):
-        return list(model.parameters())
+        return [*model.parameters(), *model.buffers()]
     from peft import get_peft_model_state_dict
 
     adapters = (get_peft_model_state_dict(model, None, name, save_embedding_layers=False) for name in model.peft_config)

@@ -39,6 +39,11 @@ class Predictor:
         """As safetensors, for the model's own `load_state_dict`."""
         return arrays_to_bytes(exported_weights(saved))
 
+    @classmethod
+    def tuned_module(cls, saved: SavedRun) -> tuple[Any, list[str]]:
+        """`module`, and the names of its tensors that are not as building the model leaves them."""
+        return cls(saved).module(), []
+
     def forward(self, batch: Microbatch) -> Arrays:
         """`prediction`, or `prediction/<key>` for each of several."""
         raise Unsupported(f"The model of {self.saved.run.id} cannot predict.")

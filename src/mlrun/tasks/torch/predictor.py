@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from mlrun.engines.torch.arrays import convert_module, load_weights, to_numpy, t
 from mlrun.engines.torch.packing import unpack
 from mlrun.errors import InputError, users_code
 from mlrun.graph import Arrays
+from mlrun.runs.sealed_file import checksum
 from mlrun.runs.tensor_file import arrays_to_bytes
 from mlrun.tasks.init_from import tied_names
 from mlrun.tasks.predictor import Predictor, exported_weights, require_fit
@@ -28,12 +30,14 @@ _EXPORTED_ROWS = 7  # torch would take a size of 1 for a constant
 class TorchPredictor(Predictor):
     onnx_needs = (*Predictor.onnx_needs, "onnxscript")
 
-    def __init__(self, saved: SavedRun) -> None:
+    def __init__(self, saved: SavedRun, when_built: Callable[[torch.nn.Module], None] | None = None) -> None:
         super().__init__(saved)
         model, kept = self._build_model(), unpack(saved.checkpoint.arrays)
         with users_code(f"The weights of {saved.run.id} do not fit its model"):
             self._module = UserModule(model, self._loss, saved.config.dtype, None)
             self._restore_attributes(kept)
+            if when_built:
+                when_built(model)
             self._load_weights(kept)
         shapes = {f"model/{path}": np.broadcast_to(0, each.shape) for path, each in model.named_parameters()}
         require_fit(shapes, self.weights, saved)
@@ -51,6 +55,12 @@ class TorchPredictor(Predictor):
         if any(array.dtype.name == "complex128" for array in weights.values()):
             log.warning("safetensors has no complex128, so such a tensor is NAME:complex128, as pairs of float64.")
         return arrays_to_bytes(weights, {"format": "pt"})
+
+    @classmethod
+    def tuned_module(cls, saved: SavedRun) -> tuple[torch.nn.Module, list[str]]:
+        built: dict[str, str] = {}
+        module = cls(saved, when_built=lambda model: built.update(_checksums(model))).module()
+        return module, [name for name, each in _checksums(module).items() if each != built.get(name)]
 
     def forward(self, batch: Microbatch) -> Arrays:
         """A model in half precision still predicts in the run's dtype."""
@@ -114,6 +124,14 @@ class _Exported(torch.nn.Module):
         inputs = dict(zip(self._names, arrays, strict=True))
         inputs |= {name: each.expand(arrays[0].shape[0], *each.shape[1:]) for name, each in self._constants.items()}
         return tuple(self._call("predict", inputs, contextlib.nullcontext())[1].values())
+
+
+def _checksums(model: torch.nn.Module) -> dict[str, str]:
+    return {
+        name: checksum(name, to_numpy(each))
+        for name, each in model.state_dict(keep_vars=True).items()
+        if isinstance(each, torch.Tensor) and not torch.nn.parameter.is_lazy(each)
+    }
 
 
 def _rest_of_state_dict(model: torch.nn.Module, weights: Arrays) -> Arrays:
