@@ -101,8 +101,8 @@ class LossProbe:
             log.warning("The loss %s, so its logged value depends on the batch size. %s.", fault, _FIX)
         elif _ACROSS in faults:
             log.warning(
-                "The loss looks across its batch, so it is computed on %d rows at a time, and then averaged. "
-                "It depends on trainer.microbatch_size.",
+                "The loss or the model looks across its batch, so the loss is computed on %d rows at a time, and then "
+                "averaged. It depends on trainer.microbatch_size.",
                 self._source.microbatch_size,
             )
         return proportions if is_cut else None
@@ -112,12 +112,17 @@ class LossProbe:
         values = first.value, second.value, both.value
         if not all(map(math.isfinite, values)):
             return None
-        if first.value * second.value > 0 and math.isclose(both.value, first.value + second.value, rel_tol=0.2):
-            if self._close(self._mean([a, a]).value, 2 * first.value) or self._is_random([a, b], both):
-                return "is a sum over the batch"
-            return _ACROSS
         expected = (first.value * first.items + second.value * second.items) / (first.items + second.items)
-        if self._close(both.value, expected) or self._is_random([a, b], both):
+        if self._close(both.value, expected):
+            return None
+        # A mean is near the sum too, where one row's loss is small and weighs little. Only a sum doubles with its row.
+        if first.value * second.value > 0 and math.isclose(both.value, first.value + second.value, rel_tol=0.2):
+            doubles = self._mean([a, a]).value / first.value
+            if self._close(doubles, 2) or (self._is_random([a, b], both) and doubles > 1.5):
+                return "is a sum over the batch"
+            if abs(both.value) > max(abs(first.value), abs(second.value)) and not self._is_random([a, b], both):
+                return _ACROSS
+        if self._is_random([a, b], both):
             return None
         if not self._close(first.items, second.items):
             return "is not one mean over the batch's labels"

@@ -1,6 +1,7 @@
 """A torch module gets the losses and weights of a plain torch loop over whole batches, however they are cut."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -181,6 +182,23 @@ def test_means_whose_counts_part_ways_later_stop_the_run():
 def test_a_loss_that_looks_across_its_batch_is_said_to(caplog):
     mlrun.train(None, [*COMMON, "loss._target_=plain.root", "trainer.microbatch_size=4"])
     assert "computed on 4 rows at a time" in caplog.text
+
+
+def test_a_mean_over_tokens_is_not_taken_for_a_sum_where_one_row_adds_little(caplog):
+    """The mean of two such rows is near the sum of their own means."""
+    Path("uneven.py").write_text(
+        "import torch\n"
+        "def data():\n"
+        "    x, y = torch.tensor([[[3.0, 0]] * 9, [[0, 3.0]] * 9] * 4), torch.zeros(8, 9, dtype=int)\n"
+        "    x[:4], y[:4] = x[:4].flip(2), 1\n"
+        "    y[::2, 1:] = -100\n"
+        "    return {'train': (x, y)}\n"
+        "def loss(output, y):\n"
+        "    return torch.nn.functional.cross_entropy(output.flatten(0, 1), y.flatten())\n"
+    )
+    settings = ["data._target_=uneven.data", "loss._target_=uneven.loss", "model._target_=torch.nn.PReLU"]
+    mlrun.train(None, [*settings, "trainer.epochs=1", "trainer.batch_size=8", "trainer.microbatch_size=4"])
+    assert "The loss" not in caplog.text
 
 
 def test_freezing_and_unfreezing_as_the_model_runs():
