@@ -180,5 +180,7 @@ class Dataset:
             return f"{rows} rows of {inputs}; {len(self.classes):,} classes"
         if self.task == "mixed":
             return f"{rows} rows of {inputs}; {len(self.preprocessing['target']['parts'])} targets"
+        if self.task is None and nest("y", self.example()) is None:
+            return f"{rows} rows of {inputs}"
         kind = {"classification": "yes-or-no labels", "regression": "regression outputs", None: "target values"}
         return f"{rows} rows of {inputs}; {kind[self.task]}: {self.num_outputs}"
