@@ -37,7 +37,8 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	for name in peers gradcheck sweep data stochastic popxl_counts results tables; do \
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	for name in peers scale command gradcheck sweep data stochastic popxl_counts results tables intervals; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; \
 	done
 
