@@ -69,10 +69,10 @@ class ShardWriter:
 
     def _stored(self, untrained: dict[str, Shard]) -> dict[str, Piece]:
         """The tensors that every rank finds unchanged in the frozen part."""
-        if not untrained:
-            return {}
-        pieces = self._frozen.matching(untrained)
-        names = set(pieces).intersection(*self.gather(list(pieces)))
+        pieces = self._frozen.matching(untrained) if untrained else {}
+        # A rank outside the first group has no rows to write, and so no say, but must still take part.
+        found = self.gather(list(pieces) if untrained else None)
+        names = set(pieces).intersection(*(each for each in found if each is not None))
         if not names:  # so no checkpoint may name the part for much longer, and then it is removed
             self._frozen.path = None
         return {name: each for name, each in pieces.items() if name in names}
