@@ -121,3 +121,14 @@ def test_a_column_of_many_categories_is_embedded(train):
     width = Preprocessor(json.loads((run.dir / "data.json").read_text())["preprocessing"]).width
     assert saved(run.dir)["model/inputs.categories.0.weight"].shape == (width, 8)
     assert run.metrics["val/r2"] > 0.5
+
+
+def test_a_trend_goes_on_past_the_training_rows_of_a_table_in_time_order(project):
+    days = np.arange(300)
+    orders = 100 + days + np.random.default_rng(0).normal(0, 5, 300)
+    rows = [f"{np.datetime64('2020-01-01') + day},{each:.1f}" for day, each in zip(days, orders, strict=True)]
+    (project / "past.csv").write_text("\n".join(["day,orders", *rows[:270]]))
+    (project / "future.csv").write_text("\n".join(["day,orders", *rows[270:]]))
+    run = mlrun.train(None, ["data=table", "data.path=past.csv", "data.target=orders", "data.time_by=day"])
+    # Training ends at 315 orders, and these days have 385.
+    assert mlrun.load(run).predict("future.csv").mean() == pytest.approx(orders[270:].mean(), abs=25)

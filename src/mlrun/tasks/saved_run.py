@@ -80,7 +80,8 @@ class SavedRun:
             from mlrun.data.table.preprocessor import Preprocessor
 
             decode = Preprocessor(self.preprocessing).decode
-        return Dataset({"train": split}, task, self.classes, self.preprocessing, decode, positive=positive)
+        how = self.described.get("split", {})
+        return Dataset({"train": split}, task, self.classes, self.preprocessing, decode, positive, how)
 
     def require_inputs(self, doing: str) -> None:
         if reason := self.task_kind.cannot_predict:

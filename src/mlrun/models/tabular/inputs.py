@@ -66,28 +66,44 @@ def _squashed(x: Tensor) -> Tensor:
     return x / (x * x * (1 / 9) + 1).sqrt()
 
 
-class Numbers(nn.Module):
-    """Each number, scaled robustly, beside learned functions of it that are linear between its training quantiles.
-
-    Those can bend wherever the rows are, as a tree's splits do, however skewed the column is.
-    """
+class ScaledNumbers(nn.Module):
+    """Each number, centred on its median and divided by its interquartile range."""
 
     median: Tensor
     scale: Tensor
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.register_buffer("median", np.quantile(values, 0.5, 0).astype(FLOAT.get()))
+        self.register_buffer("scale", (1 / _spread(values)).astype(FLOAT.get()))
+        self.width = values.shape[1]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.median) * self.scale
+
+
+def _spread(values: np.ndarray) -> np.ndarray:
+    lowest, low, high, highest = np.quantile(values, [0, 0.25, 0.75, 1], 0)
+    return np.select([high > low, highest > lowest], [high - low, (highest - lowest) / 2], 1)
+
+
+class Numbers(ScaledNumbers):
+    """Each scaled number, squashed, beside learned functions of it that are linear between its training quantiles.
+
+    Those can bend wherever the rows are, as a tree's splits do, however skewed the column is. Like a tree, they are
+    flat beyond the training rows.
+    """
+
     edges: Tensor
     slopes: Tensor
     means: Tensor
 
     def __init__(self, values: np.ndarray, bins: int) -> None:
-        columns = values.shape[1]
-        lowest, low, median, high, highest = np.quantile(values, [0, 0.25, 0.5, 0.75, 1], 0)
-        spread = np.select([high > low, highest > lowest], [high - low, (highest - lowest) / 2], 1)
+        super().__init__(values)
+        columns, spread = values.shape[1], _spread(values)
         edges = np.quantile(values, np.linspace(0, 1, bins + 1), 0, method="nearest").T
         # A bin between equal quantiles is unused. One that is only just wider must not magnify rounding.
         slopes = (np.diff(edges) > 0) / np.maximum(np.diff(edges), 1e-4 * spread[:, None])
         means = [np.clip(1 - (values - edges[:, at]) * slopes[:, at], 0, 1).mean(0) for at in range(bins)]
-        for name, array in {"median": median, "scale": 1 / spread}.items():
-            self.register_buffer(name, array.astype(FLOAT.get()))
         for name, array in {"edges": edges[:, :-1], "slopes": slopes, "means": np.stack(means, 1)}.items():
             self.register_buffer(name, np.ascontiguousarray(array[..., None], FLOAT.get()))
         width = min(max(_ALL_NUMBERS_WIDTH // columns, 1), _NUMBER_WIDTH)
@@ -98,7 +114,7 @@ class Numbers(nn.Module):
         # How much of each bin lies above the value, as (columns, bins, rows).
         above = (1 - ((x.T.unsqueeze(1) - self.edges) * self.slopes).relu()).relu()
         learned = (self.weight @ (above - self.means)).flatten(0, 1).T
-        return concat([_squashed((x - self.median) * self.scale), learned], 1)
+        return concat([_squashed(super().forward(x)), learned], 1)
 
 
 class Block(nn.Module):
@@ -126,10 +142,13 @@ class Text(Block):
 
 
 class Inputs(nn.Module):
-    def __init__(self, data: Dataset, bins: int) -> None:
+    def __init__(self, data: Dataset, bins: int | None) -> None:
         layout = layout_of(data)
         self._numbers, self._plain = np.array(layout.numbers), np.array(layout.plain)
-        self.numbers = Numbers(_training_values(data, layout.numbers), bins) if layout.numbers else None
+        self.numbers: ScaledNumbers | None = None
+        if layout.numbers:
+            values = _training_values(data, layout.numbers)
+            self.numbers = Numbers(values, bins) if bins else ScaledNumbers(values)
         self.categories = [Block(span) for span in layout.categories]
         self.texts = [Text(span) for span in layout.texts]
         blocks = len(self.categories) + len(self.texts)

@@ -18,11 +18,12 @@ class Tabular(MLP):
     hidden: tuple[Width, ...] = (64, 64)
     members: Annotated[int, Range(at_least=1, at_most=256)] = 16
     """How many networks are trained together and averaged."""
-    bins: Annotated[int, Range(at_least=1, at_most=256)] = 16
-    """A number's learned functions are linear between this many training quantiles."""
+    bins: Annotated[int, Range(at_least=1, at_most=256)] | None = None
+    """A number's learned functions are linear between this many training quantiles. The default is 16, except in a
+    table that is split by time: there numbers go in as they are, so that a trend can go on past the training rows."""
 
     def build_for(self, data: Dataset, num_outputs: int, built_in_loss: bool) -> nn.Module:
         # Only of mlrun's own losses is it known which outputs are logits.
         parts = output_parts(data, num_outputs) if built_in_loss else []
-        inputs = Inputs(data, self.bins)
+        inputs = Inputs(data, self.bins or (None if data.split.get("by") == "time" else 16))
         return Ensemble(inputs, self.hidden, num_outputs, self.members, self.dropout, self.batch_norm, parts)
