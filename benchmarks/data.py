@@ -50,7 +50,7 @@ def tables(folder: Path, rows: int, repeats: int) -> None:
         write_csv(path, count)
         rounds = [(run_process("-c", BARE, str(path)), run_process("-c", READY, str(path))) for _ in range(repeats)]
         bare, ready = ([each[side][0] for each in rounds] for side in (0, 1))
-        settings = ("data=table", f"data.path={path}", "data.target=label", "trainer.epochs=1")
+        settings = ("data=table", "model=mlp", f"data.path={path}", "data.target=label", "trainer.epochs=1")
         _, megabytes = run_process("-m", "mlrun", "train", *settings, f"runs_dir={folder}", "--json")
         theirs, ours = statistics.median(bare), statistics.median(ready)
         print(

@@ -69,7 +69,14 @@ def row(*cells: object) -> None:
 
 def main(folder: Path) -> bool:
     write_table(folder / "train.csv", 2000)
-    data = ["data=table", f"data.path={folder}/train.csv", "data.target=label", "data.ignore=id", "trainer.epochs=3"]
+    data = [
+        "data=table",
+        f"data.path={folder}/train.csv",
+        "data.target=label",
+        "data.ignore=id",
+        "trainer.epochs=3",
+        "model=mlp",
+    ]
     run = Path(run_process("-m", "mlrun", "train", *data, f"runs_dir={folder}/runs", "--json")[0]["dir"])
     row("Task", "Measured", "Target", "Beside it")
     row(*["---"] * 4)
