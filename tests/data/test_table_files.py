@@ -1,5 +1,6 @@
 """However a table was saved, it gives the same numbers; and what cannot be read is named."""
 
+import base64
 import datetime
 import gzip
 import io
@@ -310,5 +311,9 @@ def test_the_periods_of_pandas_are_dates(frequency, days):
 
 def test_parquet_text_that_is_stored_as_views_is_text():
     table = pa.table(dict(zip(NAMES, map(list, zip(*ROWS, strict=True)), strict=True)))
-    pyarrow.parquet.write_table(table.set_column(1, NAMES[1], table[1].cast(pa.string_view())), "t.parquet")
+    # Only the stored schema tells a view from a string, and older pyarrows cannot write views.
+    schema = table.schema.set(1, pa.field(NAMES[1], pa.string_view()))
+    with pyarrow.parquet.ParquetWriter("t.parquet", table.schema, store_schema=False) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata({"ARROW:schema": base64.b64encode(schema.serialize())})
     assert_same_data(load(Path("t.parquet").read_bytes()), load(CLEAN))
