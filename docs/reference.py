@@ -11,6 +11,7 @@ import importlib
 import inspect
 import itertools
 import re
+import textwrap
 import types
 import typing
 from collections.abc import Iterable, Iterator
@@ -25,7 +26,9 @@ from mlrun.config.command import CommandSettings
 from mlrun.config.launching import SweepSettings
 from mlrun.config.options import OPTIONS, TRACKERS, option_class
 from mlrun.config.schema import Config
+from mlrun.inference.model import TrainedModel
 from mlrun.optim.rules import Group
+from mlrun.runs.run import Run
 from mlrun.settings import FilePath, field_types
 from mlrun.training.settings import TrainerSettings
 
@@ -38,6 +41,11 @@ GROUPS = {group: {name: option_class(group, name) for name in names} for group, 
 GROUPS["trackers"] = {name: option_class("tracker", name) for name in TRACKERS}
 SECTIONS = {"trainer": TrainerSettings, "optimizer.groups": Group, "sweep": SweepSettings, "command": CommandSettings}
 PACKAGES = [f"mlrun{suffix}" for suffix in ("", ".autograd", ".nn", ".nn.init", ".optim", ".verify", ".stochastic")]
+# The classes whose members a user calls or overrides.
+WITH_MEMBERS = (
+    *("Tensor", "Module", "ModuleList", "MultiheadAttention", "LSTM", "GRU", "SGD", "StepLR", "Rule", "Schedule"),
+    *("Check", "Report", "Op", "OpResult", "ScoreOp", "Program"),
+)
 
 
 class Key(NamedTuple):
@@ -192,23 +200,47 @@ def commands_page() -> Iterator[str]:
         yield from (f"## `mlrun {name}`", command.help, parameter_table(command))
 
 
+def written_here(value: Any) -> bool:
+    return (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__.startswith("mlrun")
+
+
 def python_row(name: str, value: Any) -> tuple[str, str]:
-    """The name with its arguments, and the first paragraph of its own docstring."""
-    if not inspect.isfunction(value) and not (inspect.isclass(value) and value.__module__.startswith("mlrun")):
+    """The name with its arguments, and its own docstring."""
+    function = value.fget if isinstance(value, property) else getattr(value, "func", getattr(value, "__func__", value))
+    if not written_here(function):
         return f"`{name}`", ""
-    docstring = ast.get_docstring(ast.parse(inspect.getsource(value)).body[0]) or ""
-    summary = " ".join(docstring.partition("\n\n")[0].split())
-    if inspect.isclass(value) and issubclass(value, Exception):
-        return f"`{name}`", summary
-    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(value).parameters.values()]
-    return f"`{name}{inspect.Signature(parameters)}`", summary
+    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    notes = " ".join((ast.get_docstring(definition) or "").split())
+    if isinstance(value, property | functools.cached_property) or (
+        inspect.isclass(value) and issubclass(value, Exception)
+    ):
+        return f"`{name}`", notes
+    parameters = inspect.signature(function).parameters.values()
+    shown = [each.replace(annotation=each.empty) for each in parameters if each.name not in ("self", "cls")]
+    return f"`{name}{inspect.Signature(shown)}`", notes
+
+
+def class_parts(cls: type) -> Iterator[str]:
+    """Without what it inherits from a class that is listed too."""
+    members: dict[str, Any] = {}
+    for base in filter(written_here, reversed(cls.__mro__)):
+        if base is cls or base.__name__ not in WITH_MEMBERS:
+            members |= dict.fromkeys(inspect.get_annotations(base)) | dict(vars(base))
+    rows = (python_row(name, members[name]) for name in sorted(members, key=str.lower) if not name.startswith("_"))
+    yield from (f"### `{cls.__name__}`", table(["Member", "Notes"], rows))
 
 
 def python_page() -> Iterator[str]:
     yield from ("# Python signatures", "[Python](../python.md) explains these, and says how they differ from torch's.")
+    classes = [Run, TrainedModel]
     for package in map(importlib.import_module, PACKAGES):
-        rows = (python_row(name, getattr(package, name)) for name in sorted(package.__all__, key=str.lower))
-        yield from (f"## `{package.__name__}`", table(["Name", "Notes"], rows))
+        public = {name: getattr(package, name) for name in sorted(package.__all__, key=str.lower)}
+        yield from (f"## `{package.__name__}`", table(["Name", "Notes"], itertools.starmap(python_row, public.items())))
+        classes += [value for name, value in public.items() if name in WITH_MEMBERS]
+    yield from ("## Members", "`mlrun.train` returns a Run, and `mlrun.load` a TrainedModel.")
+    yield "Every optimizer has the members of SGD, and every scheduler those of StepLR."
+    for cls in classes:
+        yield from class_parts(cls)
 
 
 def pages() -> dict[Path, str]:

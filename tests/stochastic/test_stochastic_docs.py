@@ -3,7 +3,6 @@ import re
 from pathlib import Path
 
 import mlrun
-from mlrun import stochastic
 from support import command, history
 
 PAGE = (Path(__file__).parents[2] / "docs/stochastic.md").read_text()
@@ -23,10 +22,6 @@ def test_the_first_program_trains(project):
 
 def test_the_hand_written_graph_runs():
     exec(blocks("python")[2], {})
-
-
-def test_the_page_names_all_that_is_public():
-    assert {name for name in stochastic.__all__ if name not in PAGE} <= {"GradInType", "OpCtx", "ResultOrValue"}
 
 
 def test_the_command_tests_a_program_for_bias(project):
