@@ -19,12 +19,13 @@ def imported(*arguments):
         [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments], capture_output=True, text=True
     )
     assert result.returncode == 0
-    return {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+    return {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
 
 def test_a_command_loads_only_what_it_needs(project):
     heavy = {"torch", "optuna", "pyarrow", "submitit", "tensorboard"}
-    assert imported("train", "conf=digits_mlp", "trainer.epochs=1") & {"numpy", *heavy} == {"numpy"}
+    unused = {"rich.progress", "multiprocessing", "mlrun.data.table", "mlrun.runs.shards"}
+    assert imported("train", "conf=digits_mlp", "trainer.epochs=1") & {"numpy", *heavy, *unused} == {"numpy"}
     for arguments in (["--help"], ["ls"], ["show", "latest"]):
         assert not imported(*arguments) & {"numpy", "hydra", "omegaconf", *heavy}
 

@@ -15,7 +15,6 @@ from mlrun.config.options import PLUGIN_GROUPS
 from mlrun.config.overrides import Override, parse_overrides
 from mlrun.config.search import GROUPS, SearchPath, find_config
 from mlrun.data.holdout import RULES, with_first_rules
-from mlrun.data.table.schema import DETECTED
 from mlrun.errors import InputError, suggest
 from mlrun.settings import ONE_VALUE, Origin, Origins, SettingError, join_key, origin_of
 
@@ -204,6 +203,8 @@ def compose(conf: str | None, arguments: Sequence[str | Override] = ()) -> Compo
     # Which defaults lie underneath depends on the data and the model, which only composing shows.
     composition = picked("config.yaml")
     if composition.option("data") == "table" or composition.option("model") == "tabular":
+        from mlrun.data.table.schema import DETECTED
+
         tabular = picked("config.yaml", "tabular.yaml")
         if tabular.option("model") == "tabular":
             composition = tabular

@@ -9,7 +9,6 @@ from typing import Any
 from mlrun.runs.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
 from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.record import RunRecord
-from mlrun.runs.trackers.wandb import forget_tracked_run
 from mlrun.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -25,6 +24,8 @@ def before_decay(task: Task, record: RunRecord, checkpoints: Checkpoints, newest
         shared = min(shared, record.branch_step, settings.branch_step)
     longer = settings.total_steps > (record.total_steps or 0)
     if longer and shared < newest.step and (found := _last_up_to(shared, checkpoints)):
+        from mlrun.runs.trackers.wandb import forget_tracked_run
+
         log.warning("The run is now longer, so it goes back to step %d, before its rate began to decay.", found.step)
         if newest.step == record.total_steps:
             checkpoints.set_aside(newest.step)

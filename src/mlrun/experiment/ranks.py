@@ -15,7 +15,6 @@ from mlrun.config.user_code import ROOTS
 from mlrun.engines.torch.cluster import ClusterEnvironment, detect_cluster
 from mlrun.engines.torch.engine import require_torch
 from mlrun.errors import MlrunError, RunError, explain
-from mlrun.experiment.worker_rank import Job, fit_as_rank, run_launched_worker, training_together
 from mlrun.graph import State
 from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
 from mlrun.runs.checkpoints import Checkpoints
@@ -43,6 +42,7 @@ def on_every_rank(config: Callable[[], Config], on_rank_zero: Callable[[], Run])
         return on_rank_zero()
     require_torch()
     from mlrun.engines.torch.rank_store import RankStore
+    from mlrun.experiment.worker_rank import run_launched_worker
 
     store = RankStore.of_launcher(cluster)
     if cluster.rank:
@@ -85,6 +85,8 @@ def fit_on_all_ranks(
         with task.serving():
             session.fit(loop)
         return
+    from mlrun.experiment.worker_rank import Job, fit_as_rank, training_together
+
     launched = _LAUNCHED.get()
     with contextlib.nullcontext(launched) if launched else _local_workers(size) as store:
         store.set("job", Job(task.config, folder.absolute(), list(ROOTS.get()), task.fingerprint))

@@ -3,12 +3,9 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-from rich.console import RenderableType
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from mlrun.cli.terminal import messages, number, say, say_facts, short_path
 from mlrun.experiment.execute import Observer
@@ -17,26 +14,6 @@ from mlrun.tasks.runner import Listener
 from mlrun.training.loop import Loop
 
 _QUIET_SECONDS = 30  # a log file hears from a long epoch at least this often
-
-
-class _Bar(Progress):
-    """Reads the Loop each time it is drawn, so that training does no work for it."""
-
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        text = TextColumn("{task.description}", markup=False)
-        columns = (BarColumn(bar_width=20), TaskProgressColumn(), TimeRemainingColumn(compact=True), "left", text)
-        super().__init__(*columns, console=messages, transient=True, refresh_per_second=4)
-        self.add_task("", total=loop.total_steps, completed=loop.progress.step)
-
-    def get_renderables(self) -> Iterable[RenderableType]:
-        loop = self._loop
-        shown = {"loss": loop.progress.metrics.get("train/loss"), "lr": loop.progress.metrics.get("train/lr")}
-        values = "  ".join(f"{name} {number(value)}" for name, value in shown.items())
-        state = "saving..." if loop.stop_requested else f"step {loop.progress.step:,}  {values}"
-        for task in self.task_ids:
-            self.update(task, completed=loop.progress.step, description=state)
-        return super().get_renderables()
 
 
 class Display(Observer):
@@ -66,7 +43,12 @@ class Display(Observer):
             else:
                 say(_line(loop, record))
 
-        with _Bar(loop) if messages.is_terminal else contextlib.nullcontext():
+        if not messages.is_terminal:
+            yield listen
+            return
+        from mlrun.cli.views.progress_bar import Bar
+
+        with Bar(loop):
             yield listen
 
 
