@@ -5,7 +5,6 @@ or under `loss=quantile` the quantiles.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -56,8 +55,10 @@ def describe_answer(answer: np.ndarray, data: Dataset, loss: object) -> str:
         return "the training quantiles"
     if data.task == "mixed":
         return "each target's mean or most common class"
+    if data.preprocessing.get("kind") == "text":
+        return "the most common token"
     if data.classes:
-        return "the most common token" if data.preprocessing.get("kind") == "text" else _class_name(answer, data)
+        return f"the most common class, {shown(data.classes[int(answer.argmax())])}"
     return "the training mean" if data.task == "regression" else "each label's more common value"
 
 
@@ -70,35 +71,31 @@ def score_answer(answer: np.ndarray | None, task: Task, split: str) -> dict[str,
     return {} if targets is None else score_answer_on(answer, task, *targets)
 
 
+@np.errstate(all="ignore")
 def score_answer_on(answer: np.ndarray, task: Task, y: np.ndarray, w: np.ndarray | None) -> dict[str, float]:
-    assert isinstance(task.data, Dataset)
-    with np.errstate(all="ignore"):
-        return dict(_scores(answer, task, task.data, y, w))
-
-
-def _scores(
-    answer: np.ndarray, task: Task, data: Dataset, y: np.ndarray, w: np.ndarray | None
-) -> Iterator[tuple[str, float]]:
+    data = task.data
+    assert isinstance(data, Dataset)
     if data.classes:  # one row for each class stands for all of its targets
         totals = _class_totals(data, y, w)
         y, w = np.flatnonzero(totals), totals[totals > 0]
         if not len(y) or len(y) * len(answer) > MAX_VALUES:
-            return
+            return {}
     elif answer.shape != y.shape[1:] and data.task != "mixed" and not levels_of(task.config.loss):
-        return
+        return {}
     logits = _as_output(answer, task, data)
     output = np.broadcast_to(logits, (len(y), *logits.shape))
-    if (loss := built_in_loss(task, data, output, y, w)) is not None:
-        yield "loss", loss
+    loss = built_in_loss(task, data, output, y, w)
+    scores = {} if loss is None else {"loss": loss}
     if data.decode:
         output, y = data.decode(output), data.decode(y)
     for metric in task.metrics or ():
         if metric.each:
             values = metric.each(output, y)
             mean = np.average(values, None, None if w is None else per_target(w, values))
-            yield metric.name, float(metric.score(mean))
+            scores[metric.name] = float(metric.score(mean))
         elif metric.task and not metric.of_loss:
-            yield metric.name, float(metric.score(output, y, w))
+            scores[metric.name] = float(metric.score(output, y, w))
+    return scores
 
 
 def _as_output(answer: np.ndarray, task: Task, data: Dataset) -> np.ndarray:
@@ -154,7 +151,3 @@ def _class_totals(data: Dataset, y: np.ndarray, w: np.ndarray | None) -> np.ndar
     counted = (y >= 0) & (y < len(data.classes)) & (y != data.ignore_index)
     weights = None if w is None else per_target(w, y)[counted]
     return np.bincount(y[counted].astype(np.int64), weights, len(data.classes)).astype(np.float64)
-
-
-def _class_name(answer: np.ndarray, data: Dataset) -> str:
-    return f"the most common class, {shown(data.classes[int(answer.argmax())])}"

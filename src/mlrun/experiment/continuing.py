@@ -23,7 +23,9 @@ log = logging.getLogger(__name__)
 
 
 def checkpoint_to_resume(writer: RunWriter, saved: Config) -> Checkpoint | None:
-    _require_whole_record(writer)
+    for key in ("code", "changes", "fingerprint", "total_steps", "versions"):
+        if key not in writer.record.document():
+            raise damaged(writer.folder, key)
     try:
         return _newest_checkpoint(writer.folder)
     except InputError:
@@ -58,12 +60,6 @@ def _rebuild_frozen(config: Config, writer: RunWriter) -> bool:
             log.warning("The file of frozen weights has been written again, from the model as it is built.")
             return True
     return False
-
-
-def _require_whole_record(writer: RunWriter) -> None:
-    for key in ("code", "changes", "fingerprint", "total_steps", "versions"):
-        if key not in writer.record.document():
-            raise damaged(writer.folder, key)
 
 
 def inherit(config: Config, saved: Config) -> Config:

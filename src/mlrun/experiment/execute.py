@@ -32,7 +32,7 @@ class Observer:
 def execute(runner: Runner, writer: RunWriter, observer: Observer, stop: StopRequest) -> Run:
     """Returns the run however it ended: completed, interrupted or failed."""
     listening = functools.partial(listeners, runner, writer, observer)
-    return finishing(writer, stop, lambda: runner.train(writer, listening, stop))
+    return writer.finish(**ending_of(writer, stop, lambda: runner.train(writer, listening, stop)))
 
 
 @contextlib.contextmanager
@@ -42,21 +42,15 @@ def listeners(runner: Runner, writer: RunWriter, observer: Observer, loop: Loop)
         yield [watching, tracked]
 
 
-def finishing(writer: RunWriter, stop: StopRequest, train: Callable[[], dict[str, Any]]) -> Run:
-    """Records what `train` returns of the run's ending, or what it raises."""
-    return writer.finish(**ending_of(writer, stop, train))
-
-
 def ending_of(writer: RunWriter, stop: StopRequest, train: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """As `finishing`, but leaves the last write of run.json to the caller."""
+    """What run.json is to say of the run's ending: what `train` returns, or what it raises."""
     try:
         with notes.keeping(writer):
-            ending = train()
+            return train()
     except KeyboardInterrupt:
-        ending = {"status": "interrupted", "signal": stop.number or signal.SIGINT}
+        return {"status": "interrupted", "signal": stop.number or signal.SIGINT}
     except (Exception, SystemExit) as error:
-        ending = {"status": "failed", "error": explain(error)}
         with contextlib.suppress(OSError, RunError):
             writer.require_ownership()
             write_atomically(writer.folder / "traceback.txt", trace().encode(errors="replace"))
-    return ending
+        return {"status": "failed", "error": explain(error)}

@@ -1,12 +1,11 @@
 """Resuming with another length. A run whose schedule ends in a decay goes back to before it, and so is as if it had
 always been that long."""
 
-import contextlib
 import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from mlrun.runs.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
+from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.record import RunRecord
 from mlrun.tasks.task import Task
@@ -23,7 +22,7 @@ def before_decay(task: Task, record: RunRecord, checkpoints: Checkpoints, newest
     if record.branch_step is not None and settings.branch_step is not None:
         shared = min(shared, record.branch_step, settings.branch_step)
     longer = settings.total_steps > (record.total_steps or 0)
-    if longer and shared < newest.step and (found := _last_up_to(shared, checkpoints)):
+    if longer and shared < newest.step and (found := checkpoints.newest_up_to(shared)):
         from mlrun.runs.trackers.wandb import forget_tracked_run
 
         log.warning("The run is now longer, so it goes back to step %d, before its rate began to decay.", found.step)
@@ -39,11 +38,3 @@ def before_decay(task: Task, record: RunRecord, checkpoints: Checkpoints, newest
 def redated(changes: Iterable[Mapping[str, Any]], step: int) -> list[dict[str, Any]]:
     """The changes of a run that goes back to `step`: the later ones are in its config, and so hold from there."""
     return [{**change, "step": min(change["step"], step)} for change in changes]
-
-
-def _last_up_to(step: int, checkpoints: Checkpoints) -> Checkpoint | None:
-    for each, path in reversed(checkpoints.by_step().items()):
-        if each <= step:
-            with contextlib.suppress(DamagedCheckpoint):
-                return read_checkpoint(path, lazy=True)
-    return None

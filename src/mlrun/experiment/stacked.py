@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 from mlrun.errors import RunError, explain
-from mlrun.experiment.execute import Observer, ending_of, finishing, listeners
+from mlrun.experiment.execute import Observer, ending_of, listeners
 from mlrun.experiment.recorder import Recorder
 from mlrun.experiment.task_runner import TaskRunner, conclude, starting_state
 from mlrun.runs.lazy import in_memory
@@ -81,14 +81,11 @@ class StackedTrial:
             self._exits.close()  # which writes what the Recorder holds
             return {"status": "interrupted", "signal": stop.number}
 
-        with contextlib.closing(self._writer):
-            finishing(self._writer, stop, save)
+        self.close(ending_of(self._writer, stop, save))
 
     def _conclude(self, stop: StopRequest) -> dict[str, Any]:
-        task = self.task
         with self._exits:
-            alone = task.open(self.state)
-            return conclude(task, self.loop, self._recorder, stop, alone)
+            return conclude(self.task, self.loop, self._recorder, stop, self.task.open(self.state))
 
 
 def train_together(slots: Sequence[StackedTrial | float], stop: StopRequest) -> None:
@@ -100,11 +97,9 @@ def train_together(slots: Sequence[StackedTrial | float], stop: StopRequest) -> 
         for member in list(members.values()):
             member.loop.interrupt()
 
-    stop.on_signal = interrupt
     try:
         side_by_side(StackedTrial.save_start, list(members.values()))
-        if stop.number:
-            interrupt()
+        stop.calls(interrupt)
         while _end_those_done(members, ends, stop):
             is_compiled = next(iter(members.values())).task.engine.compiled
             (_take_turns if is_compiled else _train_slots)(members, ends, stop)

@@ -10,7 +10,7 @@ from mlrun.graph import Arrays
 from mlrun.graph.digest import digest_arrays
 from mlrun.runs.parts import PARTS, joined, read_part
 from mlrun.runs.sealed_file import KEY, DamagedCheckpoint, Piece, digest_of, mismatch, read_seal, reading
-from mlrun.runs.tensor_file import read_arrays
+from mlrun.runs.tensor_file import read_header
 
 __all__ = ["Checkpoint", "DamagedCheckpoint", "read_checkpoint", "read_weights"]
 
@@ -51,11 +51,8 @@ def read_checkpoint(path: Path, header_only: bool = False, lazy: bool | Callable
             return checkpoint
         pieces = [*own.values(), *_pieces_in_parts(path, checkpoint.parts)]
         for name, stored in joined(pieces).items():
-            if (
-                (lazy(name) if callable(lazy) else lazy)
-                and stored.nbytes > _LAZY_BYTES
-                and not name.startswith("loop/")
-            ):
+            is_lazy = lazy(name) if callable(lazy) else lazy
+            if is_lazy and stored.nbytes > _LAZY_BYTES and not name.startswith("loop/"):
                 for piece in stored.pieces:
                     piece.verify(file if name in own else None)
                 checkpoint.arrays[name] = stored
@@ -68,9 +65,10 @@ def read_checkpoint(path: Path, header_only: bool = False, lazy: bool | Callable
 
 def read_weights(path: Path) -> Arrays:
     """The arrays of any safetensors file, verified if mlrun wrote it."""
-    with reading(path):
-        if KEY not in read_arrays(path, header_only=True)[1]:
-            return read_arrays(path)[0]
+    with reading(path), open_regular(path) as file:
+        entries, metadata = read_header(file)
+        if KEY not in metadata:
+            return {name: Piece(path, name, entries[name], None).read(file) for name in sorted(entries)}
     return read_checkpoint(path).arrays
 
 

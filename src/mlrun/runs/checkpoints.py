@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -75,21 +76,25 @@ class Checkpoints:
 
     def newest(self) -> Checkpoint | None:
         """The newest whole checkpoint, read lazily, or None if none was ever saved. Changes nothing."""
-        others = [path for path in (*self._earlier(), self.best) if path.exists()]
-        if not self.last.exists() and not others:
+        if not (self.last.exists() or self.best.exists() or self._earlier()):
             return None
         try:
             return read_checkpoint(self.last, lazy=True)
         except DamagedCheckpoint as damage:
-            for path in sorted(others, key=_step_in, reverse=True):
-                with contextlib.suppress(DamagedCheckpoint):
-                    checkpoint = read_checkpoint(path, lazy=True)
-                    log.warning("%s Going back to the checkpoint of step %d.", damage, checkpoint.step)
-                    return checkpoint
+            if checkpoint := self.newest_up_to(math.inf):
+                log.warning("%s Going back to the checkpoint of step %d.", damage, checkpoint.step)
+                return checkpoint
             raise InputError(
                 f"{damage} No earlier checkpoint is whole either. Restore one from a copy, or start again with "
                 f"`mlrun train conf={self.folder.with_name('config.yaml')}`."
             ) from damage
+
+    def newest_up_to(self, step: float) -> Checkpoint | None:
+        """The newest whole checkpoint that is not past `step`, read lazily."""
+        for path in sorted((*self._earlier(), self.best, self.last), key=_step_in, reverse=True):
+            if _step_in(path) <= step and (checkpoint := _read(path, lazy=True)):
+                return checkpoint
+        return None
 
     def by_step(self) -> dict[int, Path]:
         """A file for each step that has one, in order. Only their headers are read."""
@@ -98,7 +103,7 @@ class Checkpoints:
 
     def frozen_part(self) -> str | None:
         """The name that the last checkpoint has for it."""
-        header = _header(self.last)
+        header = _read(self.last, header_only=True)
         return next((name for name in header.parts if name.startswith(f"{FROZEN}-")), None) if header else None
 
     def restore_frozen(self, untrained: Arrays) -> bool:
@@ -157,7 +162,7 @@ class Checkpoints:
     def _restore_best(self, step: int | None) -> bool:
         if step is not None:
             for path in (self.best, self.last, self._numbered(step)):
-                if holds(path, step):
+                if _step_in(path) == step and _read(path, lazy=True):
                     if path != self.best:
                         _duplicate(path, self.best)
                     return True
@@ -180,7 +185,7 @@ class Checkpoints:
                 path.rename(self._numbered(old))
 
     def _prune(self, best_step: int | None, retention: Retention) -> None:
-        earlier = {path: _header(path) for path in self._earlier()}
+        earlier = {path: _read(path, header_only=True) for path in self._earlier()}
         whole = {each.step: each for each in earlier.values() if each}
         steps = retention.fallbacks(whole)
         steps |= {step for each in steps if (step := whole[each].best_step) is not None and step != best_step}
@@ -188,7 +193,8 @@ class Checkpoints:
             path.unlink()
 
     def _headers(self) -> list[Checkpoint | None]:
-        return list(map(_header, self.folder.glob("*.safetensors"))) if self.parts.exists() else []
+        paths = self.folder.glob("*.safetensors") if self.parts.exists() else ()
+        return [_read(path, header_only=True) for path in paths]
 
     def _remove_unnamed(self, parts: set[str]) -> None:
         headers = self._headers()
@@ -207,14 +213,6 @@ def saving_in(run_folder: Path) -> Iterator[None]:
         ) from error
 
 
-def holds(path: Path, step: int) -> bool:
-    """Whether the file is a whole checkpoint of this step."""
-    try:
-        return _step_in(path) == step and read_checkpoint(path, lazy=True).step == step
-    except DamagedCheckpoint:
-        return False
-
-
 def _duplicate(source: Path, target: Path) -> None:
     """A hard link takes no room and no time. A small file is copied, so that damage to one spares the other."""
     if source.stat().st_size < SMALL_BYTES:
@@ -223,13 +221,14 @@ def _duplicate(source: Path, target: Path) -> None:
         link_atomically(source, target)
 
 
-def _header(path: Path) -> Checkpoint | None:
+def _read(path: Path, **how: bool) -> Checkpoint | None:
+    """None if it is missing or damaged."""
     try:
-        return read_checkpoint(path, header_only=True)
+        return read_checkpoint(path, **how)
     except DamagedCheckpoint:
         return None
 
 
 def _step_in(path: Path) -> int:
-    header = _header(path)
+    header = _read(path, header_only=True)
     return header.step if header else -1

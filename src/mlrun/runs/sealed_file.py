@@ -33,7 +33,7 @@ class Piece:
     path: Path
     name: str
     entry: Entry
-    checksum: str | None  # format 1 has one digest for the whole file
+    checksum: str | None  # format 1 has one digest for the whole file, and another program's file has none
     start: int = 0
 
     def read(self, file: IO[bytes] | None = None) -> np.ndarray:

@@ -5,14 +5,11 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 
-from mlrun.files import open_regular
 from mlrun.graph import Arrays
 
 # The format has no complex128. Such an array is stored as pairs of float64, under its name with this ending.
@@ -50,24 +47,6 @@ def arrays_to_bytes(arrays: Arrays, metadata: Mapping[str, str] | None = None) -
     return safetensors.numpy.save(stored, metadata and dict(metadata))  # type: ignore[arg-type]
 
 
-def read_arrays(path: Path, header_only: bool = False) -> tuple[Arrays, dict[str, str]]:
-    """The arrays and the metadata. Raises OSError or ValueError for a file that cannot be read."""
-    open_regular(path).close()  # safetensors would wait on a pipe, and calls every other fault a missing file
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            arrays, names = {}, [] if header_only else file.keys()
-            for name in names:
-                if file.get_slice(name).get_dtype() == "BF16":
-                    importlib.import_module("ml_dtypes")  # which teaches NumPy that dtype
-                array = file.get_tensor(name)
-                arrays[name.removesuffix(_PAIRS)] = (
-                    array.view(np.complex128)[..., 0] if name.endswith(_PAIRS) else array
-                )
-            return arrays, file.metadata() or {}
-    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
-        raise ValueError(str(error)) from error
-
-
 # The library writes only what is all in memory, and keeps what it has read mapped. These two serve a tensor at a time.
 
 
@@ -96,10 +75,12 @@ def read_header(file: IO[bytes]) -> tuple[dict[str, Entry], dict[str, str]]:
         raise ValueError("its header is cut short")
     try:
         header = json.loads(file.read(length))
-        metadata, entries, end = dict(header.pop("__metadata__", {})), {}, 0
+        metadata, entries, end = dict(header.pop("__metadata__", None) or {}), {}, 0
         for name, spec in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            if spec["dtype"] not in _DTYPES:
+                raise ValueError(f"{name} has the dtype {spec['dtype']}, which mlrun cannot read")
             if spec["dtype"] == "BF16":
-                importlib.import_module("ml_dtypes")
+                importlib.import_module("ml_dtypes")  # which teaches NumPy that dtype
             dtype, shape = np.dtype(_DTYPES[spec["dtype"]]), tuple(spec["shape"])
             if name.endswith(_PAIRS):
                 name, dtype, shape = name.removesuffix(_PAIRS), np.dtype(np.complex128), shape[:-1]
