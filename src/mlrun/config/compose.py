@@ -14,6 +14,7 @@ from mlrun.config.interpolation import children, place_in
 from mlrun.config.options import PLUGIN_GROUPS
 from mlrun.config.overrides import Override, parse_overrides
 from mlrun.config.search import GROUPS, SearchPath, find_config
+from mlrun.config.spelling import keep_spelling
 from mlrun.data.holdout import RULES, with_first_rules
 from mlrun.errors import InputError, suggest
 from mlrun.settings import ONE_VALUE, Origin, Origins, SettingError, join_key, origin_of
@@ -102,6 +103,8 @@ class Composition:
                 set_argument(self.tree["command"], argument, each, self.origins)
             elif each.remove or any(part.isdecimal() for part in parts):
                 self._edit(each, sections, name)
+            elif each.typed and each.value is None and isinstance(self.tree.get(each.key), dict):
+                raise SettingError(name, f"is a section, so it cannot be null. Set its keys, as in {name}.KEY=VALUE.")
             else:
                 self.merge(Layer({name: each.value}, {name: each.origin}).under(".".join(sections)))
             # Or a list's items would keep the text and folder of the list that it replaces.
@@ -211,6 +214,8 @@ def compose(conf: str | None, arguments: Sequence[str | Override] = ()) -> Compo
             if composition.option("data") == "table":
                 composition.tree["data"].setdefault("detect", list(DETECTED))
     composition.override(keys)
+    if composition.tree.get("command"):
+        keep_spelling(composition.tree, "", composition.origins)
     return composition
 
 
