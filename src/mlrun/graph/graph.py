@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -85,6 +85,14 @@ class Graph:
     @cached_property
     def noise(self) -> dict[str, Node]:
         return {name: self.nodes[index] for name, index in self.inputs.items() if name.startswith("noise/")}
+
+    def products(self) -> Iterator[tuple[Node, int]]:
+        """Each convolution and matrix product, with the multiplications behind one element of its result."""
+        for node in self.nodes:
+            if node.op == "conv2d":
+                yield node, math.prod(self.nodes[node.inputs[1]].shape[1:])
+            elif node.op in ("linear", "matmul"):
+                yield node, self.nodes[node.inputs[0]].shape[-1]
 
     def gradient_path(self, output: str, inputs: Iterable[str]) -> set[int]:
         """The nodes through which the gradient of `output` flows to any of the named inputs."""

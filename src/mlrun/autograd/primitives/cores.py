@@ -60,12 +60,5 @@ def spread(work: Callable[[Chunk], Result], chunks: Sequence[Chunk]) -> list[Res
 
 def _mostly_convolutions(graphs: Iterable[Graph]) -> bool:
     """By multiplications. Those of a convolution count double, for the copying and pooling around them."""
-    balance = 0
-    for graph in graphs:
-        for node in graph.nodes:
-            if node.op == "conv2d":
-                weight = graph.nodes[node.inputs[1]]
-                balance += 2 * node.size * weight.size // weight.shape[0]
-            elif node.op in ("linear", "matmul"):
-                balance -= node.size * graph.nodes[node.inputs[0]].shape[-1]
-    return balance > 0
+    products = (product for graph in graphs for product in graph.products())
+    return sum(node.size * depth * (2 if node.op == "conv2d" else -1) for node, depth in products) > 0

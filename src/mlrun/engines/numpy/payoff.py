@@ -41,11 +41,8 @@ def _elements(graph: Graph) -> int:
 
 def multiplications(graph: Graph, least: int = 0) -> int:
     """In the products of a forward pass whose second operand has at least this many elements in a matrix."""
-    total = 0
-    for node in graph.nodes:
-        if node.op in ("conv2d", "linear", "matmul"):
-            x, weight = (graph.nodes[each] for each in node.inputs[:2])
-            depth = weight.size // weight.shape[0] if node.op == "conv2d" else x.shape[-1]
-            if depth * node.shape[1 if node.op == "conv2d" else -1] >= least:
-                total += node.size * depth
-    return total
+    return sum(
+        node.size * depth
+        for node, depth in graph.products()
+        if depth * node.shape[1 if node.op == "conv2d" else -1] >= least
+    )
