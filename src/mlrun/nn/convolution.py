@@ -14,32 +14,44 @@ from mlrun.nn.init import Rng
 from mlrun.nn.module import Module, Parameter
 
 Size = int | Sequence[int]
-
-
-def _pair(name: str, size: Size, least: int = 1) -> tuple[int, int]:
-    sizes = size if isinstance(size, Sequence) else (size, size)
-    if len(sizes) != 2 or not all(isinstance(each, int | np.integer) and each >= least for each in sizes):
-        raise ValueError(f"{name} must be a whole number of at least {least}, or a pair of them, not {size!r}")
-    return int(sizes[0]), int(sizes[1])
-
-
-def _single(name: str, size: Size, least: int = 1) -> tuple[int]:
-    sizes = size if isinstance(size, Sequence) else (size,)
-    if len(sizes) != 1 or not isinstance(sizes[0], int | np.integer) or sizes[0] < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {size!r}")
-    return (int(sizes[0]),)
-
-
-def _check_channels(in_channels: int, out_channels: int, groups: int) -> None:
-    check_sizes(in_channels, out_channels)
-    if groups < 1 or in_channels % groups or out_channels % groups:
-        raise ValueError(f"{groups} groups do not divide {in_channels} and {out_channels} channels")
-
-
 _NUMPYS_PADDING: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-class Conv1d(Module):
+def _sizes(name: str, size: Size, axes: int = 2, least: int = 1) -> tuple[int, ...]:
+    sizes = size if isinstance(size, Sequence) else (size,) * axes
+    if len(sizes) != axes or not all(isinstance(each, int | np.integer) and each >= least for each in sizes):
+        or_pair = ", or a pair of them" if axes == 2 else ""
+        raise ValueError(f"{name} must be a whole number of at least {least}{or_pair}, not {size!r}")
+    return tuple(map(int, sizes))
+
+
+class _Convolution(Module):
+    _axes: ClassVar[tuple[str, ...]] = ("height", "width")
+    weight: Parameter
+    bias: Parameter | None
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: Size, stride: Size, dilation: Size, groups: int
+    ) -> None:
+        check_sizes(in_channels, out_channels)
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(f"{groups} groups do not divide {in_channels} and {out_channels} channels")
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, int(groups)
+        axes = len(self._axes)
+        self.kernel_size = _sizes("kernel_size", kernel_size, axes)
+        self.stride, self.dilation = _sizes("stride", stride, axes), _sizes("dilation", dilation, axes)
+
+    def _operands(self, x: Any) -> list[Tensor]:
+        x, *parameters = operands(x, self.weight, self.bias)
+        if x.ndim != 2 + len(self._axes) or x.shape[1] != self.in_channels:
+            wanted = f"(batch, {self.in_channels}, {', '.join(self._axes)})"
+            raise ValueError(f"{type(self).__name__} takes {wanted}, but got shape {x.shape}")
+        return [x, *parameters]
+
+
+class Conv1d(_Convolution):
+    _axes = ("length",)
+
     def __init__(
         self,
         in_channels: int,
@@ -55,27 +67,23 @@ class Conv1d(Module):
         init: Init = "he",
         rng: Rng = None,
     ) -> None:
-        _check_channels(in_channels, out_channels, groups)
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
         if padding_mode not in ("zeros", *_NUMPYS_PADDING):
             raise ValueError(f"padding_mode must be zeros, reflect, replicate or circular, not {padding_mode!r}")
-        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, int(groups)
-        self.kernel_size, self.padding_mode = _single("kernel_size", kernel_size), padding_mode
-        self.stride, self.dilation = _single("stride", stride), _single("dilation", dilation)
+        self.padding_mode = padding_mode
         if isinstance(padding, str):
             if padding != "valid" and (padding != "same" or self.stride != (1,)):
                 raise ValueError("padding is a number, 'valid', or 'same' with a stride of 1")
             reach = (self.kernel_size[0] - 1) * self.dilation[0] if padding == "same" else 0
         else:
-            padding = _single("padding", padding, least=0)
+            padding = _sizes("padding", padding, axes=1, least=0)
             reach = 2 * padding[0]
         self.padding, self._margins = padding, (reach // 2, reach - reach // 2)
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         self.weight, self.bias = weight_and_bias(shape, bias, init, rng)
 
     def forward(self, x: Any) -> Tensor:
-        x, weight, *bias = operands(x, self.weight, self.bias)
-        if x.ndim != 3 or x.shape[1] != self.in_channels:
-            raise ValueError(f"Conv1d takes (batch, {self.in_channels}, length), but got shape {x.shape}")
+        x, weight, *bias = self._operands(x)
         left, right = self._margins
         if self.padding_mode != "zeros":
             places = np.pad(np.arange(x.shape[2]), self._margins, _NUMPYS_PADDING[self.padding_mode])
@@ -85,7 +93,7 @@ class Conv1d(Module):
         return out[:, :, 0, right - left :]  # an even kernel's 'same' has one zero fewer on the left
 
 
-class Conv2d(Module):
+class Conv2d(_Convolution):
     def __init__(
         self,
         in_channels: int,
@@ -100,28 +108,23 @@ class Conv2d(Module):
         init: Init = "he",
         rng: Rng = None,
     ) -> None:
-        _check_channels(in_channels, out_channels, groups)
-        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, int(groups)
-        self.kernel_size = _pair("kernel_size", kernel_size)
-        self.stride, self.dilation = _pair("stride", stride), _pair("dilation", dilation)
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
         if isinstance(padding, str):
             reach = [(size - 1) * step for size, step in zip(self.kernel_size, self.dilation, strict=True)]
             if padding != "same" or self.stride != (1, 1) or any(each % 2 for each in reach):
                 raise ValueError("padding is a number, or 'same' with an odd kernel and a stride of 1")
             padding = [each // 2 for each in reach]
-        self.padding = _pair("padding", padding, least=0)
+        self.padding = _sizes("padding", padding, least=0)
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         self.weight, self.bias = weight_and_bias(shape, bias, init, rng)
 
     def forward(self, x: Any) -> Tensor:
-        x, *parameters = operands(x, self.weight, self.bias)
-        if x.ndim != 4 or x.shape[1] != self.in_channels:
-            raise ValueError(f"Conv2d takes (batch, {self.in_channels}, height, width), but got shape {x.shape}")
+        x, *parameters = self._operands(x)
         window = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
         return x._op("conv2d", *parameters, groups=self.groups, **window)
 
 
-class ConvTranspose2d(Module):
+class ConvTranspose2d(_Convolution):
     """One convolution gives each place within a stride as a channel, so no zeros are put between the pixels."""
 
     def __init__(
@@ -139,12 +142,9 @@ class ConvTranspose2d(Module):
         init: Init = "he",
         rng: Rng = None,
     ) -> None:
-        _check_channels(in_channels, out_channels, groups)
-        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, int(groups)
-        self.kernel_size = _pair("kernel_size", kernel_size)
-        self.stride, self.dilation = _pair("stride", stride), _pair("dilation", dilation)
-        self.padding = _pair("padding", padding, least=0)
-        self.output_padding = _pair("output_padding", output_padding, least=0)
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
+        self.padding = _sizes("padding", padding, least=0)
+        self.output_padding = _sizes("output_padding", output_padding, least=0)
         if any(
             extra >= max(steps) for extra, *steps in zip(self.output_padding, self.stride, self.dilation, strict=True)
         ):
@@ -161,11 +161,7 @@ class ConvTranspose2d(Module):
         self.weight, self.bias = Parameter(weight), offsets
 
     def forward(self, x: Any) -> Tensor:
-        x, weight, *bias = operands(x, self.weight, self.bias)
-        if x.ndim != 4 or x.shape[1] != self.in_channels:
-            raise ValueError(
-                f"ConvTranspose2d takes (batch, {self.in_channels}, height, width), but got shape {x.shape}"
-            )
+        x, weight, *bias = self._operands(x)
         (down, across), taps, kept = self.stride, [], []
         for axis in (0, 1):
             stride, margin = self.stride[axis], self.padding[axis]
@@ -197,9 +193,9 @@ class _Pool2d(Module):
     _primitive: ClassVar[str]
 
     def __init__(self, kernel_size: Size, stride: Size | None = None, padding: Size = 0) -> None:
-        self.kernel_size = _pair("kernel_size", kernel_size)
-        self.stride = self.kernel_size if stride is None else _pair("stride", stride)
-        self.padding = _pair("padding", padding, least=0)
+        self.kernel_size = _sizes("kernel_size", kernel_size)
+        self.stride = self.kernel_size if stride is None else _sizes("stride", stride)
+        self.padding = _sizes("padding", padding, least=0)
         if any(2 * margin > size for margin, size in zip(self.padding, self.kernel_size, strict=True)):
             raise ValueError(f"padding {padding} is more than half of the kernel {kernel_size}")
 

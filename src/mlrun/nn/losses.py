@@ -53,9 +53,7 @@ def cross_entropy_and_counts(
         kept = target != ignore_index
         target = where(kept, target, 0)
     if weight is not None:
-        weight = (
-            as_tensor(weight).to(scores.dtype) if isinstance(weight, Tensor) else Tensor(weight, dtype=scores.dtype)
-        )
+        weight = as_tensor(weight, scores.dtype)
         if weight.shape != logits.shape[-1:]:
             raise ValueError(f"there are {weight.size} class weights for {logits.shape[-1]} classes")
         scores = scores * weight
@@ -97,7 +95,7 @@ def huber_loss(prediction: Any, target: Any, delta: float = 1.0, reduction: Redu
 def _aligned(prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
     """Broadcasting (n, 1) against (n,) would score every pair of rows, so only a last axis of 1 may differ."""
     prediction = as_tensor(prediction).to_float()
-    target = target.to(prediction.dtype) if isinstance(target, Tensor) else Tensor(target, dtype=prediction.dtype)
+    target = as_tensor(target, prediction.dtype)
     if prediction.shape not in (target.shape, (*target.shape, 1)) and target.shape != (*prediction.shape, 1):
         raise ValueError(f"the model's output has shape {prediction.shape}, but the targets have {target.shape}")
     return prediction.reshape(target.shape), target

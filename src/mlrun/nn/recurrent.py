@@ -24,13 +24,14 @@ class _Recurrent(Module):
         self,
         input_size: int,
         hidden_size: int,
-        num_layers: int,
-        bias: bool,
-        batch_first: bool,
-        dropout: float,
-        bidirectional: bool,
-        proj_size: int,
-        rng: Rng,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        *,
+        rng: Rng = None,
     ) -> None:
         check_sizes(input_size, hidden_size, num_layers)
         if not 0 <= proj_size < hidden_size:
@@ -127,21 +128,6 @@ def _steps(x: Tensor) -> list[Tensor]:
 class LSTM(_Recurrent):
     _gates = 4
 
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        num_layers: int = 1,
-        bias: bool = True,
-        batch_first: bool = False,
-        dropout: float = 0.0,
-        bidirectional: bool = False,
-        proj_size: int = 0,
-        *,
-        rng: Rng = None,
-    ) -> None:
-        super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, proj_size, rng)
-
     def forward(self, x: Any, hx: Any = None, *, lengths: Any = None, mask: Any = None) -> tuple[Tensor, Hidden]:
         """`output, (h, c)`. Padding, by `lengths` or where `mask` is false, leaves the state alone and outputs 0."""
         if hx is not None and not isinstance(hx, tuple | list):
@@ -170,7 +156,7 @@ class GRU(_Recurrent):
         *,
         rng: Rng = None,
     ) -> None:
-        super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, 0, rng)
+        super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, rng=rng)
 
     def forward(self, x: Any, hx: Any = None, *, lengths: Any = None, mask: Any = None) -> tuple[Tensor, Tensor]:
         """`output, h`. Padding, by `lengths` or where `mask` is false, leaves the state alone and outputs 0."""
