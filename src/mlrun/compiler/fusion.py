@@ -34,19 +34,14 @@ class Loop:
     ops: int = 0
 
 
-class Fused(NamedTuple):
-    loops: list[Loop]
-    stored: set[Value]
-
-
-def fuse(groups: Sequence[Assignments]) -> Fused:
-    """The groups are assigned last, in their order, and all from the arrays as they were before."""
+def fuse(groups: Sequence[Assignments]) -> tuple[list[Loop], set[Value]]:
+    """The loops and the stored Values. The groups are assigned last, in order, from the arrays as they were before."""
     while True:
         final = [Loop([Write(*pair) for pair in group.items()]) for group in groups]
         loops, readers = _choose(final)
         late = _reading_overwritten(final, readers)
         if not late:
-            return Fused([*(loop for value in _in_order(loops) for loop in loops[value]), *final], set(loops))
+            return [*(loop for value in _in_order(loops) for loop in loops[value]), *final], set(loops)
         groups = [
             {target: value.copy(target.strides) for target, value in group.items()} if loop in late else group
             for loop, group in zip(final, groups, strict=True)

@@ -3,13 +3,14 @@
 import pkgutil
 from pathlib import Path
 
+from mlrun.config.interpolation import refers_to
 from mlrun.config.schema import Config, Target
 from mlrun.config.user_code import locate
 from mlrun.settings import SettingError
 from mlrun.tasks.building import build_model
 from mlrun.tasks.detection import is_datamodule, kind_of_class, kind_without_model
 from mlrun.tasks.kinds import Kind
-from mlrun.tasks.loading import TaskParts, waits_for
+from mlrun.tasks.loading import TaskParts
 from mlrun.tasks.runner import OwnRunner
 from mlrun.tasks.shared import Shared
 from mlrun.tasks.task import Task, Unsupported
@@ -39,7 +40,7 @@ def _kind(parts: TaskParts) -> Kind:
     if isinstance(config.model, Target):
         named = locate(str(config.model), "model._target_")
         has_datamodule = parts.user_data and is_datamodule(parts.user_data.returned)
-        if not isinstance(named, type) and has_datamodule and not waits_for("data:", config.model):
+        if not isinstance(named, type) and has_datamodule and not refers_to(config.model.keys, "data:"):
             named = type(build_model(config, parts.runtime))
         if isinstance(named, type) and (kind := kind_of_class(named)) and kind.has_loaders:
             return kind

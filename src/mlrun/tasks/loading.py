@@ -38,7 +38,7 @@ class TaskParts:
         self.runs_alike = shared.runs
         section, self._begun, self._shared = config.data, None if fresh else folder, shared
         # Data that is told the run's folder is not shared with another run.
-        self._origin = section, folder if isinstance(section, Target) and waits_for("run:", section) else None
+        self._origin = section, folder if isinstance(section, Target) and refers_to(section.keys, "run:") else None
         self.user_data: UserData | None = None  # called at once, since what it returns may decide the kind of task
         if isinstance(section, Target):
             self.user_data = shared.once(("call", self._origin), lambda: call_data(section, self.runtime))
@@ -96,10 +96,6 @@ def _request(config: Config, begun: Path | None) -> DataRequest:
     return DataRequest(
         config.dtype, task, isinstance(loss, Target | FromModel), index if isinstance(index, int) else None
     )
-
-
-def waits_for(resolver: str, section: Target) -> bool:
-    return refers_to(section.keys, resolver)
 
 
 def read_data(config: Config, user_data: UserData | None, request: DataRequest) -> Dataset:

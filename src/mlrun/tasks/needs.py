@@ -14,6 +14,11 @@ def engine_keys(config: Config) -> dict[str, Any]:
     return {"name": "auto", **engine.keys} if isinstance(engine, AutoEngine) else {"name": engine.name, **vars(engine)}
 
 
+def is_built_in_on_numpy(config: Config) -> bool:
+    """Whether its Task can be built anywhere, since that runs none of the user's code and takes no device."""
+    return not (own_runner(config) or config.uses_user_code) and engine_keys(config)["name"] in ("auto", "numpy")
+
+
 def with_threads(config: Config, threads: int) -> Config:
     """A count that the user gave is kept."""
     engine = config.engine

@@ -119,22 +119,18 @@ def arguments_of(target: Target) -> dict[str, Any]:
 
 
 def call_data(target: Target, runtime: Mapping[str, Any]) -> UserData:
-    return _call_data(target, runtime)._replace(again=lambda: call_data(target, runtime))
-
-
-def _call_data(target: Target, runtime: Mapping[str, Any]) -> UserData:
     keys = arguments_of(target)
     options = {name: value for name, value in target.keys.items() if name not in keys}
     # Not by the run's seed, which must not move the data.
     returned = seeded(lambda: instantiate(Target(keys), "data", runtime), 0, "data", imports=(target, "data"))
-    positive = None if options.get("positive") is None else str(options["positive"])
-    options.pop("positive", None)
+    positive = None if (label := options.pop("positive", None)) is None else str(label)
+    data = UserData(returned, f"data: {target}", positive=positive, again=lambda: call_data(target, runtime))
     if is_datamodule(returned):
         if options:
             raise SettingError(
                 f"data.{next(iter(options))}", f"is not an argument of {target}, which makes its own loaders."
             )
-        return UserData(returned, f"data: {target}", positive=positive)
+        return data
     workers = check(
         Annotated[int, Range(at_least=0, at_most=256)], target.keys.get("num_workers") or 0, "data.num_workers", {}
     )
@@ -145,13 +141,12 @@ def _call_data(target: Target, runtime: Mapping[str, Any]) -> UserData:
         collate, returned = returned["collate_fn"], {name: returned[name] for name in returned if name != "collate_fn"}
     if collate is not None and not callable(collate):
         raise SettingError("data.collate_fn", f"must be a function of a list of samples, not {type(collate).__name__}.")
-    all_loaders = isinstance(returned, Mapping) and {hasattr(each, "batch_sampler") for each in returned.values()} == {
-        True
-    }
-    if all_loaders and (options or collate):
+    splits = returned.values() if isinstance(returned, Mapping) else ()
+    if (options or collate) and splits and all(hasattr(each, "batch_sampler") for each in splits):
         key = "collate_fn" if collate else next(iter(options))
         raise SettingError(f"data.{key}", f"does not act on the DataLoaders of {target}. Give it to them.")
-    return UserData(returned, f"data: {target}", workers, dict.fromkeys(SPLITS, collate) if collate else None, positive)
+    collates = dict.fromkeys(SPLITS, collate) if collate else None
+    return data._replace(returned=returned, workers=workers, collates=collates)
 
 
 def _takes(target: Target, name: str) -> bool:

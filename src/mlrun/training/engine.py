@@ -70,6 +70,14 @@ class TaskSession(Protocol):
 class Session(TaskSession, Protocol):
     """A Program and its State, open on an engine."""
 
+    steps_per_call: int = 1  # the most that `train` is given
+
+    def train(self, steps: Sequence[Step]) -> list[Outcome]: ...
+
+    def live_state(self) -> State:
+        """For a save, which has read the arrays by the time it returns. The next step may overwrite them."""
+        return self.state()
+
     def forward(self, batch: Microbatch, mode: str = "eval") -> Arrays:
         """The outputs of the eval or predict Graph, by the averaged weights where there are any."""
 

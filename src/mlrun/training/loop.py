@@ -93,7 +93,8 @@ class Loop:
         self.validation_due = False
         self._period = settings.trainer.validation_period(self.steps_per_epoch)
         if checkpoint:
-            self._restore(checkpoint)
+            self.progress = Progress(**{name: checkpoint.record[name] for name in vars(self.progress)})
+            self.validation_due = checkpoint.record.get("validation_due", False)
         self._mark_saved()
 
     @property
@@ -208,11 +209,6 @@ class Loop:
             "it, or start again, with a lower optimizer.lr, trainer.clip_norm or scaled inputs.",
             step,
         )
-
-    def _restore(self, checkpoint: Checkpoint) -> None:
-        record = checkpoint.record
-        self.progress = Progress(**{each.name: record[each.name] for each in dataclasses.fields(Progress)})
-        self.validation_due = record.get("validation_due", False)
 
 
 def _is_finite(array: Any) -> bool:

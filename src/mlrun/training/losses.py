@@ -80,17 +80,14 @@ class Auto(_ForClasses):
             return CrossEntropy(**vars(self))
         if self.ignore_index not in (IGNORE_INDEX, None):
             raise SettingError("loss.ignore_index", "is for cross_entropy, which does not suit this data. Remove it.")
-        if data.task == "mixed":
-            if self.label_smoothing or self.class_weights is not None:
-                key = "loss.label_smoothing" if self.label_smoothing else "loss.class_weights"
-                raise SettingError(key, "is not for targets of mixed kinds. Remove it, or weigh rows by data.weight.")
-            return self
         if data.task == "classification":
             return BinaryCrossEntropy(class_weights=self.class_weights, label_smoothing=self.label_smoothing)
         if self.label_smoothing or self.class_weights is not None:
             key = "loss.label_smoothing" if self.label_smoothing else "loss.class_weights"
+            if data.task == "mixed":
+                raise SettingError(key, "is not for targets of mixed kinds. Remove it, or weigh rows by data.weight.")
             raise SettingError(key, "is for classes, but the targets are quantities. Remove it.")
-        return SquaredError()
+        return self if data.task == "mixed" else SquaredError()
 
     def per_example(self, data: Dataset) -> PerExample:
         """It stays `auto` only for mixed targets, each of which gets the loss that suits it."""

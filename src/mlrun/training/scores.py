@@ -84,10 +84,7 @@ class MetricAccumulator:
         if isinstance(batch, Span):
             self._add_span(batch, outputs)
             return
-        both = (*outputs.items(), *batch.arrays.items())
-        arrays = {name: array[: batch.real] for name, array in both if _is_scored(name)}
-        if self._decode:
-            arrays = {name: array if name == "w" else self._decode(array) for name, array in arrays.items()}
+        arrays = self._take(batch, outputs, lambda array: array[: batch.real])
         for metric in self._metrics:
             if metric.each:
                 done = outputs.get(f"each/{metric.name}")  # by an engine that keeps the predictions to itself
@@ -101,9 +98,6 @@ class MetricAccumulator:
             elif metric.of_loss:
                 total, count = (outputs[name][: batch.real].sum(dtype=float) for name in ("term/loss", "count"))
                 self._means.add(metric.name, float(total), float(count))
-        if self._keeps:
-            for name, array in arrays.items():
-                self._kept.setdefault(name, []).append(array.copy())
 
     def summarize(self, batch: Microbatch, outputs: Arrays) -> Summary:
         """What `add` and `Means.add_terms` take in the place of these outputs, with the same result."""
@@ -124,18 +118,23 @@ class MetricAccumulator:
             for part in span.parts(outputs):
                 self.add(*part)
             return
-        both = (*outputs.items(), *span.arrays.items())
-        arrays = {name: span.joined(array) for name, array in both if _is_scored(name)}
-        if self._decode:
-            arrays = {name: self._decode(array) for name, array in arrays.items()}
+        arrays = self._take(span, outputs, span.joined)
         for metric in self._metrics:
             if metric.each:
                 output, y, _ = self._counted(arrays)
                 values = metric.each(output, y).reshape(len(y), -1)
                 self._means.add_each(metric.name, span.sums(values), [real * values.shape[1] for real in span.reals])
+
+    def _take(self, batch: Microbatch, outputs: Arrays, real_rows: Callable[[np.ndarray], np.ndarray]) -> Arrays:
+        """What the metrics read, in the targets' own units. It is also kept, if a metric needs all rows at once."""
+        both = (*outputs.items(), *batch.arrays.items())
+        arrays = {name: real_rows(array) for name, array in both if _is_scored(name)}
+        if self._decode:
+            arrays = {name: array if name == "w" else self._decode(array) for name, array in arrays.items()}
         if self._keeps:
             for name, array in arrays.items():
                 self._kept.setdefault(name, []).append(array.copy())
+        return arrays
 
     def _add_summary(self, summary: Summary) -> None:
         for key, array in summary.items():

@@ -4,7 +4,7 @@ Each microbatch is read as it would be alone, and its sums are added in turn. So
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -37,17 +37,9 @@ class Spans:
         assert isinstance(loop.feed.source, Batches)
         self._loop, self._source, self._limit, self._drawn = loop, loop.feed.source, limit, drawn
 
-    @property
-    def done(self) -> bool:
-        return self._loop.done
-
-    @property
-    def validation_due(self) -> bool:
-        return self._loop.validation_due
-
-    @property
-    def save_due(self) -> bool:
-        return self._loop.save_due
+    def __getattr__(self, name: str) -> Any:
+        """All else is the Loop's own: when to validate, save and stop, and doing so."""
+        return getattr(self._loop, name)
 
     def next_steps(self, limit: int, state: Callable[[], State]) -> list[Step]:
         loop, first = self._loop, self._loop.progress.step
@@ -74,12 +66,6 @@ class Spans:
                 loop.interrupt()
                 raise ScoringInterrupted
             yield _completed(span, loop.feed.program.graphs("eval")[span.rows], [loop.progress.step] * span.length)
-
-    def after_validation(self, scored: Iterable[tuple[Microbatch, Arrays]]) -> None:
-        self._loop.after_validation(scored)
-
-    def save(self, state: State) -> None:
-        self._loop.save(state)
 
     def _once(self, key: Hashable, make: Callable[[], Made]) -> Made:
         if self._drawn is None:

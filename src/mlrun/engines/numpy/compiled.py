@@ -27,8 +27,6 @@ _SPAN_BYTES, _SPAN_MULTIPLICATIONS, _SPAN_STEPS = 2**23, 2**30, 64
 class CompiledSession(Session):
     """Each kind of call is compiled when it is first made. Wherever a Microbatch goes, a Span may."""
 
-    steps_per_call = 1
-
     def __init__(self, program: Program, state: State, threads: int) -> None:
         self._program, self._threads, self._orders = program, threads, memory_orders(program)
         self._state = {name: _laid_out(array, self._orders.get(name)) for name, array in state.items()}
@@ -41,7 +39,6 @@ class CompiledSession(Session):
         drive(self.stepping(loop), self, SavingLiveState(self.live_state))
 
     def live_state(self) -> State:
-        """The arrays that the next step overwrites."""
         return self._state
 
     def stepping(self, loop: Any, drawn: dict[Hashable, Any] | None = None) -> Any:

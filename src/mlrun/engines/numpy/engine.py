@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class NumpyEngine(Engine):
     name = "numpy"
+    stack_bytes = 2**23
     trace: bool = True
     """With false, the model runs as plain Python, so it may branch on its values. As in torch, a step then leaves alone
     a parameter that it does not reach."""
@@ -46,10 +47,6 @@ class NumpyEngine(Engine):
     @property
     def compiled(self) -> bool:
         return bool(self.compile)
-
-    @property
-    def stack_bytes(self) -> int:
-        return 2**23
 
     def resolved(self) -> Self:
         if self.threads and sys.platform != "darwin":

@@ -25,8 +25,6 @@ class SavingLiveState(Hooks):
 
 
 class NumpySession(Session):
-    steps_per_call = 1
-
     def __init__(self, program: UpdateProgram, state: State) -> None:
         self._program, self._update = program, InPlaceUpdate(program, state)
         self._float = np.dtype(program.dtype).type
@@ -46,11 +44,8 @@ class NumpySession(Session):
         for batch in step.microbatches:
             output, each = self._gradients(batch, carried if outputs else self._update.gradients)
             outputs.append(output)
-            grads = (
-                grads | {name: grads[name] + grad if name in grads else grad for name, grad in each.items()}
-                if grads
-                else each
-            )
+            for name, grad in each.items():
+                grads[name] = grads[name] + grad if name in grads else grad
             carried = {name: output[name] for name in self._program.carried}
         if "divisor" in outputs[0]:
             grads = _divided(grads, _total(outputs, "divisor"))
@@ -73,7 +68,6 @@ class NumpySession(Session):
         return self._update.snapshot()
 
     def live_state(self) -> State:
-        """The arrays that the next step overwrites."""
         return self._update.state
 
     def load(self, state: State) -> None:
