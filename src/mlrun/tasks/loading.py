@@ -12,7 +12,6 @@ from mlrun.config.schema import Config, Target
 from mlrun.data.dataset import DataRequest, Dataset
 from mlrun.data.loader_splits import LoaderDataset
 from mlrun.models.builtin import CNN, MLP, ResNet
-from mlrun.models.tabular.settings import Tabular
 from mlrun.nn.losses import IGNORE_INDEX
 from mlrun.settings import SettingError
 from mlrun.tasks.building import build_model
@@ -62,7 +61,7 @@ class TaskParts:
     def config_with_loss(self) -> Config:
         """With the loss that `auto` stands for on this data, and the trainer's keys that `model=tabular` fills in."""
         config, loss = self.config, self.config.loss
-        if isinstance(config.model, Tabular):
+        if not isinstance(config.model, Target) and config.model.name == "tabular":
             if isinstance(self.data, LoaderDataset):
                 raise SettingError("model", "is tabular, which measures its rows first. Use a Dataset, or model=mlp.")
             splits = self.data.splits

@@ -8,7 +8,6 @@ from typing import Any
 from mlrun.config.schema import Config, Target
 from mlrun.config.user_rules import with_user_rules
 from mlrun.optim.rules import Rule
-from mlrun.optim.schedule_free import ScheduleFree
 from mlrun.optim.schedules import Constant, OneCycle
 from mlrun.settings import SettingError
 
@@ -28,7 +27,7 @@ def with_rules(config: Config, runtime: Mapping[str, Any]) -> Config:
                 f"must be one of mlrun's optimizers or an mlrun.optim.Rule, as {rule.name} is. "
                 "For torch's optimizers, name one in optimizer._target_ too.",
             )
-    if isinstance(rule, ScheduleFree) and not isinstance(schedule, Constant) and "scheduler" not in config.given:
+    if rule.name == "schedule_free" and not isinstance(schedule, Constant) and "scheduler" not in config.given:
         log.warning("schedule_free needs no decay, which the default schedule has. Add scheduler=constant.")
     if isinstance(schedule, OneCycle) and schedule.cycle_momentum:
         return dataclasses.replace(config, optimizer=_cycling(rule, schedule.max_momentum))

@@ -6,12 +6,10 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from mlrun.checks.diagnosis import ModelSubject
-from mlrun.checks.report import Report
 from mlrun.config.interpolation import refers_to
 from mlrun.config.schema import Config, Target
 from mlrun.data.loader_splits import LoaderDataset
@@ -32,8 +30,12 @@ from mlrun.training.step_loop import StepLoop
 from mlrun.training.updating import describe_rules
 from mlrun.wording import plural
 
+if TYPE_CHECKING:
+    from mlrun.checks.diagnosis import ModelSubject
+    from mlrun.checks.report import Report
+
 Scored = Iterable[tuple[Microbatch, Arrays]]  # each microbatch with the model's outputs for it
-Examine = Callable[[ModelSubject], Report]
+Examine = Callable[["ModelSubject"], "Report"]
 CANNOT_CHECK = "The gradient check could not run"
 BATCH_STATISTICS = "The model has batch statistics, or other buffers, which follow each microbatch."
 
@@ -88,7 +90,7 @@ class Task:
         """
         raise Unsupported(f"A run of the {self.tier} tier cannot be scored.")
 
-    def check_gradients(self, examine: Examine) -> Report:
+    def check_gradients(self, examine: Examine) -> "Report":
         """Sets the model up on its first batch, and gives its loss to `examine`, which takes finite differences."""
         raise Unsupported(f"mlrun does not see the gradients of the {self.tier} tier.")
 

@@ -6,12 +6,12 @@ import functools
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mlrun import nn
 from mlrun.autograd import Tensor
-from mlrun.checks.report import Report
 from mlrun.config.schema import Config, Target
 from mlrun.data.dataset import SPLITS
 from mlrun.data.source import DataSource, Microbatch
@@ -31,6 +31,9 @@ from mlrun.tasks.step_argument import loss_at_start
 from mlrun.tasks.task import BATCH_STATISTICS, CANNOT_CHECK, Examine, SteppedTask, Unsupported
 from mlrun.training.engine import Session
 from mlrun.training.stackable import stack_key, stack_limit
+
+if TYPE_CHECKING:
+    from mlrun.checks.report import Report
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +75,7 @@ class PortableTask(SteppedTask):
                 yield EagerSession(self.feed.program, self.forward, state)
 
     @users_code(CANNOT_CHECK)
-    def check_gradients(self, examine: Examine) -> Report:
+    def check_gradients(self, examine: Examine) -> "Report":
         from mlrun.tasks.portable.gradcheck import GraphSubject, UntracedSubject
 
         batch, trainable = self.feed.source.draw(0).microbatches[0], self.feed.program.trainable
