@@ -4,6 +4,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -98,6 +99,21 @@ def test_a_collectives_own_error_is_not_blamed_on_another_rank(store, monkeypatc
     with pytest.raises(RuntimeError, match="invalid root rank"), process_group.process_group(store, "cpu"):
         dist.group.WORLD.broadcast(torch.ones(1), 3)
     assert "invalid root rank" in store.failure()[0] and not dist.is_initialized()
+
+
+@pytest.mark.parametrize("interfaces", ["lo", "lo,lo"])
+def test_an_abort_reaches_ranks_that_wait_in_a_group_that_is_still_held(monkeypatch, interfaces):
+    """Threads stand in for three ranks."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", interfaces)
+    shared = dist.HashStore()
+    with ThreadPoolExecutor(3) as pool:
+        groups = list(pool.map(lambda rank: dist.ProcessGroupGloo(shared, rank, 3, timedelta(minutes=1)), range(3)))
+    waiting = [group.allreduce([torch.ones(1)]) for group in groups[1:] for _ in interfaces.split(",")]
+    monkeypatch.setattr(process_group, "_world", SimpleNamespace(pg_map=groups[:1]))
+    process_group._abort_groups()
+    for work in waiting:
+        with pytest.raises(RuntimeError, match=process_group._DISCONNECTED):
+            work.wait()
 
 
 def test_a_lost_connection_is_explained_by_the_rank_that_failed_first(store, tmp_path):

@@ -13,6 +13,7 @@ import pytest
 import mlrun
 from engines.torch.runs import stopped_at
 from mlrun.runs.checkpoint import read_checkpoint
+from mlrun.runs.run import read_run
 from mlrun.verify import gradcheck, verify
 from support import assert_same_run, command, history
 
@@ -123,6 +124,14 @@ def test_two_ranks_match_one_process_resume_after_one_is_killed_and_go_on_alone(
 )
 def test_four_ranks_match_one_process(cases, layout):
     assert_match_one_process(cases, 4, *layout)
+
+
+@pytest.mark.long
+def test_ranks_in_groups_stop_when_one_fails_and_its_process_lives_on():
+    layout = sharded(4, "engine.group_size=2", "trainer.epochs=1")
+    said = train_in_turn(4, [[*layout, "model.fault=raises"], [*layout, "run_id=next"]])
+    assert "Rank 3 failed" in said and "planted" in said
+    assert read_run(Path("runs/next")).status == "completed"
 
 
 @pytest.mark.long

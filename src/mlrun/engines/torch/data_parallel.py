@@ -24,7 +24,6 @@ class DataParallel:
         for hook in self._hooks:
             hook.remove()
         self._ddp._remove_autograd_hooks()
-        del self._ddp  # gloo's sockets close, which tells the other ranks of a failure, only once nothing holds them
 
     def last_backward(self, loss: torch.Tensor | None) -> None:
         """Ends a step's backward passes. `.grad` is then the sum over all ranks, or None if none used the parameter.

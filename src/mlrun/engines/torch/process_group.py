@@ -1,15 +1,17 @@
 """torch's default process group for the length of a fit, and leaving it within seconds when a rank fails."""
 
 import contextlib
+import itertools
 import os
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _abort_process_group
+from torch.distributed.distributed_c10d import _abort_process_group, _world
 
 from mlrun.engines.torch.cluster import ClusterEnvironment
 from mlrun.engines.torch.rank_store import RankStore
@@ -17,6 +19,7 @@ from mlrun.engines.torch.ranks import RANKS, Ranks
 
 # What gloo and NCCL say when the other end has gone. Neither has an exception class for it.
 _DISCONNECTED = re.compile("by peer|Broken pipe|remote process exited")
+_UNUSED_TAG = 2**30  # no rank sends a message with this tag, or with the next few
 
 
 @contextlib.contextmanager
@@ -30,7 +33,7 @@ def process_group(store: RankStore, accelerator: str) -> Iterator[Ranks]:
         stack.enter_context(_on_interface(cluster))
         backend = "cpu:gloo,cuda:nccl" if on_cuda else "gloo"
         dist.init_process_group(backend, store=store.store, rank=ranks.rank, world_size=ranks.size)
-        watchdog = Watchdog(dist.new_group(backend="gloo"), dist.group.WORLD.abort) if on_cuda else None  # type: ignore[union-attr]
+        watchdog = Watchdog(dist.new_group(backend="gloo"), _abort_groups) if on_cuda else None
         try:
             yield ranks
         except BaseException as error:
@@ -40,13 +43,30 @@ def process_group(store: RankStore, accelerator: str) -> Iterator[Ranks]:
                 store.report_failure(error)
             if watchdog:
                 watchdog.stop(failed=True)
-            _abort_process_group()  # on NCCL, `destroy_process_group` would wait for the other ranks
+            _abort_groups()
             if lost:
                 raise store.lost_rank(error) from error
             raise
         if watchdog:
             watchdog.stop(failed=False)
         dist.destroy_process_group()
+
+
+def _abort_groups() -> None:
+    """Fails every collective that waits for this rank, in any group, though this process may live on.
+
+    On NCCL, `destroy_process_group` would wait for the other ranks. Gloo ignores an abort, and keeps its sockets open
+    while a device mesh or a traceback holds the group. It does close them when a receive times out.
+    """
+    interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")  # each has its own sockets, picked by the tag
+    for group in list(_world.pg_map):
+        for peer, interface in itertools.product({*range(group.size())} - {group.rank()}, range(len(interfaces))):
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG + interface).wait(
+                    timedelta(milliseconds=1)
+                )
+    if dist.is_initialized():  # unless the Watchdog has been here
+        _abort_process_group()
 
 
 class Watchdog:

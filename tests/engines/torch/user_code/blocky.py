@@ -44,6 +44,8 @@ class Tangled(nn.Module):
         self.aliases = [self.blocks[1].down.bias]
 
     def forward(self, ids):
+        if self.fault == "raises" and os.environ["SLURM_PROCID"] == "3" and torch.distributed.is_initialized():
+            raise ArithmeticError("planted")
         x = self.embed(ids) + self.table[:3].reshape(6)
         for block in self.blocks[:2]:
             if self.fault != "skips" or ids[0, 0] > 2:
