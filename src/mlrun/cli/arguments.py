@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from mlrun.cli import completion
-from mlrun.cli.completion import run_names
 from mlrun.errors import InputError
 
 if TYPE_CHECKING:
     from mlrun.inference.ensemble import Ensemble
     from mlrun.reporting.entries import Entry
 
-TABLE_SETTINGS = "data=table data.path=FILE data.target=COLUMN"
 _DATA_KINDS = {
     **dict.fromkeys((".csv", ".tsv", ".parquet", ".jsonl", ".xlsx"), "table"),
     **dict.fromkeys((".npz", ".npy"), "arrays"),
@@ -46,9 +44,11 @@ Settings = Annotated[
         autocompletion=completion.settings,
     ),
 ]
+Changes = Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Keys to override.")]
+CurrentCode = Annotated[bool, flag("--current-code", help="Use your modules as they are now, not the run's copy.")]
 Runs = Annotated[
     list[str] | None,
-    typer.Argument(metavar="RUN", help="Runs or sweeps. By default, all.", autocompletion=run_names),
+    typer.Argument(metavar="RUN", help="Runs or sweeps. By default, all.", autocompletion=completion.run_names),
 ]
 Status = Annotated[
     list[str] | None, typer.Option("--status", metavar="STATUS", help="Only these, such as `failed,lost`.")
@@ -62,7 +62,9 @@ Sort = Annotated[
 ]
 
 
-Checkpoint = Annotated[Literal["best", "last"], typer.Option("--checkpoint", help="Which weights to use.")]
+Checkpoint = Annotated[
+    Literal["best", "last"], typer.Option("--checkpoint", help="The checkpoint whose weights are used.")
+]
 Ensembled = Annotated[
     bool | None,
     flag("--ensemble/--no-ensemble", help="Average a sweep's best setting over its seeds and folds. On with folds."),

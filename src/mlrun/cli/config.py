@@ -3,7 +3,7 @@
 import sys
 
 from mlrun.cli.arguments import Json, Settings, split_conf
-from mlrun.cli.terminal import print_json, reporting
+from mlrun.cli.terminal import print_json, reporting, stdout_to_stderr
 
 
 def config(settings: Settings = None, as_json: Json = False) -> None:
@@ -11,7 +11,7 @@ def config(settings: Settings = None, as_json: Json = False) -> None:
     from mlrun.config.interpolation import as_written
     from mlrun.config.schema import load_config
 
-    with reporting(as_json):
+    with reporting(as_json), stdout_to_stderr():
         checked = load_config(*split_conf(settings))[0]
     if as_json:
         print_json(as_written(checked.tree()))

@@ -1,5 +1,6 @@
 """`mlrun eval`."""
 
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,17 +19,8 @@ from mlrun.cli.arguments import (
     flag,
     trained_model,
 )
-from mlrun.cli.terminal import (
-    new_table,
-    number,
-    plain,
-    print_json,
-    print_table,
-    reporting,
-    say,
-    say_facts,
-    stdout_to_stderr,
-)
+from mlrun.cli.terminal import number, print_json, reporting, say, say_facts, stdout_to_stderr
+from mlrun.cli.views.columns import new_table, print_table
 
 if TYPE_CHECKING:
     from mlrun.inference.ensemble import Ensemble
@@ -95,25 +87,24 @@ def _facts(model: "Ensemble", found: "Evaluation", threshold: float | None) -> d
 def _print_importance(found: dict[str, Any], file: Path | None) -> None:
     rows = f"{found['rows']:,} rows of {file or found['split']}"
     say(f"How each score changes when a column is shuffled, {found['repeats']} times over {rows}:")
-    names = list(found["columns"][0]["changes"])
-    table = new_table("column", *names)
-    for column in found["columns"]:
-        cells = {
-            name: f"{change:+.3g}" if abs(change) < 1000 else f"{change:+,.0f}"
-            for name, change in column["changes"].items()
-        }
-        cells[found["metric"]] += f" ± {column['std']:.2g}"
-        table.add_row(plain(column["column"]), *map(plain, cells.values()))
-    print_table(table)
+
+    def cells(column: dict[str, Any]) -> Iterator[str]:
+        yield column["column"]
+        for name, change in column["changes"].items():
+            spread = f" ± {column['std']:.2g}" if name == found["metric"] else ""
+            yield (f"{change:+.3g}" if abs(change) < 1000 else f"{change:+,.0f}") + spread
+
+    print_table(new_table(["column", *found["columns"][0]["changes"]], map(cells, found["columns"])))
 
 
 def _print_scores(metrics: dict[str, float], baseline: dict[str, float], file: Path | None) -> None:
     """A row for each split, with the baseline's below it."""
     splits = dict.fromkeys(key.partition("/")[0] for key in metrics)
     names = dict.fromkeys(key.partition("/")[2] for key in metrics)
-    table = new_table("file" if file else "split", *names)
-    for split in splits:
-        for label, scores in ((file or split, metrics), ("  baseline", baseline)):
-            if any(key.startswith(f"{split}/") for key in scores):
-                table.add_row(plain(label), *(plain(number(scores.get(f"{split}/{name}"))) for name in names))
-    print_table(table)
+    rows = (
+        [label, *(number(scores.get(f"{split}/{name}")) for name in names)]
+        for split in splits
+        for label, scores in ((file or split, metrics), ("  baseline", baseline))
+        if any(key.startswith(f"{split}/") for key in scores)
+    )
+    print_table(new_table(["file" if file else "split", *names], rows))

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from mlrun.cli.arguments import Detach, Json, RunName, RunsDir, flag
+from mlrun.cli.arguments import Changes, CurrentCode, Detach, Json, RunName, RunsDir
 from mlrun.cli.terminal import reporting, stdout_to_stderr
 from mlrun.cli.views.run import finish_run, follow_job
 from mlrun.runs.run import Run, find_run
@@ -15,18 +15,16 @@ from mlrun.runs.run import Run, find_run
 
 def fork(
     run: RunName,
-    settings: Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Keys to change.")] = None,
+    settings: Changes = None,
     step: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="The checkpoint's step. By default, the newest.")
     ] = None,
-    current_code: Annotated[
-        bool, flag("--current-code", help="Use your modules as they are now, not the run's copy.")
-    ] = False,
+    current_code: CurrentCode = False,
     runs_dir: RunsDir = Path("runs"),
     detach: Detach = False,
     as_json: Json = False,
 ) -> None:
-    """Start a new run from a checkpoint, with its optimizer state, data position and history.
+    """Start a new run from a checkpoint, with its optimizer state, place in the data and history.
 
     For example: `mlrun fork latest --step 2000 optimizer.lr=1e-4`
     """

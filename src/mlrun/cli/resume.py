@@ -3,11 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from mlrun.cli.arguments import Detach, Json, RunName, RunsDir, flag
+from mlrun.cli.arguments import Changes, CurrentCode, Detach, Json, RunName, RunsDir
 from mlrun.cli.terminal import reporting, stdout_to_stderr
 from mlrun.cli.views.run import finish_run, follow_job
 from mlrun.errors import InputError
@@ -18,10 +15,8 @@ from mlrun.runs.run import Run
 
 def resume(
     run: RunName,
-    settings: Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Keys to change.")] = None,
-    current_code: Annotated[
-        bool, flag("--current-code", help="Use your modules as they are now, not the run's copy.")
-    ] = False,
+    settings: Changes = None,
+    current_code: CurrentCode = False,
     runs_dir: RunsDir = Path("runs"),
     detach: Detach = False,
     as_json: Json = False,
@@ -41,7 +36,9 @@ def resume(
 
             if current_code:
                 raise InputError("A sweep keeps its code, so that its trials stay comparable. Start another sweep.")
-            finish_sweep(resume_sweep(found.dir, overrides, SweepDisplay(), detach), as_json)
+            with stdout_to_stderr():
+                ending = resume_sweep(found.dir, overrides, SweepDisplay(), detach)
+            finish_sweep(ending, as_json)
             return
         resume_one: Callable[..., Run] = single.resume
         if is_trial(found.dir):

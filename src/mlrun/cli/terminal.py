@@ -13,7 +13,6 @@ from typing import Any
 
 import typer
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from mlrun.errors import MlrunError
@@ -53,21 +52,6 @@ def say_left_running(folder: str) -> None:
     say("It goes on without this command.")
     commands = {"look": "show", "wait": "resume", "stop": "cancel"}
     say_facts({name: f"mlrun {command} {shlex.quote(folder)}" for name, command in commands.items()})
-
-
-def new_table(*headings: str) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold", padding=(0, 1))
-    for heading in headings:
-        table.add_column(plain(heading), no_wrap=heading in ("id", "trial", "status"), overflow="fold")
-    return table
-
-
-def print_table(table: Table, console: Console = results) -> None:
-    """Prints a table, folding its cells only on a terminal."""
-    width = console.width
-    console.width = width if console.is_terminal else 10_000
-    console.print(table, crop=False)
-    console.width = width
 
 
 def status_text(status: str) -> Text:

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Annotated
 
-from mlrun.cli.arguments import TABLE_SETTINGS, Detach, Json, Settings, flag, split_conf
+from mlrun.cli.arguments import Detach, Json, Settings, flag, split_conf
 from mlrun.cli.terminal import number, print_json, reporting, say, stdout_to_stderr
 from mlrun.cli.views.run import finish_run, follow_job
 from mlrun.errors import InputError
@@ -39,7 +39,8 @@ def train(
         if not settings:
             shipped = ", ".join(SearchPath().options("experiment"))
             raise InputError(
-                f"Say what to train: conf=FILE, {TABLE_SETTINGS}, -- python SCRIPT, or conf=NAME for one of {shipped}."
+                "Say what to train: conf=FILE, data=table data.path=FILE data.target=COLUMN, -- python SCRIPT, "
+                f"or conf=NAME for one of {shipped}."
             )
         conf, overrides = split_conf(settings)
         with suggesting_a_command("train", conf, overrides):

@@ -67,7 +67,7 @@ class TaskRunner(Runner):
                     return
         with contextlib.suppress(OSError):
             rewound(folder, last)
-        log.info("%s is already complete. To train it further, raise trainer.epochs.", folder.name)
+        log.info("%s is already complete. To train it further, raise trainer.epochs or max_steps.", folder.name)
         yield None
 
     def describe(self, folder: Path) -> dict[str, str]:

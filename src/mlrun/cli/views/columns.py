@@ -1,17 +1,38 @@
-"""Aligned columns of plain text. Rich's Table takes most of a second to lay out a thousand rows."""
+"""Tables. Long ones are aligned here, since Rich's Table takes most of a second to lay out a thousand rows."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len, set_cell_size
+from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
+from rich.table import Table
+from rich.text import Text
 
 from mlrun.cli.terminal import plain, results, status_text
 
 Rows = Sequence[Sequence[str]]
 _GAP, _NARROWEST = 2, 8
 _WIDEST = 24
+
+
+def new_table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
+    """A cell that is not a Text already is shown as plain text."""
+    table = Table(box=None, pad_edge=False, header_style="bold", padding=(0, 1))
+    for heading in headings:
+        table.add_column(plain(heading), no_wrap=heading in ("id", "trial", "status"), overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    return table
+
+
+def print_table(table: Table, console: Console = results) -> None:
+    """Prints a table, folding its cells only on a terminal."""
+    width = console.width
+    console.width = width if console.is_terminal else 10_000
+    console.print(table, crop=False)
+    console.width = width
 
 
 def natural_width(rows: Rows) -> int:

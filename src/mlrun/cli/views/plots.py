@@ -11,12 +11,10 @@ from mlrun.reporting.curves import Curve, thinned
 
 _DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))
 _STYLES = {"train": "blue", "val": "yellow"}
-_MARGIN = 10
+_MARGIN, _HEIGHT = 10, 7
 
 
-def plot(
-    title: str, curves: Mapping[str, Curve], width: int, last: float, height: int = 7, unicode: bool = True
-) -> Text:
+def plot(title: str, curves: Mapping[str, Curve], width: int, last: float, unicode: bool) -> Text:
     """`curves` are by split, and end by step `last`. Validations are marked, so as to show without colour."""
     width = max(10, width - _MARGIN - 2)
     curves = {split: thinned(curve, 8 * width) for split, curve in curves.items()}
@@ -27,10 +25,10 @@ def plot(
     def scale(value: float) -> float:
         return math.log(value) if logarithmic else value / 2  # halved, so that no difference overflows
 
-    span, cells = (scale(high) - scale(low)) or 1, [[(" ", "")] * width for _ in range(height)]
+    span, cells = (scale(high) - scale(low)) or 1, [[(" ", "")] * width for _ in range(_HEIGHT)]
     for split, curve in curves.items():
         across = (round(max(step, 0) / max(last, 1) * (2 * width - 1)) for step in curve.steps)
-        down = (round((scale(high) - scale(value)) / span * (4 * height - 1)) for value in curve.values)
+        down = (round((scale(high) - scale(value)) / span * (4 * _HEIGHT - 1)) for value in curve.values)
         points, style = list(zip(across, down, strict=True)), _STYLES.get(split, "")
         for (row, column), dots in _line(points).items():
             cells[row][column] = chr(0x2800 + dots) if unicode else ".", style
@@ -42,7 +40,7 @@ def plot(
         mark = "o" if split == "val" and len(curve.steps) < width / 2 else "⠒" if unicode else "."
         text += plain(f"   {mark} {split} {number(curve.values[-1])}", _STYLES.get(split, ""))
     for row, line in enumerate(cells):
-        label = {0: number(high), height - 1: number(low)}.get(row, "")
+        label = {0: number(high), _HEIGHT - 1: number(low)}.get(row, "")
         text.append(f"\n{label:>{_MARGIN}} {'│' if unicode else '|'}", "dim")
         for character, style in line:
             text.append(character, style)

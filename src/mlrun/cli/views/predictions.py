@@ -7,7 +7,8 @@ import shutil
 import sys
 from typing import IO
 
-from mlrun.cli.terminal import new_table, plain, print_table, results, say
+from mlrun.cli.terminal import results, say
+from mlrun.cli.views.columns import new_table, print_table
 
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 20, 7
 
@@ -18,11 +19,8 @@ def print_predictions(spool: IO[bytes], rows: int, as_json: bool) -> None:
         shutil.copyfileobj(spool, sys.stdout.buffer)
         return
     header, *lines = itertools.islice(csv.reader(io.TextIOWrapper(spool, "utf-8", newline="")), _PREVIEW_ROWS + 1)
-    table = new_table(*header[:_PREVIEW_COLUMNS])
-    for line in lines:
-        cells = zip(header[:_PREVIEW_COLUMNS], line, strict=False)
-        table.add_row(*(plain(_shortened(name, cell)) for name, cell in cells))
-    print_table(table)
+    shown = header[:_PREVIEW_COLUMNS]
+    print_table(new_table(shown, (map(_shortened, shown, line) for line in lines)))
     if rows > _PREVIEW_ROWS or len(header) > _PREVIEW_COLUMNS:
         say(f"There are {rows:,} rows of {len(header):,} columns in all. Use --out or a pipe to get them.")
 

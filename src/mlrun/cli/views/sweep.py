@@ -12,11 +12,9 @@ from rich.table import Table
 
 from mlrun.cli.terminal import (
     messages,
-    new_table,
     number,
     plain,
     print_json,
-    print_table,
     results,
     say,
     say_facts,
@@ -24,6 +22,7 @@ from mlrun.cli.terminal import (
     short_path,
     status_text,
 )
+from mlrun.cli.views.columns import new_table, print_table
 from mlrun.experiment.significance import Versus
 from mlrun.launchers.queue import Queue
 from mlrun.reporting.notes import notes_of
@@ -65,14 +64,14 @@ def _brief(value: Any) -> str:
 
 
 def trials_table(state: SweepState, numbers: Iterable[int]) -> Table:
-    table = new_table("trial", "status", "step", state.monitor or "best", "settings")
+    rows = []
     for each in numbers:
         trial = state.trials[each]
         step = "-" if trial.total_steps is None else f"{trial.step:,}"
         step += f"/{trial.total_steps:,}" if trial.total_steps else ""
-        cells = (step, number(trial.value), briefly(state.overrides(each)))
-        table.add_row(plain(trial_name(each)), status_text(trial.status), *map(plain, cells))
-    return table
+        settings = briefly(state.overrides(each))
+        rows.append((trial_name(each), status_text(trial.status), step, number(trial.value), settings))
+    return new_table(("trial", "status", "step", state.monitor or "best", "settings"), rows)
 
 
 def print_leaderboard(state: SweepState, console: Console, limit: int) -> None:
@@ -81,7 +80,7 @@ def print_leaderboard(state: SweepState, console: Console, limit: int) -> None:
     repeated = any(len(row.trials) > 1 for row in rows)
     in_columns = sum(len(key) + 2 for key in keys) <= 48  # more would not fit a terminal
     scores = [state.monitor, "std", "count"] if repeated else [state.monitor]
-    table = new_table("rank", *(keys if in_columns else ["settings"]), *scores, "status", "trial")
+    headings, lines = ["rank", *(keys if in_columns else ["settings"]), *scores, "status", "trial"], []
     for rank, row in enumerate(rows[:limit], 1):
         settings = [_brief(row.overrides.get(key, "-")) for key in keys] if in_columns else [briefly(row.overrides)]
         cells, names = [rank, *settings, number(row.mean)], _trial_names(row.trials)
@@ -89,11 +88,11 @@ def print_leaderboard(state: SweepState, console: Console, limit: int) -> None:
             cells += [number(row.std), row.runs]
         names += " (fresh seeds)" if row.searched else ""
         names += " (changed)" if row.changed else ""
-        table.add_row(*map(plain, cells), status_text(row.status), plain(names))
+        lines.append([*cells, status_text(row.status), names])
     if len(rows) > limit:
-        table.add_row(plain("..."))
+        lines.append(["..."])
     if rows:
-        print_table(table, console)
+        print_table(new_table(headings, lines), console)
         _print_versus(state, rows, console, limit)
 
 
@@ -107,12 +106,10 @@ def _trial_names(numbers: tuple[int, ...]) -> str:
 def _print_versus(state: SweepState, rows: list[Row], console: Console, limit: int) -> None:
     found = against_winner(state, rows)
     if is_tested(found.values()):
-        table = new_table("rank", *HEADINGS)
-        for rank, row in enumerate(rows[:limit], 1):
-            if row.trials in found:
-                table.add_row(*map(plain, [rank, *versus_cells(found[row.trials])]))
+        shown = enumerate(rows[:limit], 1)
+        lines = ([rank, *versus_cells(found[row.trials])] for rank, row in shown if row.trials in found)
         console.print(plain(f"\n{state.monitor} against rank 1, paired by seed and fold:"), soft_wrap=True)
-        print_table(table, console)
+        print_table(new_table(["rank", *HEADINGS], lines), console)
 
 
 def print_errors(state: SweepState, console: Console, limit: int) -> None:

@@ -27,7 +27,7 @@ class Tracker:
     def check(self) -> None:
         if self.package and importlib.util.find_spec(self.package) is None:
             raise InputError(
-                f"trackers: {self.package} is not installed. In mlrun's folder, run: pip install '.[{self.package}]'"
+                f"trackers: {self.package} is not installed. In mlrun's clone, run: pip install '.[{self.package}]'"
             )
 
     def open(
