@@ -9,6 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from mlrun.config.overrides import parse_override
+from mlrun.config.schema import load_config
 from mlrun.errors import InputError
 
 
@@ -45,3 +46,10 @@ def test_a_list_or_section_that_hydra_refuses_is_refused(text):
     with pytest.raises(InputError, match="Correct it, or put it in quotes"):
         parse_override(f"a={text}")
     assert parse_override(f"a='{text}'").value == text
+
+
+def test_an_index_reaches_a_list_that_has_only_its_default():
+    config = load_config(None, ["model=mlp", "model.hidden.0=32", "optimizer=adam", "optimizer.betas.1=0.95"])[0]
+    assert (config.model.hidden, config.optimizer.betas) == ((32,), (0.9, 0.95))
+    with pytest.raises(InputError, match="is not in this config"):
+        load_config(None, ["model=mlp", "model.hidden.1=32"])

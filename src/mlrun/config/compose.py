@@ -11,7 +11,7 @@ from mlrun.config.command import TEMPLATE_KEYS, argument_name, set_argument
 from mlrun.config.environment import check_values
 from mlrun.config.files import CONF_DIR, MAX_DEPTH, MAX_INCLUSIONS, Layer, read_layer
 from mlrun.config.interpolation import children, place_in
-from mlrun.config.options import PLUGIN_GROUPS
+from mlrun.config.options import PLUGIN_GROUPS, is_option, option_class
 from mlrun.config.overrides import Override, parse_overrides
 from mlrun.config.search import GROUPS, SearchPath, find_config
 from mlrun.config.spelling import keep_spelling
@@ -114,6 +114,8 @@ class Composition:
     def _edit(self, override: Override, sections: list[str], name: str) -> None:
         """Removes a key, or sets one by way of a list's index."""
         holder: Any = self.tree
+        if len(sections) == 2:
+            self._spell_out(*sections)
         try:
             for section in sections:
                 holder = holder[place_in(holder, section)]
@@ -130,6 +132,13 @@ class Composition:
             raise
         except (LookupError, ValueError, TypeError):
             raise SettingError(override.key, "is not in this config. `mlrun config` shows what is.") from None
+
+    def _spell_out(self, group: str, name: str) -> None:
+        """Puts an option's default list into the tree, where no file has set it, so that an index can reach it."""
+        if is_option(group, option := self.option(group)):
+            default = getattr(option_class(group, option), name, None)
+            if isinstance(default, tuple):
+                self.tree[group].setdefault(name, list(default))
 
     def _enter(self, group: str, value: Any, origins: Origins) -> dict[str, Any]:
         """Swaps in the option that `value` names, if that is another one, and returns the keys to set on it."""
