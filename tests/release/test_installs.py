@@ -22,19 +22,22 @@ from release.building import ROOT, build, copy_project
 pytestmark = pytest.mark.long
 
 PYTHONS = [each for each in os.environ.get("MLRUN_TEST_PYTHONS", "").split(os.pathsep) if each]
-TEST_TOOLS = ["pytest", "pytest-asyncio", "hypothesis", "hatchling", "openpyxl", "pandas", "scikit-learn"]
+FOR_CONTRIBUTORS = ("dev", "bench", "docs")
+TEST_TOOLS = ["pytest", "pytest-asyncio", "hypothesis", "hatchling", "openpyxl", "pandas", "psutil", "scikit-learn"]
 # Between them, these use each library of the base install and of the search extra.
 WITHOUT_TORCH = """
     cli config formats/test_format_1.py graph engines/numpy autograd/test_backward.py autograd/test_tracing.py
-    data/test_arrays.py
+    command/test_runs.py::test_each_metric_comes_from_its_best_source compiler/test_cache.py data/test_arrays.py
     data/test_table_columns.py data/test_table_files.py data/test_text.py inference/test_predict.py
     reporting/test_viewing.py runs/test_resume.py stochastic/test_bias.py sweep/test_plans.py sweep/test_local.py
     training/test_loop.py
 """.split()  # noqa: SIM905
 WITH_EXTRAS = """
     autograd/test_primitives.py data/test_images.py inference/test_eval.py inference/test_export.py
+    inference/test_pretrained.py loaders/test_loaders.py::test_a_loaders_own_state_is_used_only_if_it_is_whole
     project/test_starting.py runs/test_trackers.py sweep/test_slurm.py::test_an_array_of_eight_gives_what_train_gives
-    formats/test_corrected.py engines/torch/test_lightning_stock.py engines/torch/test_lightning_tier.py
+    formats/test_corrected.py formats/test_format_2.py engines/torch/test_lightning_stock.py
+    engines/torch/test_lightning_tier.py
 """.split()  # noqa: SIM905
 
 
@@ -63,8 +66,12 @@ class User:
     def install(self, python, *requirements):
         """Into a new environment, whose bin folder is returned."""
         self.run(python, "-m", "venv", "venv")
-        self.run(self.home / "venv/bin/pip", "install", "--quiet", "--no-cache-dir", *requirements)
+        self.add(*requirements)
         return self.home / "venv/bin"
+
+    def add(self, *requirements):
+        """Python compiles what a test imports, which is a small part of what pip would."""
+        self.run(self.home / "venv/bin/pip", "install", "--quiet", "--no-cache-dir", "--no-compile", *requirements)
 
     def own_python(self):
         try:
@@ -103,20 +110,18 @@ def train_in_an_empty_folder(user, programs, *overrides):
 
 
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
-def test_a_base_install_trains(user, source, way):
-    programs = user.install(user.own_python(), requirement(way, user, source))
-    shutil.rmtree(source)
-    assert train_in_an_empty_folder(user, programs, "conf=digits_mlp")["metrics"]["val/accuracy"] > 0.95
-    (folder,) = user.home.glob("tmp*")
-    user.run(programs / "mlrun", "report", "latest", cwd=folder)
+def test_a_base_install_trains_and_the_torch_extra_adds_each_tier(user, source, way):
+    location = requirement(way, user, source)
+    programs = user.install(user.own_python(), location)
+    hidden = source.rename(user.home / "hidden")  # so that nothing installed can lean on it
+    run = train_in_an_empty_folder(user, programs, "conf=digits_mlp")
+    assert run["metrics"]["val/accuracy"] > 0.95
+    user.run(programs / "mlrun", "report", "latest", cwd=Path(run["dir"]).parents[1])
     assert "train" in user.run(programs / "mlrun", "--help")
 
-
-@pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
-def test_the_torch_extra_alone_trains_each_tier(user, source, way):
-    location = requirement(way, user, source)
+    hidden.rename(source)
     wanted = f"mlrun-engines[torch] @ {location if way == 'git' else location.as_uri()}"
-    programs = user.install(user.own_python(), "--constraint", source / "constraints.txt", wanted)
+    user.add("--constraint", source / "constraints.txt", wanted)
     run = train_in_an_empty_folder(user, programs, "conf=digits_mlp", "engine=torch")
     assert run["engine"] == "torch" and run["metrics"]["val/accuracy"] > 0.95
     for example in ("torch_autoencoder", "lightning_project"):
@@ -136,9 +141,11 @@ def test_another_python(user, source, python):
 
 def test_the_lowest_declared_versions(user, source):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = project["optional-dependencies"]
+    extras = {name: listed for name, listed in project["optional-dependencies"].items() if name not in FOR_CONTRIBUTORS}
     declared = [*project["dependencies"], *(each for listed in extras.values() for each in listed)]
     lowest = ["==".join(bound) for each in declared for bound in re.findall(r"([\w-]+)>=([\d.]+)", each)]
-    wanted = f"{source}[{','.join(extras.keys() - {'dev'})}]"
-    programs = user.install(user.own_python(), wanted, *lowest, *TEST_TOOLS, "tensorboard")
+    # A project that imports `lightning` needs it in the version of pytorch-lightning.
+    lowest += [each.removeprefix("pytorch-") for each in lowest if each.startswith("pytorch-lightning")]
+    wanted = [f"{source}[{','.join(extras)}]", *lowest, *TEST_TOOLS]
+    programs = user.install(user.own_python(), "--constraint", source / "constraints.txt", *wanted)
     run_tests(user, programs, source, [*WITHOUT_TORCH, *WITH_EXTRAS])
