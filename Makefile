@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal --durations=15
 
 .PHONY: demo test test-long test-install surface docs lint bench
 
@@ -10,15 +11,16 @@ demo: $(VENV)/.base
 # Compiled first, or where PYTHONDONTWRITEBYTECODE is set each command that a test starts would compile it again.
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 2 --dist worksteal --durations=15
+	$(PYTEST)
 
 # Full accuracy runs, and many more kills than `make test` has time for.
 test-long: $(VENV)/.dev
-	$(BIN)/pytest -m long --ignore tests/release
+	$(BIN)/python -m compileall -q src
+	$(PYTEST) -m long --ignore tests/release
 
 # Fresh environments: each way of installing, the lowest versions, and the interpreters in MLRUN_TEST_PYTHONS.
 test-install: $(VENV)/.dev
-	$(BIN)/pytest -m long tests/release
+	$(PYTEST) -m long tests/release
 
 # After changing a public name, a flag, a config key or its description.
 surface: $(VENV)/.dev

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.long
 
 PYTHONS = [each for each in os.environ.get("MLRUN_TEST_PYTHONS", "").split(os.pathsep) if each]
 FOR_CONTRIBUTORS = ("dev", "bench", "docs")
-TEST_TOOLS = ["pytest", "pytest-asyncio", "hypothesis", "hatchling", "openpyxl", "pandas", "psutil", "scikit-learn"]
+TEST_TOOLS = "pytest pytest-asyncio pytest-xdist hypothesis hatchling openpyxl pandas psutil scikit-learn".split()  # noqa: SIM905
 # Between them, these use each library of the base install and of the search extra.
 WITHOUT_TORCH = """
     cli config formats/test_format_1.py graph engines/numpy autograd/test_backward.py autograd/test_tracing.py
@@ -129,7 +129,8 @@ def test_a_base_install_trains_and_the_torch_extra_adds_each_tier(user, source, 
 
 
 def run_tests(user, programs, source, tests, *options):
-    user.run(programs / "pytest", "--quiet", "--tb=short", *options, *(f"tests/{each}" for each in tests), cwd=source)
+    command = [programs / "pytest", "--quiet", "--tb=short", "-n", "2", "--dist", "worksteal", *options]
+    user.run(*command, *(f"tests/{each}" for each in tests), cwd=source)
 
 
 @pytest.mark.parametrize("python", PYTHONS)
