@@ -4,7 +4,7 @@ import dataclasses
 import importlib.util
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +22,6 @@ from mlrun.optim.rules import SGD, Group
 from mlrun.tasks.portable.forward import Forward
 from mlrun.tasks.portable.tracing import traced_program
 from mlrun.tasks.task import Task
-from mlrun.training.driver import Stepper
 from mlrun.training.engine import Engine, Step
 from mlrun.training.settings import TrainerSettings
 from mlrun.verify.verdicts import distance, engine_name, is_reference
@@ -121,5 +120,5 @@ def _subject(task: Task, dtype: str) -> tuple[Program, State, list[Step]]:
 def _after(engine: Engine, program: Program, state: State, steps: Sequence[Step]) -> State:
     with engine.open(program, state) as session:
         for step in steps:
-            cast(Stepper, session).train([step])
+            session.train([step])
         return session.state()

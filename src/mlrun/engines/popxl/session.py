@@ -20,7 +20,7 @@ from mlrun.graph import Arrays, Node, Program, State
 from mlrun.graph.wire import encode_program
 from mlrun.optim.update import scored_weights
 from mlrun.training.driver import drive
-from mlrun.training.engine import ENGINE_STATE, Outcome, Step, Stepping
+from mlrun.training.engine import ENGINE_STATE, Outcome, Session, Step, Stepping
 from mlrun.training.loss_scale import LossScale
 from mlrun.training.step_loop import StepLoop
 
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _LOSS_SCALE = f"{ENGINE_STATE}popxl/loss_scale"  # the scale, and the steps since it last changed
 
 
-class PopxlSession:
+class PopxlSession(Session):
     def __init__(
         self,
         worker: Worker,
