@@ -14,7 +14,7 @@ from popxl_simulator.harness import modules, ops, popxl
 LINES = [line for line in Path(__file__).with_name("popxl_api.txt").read_text().splitlines() if line[0] != "#"]
 REAL = dict(re.fullmatch(r"([\w.]+)(.*)", line).groups() for line in LINES if line[0] != "[")
 SUBMODULES = {f"popxl.{line.split()[0][1:-1]}": set(line.split()[1:]) for line in LINES if line[0] == "["}
-PYTHON_PLUMBING = {"__init__", "__new__", "__repr__", "__annotate__", "__annotate_func__"}
+PYTHON_PLUMBING = {"__init__", "__new__", "__repr__", "__setattr__", "__annotate__", "__annotate_func__"}
 
 
 def public(module):
@@ -29,6 +29,7 @@ def signature(function, skip=0):
 
 def members(name, cls, stop=(object,)):
     for base in (base for base in cls.__mro__ if base.__module__.startswith("mlrun") and base not in stop):
+        yield from ((f"{name}.{member}", "") for member in inspect.get_annotations(base) if member[0] != "_")
         for member, value in vars(base).items():
             is_operator = member.endswith("__") and inspect.isfunction(value) and member not in PYTHON_PLUMBING
             if member[0] == "_" and not is_operator:
@@ -66,12 +67,19 @@ def test_submodules_hold_only_what_the_real_ones_define(name):
         assert member in ("Variable", "Constant") or package[member] is value
 
 
-def test_objects_have_no_public_attributes_of_their_own(ir):
+def test_public_attributes_are_real_and_read_only(ir):
     x = popxl.variable(1.0)
     graph = ir.create_graph(ops.exp, x)
     made = [ir, x, graph, ops.call_with_info(graph, x), popxl.transforms.autodiff(graph), ir.replica_grouping()]
     made += [popxl.h2d_stream((), x.dtype), popxl.remote_buffer((), x.dtype), popxl.Session(ir, "ipu_hw"), x.dtype]
-    assert [name for each in made for name in vars(each) if name[0] != "_"] == []
+    made += made[4].expected_inputs
+    real = {".".join(path.split(".")[-2:]) for path, details in REAL.items() if not details}
+    attributes = [(each, name) for each in made for name in vars(each) if name[0] != "_"]
+    assert len(attributes) > 30
+    for each, name in attributes:
+        assert any(f"{cls.__name__}.{name}" in real for cls in type(each).__mro__), (each, name)
+        with pytest.raises(AttributeError, match="read-only"):
+            setattr(each, name, None)
 
 
 @pytest.mark.parametrize("name", ["Tensor", "Graph", "ReplicaGrouping", "dtype", "HostToDeviceStream"])

@@ -12,6 +12,7 @@ from .context import ipu
 from .dtypes import boolean
 from .errors import PopartError
 from .graph import OUTPUT, Graph, Op, Vjp
+from .read_only import ReadOnly
 from .sources import graph_output, input_like
 from .tensor import Shape, Tensor
 
@@ -24,9 +25,9 @@ class ExpectedConnectionType(enum.Enum):
     FwdGrad = "FwdGrad"
 
 
-class ExpectedConnection:
-    _tensor: Tensor
-    _type: ExpectedConnectionType
+class ExpectedConnection(ReadOnly):
+    fwd_tensor: Tensor
+    connection_type: ExpectedConnectionType
 
     def __init__(self) -> None:
         raise TypeError("An ExpectedConnection cannot be constructed. It comes from autodiff.")
@@ -36,43 +37,20 @@ class ExpectedConnection:
         connections = []
         for t in tensors:
             connections.append(object.__new__(cls))
-            connections[-1]._tensor, connections[-1]._type = t, kind
+            connections[-1].fwd_tensor, connections[-1].connection_type = t, kind
         return tuple(connections)
 
-    @property
-    def fwd_tensor(self) -> Tensor:
-        return self._tensor
 
-    @property
-    def connection_type(self) -> ExpectedConnectionType:
-        return self._type
-
-
-class GradGraphInfo:
-    _forward: Graph
-    _graph: Graph
+class GradGraphInfo(ReadOnly):
+    forward_graph: Graph
+    graph: Graph
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
     _provided: tuple[Tensor, ...]
     _activations: tuple[Tensor, ...]
-    _required: tuple[Tensor, ...]
 
     def __init__(self) -> None:
         raise TypeError("A GradGraphInfo cannot be constructed. It comes from autodiff.")
-
-    @property
-    def graph(self) -> Graph:
-        return self._graph
-
-    @property
-    def forward_graph(self) -> Graph:
-        return self._forward
-
-    @property
-    def inputs(self) -> tuple[Tensor, ...]:
-        return self._provided + self._activations
-
-    @property
-    def outputs(self) -> tuple[Tensor, ...]:
-        return self._required
 
     @property
     def expected_inputs(self) -> tuple[ExpectedConnection, ...]:
@@ -81,16 +59,16 @@ class GradGraphInfo:
 
     @property
     def expected_outputs(self) -> tuple[ExpectedConnection, ...]:
-        return ExpectedConnection._each(self._required, ExpectedConnectionType.FwdGrad)
+        return ExpectedConnection._each(self.outputs, ExpectedConnectionType.FwdGrad)
 
     def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
-        if fwd_call_info.called_graph is not self._forward:
-            raise TypeError(f"This is the gradient of {self._forward}, not of {fwd_call_info.called_graph}.")
-        inputs = self._graph.inputs[len(self._provided) :]
+        if fwd_call_info.called_graph is not self.forward_graph:
+            raise TypeError(f"This is the gradient of {self.forward_graph}, not of {fwd_call_info.called_graph}.")
+        inputs = self.graph.inputs[len(self._provided) :]
         return {t: fwd_call_info.graph_to_parent(activation) for t, activation in zip(inputs, self._activations)}
 
     def fwd_graph_ins_to_grad_parent_outs(self, grad_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
-        return {t: grad_call_info.graph_to_parent(grad) for t, grad in zip(self._required, self._graph.outputs)}
+        return {t: grad_call_info.graph_to_parent(grad) for t, grad in zip(self.outputs, self.graph.outputs)}
 
     def fwd_parent_ins_to_grad_parent_outs(
         self, fwd_call_info: CallSiteInfo, grad_call_info: CallSiteInfo
@@ -165,8 +143,9 @@ class Backward:
                 graph_output(add_output_like(copy, t, f"Gradient___{t.name}"))
         self._expose_activations()
         info = object.__new__(GradGraphInfo)
-        info._forward, info._graph = forward, graph
-        info._provided, info._activations, info._required = tuple(provided), tuple(self._activations), tuple(required)
+        info.forward_graph, info.graph = forward, graph
+        info._provided, info._activations = tuple(provided), tuple(self._activations)
+        info.inputs, info.outputs = info._provided + info._activations, tuple(required)
         return info
 
     def _verify(self, provided: Sequence[Tensor]) -> None:

@@ -7,32 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from .read_only import ReadOnly
 
-class dtype:
+
+class dtype(ReadOnly):
+    name: str
+    is_floating_point: bool
+    is_int: bool
+    is_signed: bool
+    is_complex: bool
     _numpy: np.dtype
 
     def __init__(self) -> None:
         raise TypeError("A popxl.dtype cannot be constructed. Use one such as popxl.float32.")
-
-    @property
-    def name(self) -> str:
-        return self._numpy.name
-
-    @property
-    def is_complex(self) -> bool:
-        return self._numpy.kind == "c"
-
-    @property
-    def is_floating_point(self) -> bool:
-        return self._numpy.kind == "f"
-
-    @property
-    def is_int(self) -> bool:
-        return self._numpy.kind in "iu"
-
-    @property
-    def is_signed(self) -> bool:
-        return self._numpy.kind in "ifc"
 
     @classmethod
     def as_dtype(cls, type_value: Any) -> dtype:
@@ -65,8 +52,10 @@ class dtype:
 
 
 def _define(name: str) -> dtype:
-    defined = object.__new__(dtype)
-    defined._numpy = np.dtype(name)
+    defined, kind = object.__new__(dtype), np.dtype(name).kind
+    defined.name, defined._numpy = name, np.dtype(name)
+    defined.is_floating_point, defined.is_complex = kind == "f", kind == "c"
+    defined.is_int, defined.is_signed = kind in "iu", kind in "ifc"
     return defined
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
 
 from .context import CONTEXT
 from .errors import PopartError
+from .read_only import ReadOnly
 from .tensor import Constant, Tensor, Variable
 
 if TYPE_CHECKING:
@@ -54,9 +55,10 @@ class Op:
     ipu: int = 0
 
 
-class Graph:
-    _ir: Ir
-    _name: str
+class Graph(ReadOnly):
+    ir: Ir
+    name: str
+    id: str
     _ops: list[Op]
     _inputs: list[Tensor]
     _outputs: list[Tensor]
@@ -70,16 +72,17 @@ class Graph:
     @classmethod
     def _create(cls, ir: Ir, name: str) -> Graph:
         graph = object.__new__(cls)
-        graph._ir, graph._name, graph._tensors = ir, name, {}
+        graph.ir, graph.name, graph.id, graph._tensors = ir, name, name, {}
         graph._ops, graph._inputs, graph._outputs, graph._by_ref, graph._call_sites = [], [], [], [], []
         return graph
 
     def _register(self, tensor: Tensor, name: str | None) -> None:
-        self._ir._require_open()
-        tensor._graph = self
-        tensor._name = "/".join([*CONTEXT.scopes, name or "t"])
-        while tensor.id in self._tensors:
-            tensor._name += f"__t{len(self._tensors)}"
+        self.ir._require_open()
+        prefix, name = f"{self.name}/" if self.name else "", "/".join([*CONTEXT.scopes, name or "t"])
+        while prefix + name in self._tensors:
+            name += f"__t{len(self._tensors)}"
+        tensor._graph, tensor.ir, tensor.scope = self, self.ir, self.name
+        tensor.name, tensor.id = name, prefix + name
         self._tensors[tensor.id] = tensor
 
     def _reachable(self) -> list[Graph]:
@@ -90,20 +93,8 @@ class Graph:
         return [*found, self]
 
     @property
-    def name(self) -> str:
-        return self._name
-
-    @property
-    def id(self) -> str:
-        return self._name
-
-    @property
-    def ir(self) -> Ir:
-        return self._ir
-
-    @property
     def main_graph(self) -> Graph:
-        return self._ir.main_graph
+        return self.ir.main_graph
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -152,7 +143,7 @@ class Graph:
         return id(self)
 
     def __enter__(self) -> Graph:
-        if CONTEXT.graphs and CONTEXT.graphs[0].ir is not self._ir:
+        if CONTEXT.graphs and CONTEXT.graphs[0].ir is not self.ir:
             raise RuntimeError("A graph cannot be entered inside a graph of a different Ir.")
         CONTEXT.graphs.append(self)
         return self
@@ -161,4 +152,4 @@ class Graph:
         CONTEXT.graphs.pop()
 
     def __repr__(self) -> str:
-        return f"Graph[{self._name or 'main'}]"
+        return f"Graph[{self.name or 'main'}]"

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Sequence
 
+from .read_only import ReadOnly
+
 if TYPE_CHECKING:
     from .ir import Ir
 
 
-class ReplicaGrouping:
+class ReplicaGrouping(ReadOnly):
+    group_size: int
+    num_groups: int
+    is_const: bool
     _ir: Ir
     _assignment: list[int]
     _members: list[list[int]]
@@ -38,6 +43,8 @@ class ReplicaGrouping:
         grouping._members = [[r for r, owner in enumerate(assignment) if owner == group] for group in groups]
         if len(set(map(len, grouping._members))) > 1:
             raise ValueError(f"All groups must have the same size: {grouping._members}.")
+        grouping.group_size, grouping.num_groups = len(grouping._members[0]), len(groups)
+        grouping.is_const = len(grouping._strides()) == 1
         return grouping
 
     def _strides(self) -> set[int]:
@@ -50,18 +57,6 @@ class ReplicaGrouping:
     @property
     def assignment(self) -> list[int]:
         return list(self._assignment)
-
-    @property
-    def group_size(self) -> int:
-        return len(self._members[0])
-
-    @property
-    def num_groups(self) -> int:
-        return len(self._members)
-
-    @property
-    def is_const(self) -> bool:
-        return len(self._strides()) == 1
 
     @property
     def stride(self) -> int:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Iterable, List, Sequence, Tuple
 from .errors import PopartError
 from .graph import Graph
 from .grouping import ReplicaGrouping
+from .read_only import ReadOnly
 from .sources import graph_input, graph_output
 from .streams import DeviceToHostStream, HostToDeviceStream
 from .tensor import Tensor, TensorByRef, TensorSpec
@@ -30,13 +31,13 @@ class Module:
         raise NotImplementedError("A popxl.Module must define build.")
 
 
-class Ir:
+class Ir(ReadOnly):
     def __init__(self, replication: int = 1) -> None:
-        self._id = next(_IDS)
+        self.id = next(_IDS)
         self._frozen = False
         self._transfers = 1
         self._subgraph_numbers = itertools.count()
-        self._main = Graph._create(self, "")
+        self.main_graph = Graph._create(self, "")
         self._buffers: list[RemoteBuffer] = []
         # Shards that stay on chip, each with the remote buffer that it passes through to reach the host.
         self._resident_shards: dict[Tensor, RemoteBuffer] = {}
@@ -49,14 +50,6 @@ class Ir:
     def _require_open(self) -> None:
         if self._frozen:
             raise PopartError("This Ir is frozen, because a Session has compiled it.")
-
-    @property
-    def id(self) -> int:
-        return self._id
-
-    @property
-    def main_graph(self) -> Graph:
-        return self._main
 
     @property
     def replication_factor(self) -> int:
@@ -98,7 +91,7 @@ class Ir:
         return self._used(DeviceToHostStream)
 
     def _used(self, kind: type) -> set[Any]:
-        accesses = (op.access for graph in self._main._reachable() for op in graph._ops)
+        accesses = (op.access for graph in self.main_graph._reachable() for op in graph._ops)
         return {access.resource for access in accesses if access and isinstance(access.resource, kind)}
 
     def create_empty_graph(self, name: str | None = None) -> Graph:
@@ -128,10 +121,10 @@ class Ir:
         return self is value
 
     def __hash__(self) -> int:
-        return self._id
+        return self.id
 
     def __repr__(self) -> str:
-        return f"Ir[id={self._id}]"
+        return f"Ir[id={self.id}]"
 
 
 def _as_graph_inputs(value: Any, parameter: inspect.Parameter) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Iterable
 from . import dtypes
 from .context import get_ir, get_main_graph
 from .grouping import ReplicaGrouping
+from .read_only import ReadOnly
 from .sources import variable
 from .tensor import Shape, Tensor, Variable
 
@@ -16,28 +17,16 @@ def shard_size(elements: int, shards: int) -> int:
     return -(-elements // shards)
 
 
-class RemoteBuffer:
+class RemoteBuffer(ReadOnly):
     def __init__(self, tensor_shape: Iterable[int], tensor_dtype: dtypes.dtype, entries: int) -> None:
-        self._ir = get_ir()
-        self._ir._require_open()
-        self._shape, self._dtype = tuple(map(int, tensor_shape)), tensor_dtype
+        ir = get_ir()
+        ir._require_open()
+        self.tensor_shape, self.tensor_dtype = tuple(map(int, tensor_shape)), tensor_dtype
         self._meta_shape: Shape = ()
         self._shard_over: int | None = None
         self.entries = entries
-        self._ir._buffers.append(self)
-        self._id = len(self._ir._buffers)
-
-    @property
-    def remote_buffer_id(self) -> int:
-        return self._id
-
-    @property
-    def tensor_shape(self) -> Shape:
-        return self._shape
-
-    @property
-    def tensor_dtype(self) -> dtypes.dtype:
-        return self._dtype
+        ir._buffers.append(self)
+        self.remote_buffer_id = len(ir._buffers)
 
     @property
     def entries(self) -> int:
@@ -58,20 +47,21 @@ class RemoteBuffer:
         self._meta_shape = tuple(shape)
 
     def validate_tensor_matches_buffer(self, t: Tensor, num_shards: int = 1) -> None:
-        shape = self._shape if num_shards == 1 else self._meta_shape
-        if t.shape != shape or t.dtype is not self._dtype:
+        shape = self.tensor_shape if num_shards == 1 else self._meta_shape
+        if t.shape != shape or t.dtype is not self.tensor_dtype:
             raise ValueError(f"{t} does not match {self}.")
 
     def _shard_count(self, grouping: ReplicaGrouping) -> int | None:
         """How many of a group's replicas share one copy of a variable, or None if no number fits the entries' size."""
+        elements = math.prod(self._meta_shape)
         counts = [self._shard_over] if self._shard_over else range(grouping.group_size, 0, -1)
         for count in counts:
-            if grouping.group_size % count == 0 and self._shape == (shard_size(math.prod(self._meta_shape), count),):
+            if grouping.group_size % count == 0 and self.tensor_shape == (shard_size(elements, count),):
                 return count
         return None
 
     def __repr__(self) -> str:
-        return f"RemoteBuffer[{self._id} {self._dtype} {self._entries} x {self._shape}]"
+        return f"RemoteBuffer[{self.remote_buffer_id} {self.tensor_dtype} {self._entries} x {self.tensor_shape}]"
 
 
 def remote_buffer(tensor_shape: Iterable[int], tensor_dtype: dtypes.dtype, entries: int = 1) -> RemoteBuffer:

@@ -15,6 +15,7 @@ from .errors import PopartError
 from .ir import Ir
 from .memory import peak_bytes
 from .plan import Value
+from .read_only import ReadOnly
 from .streams import DeviceToHostStream, HostToDeviceStream, Stream
 from .tensor import Constant, Tensor, Variable
 from .verify import verify
@@ -38,12 +39,12 @@ def _reads_all_replicas(variable: Variable) -> bool:
     return variable.retrieval_mode == "all_replicas" and variable.replica_grouping.group_size > 1
 
 
-class Session:
+class Session(ReadOnly):
     def __init__(self, ir: Ir, device_desc: str = "cpu", weights_to_host_on_exit: bool = True) -> None:
         _verify_device(ir, device_desc)
         verify(ir)
         ir._frozen = True
-        self._ir, self._device = ir, Device(ir)
+        self.ir, self._device = ir, Device(ir)
         self._download_on_exit = weights_to_host_on_exit
         self._input_streams, self._output_streams = ir.get_all_h2d_streams(), ir.get_all_d2h_streams()
         self._leading_axes = tuple(size for size in (ir.num_host_transfers, ir.replication_factor) if size > 1)
@@ -54,10 +55,6 @@ class Session:
         COUNTERS.variable_bytes_per_replica = self._device.variable_bytes()
         COUNTERS.on_chip_bytes_per_replica = self._device.variable_bytes() + peak_bytes(ir)
         COUNTERS.remote_bytes_per_replica = self._device.remote_bytes()
-
-    @property
-    def ir(self) -> Ir:
-        return self._ir
 
     @property
     def is_attached(self) -> bool:
@@ -120,8 +117,8 @@ class Session:
             self._verify_shape(stream, array)
             if array.dtype != stream.dtype.as_numpy():
                 raise PopartError(f"The {role} for {stream} has type {array.dtype}, and popxl does not cast it.")
-            row = (self._ir.replication_factor, *stream.shape)
-            if array.size < self._ir.num_host_transfers * math.prod(row) or not array.flags.c_contiguous:
+            row = (self.ir.replication_factor, *stream.shape)
+            if array.size < self.ir.num_host_transfers * math.prod(row) or not array.flags.c_contiguous:
                 raise PopartError(f"The {role} for {stream} is too small or not contiguous; the SDK would overrun it.")
             rows[stream] = array.reshape(-1, *row)
         return rows
@@ -130,10 +127,10 @@ class Session:
         """As loose as the SDK: spare transfers pass, and so does any array with nothing after its leading axes."""
         leading = len(self._leading_axes)
         fits = array.ndim >= leading
-        if fits and self._ir.num_host_transfers > 1:
-            fits = len(array) >= self._ir.num_host_transfers
-        if fits and self._ir.replication_factor > 1:
-            fits = array.shape[leading - 1] == self._ir.replication_factor
+        if fits and self.ir.num_host_transfers > 1:
+            fits = len(array) >= self.ir.num_host_transfers
+        if fits and self.ir.replication_factor > 1:
+            fits = array.shape[leading - 1] == self.ir.replication_factor
         if not fits or (array.squeeze().ndim > leading and array.shape[leading:] != stream.shape):
             raise ValueError(f"{stream} needs shape {self._leading_axes + stream.shape}, not {array.shape}.")
 

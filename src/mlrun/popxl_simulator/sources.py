@@ -43,7 +43,8 @@ def variable(
             raise PopartError(f"Data of shape {shape} needs a first axis of {grouping.num_groups}, one row per group.")
         shape = shape[1:]
     made = Variable._create(graph, name, shape, dtypes.dtype.as_dtype(array))
-    made._data, made._grouping, made._retrieval_mode = array, grouping, retrieval_mode or "one_per_group"
+    made.replica_grouping, made.retrieval_mode = grouping, retrieval_mode or "one_per_group"
+    made._data, made.shape_on_host, made.shape_on_replica = array, array.shape, shape
     return made
 
 

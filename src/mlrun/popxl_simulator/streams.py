@@ -6,36 +6,24 @@ from typing import Any, Iterable
 
 from . import dtypes
 from .context import get_main_graph
+from .read_only import ReadOnly
 from .tensor import Shape, Tensor, TensorSpec
 
 
-class Stream:
-    _tensor: Tensor
+class Stream(ReadOnly):
+    tensor_id: str
+    shape: Shape
+    dtype: dtypes.dtype
+    spec: TensorSpec
 
     def __init__(self) -> None:
         raise NotImplementedError("A stream cannot be constructed. Use popxl.h2d_stream or popxl.d2h_stream.")
 
     @classmethod
     def _create(cls, shape: Iterable[int], dtype: dtypes.dtype, name: str) -> Any:
-        stream = object.__new__(cls)
-        stream._tensor = Tensor._create(get_main_graph(), name, shape, dtype)
+        stream, t = object.__new__(cls), Tensor._create(get_main_graph(), name, shape, dtype)
+        stream.tensor_id, stream.shape, stream.dtype, stream.spec = t.id, t.shape, t.dtype, t.spec
         return stream
-
-    @property
-    def dtype(self) -> dtypes.dtype:
-        return self._tensor.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self._tensor.shape
-
-    @property
-    def spec(self) -> TensorSpec:
-        return self._tensor.spec
-
-    @property
-    def tensor_id(self) -> str:
-        return self._tensor.id
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}[{self.tensor_id} {self.dtype} {self.shape}]"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping, NewType, Seq
 import numpy as np
 
 from . import dtypes
+from .read_only import ReadOnly
 
 if TYPE_CHECKING:
     from .graph import Graph, Op
@@ -56,11 +57,16 @@ class TensorSpec(Mapping[str, Any]):
         return f"TensorSpec(shape={self.shape}, dtype={self.dtype}, meta_shape={self.meta_shape})"
 
 
-class Tensor:
+class Tensor(ReadOnly):
+    ir: Ir
+    scope: str
+    name: str
+    id: str
+    shape: Shape
+    rank: int
+    nelms: int
+    dtype: dtypes.dtype
     _graph: Graph
-    _name: str
-    _shape: Shape
-    _dtype: dtypes.dtype
     _meta_shape: Shape
     # The full shape of the tensor that this is a shard of. Unlike meta_shape, comparisons and reshapes keep it.
     _shard_of: Shape
@@ -81,7 +87,8 @@ class Tensor:
         if not isinstance(dtype, dtypes.dtype):
             raise TypeError(f"Expected a popxl dtype such as popxl.float32, not {dtype!r}.")
         tensor = object.__new__(cls)
-        tensor._shape, tensor._dtype, tensor._root = tuple(map(int, shape)), dtype, tensor
+        tensor.shape, tensor.dtype, tensor._root = tuple(map(int, shape)), dtype, tensor
+        tensor.rank, tensor.nelms = len(tensor.shape), math.prod(tensor.shape)
         tensor._meta_shape = tensor._shard_of = tuple(map(int, meta_shape))
         graph._register(tensor, name)
         return tensor
@@ -89,34 +96,10 @@ class Tensor:
     def _ensure_tensor(self, value: Any, dtype: dtypes.dtype | None = None) -> Tensor:
         if isinstance(value, Tensor):
             return value
-        made = _constant(value, dtype or self._dtype)
+        made = _constant(value, dtype or self.dtype)
         if made.nelms == 0:
             raise ValueError(f"The operand {value!r} has no elements.")
         return made
-
-    @property
-    def id(self) -> str:
-        return f"{self.scope}/{self._name}" if self.scope else self._name
-
-    @property
-    def name(self) -> str:
-        return self._name
-
-    @property
-    def scope(self) -> str:
-        return self._graph.name
-
-    @property
-    def ir(self) -> Ir:
-        return self._graph.ir
-
-    @property
-    def dtype(self) -> dtypes.dtype:
-        return self._dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self._shape
 
     @property
     def meta_shape(self) -> Shape:
@@ -124,20 +107,12 @@ class Tensor:
 
     @property
     def spec(self) -> TensorSpec:
-        return TensorSpec(self._shape, self._dtype, self._meta_shape)
-
-    @property
-    def rank(self) -> int:
-        return len(self._shape)
+        return TensorSpec(self.shape, self.dtype, self._meta_shape)
 
     def strides(self, shape: Sequence[int] | None = None) -> tuple[int, ...]:
         """In bytes."""
         sizes = self.shape if shape is None else shape
-        return tuple(math.prod(sizes[axis + 1 :]) * self._dtype._numpy.itemsize for axis in range(len(sizes)))
-
-    @property
-    def nelms(self) -> int:
-        return math.prod(self._shape)
+        return tuple(math.prod(sizes[axis + 1 :]) * self.dtype._numpy.itemsize for axis in range(len(sizes)))
 
     @property
     def T(self) -> Tensor:
@@ -168,7 +143,7 @@ class Tensor:
     def diag(self) -> Tensor:
         if self.rank != 2:
             raise ValueError(f"diag needs a matrix, not {self}.")
-        return self.flatten()[:: self._shape[1] + 1]
+        return self.flatten()[:: self.shape[1] + 1]
 
     def detach(self) -> Tensor:
         return _ops().detach(self)
@@ -249,7 +224,7 @@ class Tensor:
             if index.dtype.is_int:
                 return _ops().gather(self, index)
             if index.dtype is dtypes.boolean:
-                return _ops().where(index, self, _constant(0, self._dtype))
+                return _ops().where(index, self, _constant(0, self.dtype))
         raise TypeError(f"An index must be ints and slices, or one integer or boolean tensor, not {key!r}.")
 
     def _sliced(self, keys: Sequence[int | slice]) -> Tensor:
@@ -264,12 +239,12 @@ class Tensor:
         return _ops().squeeze(result, dropped) if dropped else result
 
     def __len__(self) -> int:
-        if not self._shape:
+        if not self.shape:
             raise ValueError("A scalar tensor has no length.")
-        return self._shape[0]
+        return self.shape[0]
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}[{self.id} {self._dtype} {self._shape}]"
+        return f"{type(self).__name__}[{self.id} {self.dtype} {self.shape}]"
 
     __iter__ = None
     __contains__ = None
@@ -281,28 +256,14 @@ class Constant(Tensor):
 
 
 class Variable(Tensor):
+    replica_grouping: ReplicaGrouping
+    retrieval_mode: str
+    shape_on_host: Shape
+    shape_on_replica: Shape
     # The host's copy, in shape_on_host.
     _data: np.ndarray
-    _grouping: ReplicaGrouping
-    _retrieval_mode: str
     _remote: tuple[RemoteBuffer, int] | None = None
     _sharded = False
-
-    @property
-    def replica_grouping(self) -> ReplicaGrouping:
-        return self._grouping
-
-    @property
-    def retrieval_mode(self) -> str:
-        return self._retrieval_mode
-
-    @property
-    def shape_on_host(self) -> Shape:
-        return self._data.shape
-
-    @property
-    def shape_on_replica(self) -> Shape:
-        return self._shape
 
 
 TensorByRef = NewType("TensorByRef", Tensor)

@@ -10,23 +10,17 @@ from ..device import Device
 from ..errors import PopartError
 from ..graph import Graph, Op
 from ..plan import Value
+from ..read_only import ReadOnly
 from ..tensor import Tensor
 
 if TYPE_CHECKING:
     from ..autodiff import Backward
 
 
-class CallSiteInfo:
+class CallSiteInfo(ReadOnly):
     def __init__(self, subgraph_op: Op) -> None:
         self._op = subgraph_op
-
-    @property
-    def called_graph(self) -> Graph:
-        return self._op.callees[0]
-
-    @property
-    def inputs(self) -> tuple[Tensor, ...]:
-        return tuple(self._op.inputs)
+        self.called_graph, self.inputs = subgraph_op.callees[0], tuple(subgraph_op.inputs)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
