@@ -7,9 +7,25 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from . import autodiff, context, dtypes, graph, grouping, ir, ops, remote, session, sources, streams, tensor
+from . import autodiff, context, dtypes, graph, grouping, ir, remote, session, sources, streams, tensor
 from .counters import COUNTERS, Counters
-from .ops import collectives, randomness, var_updates
+from .ops import (
+    arithmetic,
+    calls,
+    collectives,
+    control,
+    indexing,
+    layers,
+    logic,
+    pools,
+    printing,
+    products,
+    randomness,
+    reductions,
+    shapes,
+    transfers,
+    var_updates,
+)
 
 
 def install() -> Counters:
@@ -22,14 +38,28 @@ def install() -> Counters:
     return COUNTERS
 
 
-def _names(module: ModuleType, names: str = "") -> dict[str, Any]:
-    return {name: getattr(module, name) for name in names.split() or module.__all__}
+def _names(module: ModuleType, names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names.split()}
 
 
-_CONTEXT = _names(context, "gcg gir gmg get_current_graph get_ir get_main_graph in_sequence ipu name_scope")
+def _defined_in(*modules: ModuleType, but: str = "") -> dict[str, Any]:
+    """Their public functions and classes, without those that they import."""
+    return {
+        name: value
+        for module in modules
+        for name, value in vars(module).items()
+        if name[0] != "_" and name not in but.split() and getattr(value, "__module__", None) == module.__name__
+    }
+
+
+OPS = {
+    **_defined_in(arithmetic, control, indexing, layers, logic, pools, printing, products, reductions, shapes),
+    **_defined_in(calls, randomness, transfers, but="bind_inputs create_seeds"),
+    **_names(var_updates, "scaled_add scaled_add_"),
+}
 _AUTODIFF = _names(autodiff, "ExpectedConnection ExpectedConnectionType GradGraphInfo autodiff")
 _EXPORTED_AT_TOP = {
-    "popxl.context": _CONTEXT,
+    "popxl.context": _names(context, "gcg gir gmg get_current_graph get_ir get_main_graph in_sequence ipu name_scope"),
     "popxl.dtypes": {**dtypes.BY_NAME, "dtype": dtypes.dtype},
     "popxl.graph": _names(graph, "Graph"),
     "popxl.ir": _names(ir, "Ir"),
@@ -52,10 +82,10 @@ _MODULES: dict[str, dict[str, Any]] = {
     "popxl.tensor": {**_EXPORTED_AT_TOP["popxl.tensor"], **_names(tensor, "Constant Variable")},
     "popxl.transforms": _AUTODIFF,
     "popxl.transforms.autodiff": _AUTODIFF,
-    "popxl.ops": {name: each for name, each in vars(ops).items() if callable(each)},
-    "popxl.ops.call": _names(ops, "CallSiteInfo call call_with_info"),
-    "popxl.ops.collectives": _names(collectives),
-    "popxl.ops.var_updates": _names(var_updates),
+    "popxl.ops": OPS,
+    "popxl.ops.call": _names(calls, "CallSiteInfo call call_with_info"),
+    "popxl.ops.collectives": _defined_in(collectives),
+    "popxl.ops.var_updates": _defined_in(var_updates, but="scaled_add scaled_add_"),
 }
 
 

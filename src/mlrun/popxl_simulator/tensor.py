@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping, NewType, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Mapping, NewType, Sequence, Tuple
 
 import numpy as np
 
@@ -19,10 +19,18 @@ if TYPE_CHECKING:
 Shape = Tuple[int, ...]
 
 
-def _ops() -> Any:
-    from . import ops  # the ops are built on Tensor
+def _op(name: str) -> Callable[..., Tensor]:
+    from ._install import OPS  # the ops are built on Tensor
 
-    return ops
+    return OPS[name]
+
+
+def _operators(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """A binary op as a method and as its reflection. A host operand takes the tensor's type."""
+    return (
+        lambda self, other: _op(name)(self, self._ensure_tensor(other)),
+        lambda self, other: _op(name)(self._ensure_tensor(other), self),
+    )
 
 
 def _constant(data: Any, dtype: dtypes.dtype | None = None) -> Tensor:
@@ -123,22 +131,22 @@ class Tensor(ReadOnly):
         return self.transpose_()
 
     def transpose(self, permutation: Sequence[int] | None = None) -> Tensor:
-        return _ops().transpose(self, permutation)
+        return _op("transpose")(self, permutation)
 
     def transpose_(self, permutation: Sequence[int] | None = None) -> Tensor:
-        return _ops().transpose_(self, permutation)
+        return _op("transpose_")(self, permutation)
 
     def reshape(self, shape: Sequence[int]) -> Tensor:
-        return _ops().reshape(self, shape)
+        return _op("reshape")(self, shape)
 
     def reshape_(self, shape: Sequence[int]) -> Tensor:
-        return _ops().reshape_(self, shape)
+        return _op("reshape_")(self, shape)
 
     def flatten(self) -> Tensor:
-        return _ops().flatten(self)
+        return _op("flatten")(self)
 
     def flatten_(self) -> Tensor:
-        return _ops().flatten_(self)
+        return _op("flatten_")(self)
 
     def diag(self) -> Tensor:
         if self.rank != 2:
@@ -146,74 +154,35 @@ class Tensor(ReadOnly):
         return self.flatten()[:: self.shape[1] + 1]
 
     def detach(self) -> Tensor:
-        return _ops().detach(self)
+        return _op("detach")(self)
 
     def detach_(self) -> Tensor:
-        return _ops().detach_(self)
+        return _op("detach_")(self)
 
-    def __add__(self, other: Any) -> Tensor:
-        return _ops().add(self, self._ensure_tensor(other))
-
-    def __radd__(self, other: Any) -> Tensor:
-        return _ops().add(self._ensure_tensor(other), self)
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("sub")
+    __mul__, __rmul__ = _operators("mul")
+    __truediv__, __rtruediv__ = _operators("div")
+    __mod__, __rmod__ = _operators("fmod")
+    __matmul__, __rmatmul__ = _operators("matmul")
+    __and__, __rand__ = _operators("logical_and")
+    __or__, __ror__ = _operators("logical_or")
 
     def __iadd__(self, other: Any) -> Tensor:
-        _ops().add_(self, self._ensure_tensor(other))
+        _op("add_")(self, self._ensure_tensor(other))
         return self
 
-    def __sub__(self, other: Any) -> Tensor:
-        return _ops().sub(self, self._ensure_tensor(other))
-
-    def __rsub__(self, other: Any) -> Tensor:
-        return _ops().sub(self._ensure_tensor(other), self)
-
-    def __mul__(self, other: Any) -> Tensor:
-        return _ops().mul(self, self._ensure_tensor(other))
-
-    def __rmul__(self, other: Any) -> Tensor:
-        return _ops().mul(self._ensure_tensor(other), self)
-
-    def __truediv__(self, other: Any) -> Tensor:
-        return _ops().div(self, self._ensure_tensor(other))
-
-    def __rtruediv__(self, other: Any) -> Tensor:
-        return _ops().div(self._ensure_tensor(other), self)
-
-    def __mod__(self, other: Any) -> Tensor:
-        return _ops().fmod(self, self._ensure_tensor(other))
-
-    def __rmod__(self, other: Any) -> Tensor:
-        return _ops().fmod(self._ensure_tensor(other), self)
-
     def __pow__(self, other: Any) -> Tensor:
-        return _ops().pow(self, other)
+        return _op("pow")(self, other)
 
     def __rpow__(self, other: Any) -> Tensor:
-        return _ops().pow(_constant(other), self)
-
-    def __matmul__(self, other: Any) -> Tensor:
-        return _ops().matmul(self, self._ensure_tensor(other))
-
-    def __rmatmul__(self, other: Any) -> Tensor:
-        return _ops().matmul(self._ensure_tensor(other), self)
-
-    def __and__(self, other: Any) -> Tensor:
-        return _ops().logical_and(self, self._ensure_tensor(other))
-
-    def __rand__(self, other: Any) -> Tensor:
-        return _ops().logical_and(self._ensure_tensor(other), self)
-
-    def __or__(self, other: Any) -> Tensor:
-        return _ops().logical_or(self, self._ensure_tensor(other))
-
-    def __ror__(self, other: Any) -> Tensor:
-        return _ops().logical_or(self._ensure_tensor(other), self)
+        return _op("pow")(_constant(other), self)
 
     def __neg__(self) -> Tensor:
-        return _ops().negate(self)
+        return _op("negate")(self)
 
     def __invert__(self) -> Tensor:
-        return _ops().logical_not(self)
+        return _op("logical_not")(self)
 
     def __getitem__(self, key: Any) -> Tensor:
         keys = key if isinstance(key, tuple) else (key,)
@@ -222,9 +191,9 @@ class Tensor(ReadOnly):
         if not isinstance(key, (str, tuple)) and isinstance(key, (Tensor, Iterable)):
             index = key if isinstance(key, Tensor) else _constant(key)
             if index.dtype.is_int:
-                return _ops().gather(self, index)
+                return _op("gather")(self, index)
             if index.dtype is dtypes.boolean:
-                return _ops().where(index, self, _constant(0, self.dtype))
+                return _op("where")(index, self, _constant(0, self.dtype))
         raise TypeError(f"An index must be ints and slices, or one integer or boolean tensor, not {key!r}.")
 
     def _sliced(self, keys: Sequence[int | slice]) -> Tensor:
@@ -232,11 +201,11 @@ class Tensor(ReadOnly):
         ranges = [part if isinstance(part, slice) else slice(part, part + 1) for part in keys]
         steps = [1 if part.step is None else part.step for part in ranges]
         starts, stops = [part.start for part in ranges], [part.stop for part in ranges]
-        result = _ops().slice(self, starts, stops, [int(np.sign(step)) for step in steps])
+        result = _op("slice")(self, starts, stops, [int(np.sign(step)) for step in steps])
         if any(abs(step) > 1 for step in steps):
-            result = _ops().subsample(result, [abs(step) for step in steps])
+            result = _op("subsample")(result, [abs(step) for step in steps])
         dropped = [axis for axis, part in enumerate(keys) if isinstance(part, int)]
-        return _ops().squeeze(result, dropped) if dropped else result
+        return _op("squeeze")(result, dropped) if dropped else result
 
     def __len__(self) -> int:
         if not self.shape:

@@ -20,15 +20,6 @@ from ..remote import shard_size
 from ..tensor import Tensor
 from .shapes import reshape, transpose
 
-__all__ = [
-    "replica_sharded_slice",
-    "replicated_all_gather",
-    "replicated_all_reduce",
-    "replicated_all_reduce_",
-    "replicated_reduce_scatter",
-    "replicated_slice",
-]
-
 _REDUCTIONS: dict[str, Callable[[Value], Any]] = {
     "add": lambda arrays: functools.reduce(np.add, arrays),
     "mean": lambda arrays: functools.reduce(np.add, arrays) / len(arrays),
@@ -77,18 +68,17 @@ def _own_shards(arrays: Value) -> Value:
     return [split_into_shards(array, len(arrays))[position] for position, array in enumerate(arrays)]
 
 
-def replicated_all_reduce(t: Tensor, op: str = "add", group: ReplicaGrouping | None = None) -> Tensor:
+def _all_reduce(name: str, t: Tensor, op: str, group: ReplicaGrouping | None, **details: Any) -> Op:
     reduce = _reduction(op)
-    made = _collective("replicated_all_reduce", t, _resolve(group), lambda arrays: [reduce(arrays)] * len(arrays))
-    return add_output_like(made, t)
+    return _collective(name, t, _resolve(group), lambda arrays: [reduce(arrays)] * len(arrays), **details)
+
+
+def replicated_all_reduce(t: Tensor, op: str = "add", group: ReplicaGrouping | None = None) -> Tensor:
+    return add_output_like(_all_reduce("replicated_all_reduce", t, op, group), t)
 
 
 def replicated_all_reduce_(t: Tensor, op: str = "add", group: ReplicaGrouping | None = None) -> Tensor:
-    reduce = _reduction(op)
-    made = _collective(
-        "replicated_all_reduce_", t, _resolve(group), lambda arrays: [reduce(arrays)] * len(arrays), modifies=[0]
-    )
-    return add_alias(made, t)
+    return add_alias(_all_reduce("replicated_all_reduce_", t, op, group, modifies=[0]), t)
 
 
 def _add_part(op: Op, group: ReplicaGrouping, as_shard: bool) -> Tensor:
@@ -170,9 +160,8 @@ def replicated_all_gather(
 
 def _gather(t: Tensor, group: ReplicaGrouping, shape: tuple[int, ...]) -> Tensor:
     def join(arrays: Value) -> Value:
-        return [np.concatenate([array.reshape(-1) for array in arrays])[: math.prod(shape)].reshape(shape)] * len(
-            arrays
-        )
+        whole = np.concatenate([array.reshape(-1) for array in arrays])[: math.prod(shape)]
+        return [whole.reshape(shape)] * len(arrays)
 
     def own_part(arrays: Value) -> Value:
         return [shard.reshape(t.shape) for shard in _own_shards(arrays)]

@@ -24,21 +24,6 @@ from ..plan import Value
 from ..sources import constant
 from ..tensor import Tensor
 
-__all__ = [
-    "accumulate_",
-    "accumulate_mean_",
-    "accumulate_moving_average_",
-    "accumulate_moving_average_square_",
-    "accumulate_square_",
-    "accumulator_scale_",
-    "accumulator_zero_",
-    "adam_updater",
-    "adam_var_update",
-    "adamax_updater",
-    "copy_var_update_",
-    "lamb_updater",
-]
-
 Factor = Union[float, Tensor]
 OptionalFactor = Optional[Factor]
 _ONE = np.float32(1)
