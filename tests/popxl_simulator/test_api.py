@@ -80,6 +80,9 @@ def test_public_attributes_are_real_and_read_only(ir):
         assert any(f"{cls.__name__}.{name}" in real for cls in type(each).__mro__), (each, name)
         with pytest.raises(AttributeError, match="read-only"):
             setattr(each, name, None)
+    x.uses = 1
+    x.uses += 1
+    assert x.uses == 2
 
 
 @pytest.mark.parametrize("name", ["Tensor", "Graph", "ReplicaGrouping", "dtype", "HostToDeviceStream"])

@@ -32,6 +32,9 @@ class Module:
 
 
 class Ir(ReadOnly):
+    id: int
+    main_graph: Graph
+
     def __init__(self, replication: int = 1) -> None:
         self.id = next(_IDS)
         self._frozen = False

@@ -18,6 +18,10 @@ def shard_size(elements: int, shards: int) -> int:
 
 
 class RemoteBuffer(ReadOnly):
+    remote_buffer_id: int
+    tensor_shape: Shape
+    tensor_dtype: dtypes.dtype
+
     def __init__(self, tensor_shape: Iterable[int], tensor_dtype: dtypes.dtype, entries: int) -> None:
         ir = get_ir()
         ir._require_open()

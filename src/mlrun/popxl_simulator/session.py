@@ -40,6 +40,8 @@ def _reads_all_replicas(variable: Variable) -> bool:
 
 
 class Session(ReadOnly):
+    ir: Ir
+
     def __init__(self, ir: Ir, device_desc: str = "cpu", weights_to_host_on_exit: bool = True) -> None:
         _verify_device(ir, device_desc)
         verify(ir)

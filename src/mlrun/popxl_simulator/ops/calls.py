@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 
 class CallSiteInfo(ReadOnly):
+    called_graph: Graph
+    inputs: tuple[Tensor, ...]
+
     def __init__(self, subgraph_op: Op) -> None:
         self._op = subgraph_op
         self.called_graph, self.inputs = subgraph_op.callees[0], tuple(subgraph_op.inputs)
