@@ -14,6 +14,7 @@ from .ops import (
     calls,
     collectives,
     control,
+    functions,
     indexing,
     layers,
     logic,
@@ -53,8 +54,8 @@ def _defined_in(*modules: ModuleType, but: str = "") -> dict[str, Any]:
 
 
 OPS = {
-    **_defined_in(arithmetic, control, indexing, layers, logic, pools, printing, products, reductions, shapes),
-    **_defined_in(calls, randomness, transfers, but="bind_inputs create_seeds"),
+    **_defined_in(arithmetic, functions, indexing, layers, logic, pools, printing, products, reductions, shapes),
+    **_defined_in(calls, control, randomness, transfers, but="bind_inputs create_seeds"),
     **_names(var_updates, "scaled_add scaled_add_"),
 }
 _AUTODIFF = _names(autodiff, "ExpectedConnection ExpectedConnectionType GradGraphInfo autodiff")

@@ -15,6 +15,12 @@ from .tensor import Shape, Tensor, Variable
 Kernel = Callable[..., Any]
 
 
+def named(name: str, op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For an op that a function makes: its name shows in errors, and in a graph that is made from it."""
+    op.__name__ = op.__qualname__ = name
+    return op
+
+
 def require_in_graph(name: str, *tensors: Any) -> None:
     graph = get_current_graph()
     for t in tensors:

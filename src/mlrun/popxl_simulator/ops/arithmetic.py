@@ -1,4 +1,4 @@
-"""Elementwise ops, each beside its derivative."""
+"""Elementwise arithmetic, each op beside its derivative."""
 
 from __future__ import annotations
 
@@ -17,8 +17,6 @@ from ..tensor import Tensor
 
 PASS = Vjp(lambda dy: dy)
 _NEGATED = Vjp(np.negative)
-_ZERO = Vjp(np.zeros_like)
-_erf = np.vectorize(math.erf, otypes=[np.float64])
 
 
 def _numeric(name: str, kernel: Kernel, inputs: list[Tensor], *vjps: Vjp | None) -> Tensor:
@@ -26,16 +24,6 @@ def _numeric(name: str, kernel: Kernel, inputs: list[Tensor], *vjps: Vjp | None)
     if inputs[0].dtype is dtypes.boolean:
         raise PopartError(f"{name} does not take booleans. Cast them first.")
     return elementwise(name, kernel, inputs, vjps)
-
-
-def _floating(name: str, kernel: Kernel, t: Tensor, vjp: Vjp) -> Tensor:
-    require_floats(name, t)
-    return elementwise(name, kernel, [t], [vjp])
-
-
-def _floating_in_place(name: str, kernel: Kernel, t: Tensor) -> Tensor:
-    require_floats(name, t)
-    return update(name, kernel, [t])
 
 
 def _binary(*rules: Kernel) -> list[Vjp]:
@@ -98,15 +86,7 @@ def abs(t: Tensor) -> Tensor:
 
 
 def sign(t: Tensor) -> Tensor:
-    return _numeric("sign", np.sign, [t], _ZERO)
-
-
-def floor(t: Tensor) -> Tensor:
-    return _floating("floor", np.floor, t, _ZERO)
-
-
-def ceil(t: Tensor) -> Tensor:
-    return _floating("ceil", np.ceil, t, _ZERO)
+    return _numeric("sign", np.sign, [t], Vjp(np.zeros_like))
 
 
 def clip(t: Tensor, min: float = -math.inf, max: float = math.inf) -> Tensor:
@@ -117,94 +97,6 @@ def clip(t: Tensor, min: float = -math.inf, max: float = math.inf) -> Tensor:
 
 
 clamp = clip
-
-
-def exp(t: Tensor) -> Tensor:
-    return _floating("exp", np.exp, t, Vjp(np.multiply, OUTPUT))
-
-
-def exp_(t: Tensor) -> Tensor:
-    return _floating_in_place("exp_", np.exp, t)
-
-
-def log(t: Tensor) -> Tensor:
-    return _floating("log", np.log, t, Vjp(np.divide, 0))
-
-
-def log2(t: Tensor) -> Tensor:
-    return _floating("log2", np.log2, t, Vjp(lambda dy, x: dy / (x * math.log(2)), 0))
-
-
-def sqrt(t: Tensor) -> Tensor:
-    return _floating("sqrt", np.sqrt, t, Vjp(lambda dy, y: dy / (y + y), OUTPUT))
-
-
-def sin(t: Tensor) -> Tensor:
-    return _floating("sin", np.sin, t, Vjp(lambda dy, x: dy * np.cos(x), 0))
-
-
-def cos(t: Tensor) -> Tensor:
-    return _floating("cos", np.cos, t, Vjp(lambda dy, x: -dy * np.sin(x), 0))
-
-
-def tanh(t: Tensor) -> Tensor:
-    return _floating("tanh", np.tanh, t, Vjp(lambda dy, y: dy * (1 - y * y), OUTPUT))
-
-
-def _relu(x: np.ndarray) -> np.ndarray:
-    return np.fmax(x, 0)  # NaN becomes 0
-
-
-def relu(t: Tensor) -> Tensor:
-    return _floating("relu", _relu, t, Vjp(lambda dy, y: dy * (y > 0), OUTPUT))
-
-
-def relu_(t: Tensor) -> Tensor:
-    return _floating_in_place("relu_", _relu, t)
-
-
-def _gelu_gate(x: np.ndarray) -> np.ndarray:
-    return 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-
-
-def _gelu_vjp(dy: np.ndarray, x: np.ndarray) -> np.ndarray:
-    gate = _gelu_gate(x)
-    return dy * (gate + 2 * x * gate * (1 - gate) * math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * x * x))
-
-
-def gelu(t: Tensor) -> Tensor:
-    """The tanh approximation."""
-    return _floating("gelu", lambda x: x * _gelu_gate(x), t, Vjp(_gelu_vjp, 0))
-
-
-def gelu_(t: Tensor) -> Tensor:
-    return _floating_in_place("gelu_", lambda x: x * _gelu_gate(x), t)
-
-
-def _normal_cdf(x: np.ndarray) -> np.ndarray:
-    return 0.5 * (1 + _erf(x.astype(np.float64) / math.sqrt(2)))
-
-
-def geluerf(t: Tensor) -> Tensor:
-    vjp = Vjp(lambda dy, x: dy * (_normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)), 0)
-    return _floating("geluerf", lambda x: x * _normal_cdf(x), t, vjp)
-
-
-def geluerf_(t: Tensor) -> Tensor:
-    return _floating_in_place("geluerf_", lambda x: x * _normal_cdf(x), t)
-
-
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-x))
-
-
-def swish(t: Tensor) -> Tensor:
-    vjp = Vjp(lambda dy, x, y: dy * (y + _sigmoid(x) * (1 - y)), 0, OUTPUT)
-    return _floating("swish", lambda x: x * _sigmoid(x), t, vjp)
-
-
-def swish_(t: Tensor) -> Tensor:
-    return _floating_in_place("swish_", lambda x: x * _sigmoid(x), t)
 
 
 def increment_mod(t: Tensor, increment: float, modulus: float) -> Tensor:

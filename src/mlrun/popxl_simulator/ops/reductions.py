@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Iterable, Optional, Union
+from typing import Any, Callable, Iterable, Optional, Union
 
 import numpy as np
 
-from ..building import Kernel, compute, normalise_axis, require_floats, require_in_graph
+from ..building import Kernel, compute, named, normalise_axis, require_floats, require_in_graph
 from ..dtypes import boolean, float32, int32
 from ..errors import PopartError
 from ..graph import OUTPUT, Vjp
@@ -16,42 +16,31 @@ from ..tensor import Tensor
 Axes = Optional[Union[int, Iterable[int]]]
 
 
-def _reduce(name: str, t: Tensor, axis: Axes, keepdims: bool, reducer: Kernel, slope: Kernel | None) -> Tensor:
-    """`slope(x, y)` is dy/dx, with y's reduced axes kept. None stands for a slope of 1, which needs no activations."""
-    require_in_graph(name, t)
-    if t.dtype is boolean:
-        raise PopartError(f"{name} does not take booleans. Cast them first.")
-    listed = range(t.rank) if axis is None else [axis] if isinstance(axis, int) else axis
-    axes = tuple(normalise_axis(name, each, t.rank) for each in listed)
-    kept = tuple(1 if each in axes else size for each, size in enumerate(t.shape))
-    if slope is None:
-        count = math.prod(t.shape[each] for each in axes) if name == "mean" else 1
-        vjp = Vjp(lambda dy: np.broadcast_to(dy.reshape(kept) / count, t.shape))
-    else:
-        vjp = Vjp(lambda dy, x, y: dy.reshape(kept) * slope(x, y.reshape(kept), axes), 0, OUTPUT)
-    return compute(name, lambda x: reducer(x, axis=axes, keepdims=keepdims), [t], [vjp], accepts_shards=True)
+def _reduction(
+    name: str, reducer: Kernel, slope: Kernel | None, require: Kernel = require_in_graph
+) -> Callable[..., Tensor]:
+    """`slope(x, y, axes)` is dy/dx, with y's reduced axes kept. None, for a constant, needs no activations."""
 
+    def op(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        require(name, t)
+        if t.dtype is boolean:
+            raise PopartError(f"{name} does not take booleans. Cast them first.")
+        listed = range(t.rank) if axis is None else [axis] if isinstance(axis, int) else axis
+        axes = tuple(normalise_axis(name, each, t.rank) for each in listed)
+        kept = tuple(1 if each in axes else size for each, size in enumerate(t.shape))
+        if slope is None:
+            count = math.prod(t.shape[each] for each in axes) if name == "mean" else 1
+            vjp = Vjp(lambda dy: np.broadcast_to(dy.reshape(kept) / count, t.shape))
+        else:
+            vjp = Vjp(lambda dy, x, y: dy.reshape(kept) * slope(x, y.reshape(kept), axes), 0, OUTPUT)
+        return compute(name, lambda x: reducer(x, axis=axes, keepdims=keepdims), [t], [vjp], accepts_shards=True)
 
-def sum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce("sum", t, axis, keepdims, np.add.reduce, None)
-
-
-def mean(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    require_floats("mean", t)
-    return _reduce("mean", t, axis, keepdims, np.mean, None)
+    return named(name, op)
 
 
 def _highest(x: np.ndarray, **how: Any) -> Any:
+    """It drops NaN, and is never below the lowest finite value."""
     return np.fmax.reduce(x, initial=(np.finfo if x.dtype.kind == "f" else np.iinfo)(x.dtype).min, **how)
-
-
-def max(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """It drops NaN, and is never below the lowest finite value. Every tied element receives the whole gradient."""
-    return _reduce("max", t, axis, keepdims, _highest, lambda x, y, _: x == y)
-
-
-def min(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce("min", t, axis, keepdims, np.minimum.reduce, lambda x, y, _: x == y)
 
 
 def _product_of_the_others(x: np.ndarray, y: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
@@ -59,28 +48,6 @@ def _product_of_the_others(x: np.ndarray, y: np.ndarray, axes: tuple[int, ...]) 
     nonzero = np.where(zero, 1, x)
     other_zeros = zero.sum(axes, keepdims=True) - zero
     return np.where(other_zeros == 0, nonzero.prod(axes, keepdims=True) / nonzero, 0)
-
-
-def prod(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce("prod", t, axis, keepdims, np.multiply.reduce, _product_of_the_others)
-
-
-def sumsquare(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce("sumsquare", t, axis, keepdims, lambda x, **how: np.sum(x * x, **how), lambda x, y, _: 2 * x)
-
-
-def l1(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce("l1", t, axis, keepdims, lambda x, **how: np.sum(np.abs(x), **how), lambda x, y, _: np.sign(x))
-
-
-def l2(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    require_floats("l2", t)
-    return _reduce("l2", t, axis, keepdims, lambda x, **how: np.sqrt(np.sum(x * x, **how)), lambda x, y, _: x / y)
-
-
-def logsum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    require_floats("logsum", t)
-    return _reduce("logsum", t, axis, keepdims, lambda x, **how: np.log(np.sum(x, **how)), _logsum_slope)
 
 
 def _logsum_slope(x: np.ndarray, y: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
@@ -93,9 +60,17 @@ def _logsumexp(x: np.ndarray, axis: tuple[int, ...], keepdims: bool) -> np.ndarr
     return result if keepdims else result.squeeze(axis)
 
 
-def logsumexp(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    require_floats("logsumexp", t)
-    return _reduce("logsumexp", t, axis, keepdims, _logsumexp, lambda x, y, _: np.exp(x - y))
+sum = _reduction("sum", np.add.reduce, None)
+mean = _reduction("mean", np.mean, None, require_floats)
+# Every tied element receives the whole gradient.
+max = _reduction("max", _highest, lambda x, y, _: x == y)
+min = _reduction("min", np.minimum.reduce, lambda x, y, _: x == y)
+prod = _reduction("prod", np.multiply.reduce, _product_of_the_others)
+sumsquare = _reduction("sumsquare", lambda x, **how: np.sum(x * x, **how), lambda x, y, _: 2 * x)
+l1 = _reduction("l1", lambda x, **how: np.sum(np.abs(x), **how), lambda x, y, _: np.sign(x))
+l2 = _reduction("l2", lambda x, **how: np.sqrt(np.sum(x * x, **how)), lambda x, y, _: x / y, require_floats)
+logsum = _reduction("logsum", lambda x, **how: np.log(np.sum(x, **how)), _logsum_slope, require_floats)
+logsumexp = _reduction("logsumexp", _logsumexp, lambda x, y, _: np.exp(x - y), require_floats)
 
 
 def lamb_square(t: Tensor) -> Tensor:
