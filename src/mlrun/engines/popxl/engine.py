@@ -23,6 +23,7 @@ from mlrun.errors import InputError
 from mlrun.graph import Program, State
 from mlrun.settings import FilePath, Range, SettingError
 from mlrun.training.engine import Engine
+from mlrun.wording import plural
 
 Replicas = Annotated[int, Range(at_least=1, at_most=256)]
 
@@ -138,13 +139,11 @@ class PopxlEngine(Engine):
 
     def __str__(self) -> str:
         count, size = self.replicas, self.layout.group_size
-        where = (
-            f"simulated IPU{'s' * (count > 1)}" if self.simulated else f"replica{'s' * (count > 1)} of {self.device}"
-        )
-        stride = f" at stride {self.group_stride}" * (self.group_stride > 1)
-        groups = f" in groups of {size}{stride}" * (size < count)
+        where = plural(count, "simulated IPU") if self.simulated else f"{plural(count, 'replica')} of {self.device}"
+        stride = f" at stride {self.group_stride}" if self.group_stride > 1 else ""
+        groups = f" in groups of {size}{stride}" if size < count else ""
         extras = [self.shard and "sharded", self.remote and "remote state", self.precision]
-        return ", ".join([f"popxl on {count} {where}{groups}", *(each for each in extras if isinstance(each, str))])
+        return ", ".join([f"popxl on {where}{groups}", *(each for each in extras if isinstance(each, str))])
 
     @property
     def _launch(self) -> Launch:

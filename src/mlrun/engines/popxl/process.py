@@ -46,20 +46,15 @@ class WorkerError(RunError):
 class Worker:
     def __init__(self, process: subprocess.Popen[bytes], channel: socket.socket, output: IO[bytes]) -> None:
         self._process, self._channel, self._output = process, channel, output
-        self.pid = process.pid
-        self.idle = False
-        self.versions = self._exchange("starting", None, None)[0]
+        self.idle = True
+        self.ask("starting", None)
 
     def ask(
-        self, doing: str, request: Mapping[str, Any], arrays: Arrays | None = None
+        self, doing: str, request: Mapping[str, Any] | None, arrays: Arrays | None = None
     ) -> tuple[dict[str, Any], Arrays]:
+        """The worker's first message answers no request."""
         if not self.idle:  # its next reply would answer an earlier request
             raise WorkerError(doing, "an earlier request was cut short.")
-        return self._exchange(doing, request, arrays)
-
-    def _exchange(
-        self, doing: str, request: Mapping[str, Any] | None, arrays: Arrays | None
-    ) -> tuple[dict[str, Any], Arrays]:
         self.idle = False
         try:
             if request is not None:

@@ -20,7 +20,7 @@ hyper/<name>, report/<name>   the update's other inputs and outputs
 from __future__ import annotations
 
 import math
-from typing import Mapping, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 from mlrun.graph import Graph, Node, Program
 
@@ -46,7 +46,7 @@ class Task(NamedTuple):
     accumulates: bool = False  # whether a step may take several rounds, whose sums are then kept in variables
 
     def graphs(self, program: Program) -> dict[int, Graph]:
-        graphs: Mapping[int, Graph] = getattr(program, "train" if self.mode == "gradients" else self.mode)
+        graphs = program.graphs("train" if self.mode == "gradients" else self.mode)
         return {rows: graphs[rows] for rows in self.sizes}
 
     def layout(self, of_run: Layout) -> Layout:

@@ -41,12 +41,12 @@ class PopxlSession(Session):
         half: bool,
         steps_per_call: int,
     ) -> None:
-        self.worker, self._layout, self._device, self._half = worker, layout, device, half
+        self._worker, self._layout, self._device, self._half = worker, layout, device, half
         self.steps_per_call = steps_per_call
         self._index_checks: dict[tuple[str, int], IndexCheck] = {}
         graphs: dict[str, Any] = {}
         for mode in ("train", "eval", "predict"):
-            for rows, graph in getattr(program, mode).items():
+            for rows, graph in program.graphs(mode).items():
                 check = self._index_checks[mode, rows] = IndexCheck(graph)
                 graphs.setdefault(mode, {})[rows] = mixed(check.graph) if half else check.graph
         self._program = dataclasses.replace(program, **graphs)
@@ -106,17 +106,17 @@ class PopxlSession(Session):
         }
 
     def state(self) -> State:
-        arrays = self.worker.ask("reading weights", {"do": "read"})[1]
+        arrays = self._worker.ask("reading weights", {"do": "read"})[1]
         scale = {_LOSS_SCALE: np.array(dataclasses.astuple(self._scale), np.float64)} if self._scale else {}
         return {name: np.asarray(array, self._dtypes[name]) for name, array in arrays.items()} | self._foreign | scale
 
     def load(self, state: State) -> None:
-        self.worker.ask("loading weights", {"do": "write"}, self._narrowed(state))
+        self._worker.ask("loading weights", {"do": "write"}, self._narrowed(state))
         self._keep_on_host(state)
 
     def counters(self) -> dict[str, int]:
         """What the simulator has counted, with the bytes of the largest program. A real device gives nothing."""
-        return self.worker.ask("counting", {"do": "count"})[0]
+        return self._worker.ask("counting", {"do": "count"})[0]
 
     def _keep_on_host(self, state: State) -> None:
         """The loss scale, and what another engine has left in a checkpoint."""
@@ -130,7 +130,7 @@ class PopxlSession(Session):
 
     def _task(self, mode: str, sizes: tuple[int, ...], accumulates: bool = False) -> Task:
         """A size below the largest comes once, at the end of an epoch or a split, so its call has a single round."""
-        rounds = self.steps_per_call if sizes[0] == max(getattr(self._program, mode)) else 1
+        rounds = self.steps_per_call if sizes[0] == max(self._program.graphs(mode)) else 1
         return Task(mode, sizes, rounds, accumulates)
 
     def _attempt(self, steps: Sequence[Step]) -> Iterator[Outcome]:
@@ -167,7 +167,7 @@ class PopxlSession(Session):
                     checks[batch.rows].before(batch.arrays)
                 inputs = input_streams(call, graphs, input_nodes(self._program.update), task.layout(self._layout))
                 self._compile(task)
-                streams = self.worker.ask(doing, {"do": "run", "task": task}, inputs)[1]
+                streams = self._worker.ask(doing, {"do": "run", "task": task}, inputs)[1]
                 for number, each in enumerate(call):
                     outputs = []
                     for replica, batch in each.placed():
@@ -183,7 +183,7 @@ class PopxlSession(Session):
             require_fit(self._program, self._layout, accumulates=True)
         if self._device != "sim":
             log.info("Compiling the %s program for %s. The first time can take minutes.", task.mode, self._device)
-        self.worker.ask(f"compiling the {task.mode} program", {"do": "compile", "task": task})
+        self._worker.ask(f"compiling the {task.mode} program", {"do": "compile", "task": task})
         self._compiled.add(task)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Mapping, Sequence
+from typing import Mapping
 
 import numpy as np
 import popxl
@@ -21,25 +21,23 @@ class Device:
     State passes from one to the next through the host.
     """
 
-    def __init__(
-        self, name: str, layout: Layout, program: Program, carried: Sequence[str], scored: Mapping[str, str]
-    ) -> None:
-        self._name, self._layout, self._program, self._carried, self._scored = name, layout, program, carried, scored
+    def __init__(self, name: str, layout: Layout, program: Program, state: State, scored: Mapping[str, str]) -> None:
+        self._name, self._layout, self._program, self._state, self._scored = name, layout, program, state, scored
         self._compiled: dict[Task, tuple[MainGraph, popxl.Session]] = {}
         self._attachment = contextlib.ExitStack()
         self._attached: Task | None = None
-        self._state: State = {}
         self._host_is_stale = self._device_is_stale = False
 
     def compile(self, task: Task) -> None:
         program, layout = self._program, task.layout(self._layout)
         graphs, scored = list(task.graphs(program).values()), {} if task.mode == "gradients" else self._scored
+        settings = self._name, task, layout, program.trainable
         main: MainGraph
         if task.mode == "train":
-            cache.use_folder_for([*graphs, program.update], self._name, task, layout, program.trainable, self._carried)
-            main = TrainingGraph(task, layout, program, self._state, self._carried)
+            cache.use_folder_for([*graphs, program.update], *settings, program.carried)
+            main = TrainingGraph(task, layout, program, self._state)
         else:
-            cache.use_folder_for(graphs, self._name, task, layout, program.trainable, sorted(scored.items()))
+            cache.use_folder_for(graphs, *settings, sorted(scored.items()))
             main = ScoringGraph(task, layout, program, self._state, scored)
         self._compiled[task] = main, popxl.Session(main.ir, self._name, weights_to_host_on_exit=False)
 

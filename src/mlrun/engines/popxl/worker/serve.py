@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import platform
+import dataclasses
 import socket
 import traceback
 from typing import Any
-
-import numpy as np
 
 from mlrun.engines.popxl.channel import receive, send
 from mlrun.engines.popxl.rounds import Layout, Task
@@ -24,7 +22,7 @@ def serve(channel: socket.socket, device_name: str, counters: object) -> None:
         except Exception as error:
             send(channel, _failure(error))
             return
-        send(channel, {"python": platform.python_version(), "numpy": np.__version__})
+        send(channel, {})
         footprints: list[dict[str, int]] = []  # of each program, as the simulator counts them
         while True:
             request, arrays = receive(channel)
@@ -32,9 +30,8 @@ def serve(channel: socket.socket, device_name: str, counters: object) -> None:
             results: Arrays = {}
             try:
                 if request["do"] == "open":
-                    program, layout = decode_program(request["program"]), Layout(*request["layout"])
-                    device = Device(device_name, layout, program, request["carried"], request["scored"])
-                    device.write(arrays)
+                    program = dataclasses.replace(decode_program(request["program"]), carried=tuple(request["carried"]))
+                    device = Device(device_name, Layout(*request["layout"]), program, arrays, request["scored"])
                     attached.callback(device.detach)
                 elif request["do"] == "compile":
                     device.compile(_task(*request["task"]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Mapping, Sequence
+from typing import Mapping
 
 import numpy as np
 import popxl
@@ -24,10 +24,10 @@ _SUMMED = ("objective", "divisor")
 class TrainingGraph(MainGraph):
     """A step's sums go by the names under which the update takes them: `grad/...`, `written/...` and `objective`."""
 
-    def __init__(self, task: Task, layout: Layout, program: Program, state: State, carried: Sequence[str]) -> None:
+    def __init__(self, task: Task, layout: Layout, program: Program, state: State) -> None:
         self._graphs, self._update = task.graphs(program), program.update
         # Only one replica can carry a buffer from microbatch to microbatch, and the host refuses more.
-        self._carried = carried
+        self._carried = program.carried
         self._sums = {f"grad/{name}": state[name] for name in program.trainable}
         used = {*program.update.inputs, *output_nodes(program.update)}
         for graph in self._graphs.values():
