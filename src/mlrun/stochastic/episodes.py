@@ -33,6 +33,7 @@ class Episodes:
     def __init__(self, program: Program, runner: Runner, baseline: Baseline, reserved: Collection[str]) -> None:
         self.program, self.baseline, self._runner, self._reserved = program, baseline, runner, reserved
         self.ops = trained_ops(program)
+        self._op_ids = set(map(id, self.ops.values()))
         self.sites: dict[int, Site] = {}  # by the op's id
         self.logged: dict[str, None] = {}
         self._warned: set[str] = set()
@@ -84,8 +85,6 @@ class Episodes:
         rows: dict[int, list[Row]] = {key: [] for key in self.sites}
         for episode, weight, share in zip(batch, weights, shares, strict=True):
             for call in self._backward(episode, weight, share):
-                if id(call.op) not in rows:
-                    raise RolloutError(episode.number, _STRAY.format(call.op.name))
                 tape = call.op.ctx.get(call.call_id, "tape")
                 try:
                     rows[id(call.op)].append(self.sites[id(call.op)].row(tape, cotangents(tape, call.grad)))
@@ -109,8 +108,8 @@ class Episodes:
                     call.op.name,
                 )
         trained = [call for call in reached if call.op._trained]
-        for call in () if self.sites else trained:
-            if not any(call.op is op for op in self.ops.values()):
+        for call in trained:
+            if id(call.op) not in self._op_ids:
                 raise RolloutError(episode.number, _STRAY.format(call.op.name))
         return trained
 

@@ -115,11 +115,8 @@ _ACTIVATIONS = ("Identity", "ReLU", "LeakyReLU", "ELU", "SiLU", "Sigmoid", "Tanh
 
 
 def _loss(kind: Any, shape: Shape, target: np.ndarray, **options: Any) -> list[Case]:
-    return [_call(partial(_applied, kind(reduction=each, **options), target), shape) for each in ("mean", "none")]
-
-
-def _applied(loss: Any, target: np.ndarray, output: Any) -> Any:
-    return loss(output, target)
+    losses = [kind(reduction=each, **options) for each in ("mean", "none")]
+    return [_call(lambda output, loss=loss: loss(output, target), shape) for loss in losses]
 
 
 class _Lookup(nn.Embedding):

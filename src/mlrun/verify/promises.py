@@ -23,7 +23,7 @@ from mlrun.tasks.assemble import assemble
 from mlrun.tasks.task import Task, Unsupported
 from mlrun.training.engine import Engine
 from mlrun.verify.gradients import NO_FLOAT64, at_full_precision, check_model, compare_with_numpy
-from mlrun.verify.rules import check_own_rule, has_own_rule
+from mlrun.verify.rules import check_own_rule, own_groups
 from mlrun.verify.short_runs import ShortRuns, first_difference, first_unequal_file
 from mlrun.verify.verdicts import PARITY, engine_name, is_reference
 
@@ -84,7 +84,7 @@ class _Verification:
                 yield _attempt(name, check)
             else:
                 yield Check(name, "skipped", "Runs cannot be compared until one repeats itself.")
-        if has_own_rule(self._task):
+        if own_groups(self._task):
             yield _attempt(OWN_RULE, lambda name: check_own_rule(name, self._task))
 
     def _gradients(self, name: str) -> Check:

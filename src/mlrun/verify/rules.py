@@ -30,10 +30,6 @@ _STEPS, _REPLICAS, _LARGEST = 8, 2, 100_000
 _TOLERANCE = {"float64": 1e-8, "float32": 1e-5}
 
 
-def has_own_rule(task: Task) -> bool:
-    return bool(_own_groups(task))
-
-
 def check_own_rule(name: str, task: Task) -> Check:
     said = []
     for engine in _engines():
@@ -68,7 +64,7 @@ def _engines() -> Iterator[Engine]:
     yield option_class("engine", "popxl")(device="sim", replicas=_REPLICAS, shard=True).resolved()
 
 
-def _own_groups(task: Task) -> list[tuple[tuple[int, ...], Group]]:
+def own_groups(task: Task) -> list[tuple[tuple[int, ...], Group]]:
     """Each shape that a rule of the user's trains, with its settings: the small ones, or else the smallest."""
     if not task.optimization:
         return []
@@ -94,7 +90,7 @@ class _Slopes(nn.Module):
 
 def _subject(task: Task, dtype: str) -> tuple[Program, State, list[Step]]:
     assert task.optimization
-    own, rng, schedule = _own_groups(task), stream(task.config.seed), task.optimization.schedule
+    own, rng, schedule = own_groups(task), stream(task.config.seed), task.optimization.schedule
 
     def draw(step: int, part: int) -> Microbatch:
         slopes = {f"x/slope{n}": rng.normal(size=(1, *shape)).astype(dtype) for n, (shape, _) in enumerate(own)}

@@ -20,6 +20,7 @@ from mlrun.errors import RunError
 from mlrun.experiment.execute import Observer
 from mlrun.experiment.start import start_run
 from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
+from mlrun.runs.checkpoints import Checkpoints
 from mlrun.runs.metric_log import Record, read_records
 from mlrun.tasks.runner import Listener
 from mlrun.training.engine import ENGINE_STATE
@@ -77,16 +78,9 @@ def _die() -> None:
     sys.exit(start_run(load_config(path)[0], list(map(Path, roots)), _Until(int(step), kill=True)).error)
 
 
-def checkpoints(folder: Path) -> dict[int, Path]:
-    paths = {
-        read_checkpoint(path, header_only=True).step: path for path in (folder / "checkpoints").glob("*.safetensors")
-    }
-    return dict(sorted(paths.items()))
-
-
 def first_difference(one: Path, other: Path, tolerance: float = 0.0) -> tuple[int, str, float] | None:
     """The first step and tensor at which two runs are further apart than `tolerance`. At 0, the log counts too."""
-    ours, theirs = checkpoints(one), checkpoints(other)
+    ours, theirs = Checkpoints(one).by_step(), Checkpoints(other).by_step()
     if ours.keys() != theirs.keys():
         return min(ours.keys() ^ theirs.keys()), "the run's length", np.inf
     logs = [[{**record, "time": 0} for record in read_records(folder)] for folder in (one, other)]
@@ -102,8 +96,8 @@ def first_difference(one: Path, other: Path, tolerance: float = 0.0) -> tuple[in
 
 def first_unequal_file(one: Path, other: Path) -> int | None:
     """The first step whose checkpoints differ at all, which they also do in what the user's objects keep."""
-    theirs = checkpoints(other)
-    return next((step for step, path in checkpoints(one).items() if not filecmp.cmp(path, theirs[step], False)), None)
+    ours, theirs = Checkpoints(one).by_step(), Checkpoints(other).by_step()
+    return next((step for step in ours if not filecmp.cmp(ours[step], theirs[step], False)), None)
 
 
 def _differing_tensor(first: Checkpoint, second: Checkpoint, tolerance: float) -> tuple[str, float] | None:
