@@ -2,19 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 from mlrun.graph import State
 from mlrun.training.engine import Outcome, Session, Step, Stepping
 from mlrun.training.loop import ScoringInterrupted
-
-
-class Stepper(Session, Protocol):
-    """A Session that the driver can train."""
-
-    steps_per_call: int
-
-    def train(self, steps: Sequence[Step]) -> list[Outcome]: ...
 
 
 class Hooks:
@@ -44,13 +35,13 @@ class Hooks:
         return state()
 
 
-def drive(loop: Stepping, session: Stepper, hooks: Hooks | None = None) -> None:
+def drive(loop: Stepping, session: Session, hooks: Hooks | None = None) -> None:
     hooks = hooks or Hooks()
     while not hooks.agreed(loop.done):
         advance(loop, session, hooks)
 
 
-def advance(loop: Stepping, session: Stepper, hooks: Hooks) -> None:
+def advance(loop: Stepping, session: Session, hooks: Hooks) -> None:
     """Takes one call's steps, and then any validation and save that are due."""
     hooks.before_step()
     if not loop.validation_due:  # which it is at once, where a signal cut a validation short
@@ -63,4 +54,4 @@ def advance(loop: Stepping, session: Stepper, hooks: Hooks) -> None:
             loop.after_validation(session.forward_all(loop.scoring("val")))
     hooks.after_step()
     if hooks.agreed(loop.save_due):
-        loop.save(hooks.checkpoint(session.state))
+        loop.save(hooks.checkpoint(session.live_state))

@@ -13,7 +13,6 @@ from mlrun.compiler.team import Team, aligned
 from mlrun.data.source import Microbatch
 from mlrun.data.span import Span
 from mlrun.engines.numpy.payoff import multiplications
-from mlrun.engines.numpy.session import SavingLiveState
 from mlrun.graph import Arrays, Graph, Program, State, UpdateProgram
 from mlrun.optim.update import scored_weights
 from mlrun.training.driver import drive
@@ -36,7 +35,7 @@ class CompiledSession(Session):
         self.workspace: Callable[[Routine, int], Workspace] = Workspace  # sessions that take turns may share theirs
 
     def fit(self, loop: Any) -> None:
-        drive(self.stepping(loop), self, SavingLiveState(self.live_state))
+        drive(self.stepping(loop), self)
 
     def live_state(self) -> State:
         return self._state

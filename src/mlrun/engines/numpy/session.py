@@ -36,7 +36,7 @@ class NumpySession(Session):
         }
 
     def fit(self, loop: Stepping) -> None:
-        drive(loop, self, SavingLiveState(self.live_state))
+        drive(loop, self)
 
     def train(self, steps: Sequence[Step]) -> list[Outcome]:
         (step,) = steps
