@@ -41,7 +41,7 @@ from mlrun.sweep.same_data import SameData
 from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
 from mlrun.tasks.assemble import assemble
-from mlrun.tasks.needs import engine_keys, record_names
+from mlrun.tasks.needs import is_built_in_on_numpy, record_names
 from mlrun.training.machine import count_cores
 
 log = logging.getLogger(__name__)
@@ -66,9 +66,7 @@ class Ending(NamedTuple):
 
 def check_first_trial(plan: Plan, first: Config) -> None:
     """Assembles the first trial, where that runs none of the user's code and takes no device."""
-    if plan.has_queue or not plan.layout.in_process:
-        return
-    if not first.uses_user_code and engine_keys(first)["name"] in ("auto", "numpy"):
+    if not plan.has_queue and is_built_in_on_numpy(first):
         with quietly():
             monitor = assemble(first, Path(first.runs_dir)).loop_settings.monitor
         if plan.search["pruner"] and not monitor:

@@ -18,7 +18,7 @@ from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
 from mlrun.sweep.unstacked import keep_reason
 from mlrun.tasks.assemble import assemble
-from mlrun.tasks.needs import engine_keys
+from mlrun.tasks.needs import is_built_in_on_numpy
 from mlrun.training.stackable import MIN_TRIALS
 
 # Scheduling and starting a job takes about this long, so shorter trials share one, and longer ones run side by side.
@@ -47,7 +47,7 @@ def _trials_in_a_job(state: SweepState, number: int) -> int:
     if state.plan.sampler == "tpe":
         return alone("TPE gives each trial a job of its own")
     config = Trials(state).config(number, 1)
-    if config.uses_user_code or engine_keys(config)["name"] not in ("auto", "numpy"):
+    if not is_built_in_on_numpy(config):
         return alone("only mlrun's own models on NumPy are built before their jobs, to see whether they can share one")
     if any(not os.path.isfile(path) or os.path.getsize(path) > _PROBED_BYTES for path in data_paths(config).values()):
         return alone("the data is too large to read before the jobs, to see whether trials can share one")

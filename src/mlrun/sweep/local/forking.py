@@ -20,15 +20,15 @@ from mlrun.sweep.configs import config_at
 from mlrun.sweep.local.machine import Share
 from mlrun.sweep.plan import Plan
 from mlrun.sweep.planning import corner_configs
-from mlrun.tasks.needs import engine_keys
+from mlrun.tasks.needs import is_built_in_on_numpy
 
 
 def can_fork(plan: Plan) -> bool:
     """Only for mlrun's own code on NumPy. A copy runs no exit handlers, and OpenMP and Accelerate hang in one."""
-    if sys.platform != "linux" or not plan.layout.in_process or "torch" in sys.modules:
+    if sys.platform != "linux" or "torch" in sys.modules:
         return False
     for config in corner_configs(plan) or [config_at(plan, plan.first_point, 0)]:
-        if config.uses_user_code or config.trackers or engine_keys(config)["name"] not in ("auto", "numpy"):
+        if config.trackers or not is_built_in_on_numpy(config):
             return False
     pools = threadpoolctl.threadpool_info()
     if any(pool.get("threading_layer") not in ("pthreads", "disabled") for pool in pools):
