@@ -77,7 +77,7 @@ def start(config: Config, roots: Sequence[Path], detach: bool, observer: Observe
     if config.launcher.has_queue or detach:
         return submitted(_submit_new(config, roots))
     if config.run_id:
-        _forget_job(Path(config.runs_dir, config.run_id))
+        forget_job(Path(config.runs_dir, config.run_id))
     return start_run(config, roots, observer)
 
 
@@ -98,7 +98,7 @@ def resume(
     code = job_home(folder) / "code"
     roots = [code if code.is_dir() else Path.cwd()]
     if not (config.launcher.has_queue or detach) or (run.status == "completed" and not overrides):
-        _forget_job(folder)
+        forget_job(folder)
         if begun:
             return resume_run(folder, overrides, observer, current_code)
         return start_run(dataclasses.replace(config, runs_dir=str(folder.parent), run_id=run.id), roots, observer)
@@ -176,7 +176,7 @@ def _require_submittable(config: Config, folder: Path) -> None:
             raise InputError(f"{run.id} is still {run.status}. Stop it first with `mlrun cancel {folder}`.")
 
 
-def _forget_job(folder: Path) -> None:
+def forget_job(folder: Path) -> None:
     """Before a run trains in this process, where its death must not be blamed on an earlier job."""
     if has_record(folder) and read_submission(folder):
         status = Queue().observed(read_run(folder)).status
