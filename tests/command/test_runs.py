@@ -146,6 +146,21 @@ def test_no_process_of_a_script_outlives_a_signal(project, script, ask, number, 
     assert ask("show", "r")["status"] == ("lost" if number == signal.SIGKILL else "interrupted")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only /proc shows a process that has left its group")
+@pytest.mark.parametrize(
+    ("number", "stubborn"), [(signal.SIGKILL, True), (signal.SIGTERM, True), (signal.SIGTERM, False)]
+)
+def test_a_child_in_a_session_of_its_own_is_stopped_too(project, script, number, stubborn):
+    words = script(FAMILY.replace("os.fork()", "os.fork() or os.setsid()"))
+    settings = ["command.grace_s=0.2", "--", *words, "stubborn"] if stubborn else ["--", *words]
+    with launch("train", *settings) as process:
+        wait_until(lambda: len(list(project.glob("pid-*"))) == 2)
+        process.send_signal(number)
+    pids = [int(path.name[4:]) for path in project.glob("pid-*")]
+    wait_until(lambda: not any(map(is_alive, pids)))
+    assert len(list(project.glob("signalled-*"))) == (0 if stubborn else 2)
+
+
 @pytest.mark.parametrize("continues", [True, False])
 def test_a_killed_run_goes_on_or_starts_again_with_its_own_code(project, train_py, ask, continues):
     (project / "hold").touch()

@@ -1,7 +1,11 @@
-"""A script and all that it starts, as one process group that cannot outlive this process."""
+"""A script and all that it starts, as one process group that cannot outlive this process.
+
+A process that leaves the group, as by setsid, is found in /proc by a variable that it has inherited.
+"""
 
 import contextlib
 import os
+import secrets
 import selectors
 import signal
 import subprocess
@@ -16,7 +20,8 @@ from typing import IO, cast
 # launchers such as torchrun, whose workers are in groups of their own. It is told the script's id, since
 # a program such as `timeout` makes a new group of that number.
 _WATCHDOG = """trap '' HUP INT TERM USR1 USR2; read id; read _
-kill -TERM ${id:+-$id} 0; sleep 1; kill -KILL ${id:+-$id} 0"""
+kill -TERM ${id:+-$id} 0; sleep 1
+kill -KILL $(grep -lF "$0" /proc/[0-9]*/environ | cut -d/ -f3) ${id:+-$id} 0"""
 _LINGERING_SECONDS = 2  # for what the script has left running, such as a logger's uploader, before it is told to stop
 _READ_BYTES = 2**18
 _ALIVE = 0  # beside the streams 1 and 2: a pipe that every descendant inherits and none writes to
@@ -30,10 +35,12 @@ class ProcessGroup:
         self.was_stopped = False  # whether it was told to stop before it ended
         self._grace, self._selector = grace, selectors.DefaultSelector()
         self._stop_at = self._kill_at = float("inf")
+        self._variable = f"MLRUN_GROUP_{secrets.token_hex(8)}"  # in the name, so that a nested run keeps it too
+        self._asked: set[int] = set()  # the processes outside the group that have been told to stop
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as theirs:
             undo.callback(self._selector.close)
             self._watchdog = subprocess.Popen(
-                ["/bin/sh", "-c", _WATCHDOG],
+                ["/bin/sh", "-c", _WATCHDOG, self._variable],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=lock,
@@ -42,7 +49,7 @@ class ProcessGroup:
                 process_group=0,
             )
             self._groups = [undo.enter_context(self._watchdog).pid]
-            undo.callback(self._signal, signal.SIGKILL)
+            undo.callback(self._kill)
             ends = {}
             for stream, (ours, ends[stream]) in {1: _terminal(), 2: os.pipe(), _ALIVE: os.pipe()}.items():
                 undo.callback(os.close, ours)
@@ -56,7 +63,7 @@ class ProcessGroup:
                 stderr=ends[2],
                 pass_fds=[ends[_ALIVE]],
                 cwd=directory,
-                env=environment,
+                env={**environment, self._variable: "1"},
                 process_group=self._watchdog.pid,
                 preexec_fn=_ignore_warnings_of_slurm if "SLURM_JOB_ID" in environment else None,
             )
@@ -72,6 +79,8 @@ class ProcessGroup:
             self._stop_at = min(self._stop_at, now + _LINGERING_SECONDS)
         if now >= self._stop_at:
             self._ask_to_stop(signal.SIGTERM)
+        if has_exited and self._kill_at < float("inf"):  # until then, a launcher such as torchrun tells its workers
+            self._asked |= self._signal_strays(signal.SIGTERM, self._asked)
         return now < self._kill_at and (not has_exited or bool(self._selector.get_map()))
 
     def read(self, seconds: float) -> Iterator[tuple[int, bytes]]:
@@ -102,6 +111,23 @@ class ProcessGroup:
             self._kill_at = time.monotonic() + self._grace
             self._signal(number)
             self._signal(signal.SIGCONT)
+
+    def _kill(self) -> None:
+        self._signal(signal.SIGKILL)
+        killed: set[int] = set()
+        while more := self._signal_strays(signal.SIGKILL, killed):  # one may have started another meanwhile
+            killed |= more
+
+    def _signal_strays(self, number: int, spared: set[int]) -> set[int]:
+        """Signals the processes that have left the group, and returns their ids."""
+        found = set()
+        for pid in {int(path.name) for path in Path("/proc").glob("[0-9]*")} - spared:
+            with contextlib.suppress(OSError):  # it has ended, or is another user's
+                is_ours = self._variable.encode() in Path(f"/proc/{pid}/environ").read_bytes()
+                if is_ours and os.getpgid(pid) not in self._groups:
+                    os.kill(pid, number)
+                    found.add(pid)
+        return found
 
     def _signal(self, number: int) -> None:
         for group in self._groups:
