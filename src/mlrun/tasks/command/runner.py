@@ -111,7 +111,7 @@ class CommandRunner(OwnRunner):
     def contents(self, roots: Sequence[Path]) -> tuple[dict[str, Any], Files]:
         """If the first of `roots` is a copy of the code that a sweep, a job or a run has kept, the run takes that."""
         self.check_runnable()
-        kept = roots[0] if is_code_copy(roots[0]) else None
+        kept = roots[0] if is_code_copy(roots[0]) and roots[0].is_dir() else None  # a program has no sources
         code = self.code(kept)
         git = read_record(kept.parent).git if kept and has_record(kept.parent) else git_state(Path(code["roots"][0]))
         files: Files = {f"code/{name}": kept / name for name in code["files"]} if kept else copies_of(code)
