@@ -215,6 +215,8 @@ def test_a_snapshot_takes_source_and_never_data_runs_or_environments(project):
         ("optimizer.lr=1,2 sweep.trials=3", "more than the 2 settings"),
         ("optimizer.lr=1,2,", "empty value"),
         ("optimizer.lr=1e-3,0.001", "same value twice"),
+        ("optimizer.lr=0.1,0.10", "same value twice"),
+        ("scheduler=null,cosine", "is a section, so it cannot be null"),
         ("optimizer.lr=1,2 optimizer.lr=3", "given twice"),
         ("seed=range(5,1)", "has no values"),
         ("seed=shuffle()", "has no values"),

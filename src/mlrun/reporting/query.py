@@ -32,7 +32,7 @@ class Condition:
     def holds(self, entry: Entry) -> bool:
         value, number = entry.value(self.key), _number(self.text)
         if self.sign in _ORDERS:
-            return is_number(value) and number is not None and _ORDERS[self.sign](value, number)
+            return (size := _size(value)) is not None and number is not None and _ORDERS[self.sign](size, number)
         if is_number(value) and number is not None:
             same = value == number or as_text(value) == as_text(number)
         elif isinstance(value, str):
@@ -85,7 +85,7 @@ class Query:
 
 def ordered(items: Sequence[Any], values: Sequence[Any], descending: bool) -> list[Any]:
     """Either way, those without a value come last."""
-    ranks = {n: (0, value) if is_number(value) else (1, as_text(value)) for n, value in enumerate(values)}
+    ranks = {n: (1, as_text(value)) if (size := _size(value)) is None else (0, size) for n, value in enumerate(values)}
     present = sorted((n for n in ranks if values[n] is not None), key=ranks.__getitem__, reverse=descending)
     return [items[n] for n in (*present, *(n for n in ranks if values[n] is None))]
 
@@ -100,6 +100,12 @@ def require_known(keys: Sequence[str], entries: Sequence[Entry]) -> None:
             hint = f"Did you mean '{ending[0]}'?" if ending else suggest(key, recent)
             hint = hint if hint.startswith("Did") else "Name a config key such as optimizer.lr, or a metric: val/loss."
             raise InputError(f"No run has '{key}'. {hint}")
+
+
+def _size(value: Any) -> float | None:
+    """A finite number, or text that spells one, as a script's argument 0.10 does."""
+    number = _number(value) if isinstance(value, str) else value
+    return number if is_number(number) else None
 
 
 def _number(text: str) -> float | None:

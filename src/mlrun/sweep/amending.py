@@ -24,7 +24,7 @@ from mlrun.sweep.confirmation import with_fresh_seeds, with_slots
 from mlrun.sweep.plan import Plan, Slot, grid_points, size_of
 from mlrun.sweep.planning import read_arguments, require_size, with_checked_trials
 from mlrun.sweep.relocation import names_data, with_data_at
-from mlrun.sweep.spaces import read_space
+from mlrun.sweep.spaces import checked_choices, read_axis
 from mlrun.tasks.preflight import Preflight
 
 log = logging.getLogger(__name__)
@@ -73,10 +73,8 @@ def with_points(plan: Plan, points: int) -> Plan:
 
 def _with_values(plan: Plan, override: Override) -> Plan:
     """With the override's values on its axis, after those that the axis has."""
-    key, search = override.key, SearchPath()
-    space = read_space(key, override.origin.text, override.origin, search)
-    space = space or read_space(key, [override.value], override.origin, search)
-    assert space
+    key, tree = override.key, next(iter(plan.compositions.values()))["tree"]
+    space = checked_choices(read_axis(key, override.origin.text, override.value, override.origin, SearchPath()), tree)
     plan = with_slots(_with_seed_axis(plan) if key == "seed" else plan, [])
     is_repeated = any(axis.key == key for axis in plan.repeated)
     if not is_repeated and plan.sampler != "grid":
@@ -86,7 +84,7 @@ def _with_values(plan: Plan, override: Override) -> Plan:
     axes = plan.repeated if is_repeated else plan.axes
     place = next(place for place, axis in enumerate(axes) if axis.key == key)
     old = _values(axes[place])
-    texts = dict(zip(map(repr, space.values), space.texts or [override.origin.text], strict=False))
+    texts = dict(zip(map(repr, space.values), space.texts, strict=False))
     new = [value for value in _values(space) if not any(_same(value, each) for each in old)]
     if key == "seed" and (taken := [seed for seed in new if seed in plan.fresh_seeds]):
         raise SettingError(key, f"has {taken[0]}, which sweep.confirm keeps for itself. Choose other seeds.")

@@ -26,7 +26,7 @@ from mlrun.sweep.configs import config_at, name_of, overrides_at
 from mlrun.sweep.confirmation import with_fresh_seeds
 from mlrun.sweep.plan import FORMAT, Plan, Point, Tuning, as_arguments, size_of, trial_name
 from mlrun.sweep.ranking import no_validation, shared_monitor
-from mlrun.sweep.spaces import flatten, read_space
+from mlrun.sweep.spaces import checked_choices, flatten, read_axis, read_space
 from mlrun.tasks.detection import can_overfit
 from mlrun.tasks.needs import resources_of
 from mlrun.tasks.preflight import Preflight
@@ -108,17 +108,14 @@ def _all_axes(settings: SweepSettings, base: Composition, typed: list[Axis], fix
     """The file's, then the command line's, which replace those of the same key."""
     axes, pinned = {}, {each.key for each in fixed}
     if settings.cases:
-        origin = origin_of(CASES, base.origins)
-        cases = read_space(CASES, [dict(flatten(case)) for case in settings.cases], origin, base.search)
-        assert cases
-        axes[CASES] = cases
+        cases = [dict(flatten(case)) for case in settings.cases]
+        axes[CASES] = read_axis(CASES, cases, None, origin_of(CASES, base.origins), base.search)
     for key, space in dict(flatten(settings.params)).items():
         origin = origin_of(f"sweep.params.{key}", base.origins)
         if key in pinned:
             log.info("%s is set on the command line, so it is not swept.", key)
         else:
-            axis = read_space(key, space, origin, base.search) or read_space(key, [space], origin, base.search)
-            assert axis
+            axis = read_axis(key, space, space, origin, base.search)
             if isinstance(space, list):
                 texts = [origin_of(f"sweep.params.{key}.{n}", base.origins).text for n in range(len(space))]
                 axis = dataclasses.replace(axis, texts=texts)
@@ -141,7 +138,7 @@ def _all_axes(settings: SweepSettings, base: Composition, typed: list[Axis], fix
         )
     if not axes:
         raise InputError("There is nothing to sweep. Give a key several values, as in optimizer.lr=1e-3,1e-2.")
-    return list(axes.values())
+    return [checked_choices(axis, base.tree) for axis in axes.values()]
 
 
 def _sampling(settings: SweepSettings, searched: list[Axis], repeated: list[Axis]) -> tuple[Any, int]:

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
+from mlrun.config.command import argument_name
 from mlrun.config.launching import MAX_TRIALS
 from mlrun.config.overrides import parse_override
 from mlrun.config.search import SearchPath
+from mlrun.config.spelling import as_spelt
 from mlrun.settings import Origin, SettingError, join_key
 from mlrun.sweep.axis import CASES, Axis
 
@@ -34,17 +36,34 @@ def read_space(key: str, space: Any, origin: Origin, search: SearchPath) -> Axis
         axis = _read(key, space, origin, search)
         if axis and axis.count == 0:
             raise ValueError("has no values. A range stops before its end, and a glob must match an option.")
-        if axis and axis.kind == "choice" and len(set(map(repr, axis.values))) < len(axis.values):
-            raise ValueError("has the same value twice. To repeat a trial, sweep the seed.")
-        if axis and key == CASES and not all(map(_is_case, axis.values)):
+        if axis and key == CASES and not axis.is_valid:
             raise ValueError("must be a list of sections, as in [{seed:1},{seed:2}].")
     except ValueError as error:
         raise SettingError(key, str(error), {key: origin}) from None
-    return axis and dataclasses.replace(axis, place=origin.place, folder=str(origin.folder.absolute()))
+    return axis and _written_at(axis, origin)
 
 
-def _is_case(value: Any) -> bool:
-    return isinstance(value, dict) and all(isinstance(key, str) for key in value)
+def read_axis(key: str, space: Any, value: Any, origin: Origin, search: SearchPath) -> Axis:
+    """If it is no space, its `value` is the one choice."""
+    return read_space(key, space, origin, search) or _written_at(
+        Axis(key, "choice", [value], texts=[origin.text]), origin
+    )
+
+
+def checked_choices(axis: Axis, tree: dict[str, Any]) -> Axis:
+    """`tree` is the config that it is swept in. For a command's argument, 1.1 and 1.10 are two values."""
+    origins = {axis.key: Origin(axis.place)}
+    if argument_name(axis.key, tree.get("command")):
+        axis = dataclasses.replace(axis, values=list(map(as_spelt, axis.values, axis.texts))) if axis.texts else axis
+    elif None in axis.values and isinstance(tree.get(axis.key), dict):
+        raise SettingError(axis.key, "is a section, so it cannot be null. Name an option in its place.", origins)
+    if axis.kind == "choice" and len(set(map(repr, axis.values))) < len(axis.values):
+        raise SettingError(axis.key, "has the same value twice. To repeat a trial, sweep the seed.", origins)
+    return axis
+
+
+def _written_at(axis: Axis, origin: Origin) -> Axis:
+    return dataclasses.replace(axis, place=origin.place, folder=str(origin.folder.absolute()))
 
 
 def _read(key: str, space: Any, origin: Origin, search: SearchPath) -> Axis | None:

@@ -65,8 +65,7 @@ function table(parent, id, headings, rows) {
       lines.sort((one, other) => {
         const [a, b] = [one.cells[column].value, other.cells[column].value];
         if (a == null || b == null) return (a == null) - (b == null);
-        const numbers = typeof a === "number" && typeof b === "number";
-        return sign * (numbers ? a - b : String(a).localeCompare(String(b), "en", { numeric: true }));
+        return sign * (a - b || String(a).localeCompare(String(b), "en", { numeric: true }));
       });
       for (const { line } of lines) body.append(line);
     };
