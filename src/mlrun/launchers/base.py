@@ -12,6 +12,7 @@ from mlrun.launchers.job import Job
 from mlrun.launchers.submissions import Submission
 from mlrun.settings import SettingError
 from mlrun.tasks.resources import Resources
+from mlrun.wording import plural
 
 
 class JobStatus(NamedTuple):
@@ -68,4 +69,4 @@ class Launcher(LauncherSettings, ABC):
 
     def describe(self, ids: Sequence[str], parallel: int | None) -> str:
         """A sweep's submission, for the user."""
-        return f"{self.name}, with {len(ids):,} new {'job' if len(ids) == 1 else 'jobs'}"
+        return f"{self.name}, with {plural(len(ids), 'new job')}"

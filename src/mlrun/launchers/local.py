@@ -31,15 +31,7 @@ class Local(Launcher):
     them."""
 
     def submit(self, jobs: Sequence[Job], parallel: int | None) -> Iterator[str]:
-        for job in jobs:
-            with job.log.open("ab") as log:
-                # The process inherits the lock, which shows that it lives. Its id could come to mean another.
-                with contextlib.suppress(OSError):  # a file system without locks
-                    fcntl.flock(log, fcntl.LOCK_EX)
-                process = subprocess.Popen(
-                    job.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-                )
-            yield str(process.pid)
+        return (str(start_detached(job.command, job.log).pid) for job in jobs)
 
     @classmethod
     def status(cls, submission: Submission, cache: dict[Any, Any]) -> JobStatus | None:
@@ -54,3 +46,13 @@ class Local(Launcher):
     @property
     def code_globs(self) -> None:
         return None
+
+
+def start_detached(command: Sequence[str], log: Path, directory: str | None = None) -> subprocess.Popen[bytes]:
+    """The process inherits a lock on its log, which shows that it lives. Its id could come to mean another."""
+    with log.open("ab") as file:
+        with contextlib.suppress(OSError):  # a file system without locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, cwd=directory, start_new_session=True
+        )

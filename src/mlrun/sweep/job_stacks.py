@@ -1,18 +1,16 @@
 """Stacks in jobs: which trials share one, and what that job does with them."""
 
-import contextlib
-import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from mlrun.checks.progress import quietly
 from mlrun.engines.numpy.payoff import step_seconds
 from mlrun.errors import MlrunError
-from mlrun.runs.run import Run
 from mlrun.runs.signals import StopRequest
-from mlrun.sweep.local.scheduling import Scheduler
-from mlrun.sweep.local.stacker import Stacker
+from mlrun.sweep.local.channel import JobChannel
+from mlrun.sweep.local.scheduling import Scheduler, in_parts
+from mlrun.sweep.local.stacker import run_assignment
 from mlrun.sweep.relocation import data_paths
 from mlrun.sweep.state import SweepState
 from mlrun.sweep.trial import Trials
@@ -34,8 +32,7 @@ def share_out(state: SweepState, numbers: Sequence[int]) -> list[Sequence[int]]:
     while scheduler:
         trials, stack = scheduler.pop()
         size = len(trials) if stack or len(trials) == 1 else _trials_in_a_job(state, trials[0])
-        parts = math.ceil(len(trials) / size)
-        jobs += [trials[len(trials) * part // parts : len(trials) * (part + 1) // parts] for part in range(parts)]
+        jobs += in_parts(trials, size)
     return sorted(jobs, key=min)
 
 
@@ -62,32 +59,9 @@ def _trials_in_a_job(state: SweepState, number: int) -> int:
     return min(short, task.stack_limit()) if short >= 2 * MIN_TRIALS else alone("each trial is long enough for a job")
 
 
-class _JobChannel:
-    """Takes the place of the driver that a local worker has."""
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-
-    @contextlib.contextmanager
-    def working_on(self, number: int, alone: bool = True) -> Iterator[None]:
-        yield
-
-    def ended(self, number: int, run: Run) -> None:
-        print(f"{run.dir.name}  {run.status} at step {run.step:,}  {run.error or ''}".rstrip(), flush=True)
-
-    def hand_back(self, numbers: Sequence[int], singly: bool) -> None:
-        (self._scheduler.add_singly if singly else self._scheduler.add)(numbers)
-
-
 def train_in_job(state: SweepState, numbers: Sequence[int], threads: int, stop: StopRequest) -> None:
     """As a local worker would, until all have ended or a signal comes."""
     trials, scheduler = Trials(state), Scheduler(state, numbers, workers=1)
-    channel = _JobChannel(scheduler)
     while scheduler and not stop.number:
-        assignment = scheduler.pop()
-        if assignment.stack or len(assignment.trials) > 1:
-            Stacker(trials, assignment, threads, stop, channel).run()
-        else:
-            (number,) = assignment.trials
-            channel.ended(number, trials.run(number, threads, stop))
+        run_assignment(trials, scheduler.pop(), threads, stop, JobChannel(scheduler.add))
         state.refresh(numbers)

@@ -1,11 +1,12 @@
-"""What a worker tells the sweep's driver, and where a trial's own output goes."""
+"""What a worker or a job tells of its trials, and where a trial's own output goes."""
 
 import contextlib
 import json
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -38,6 +39,22 @@ class DriverChannel(logging.Handler):
 
     def hand_back(self, numbers: Sequence[int], singly: bool) -> None:
         self.tell(back=numbers, singly=singly)
+
+
+@dataclass
+class JobChannel:
+    """A job has no driver, so it takes its own trials back, and all output goes to its log."""
+
+    hand_back: Callable[..., None]
+
+    def working_on(self, number: int, alone: bool = True) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def ended(self, number: int, run: Run) -> None:
+        print(f"{run.dir.name}  {run.status} at step {run.step:,}  {run.error or ''}".rstrip(), flush=True)
+
+
+Channel = DriverChannel | JobChannel
 
 
 @contextlib.contextmanager

@@ -1,14 +1,12 @@
 """A sweep on this machine whose driver goes on in the background."""
 
-import contextlib
-import fcntl
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from mlrun.errors import RunError
+from mlrun.launchers.local import start_detached
 from mlrun.runs.lock import is_locked
 from mlrun.runs.record import read_record
 from mlrun.runs.run import read_run
@@ -21,18 +19,10 @@ def detach_driver(state: SweepState) -> str:
     """Returns a line for the user once the driver holds the sweep, so that `show` and `cancel` find it running."""
     path = state.folder / _LOG
     path.parent.mkdir(exist_ok=True)
-    with path.open("ab") as log:
-        with contextlib.suppress(OSError):  # a file system without locks
-            fcntl.flock(log, fcntl.LOCK_EX)  # which the driver inherits, and which tells it from one in a terminal
-        start = log.tell()
-        driver = subprocess.Popen(
-            [sys.executable, "-P", "-m", "mlrun", "resume", str(state.folder)],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            cwd=state.plan.directory,
-            start_new_session=True,
-        )
+    start = path.stat().st_size if path.exists() else 0
+    driver = start_detached(
+        [sys.executable, "-P", "-m", "mlrun", "resume", str(state.folder)], path, state.plan.directory
+    )
     while driver.poll() is None and read_record(state.folder).pid != driver.pid:
         time.sleep(0.02)
     if read_record(state.folder).pid != driver.pid:
@@ -42,6 +32,7 @@ def detach_driver(state: SweepState) -> str:
 
 
 def is_detached(folder: Path) -> bool:
+    """A driver in a terminal does not hold the log."""
     return bool(is_locked(folder, _LOG)) and read_run(folder).status == "running"
 
 

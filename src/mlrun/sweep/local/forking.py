@@ -5,10 +5,8 @@ import io
 import logging
 import os
 import signal
-import subprocess
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 
@@ -51,8 +49,8 @@ class ForkedProcess:
             threadpoolctl.threadpool_limits(share.threads)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
         try:
-            self._pid = os.fork()
-            if not self._pid:
+            self.pid = os.fork()
+            if not self.pid:
                 try:
                     _leave_driver(kept_descriptor, directory, share)
                     work()
@@ -65,32 +63,11 @@ class ForkedProcess:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def poll(self) -> int | None:
-        return self._reap(os.WNOHANG)
-
-    def wait(self, timeout: float | None = None) -> int:
-        deadline = time.monotonic() + (timeout or 0)
-        while (status := self._reap(0 if timeout is None else os.WNOHANG)) is None:
-            if time.monotonic() >= deadline:
-                raise subprocess.TimeoutExpired("worker", timeout or 0)
-            time.sleep(0.002)
-        return status
-
-    def terminate(self) -> None:
-        self._send(signal.SIGTERM)
-
-    def kill(self) -> None:
-        self._send(signal.SIGKILL)
-
-    def _send(self, number: int) -> None:
-        if self.poll() is None:
-            os.kill(self._pid, number)
-
-    def _reap(self, options: int) -> int | None:
         if self._status is None:
             try:
-                pid, status = os.waitpid(self._pid, options)
+                pid, status = os.waitpid(self.pid, os.WNOHANG)
             except ChildProcessError:  # the command was started with SIGCHLD ignored
-                pid, status = self._pid, 0
+                pid, status = self.pid, 0
             self._status = os.waitstatus_to_exitcode(status) if pid else None
         return self._status
 

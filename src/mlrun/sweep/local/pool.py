@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import logging
+import os
 import re
 import signal
 import subprocess
@@ -47,10 +48,16 @@ class _Worker:
     def end(self, seconds: float = 30) -> int:
         """Closing the pipe tells it to save and leave."""
         self.pipe.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(seconds)
-        self.process.kill()
-        return self.process.wait()
+        deadline = time.monotonic() + seconds
+        while (code := self.process.poll()) is None:
+            if time.monotonic() >= deadline:
+                self.send(signal.SIGKILL)
+            time.sleep(0.002)
+        return code
+
+    def send(self, number: int) -> None:
+        if self.process.poll() is None:  # or its id may be another's by now
+            os.kill(self.process.pid, number)
 
 
 def _fork(state: SweepState, pipe: Connection, share: Share) -> ForkedProcess:
@@ -92,7 +99,7 @@ class Pool:
                 if self._stop.number and not stopping:
                     stopping = True
                     for worker in self._busy:
-                        worker.process.terminate()
+                        worker.send(signal.SIGTERM)
                 wait([worker.pipe for worker in self._busy], timeout=_LOOK_SECONDS)
                 for worker in list(self._busy):
                     self._poll(worker)
@@ -185,7 +192,7 @@ class Pool:
         worker.trials, state = [number for number in worker.trials if number not in numbers], self._state
         left = [number for number in numbers if state.refresh([number]).trials[number].status not in FINISHED]
         if left and not self._stop.number:
-            (self._scheduler.add_singly if singly else self._scheduler.add)(left)
+            self._scheduler.add(left, singly)
             self._show_as("queued", left)
 
     def _show_as(self, status: str, numbers: Sequence[int]) -> None:

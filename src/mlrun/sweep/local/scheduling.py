@@ -16,6 +16,12 @@ class Assignment(NamedTuple):
     stack: Sequence[int] = ()  # all the members, where these trials have been in a stack before
 
 
+def in_parts(numbers: Sequence[int], most: int) -> list[Sequence[int]]:
+    """As few as hold at most that many each, and as equal as can be."""
+    parts = math.ceil(len(numbers) / most)
+    return [numbers[len(numbers) * part // parts : len(numbers) * (part + 1) // parts] for part in range(parts)]
+
+
 class Scheduler:
     """Goes by the swept values alone. The worker has the last word, since only it builds the models."""
 
@@ -33,16 +39,17 @@ class Scheduler:
     def pop(self) -> Assignment:
         """Trials begin in the order of their numbers, as far as stacks allow."""
         assignment = heapq.heappop(self._assignments)
-        if (
-            len(assignment.trials) > 1
-            and not assignment.stack
-            and self._stack_group(assignment.trials[0]) in self._unstackable
-        ):
-            self.add_singly(assignment.trials)
+        trials, stack = assignment
+        if len(trials) > 1 and not stack and self._stack_group(trials[0]) in self._unstackable:
+            self.add(trials, singly=True)
             return self.pop()
         return assignment
 
-    def add(self, numbers: Iterable[int]) -> None:
+    def add(self, numbers: Iterable[int], singly: bool = False) -> None:
+        if singly:
+            for number in numbers:
+                heapq.heappush(self._assignments, Assignment([number]))
+            return
         trials = self._state.trials
         # A kill may have come before all of a stack's members had a folder to record it in.
         stacks = {member: stack for stack in {trial.stack for trial in trials} for member in stack}
@@ -54,20 +61,14 @@ class Scheduler:
             groups.setdefault((stack, stack_group), []).append(number)
         reasons = set()
         for (stack, _), group in groups.items():
-            parts = 1 if stack else math.ceil(len(group) / self._size)
-            for part in range(parts):
-                members = group[len(group) * part // parts : len(group) * (part + 1) // parts]
+            for members in [group] if stack else in_parts(group, self._size):
                 if stack or len(members) >= MIN_TRIALS:
                     heapq.heappush(self._assignments, Assignment(members, stack))
                 else:
-                    self.add_singly(members)
+                    self.add(members, singly=True)
                     reasons.add(self._why_too_few(members[0]))
         for reason in filter(None, reasons):
             keep_reason(self._state.folder, reason)
-
-    def add_singly(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            heapq.heappush(self._assignments, Assignment([number]))
 
     def never_stack_like(self, number: int) -> None:
         self._unstackable.add(self._stack_group(number))

@@ -1,4 +1,4 @@
-"""A worker's side of an assignment of several trials: builds them, finds which can share a stack, and trains those."""
+"""A worker's side of an assignment: builds its trials, finds which can share a stack, and trains those."""
 
 import contextlib
 import functools
@@ -7,7 +7,6 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from mlrun.config.schema import Config
 from mlrun.config.user_code import importing_from
@@ -18,50 +17,46 @@ from mlrun.experiment.start import begin_run, create_run
 from mlrun.experiment.task_runner import TaskRunner
 from mlrun.launchers.attempt import attempt, or_failed
 from mlrun.runs import notes
-from mlrun.runs.checkpoint import Checkpoint
 from mlrun.runs.record import FINISHED
 from mlrun.runs.run import Run, read_run
 from mlrun.runs.signals import StopRequest
 from mlrun.runs.writer import RunWriter
+from mlrun.sweep.local.channel import Channel
 from mlrun.sweep.local.scheduling import Assignment
 from mlrun.sweep.plan import trial_name
 from mlrun.sweep.trial import TrialObserver, Trials
 from mlrun.sweep.unstacked import keep_reason
 from mlrun.tasks.assemble import assemble
-from mlrun.tasks.changes import Change, allowed_changes
+from mlrun.tasks.changes import allowed_changes
 from mlrun.tasks.shared import Shared
-from mlrun.tasks.task import Task
 from mlrun.training.stackable import MIN_TRIALS
 
 log = logging.getLogger(__name__)
 
 
-class Channel(Protocol):
-    """To whoever hands out the trials."""
-
-    def working_on(self, number: int, alone: bool = True) -> contextlib.AbstractContextManager[None]: ...
-
-    def ended(self, number: int, run: Run) -> None: ...
-
-    def hand_back(self, numbers: Sequence[int], singly: bool) -> None: ...
+def run_assignment(trials: Trials, assignment: Assignment, threads: int, stop: StopRequest, driver: Channel) -> None:
+    if assignment.stack or len(assignment.trials) > 1:
+        _Stacker(trials, assignment, threads, stop, driver).run()
+    else:
+        (number,) = assignment.trials
+        with driver.working_on(number):
+            driver.ended(number, trials.run(number, threads, stop))
 
 
 @dataclass
 class _Assembled:
-    task: Task
+    runner: TaskRunner
     writer: RunWriter | None = None  # if it has begun before
-    checkpoint: Checkpoint | None = None
-    changes: Sequence[Change] = ()  # made by hand in its config.yaml
     notes: Sequence[str] = ()  # given while it was assembled
 
     @functools.cached_property
     def stack_key(self) -> Hashable | None:
-        engine = self.task.engine
-        key = self.task.stack_key() if engine.stack_bytes and not self._has_heavy_tracker else None
-        return key and (str(engine), self.task.fingerprint, key)
+        task = self.runner.task
+        key = task.stack_key() if task.engine.stack_bytes and not self._has_heavy_tracker else None
+        return key and (str(task.engine), task.fingerprint, key)
 
     def why_alone(self, shares_data: bool) -> str:
-        if not self.task.engine.stack_bytes:
+        if not self.runner.task.engine.stack_bytes:
             return "the engine cannot stack with these settings"
         if self._has_heavy_tracker:
             return "only TensorBoard can track a stack"
@@ -72,10 +67,10 @@ class _Assembled:
     @property
     def _has_heavy_tracker(self) -> bool:
         """Aim and W&B keep threads and processes for each open run."""
-        return any(tracker.name != "tensorboard" for tracker in self.task.config.trackers)
+        return any(tracker.name != "tensorboard" for tracker in self.runner.config.trackers)
 
 
-class Stacker:
+class _Stacker:
     def __init__(
         self, trials: Trials, assignment: Assignment, threads: int, stop: StopRequest, driver: Channel
     ) -> None:
@@ -97,7 +92,7 @@ class Stacker:
                     self._train_stack(group, slots)
                     continue
                 for number, trial in group.items():
-                    if trial.stack_key and trial.task.stack_limit() > 1:
+                    if trial.stack_key and trial.runner.task.stack_limit() > 1:
                         keep_reason(self._state.folder, f"a stack takes at least {MIN_TRIALS} trials of one shape")
                     if not self._stop.number:
                         self._train_alone(number, trial)
@@ -115,9 +110,9 @@ class Stacker:
                 self._end(number, trial)
                 continue
             trial.notes = given
-            assembled[number], task = trial, trial.task
+            assembled[number], task = trial, trial.runner.task
             # Trials that each load data of their own must not all hold it at once.
-            shares_data = task.data is next(iter(assembled.values())).task.data
+            shares_data = task.data is next(iter(assembled.values())).runner.task.data
             limit = task.stack_limit() if shares_data and trial.stack_key else 1
             if limit == 1:
                 keep_reason(self._state.folder, trial.why_alone(shares_data))
@@ -133,7 +128,7 @@ class Stacker:
         if not self._has_begun(number):
             config = self._trials.config(number, self._threads)
             self._import_for(config)
-            return _Assembled(self._trials.assemble(number, config, self._shared))
+            return _Assembled(TaskRunner(self._trials.assemble(number, config, self._shared)))
         writer = RunWriter.reopen(folder)
         with contextlib.ExitStack() as undo:
             undo.callback(writer.close)
@@ -145,7 +140,7 @@ class Stacker:
             require_continuable(task, writer, checkpoint, changes)
             self._exits.push(undo.pop_all())
         self._threads = task.engine.threads or self._threads
-        return _Assembled(task, writer, checkpoint, changes)
+        return _Assembled(TaskRunner(task, checkpoint, changes), writer)
 
     def _import_for(self, config: Config) -> None:
         if config.uses_user_code and not self._roots:
@@ -159,7 +154,7 @@ class Stacker:
             return
         folder, observer = self._state.trial_folder(number), TrialObserver(self._trials, number, self._stop)
         with self._driver.working_on(number), notes.collecting(trial.notes):
-            begin = functools.partial(begin_run, TaskRunner(trial.task), folder, self._trials.roots, observer)
+            begin = functools.partial(begin_run, trial.runner, folder, self._trials.roots, observer)
             self._end(number, attempt(folder, lambda: observer.finish(begin()), self._stop))
 
     def _train_stack(self, group: dict[int, _Assembled], slots: Sequence[int]) -> None:
@@ -180,7 +175,7 @@ class Stacker:
 
         def create(number: int) -> RunWriter | Run:
             folder = self._state.trial_folder(number)
-            return or_failed(folder, lambda: create_run(TaskRunner(new[number].task), folder, self._roots, **facts))
+            return or_failed(folder, lambda: create_run(new[number].runner, folder, self._roots, **facts))
 
         given = [trial.notes for trial in new.values()]
         with notes.collecting(note for each in given[:1] for note in each if all(note in other for other in given)):
@@ -198,7 +193,7 @@ class Stacker:
             return run
 
         def begin() -> StackedTrial:
-            runner, writer = TaskRunner(trial.task, trial.checkpoint, trial.changes), trial.writer
+            runner, writer = trial.runner, trial.writer
             with contextlib.ExitStack() as undo, notes.collecting(trial.notes):
                 if writer:
                     undo.callback(writer.close)

@@ -37,7 +37,7 @@ def serve(folder: Path, pipe: Connection, threads: int, plan: Plan | None = None
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)  # as a forked worker has them at first
         # These are slow enough for a Ctrl-C to come meanwhile.
         from mlrun.sweep.local.scheduling import Assignment
-        from mlrun.sweep.local.stacker import Stacker
+        from mlrun.sweep.local.stacker import run_assignment
         from mlrun.sweep.trial import Trials
 
         trials = Trials(SweepState(folder, plan))
@@ -45,13 +45,7 @@ def serve(folder: Path, pipe: Connection, threads: int, plan: Plan | None = None
         gc.enable()
         threading.Thread(target=listen, daemon=True).start()
         while (sent := assignments.get()) is not None and not orphaned.is_set():
-            assignment = Assignment(*json.loads(sent))
-            if assignment.stack or len(assignment.trials) > 1:
-                Stacker(trials, assignment, threads, stop, driver).run()
-            else:
-                (number,) = assignment.trials
-                with driver.working_on(number):
-                    driver.ended(number, trials.run(number, threads, stop))
+            run_assignment(trials, Assignment(*json.loads(sent)), threads, stop, driver)
             stop.number = signal.SIGTERM if orphaned.is_set() else None
             driver.tell(done=True)
             gc.collect()
