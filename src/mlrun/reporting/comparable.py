@@ -7,9 +7,12 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from mlrun.errors import InputError
 from mlrun.experiment.comparable import VALIDATION_LIMIT, differences
 from mlrun.files import read_regular
+from mlrun.nn.metrics import METRICS
 from mlrun.reporting.entries import Entry
+from mlrun.sweep.plan import read_plan
 from mlrun.tasks.kinds import Kind, recorded_kind
 
 DATA, CODE, INIT, VERSION = "data_fingerprint", "code_fingerprint", "init_fingerprint", "mlrun_version"
@@ -44,10 +47,10 @@ def hidden_differences(entries: Sequence[Entry]) -> Hidden:
     return found
 
 
-def _fresh_seeds(sweep: Path) -> list[Any]:
+def _fresh_seeds(folder: Path) -> list[int]:
     try:
-        return list(json.loads(read_regular(sweep / "plan.json"))["fresh_seeds"])
-    except (OSError, ValueError, TypeError, KeyError, RecursionError):  # no sweep, or one without sweep.confirm
+        return read_plan(folder).fresh_seeds
+    except InputError:  # it is no sweep
         return []
 
 
@@ -80,8 +83,6 @@ def rankings(entries: Sequence[Entry], hidden: Hidden) -> list[Ranking]:
 
 def direction(score: str) -> str | None:
     """Whether min or max is better, where the name tells."""
-    from mlrun.nn.metrics import METRICS
-
     name = score.rpartition("/")[2]
     if name in METRICS:
         return METRICS[name].mode
@@ -109,8 +110,6 @@ def _grouped(entries: Sequence[Entry], key: Callable[[Entry], Hashable]) -> list
 
 def _measure(entry: Entry, code: str | None) -> Hashable:
     """A loss, or one of its terms, means the same only under the same settings and, if it is the user's, code."""
-    from mlrun.nn.metrics import METRICS
-
     name, config = entry.monitor.partition("/")[2], _set_keys(entry)
     definition: dict[str, Any] = {}
     if name not in METRICS:
@@ -126,8 +125,6 @@ def _measure(entry: Entry, code: str | None) -> Hashable:
 
 
 def _shared_metric(entries: Sequence[Entry]) -> Goal | None:
-    from mlrun.nn.metrics import METRICS
-
     scored = [entry.scores for entry in entries if entry.scores]
     for name in next(iter(scored), {}):
         metric = METRICS.get(name.removeprefix("val/"))
@@ -177,11 +174,8 @@ def _init_versions(entries: Sequence[Entry]) -> list[str]:
 def _code_versions(entries: Sequence[Entry]) -> list[str]:
     """Only a module that two runs have with different content counts: another model simply has other modules."""
     modules = [{name: _checksum(entry, name) for name in entry.record.code["files"]} for entry in entries]
-    contents: dict[str, set[str]] = {}
-    for each in modules:
-        for name, checksum in each.items():
-            contents.setdefault(name, set()).add(checksum)
-    edited = [[checksum for name, checksum in sorted(each.items()) if len(contents[name]) > 1] for each in modules]
+    versions = Counter(name for name, _ in {module for each in modules for module in each.items()})
+    edited = [[checksum for name, checksum in sorted(each.items()) if versions[name] > 1] for each in modules]
     return [hashlib.sha256("".join(each).encode()).hexdigest()[:_DIGITS] if each else "" for each in edited]
 
 

@@ -35,6 +35,12 @@ REPEATS = ("seed", "data.fold")
 BOOKKEEPING = ("runs_dir", "run_id", "tags", "launcher", "sweep", "trackers")
 ABSENT = "-"
 _FILLED_IN = re.compile(r"\$\{(data|run):\w+\}")  # by mlrun, so that the user chose nothing
+_HIDDEN_NOTES = {
+    DATA: f"The data differs between runs with the same data settings. {DATA} tells them apart.",
+    CODE: f"The code differs between these runs. {CODE} tells them apart.",
+    INIT: f"The starting weights differ between runs with one trainer.init_from. {INIT} tells them apart.",
+    CONFIRMING: f"The trials of sweep.confirm come first, and are ranked apart. {CONFIRMING} marks them.",
+}
 
 
 class Score(NamedTuple):
@@ -154,7 +160,7 @@ def _tested(rows: list[Group], goal: Goal | None, metrics: Sequence[str], baseli
         if baseline:
             raise InputError(f"--baseline {baseline.name} has no final {name or 'score'}. Name a completed run.")
         return rows
-    others = {place: row.repeats(name) for place, row in enumerate(rows) if row is not base and row.repeats(name)}
+    others = {place: scores for place, row in enumerate(rows) if row is not base and (scores := row.repeats(name))}
     found = dict(zip(others, versus([*others.values()], base.repeats(name), mode, baseline is None), strict=True))
     return [
         replace(row, versus=found[place], baseline=base.first, tested=name) if place in found else row
@@ -163,15 +169,7 @@ def _tested(rows: list[Group], goal: Goal | None, metrics: Sequence[str], baseli
 
 
 def _notes(ranked: Sequence[Ranking], keys: Sequence[str], sort: str | None) -> list[str]:
-    notes = []
-    if DATA in keys:
-        notes.append(f"The data differs between runs with the same data settings. {DATA} tells them apart.")
-    if CODE in keys:
-        notes.append(f"The code differs between these runs. {CODE} tells them apart.")
-    if INIT in keys:
-        notes.append(f"The starting weights differ between runs with one trainer.init_from. {INIT} tells them apart.")
-    if CONFIRMING in keys:
-        notes.append(f"The trials of sweep.confirm come first, and are ranked apart. {CONFIRMING} marks them.")
+    notes = [note for key, note in _HIDDEN_NOTES.items() if key in keys]
     if ranked[1:]:
         how = "so this order is no ranking" if sort else "so each is ranked only among those like it"
         notes.append(f"These runs are not all scored on the same data by the same measure, {how}.")

@@ -102,24 +102,19 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
 
 
-def trials_of(sweep: Run, queue: Queue) -> list[Entry]:
-    trials, problems = list_runs(sweep.dir)
+def _runs_in(folder: Path) -> list[Run]:
+    runs, problems = list_runs(folder)
     for problem in problems:
         log.warning("%s", problem)
-    trials = sorted(map(queue.observed, trials), key=lambda each: each.id)
-    return [Entry(f"{sweep.id}/{each.id}", each, each) for each in trials]
+    return runs
 
 
 def gather(references: Sequence[str], runs_dir: Path) -> list[Entry]:
     """The named runs, or all of them, with a sweep's trials in its place."""
-    runs, problems = (
-        ([find_run_or_sweep(each, runs_dir) for each in references], []) if references else list_runs(runs_dir)
-    )
-    for problem in problems:
-        log.warning("%s", problem)
     queue, entries = Queue(), list[Entry]()
-    for run in runs:
-        entries += trials_of(run, queue) if run.record.is_sweep else [Entry.of(queue.observed(run))]
+    for run in [find_run_or_sweep(each, runs_dir) for each in references] or _runs_in(runs_dir):
+        members = sorted(_runs_in(run.dir), key=lambda trial: trial.id) if run.record.is_sweep else [run]
+        entries += [Entry.of(queue.observed(each)) for each in members]
     if not entries:
         raise InputError(f"No run has begun in {', '.join(references) or runs_dir}. Try `mlrun train conf=digits_mlp`.")
     return list({each.run.dir: each for each in entries}.values())

@@ -1,5 +1,6 @@
 """How much each setting matters to a score."""
 
+import bisect
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -34,9 +35,5 @@ def _levels(values: Sequence[Any]) -> Sequence[Hashable]:
 
 def _ranks(values: Sequence[float]) -> list[float]:
     """From 0. Equal values share the mean of theirs."""
-    first: dict[float, int] = {}
-    last: dict[float, int] = {}
-    for place, value in enumerate(sorted(values)):
-        first.setdefault(value, place)
-        last[value] = place
-    return [(first[value] + last[value]) / 2 for value in values]
+    ordered = sorted(values)
+    return [(bisect.bisect_left(ordered, value) + bisect.bisect_right(ordered, value) - 1) / 2 for value in values]

@@ -11,6 +11,7 @@ from mlrun.errors import InputError
 from mlrun.experiment.significance import Scores, Versus, as_document, versus
 from mlrun.files import read_regular, write_atomically
 from mlrun.launchers.queue import Queue
+from mlrun.outputs.writing import spreadsheet_text
 from mlrun.runs.run import read_run, set_status, summary
 from mlrun.sweep.plan import as_text, trial_name
 from mlrun.sweep.state import SweepState
@@ -170,5 +171,4 @@ def _csv(state: SweepState, rows: list[Row]) -> bytes:
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else as_text(value)
+    return spreadsheet_text(value) if isinstance(value, str) else as_text(value)

@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import secrets
 import shutil
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from mlrun.errors import InputError
-from mlrun.files import PARTIAL
+from mlrun.files import partial_path
 from mlrun.launchers.queue import Queue, find_run_or_sweep
 from mlrun.launchers.submissions import job_home, read_submission, submission_path
 from mlrun.outputs.overwriting import require_unused
@@ -50,7 +49,7 @@ def _remove(folder: Path) -> None:
         if folder.is_symlink():
             folder.unlink()
         elif folder.exists():
-            hidden = folder.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
+            hidden = partial_path(folder)
             lock = take_lock(folder)
             try:
                 folder.rename(hidden)

@@ -55,7 +55,7 @@ class SameData:
     def __init__(self, state: SweepState) -> None:
         self._state, self._folder = state, state.folder / ".data"
 
-    def assemble(self, number: int, config: Config, shared: Shared | None = None) -> Task:
+    def assemble(self, number: int, config: Config, shared: Shared) -> Task:
         """A trial that has not begun, unless its data has changed. The user's code must be importable."""
         stamp, by_files = _stamp(config), self._path(data_paths(config))
         if (seen := _read(by_files)) and seen["stamp"] != stamp:

@@ -10,6 +10,7 @@ from typing import Any
 
 import mlrun
 from mlrun.errors import InputError
+from mlrun.experiment.significance import as_document
 from mlrun.files import to_json
 from mlrun.redaction import for_sharing
 from mlrun.reporting.comparable import CONFIRMING
@@ -117,7 +118,8 @@ def _setting(row: Group, name: str, comparison: Comparison) -> dict[str, Any]:
     return {
         "name": name,
         "score": row.score(comparison.goal[0]).mean if comparison.goal else None,
-        "versus": row.versus and row.versus._asdict() | {"cells": versus_cells(row.versus)},
+        "versus": as_document(row.versus),
+        "versusCells": versus_cells(row.versus) if row.versus else [],
         "againstBest": row.baseline == comparison.groups[0].first,
         "curves": drawn,
     }

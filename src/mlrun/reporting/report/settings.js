@@ -11,7 +11,7 @@ function spaced(ticks) {
 function scale(pairs) {
   const distinct = [...new Map(pairs.map(([value, text]) => [text, value]))];
   if (!distinct.every(([, value]) => typeof value === "number")) {
-    const texts = distinct.map(([text]) => text).sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
+    const texts = distinct.map(([text]) => text).sort((a, b) => a - b || a.localeCompare(b, "en", { numeric: true }));
     const place = ([, text]) => (texts.length > 1 ? texts.indexOf(text) / (texts.length - 1) : 0.5);
     return { place, ticks: spaced(texts.map((text) => [place([null, text]), text])) };
   }
@@ -70,14 +70,14 @@ function intervals(parent, metric, told) {
   const tested = [...settings.keys()].filter((index) => settings[index].againstBest && settings[index].versus.low != null).slice(0, 15);
   if (!tested.length) return;
   const points = tested.map((index, place) => {
-    const { difference, high, verdict, cells } = settings[index].versus;
+    const { difference, high, verdict } = settings[index].versus;
     return {
       x: [difference],
       y: [place],
       mode: "markers",
       marker: { size: 9, color: colour(index), symbol: verdict === "unclear" ? "circle-open" : "circle" },
       error_x: { array: [high - difference], color: colour(index), thickness: 1.5 },
-      text: `${told(index)}<br>${literal(cells.at(-1))}`,
+      text: `${told(index)}<br>${literal(settings[index].versusCells.at(-1))}`,
       hoverinfo: "text",
       meta: { setting: index },
     };

@@ -51,7 +51,7 @@ function settingsTable() {
   const [headings, ...groups] = report.groups;
   const cell = (text) => ({ text, value: text === "-" ? null : /^[-+]?\d[\d.,e+-]*( ± .*| to .*|\/\d+)?$/.test(text) ? parseFloat(text.replaceAll(",", "")) : text });
   const rows = groups.map((row, index) => {
-    const [name, ...cells] = [...row, ...report.versusHeadings.map((_, column) => settings[index].versus?.cells[column] ?? "-")].map(cell);
+    const [name, ...cells] = [...row, ...report.versusHeadings.map((_, column) => settings[index].versusCells[column] ?? "-")].map(cell);
     return [{ ...name, before: box(index) }, ...cells];
   });
   const parent = section("Settings, with their mean and spread over seeds and folds", "");

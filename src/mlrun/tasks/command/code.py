@@ -1,7 +1,6 @@
 """A script's source files: finding them for a run's copy, and running from that copy once they have been edited."""
 
 import contextlib
-import filecmp
 import functools
 import itertools
 import logging
@@ -11,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from mlrun.files import same_bytes
 from mlrun.runs.record import Code, code_record
 
 log = logging.getLogger(__name__)
@@ -79,12 +79,12 @@ class Workplace:
     """
 
     def __init__(self, folder: Path, code: Code, directory: Path) -> None:
-        copies = {original: os.path.join(folder, "code", name) for name, original in code["files"].items()}
-        self._copies: dict[Path, str] = {}
+        copies = {Path(original): folder / "code" / name for name, original in code["files"].items()}
+        # Where a copy is lost, there is only the original to run.
+        self._copies = {original: copy for original, copy in copies.items() if os.path.isfile(copy)}
         self._mirror: Path | None = None
         self.directory = directory
-        if changed := [original for original, copy in copies.items() if _differs(original, copy)]:
-            self._copies = {Path(original): copy for original, copy in copies.items() if os.path.isfile(copy)}
+        if changed := [str(original) for original, copy in self._copies.items() if not same_bytes(original, copy)]:
             log.warning(
                 "%s has changed or moved since it was launched, so the copy from then is run. "
                 "`mlrun resume --current-code` takes the files as they are now for one run or trial, and so does a "
@@ -131,14 +131,6 @@ class Workplace:
                 for path in folder.iterdir():
                     if path.name != "__pycache__" and not os.path.lexists(self._mirrored(path)):
                         self._mirrored(path).symlink_to(path)
-
-
-def _differs(original: str, copy: str) -> bool:
-    """False if the copy is lost, since then there is only the original to run."""
-    try:
-        return not filecmp.cmp(original, copy, shallow=False)
-    except OSError:
-        return os.path.isfile(copy)
 
 
 def _is_newer(path: Path, original: Path) -> bool:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlrun.files import read_regular, to_json, write_atomically
-from mlrun.runs.metric_log import NAME, Record, read_records
+from mlrun.files import read_regular, write_atomically
+from mlrun.runs.metric_log import NAME, Record, encode, read_records
 from mlrun.tasks.command.names import monitor_among
 from mlrun.tasks.command.parsing import MOST_NAMES
 from mlrun.training.loop import Loop, LoopSettings, NullLogger, Progress
@@ -76,10 +76,10 @@ class ScriptLoop(Loop):
         """Leaves the log whole, and returns any lines that the script itself wrote to a file of that name."""
         self._file.close()
         found = read_regular(self._path) if self._path.is_file() else b""
-        lines = list(map(_line, self.records))
-        if self._thinned or found != b"".join(lines):
-            write_atomically(self._path, b"".join([*lines, *map(_line, self._thinned.values())]))
-        ours = set(lines)
+        written = encode(self.records)
+        if self._thinned or found != written:
+            write_atomically(self._path, written + encode(self._thinned.values()))
+        ours = set(written.splitlines(keepends=True))
         return b"".join(line for line in found.splitlines(keepends=True) if line not in ours)
 
     def _takes(self, source: str, name: str, step: int, value: float) -> bool:
@@ -111,7 +111,7 @@ class ScriptLoop(Loop):
             return
         self._thinned.pop(split, None)
         self.records.append(record)
-        self._file.write(_line(record))
+        self._file.write(encode([record]))
         self._file.flush()
         for listener in self.listeners:
             listener(record)
@@ -147,7 +147,7 @@ class ScriptLoop(Loop):
 
     def _rewrite(self) -> None:
         if self.records or self._path.exists():
-            write_atomically(self._path, b"".join(map(_line, self.records)))
+            write_atomically(self._path, encode(self.records))
         self._file = self._path.open("ab")
         self._replay()
 
@@ -167,7 +167,3 @@ def _values(record: Record) -> dict[str, float]:
 def _is_whole(record: Record) -> bool:
     numbers = (value for name, value in record.items() if name != "split" and (value is not None or name in _POSITION))
     return record.keys() >= {*_POSITION} and all(isinstance(value, int | float) for value in numbers)
-
-
-def _line(record: Record) -> bytes:
-    return (to_json(record) + "\n").encode()
