@@ -25,7 +25,7 @@ def _op(name: str) -> Callable[..., Tensor]:
     return OPS[name]
 
 
-def _operators(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+def _operators(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     """A binary op as a method and as its reflection. A host operand takes the tensor's type."""
     return (
         lambda self, other: _op(name)(self, self._ensure_tensor(other)),
