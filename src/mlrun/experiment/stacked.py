@@ -15,7 +15,7 @@ from mlrun.runs.lazy import in_memory
 from mlrun.runs.run import Run
 from mlrun.runs.signals import StopRequest
 from mlrun.runs.writer import RunWriter
-from mlrun.training.driver import advance
+from mlrun.training.driver import Hooks, advance
 from mlrun.training.loop import Divergence
 from mlrun.training.stack import Stack, isolating, slot_of, stack_states
 from mlrun.training.stackable import stack_programs
@@ -151,14 +151,13 @@ def _take_turns(members: dict[int, StackedTrial], ends: list[float], stop: StopR
     """Compiled trials need no trial axis to be fast. In lock-step, each runs the very code that it would run alone."""
     from mlrun.compiler.routine import Workspace
     from mlrun.engines.numpy.compiled import CompiledSession
-    from mlrun.engines.numpy.session import SavingLiveState
 
     with contextlib.ExitStack() as exits:
         turns, workspace, drawn = {}, functools.cache(Workspace), dict[Hashable, Any]()
         for slot, member in members.items():
             session = cast(CompiledSession, exits.enter_context(member.task.open(member.state)))
-            session.workspace, hooks = workspace, SavingLiveState(session.live_state)
-            turns[slot] = functools.partial(advance, session.stepping(member.loop, drawn), session, hooks)
+            session.workspace = workspace
+            turns[slot] = functools.partial(advance, session.stepping(member.loop, drawn), session, Hooks())
         while _end_those_done(members, ends, stop):
             step = _step(members)
             drawn.clear()
