@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mlrun.api import fork, resume, train
     from mlrun.errors import InputError, MlrunError, RunError
-    from mlrun.experiment.api import fork, resume, train
     from mlrun.inference.model import load
     from mlrun.tasks.command.api import log
 
@@ -16,11 +16,11 @@ _HOMES = {
     "InputError": "mlrun.errors",
     "MlrunError": "mlrun.errors",
     "RunError": "mlrun.errors",
-    "fork": "mlrun.experiment.api",
+    "fork": "mlrun.api",
     "load": "mlrun.inference.model",
     "log": "mlrun.tasks.command.api",
-    "resume": "mlrun.experiment.api",
-    "train": "mlrun.experiment.api",
+    "resume": "mlrun.api",
+    "train": "mlrun.api",
 }
 
 

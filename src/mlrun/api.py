@@ -5,14 +5,16 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlrun.config.schema import load_config
+from mlrun.config.schema import Config, load_config
 from mlrun.config.user_code import roots_for
 from mlrun.errors import InputError, RunError
 from mlrun.experiment.execute import Observer
 from mlrun.experiment.fork import fork_run
-from mlrun.experiment.resume import resume_run
+from mlrun.experiment.resume import resume_run, saved_config
 from mlrun.experiment.start import start_run
+from mlrun.launchers.single import for_one_run, forget_job
 from mlrun.runs import notes
+from mlrun.runs.record import is_trial
 from mlrun.runs.run import Run, find_run
 
 
@@ -22,23 +24,47 @@ def train(conf: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) ->
     Raises InputError for a bad config or data, and RunError for a run that fails.
     """
     with notes.collecting():
-        config, folder = load_config(None if conf is None else os.fspath(conf), _listed(overrides))
-        if config.launcher.has_queue:
-            raise InputError("mlrun.train runs in this process. Use the mlrun command, or add launcher=local.")
+        overrides = _listed(overrides)
+        config, folder = load_config(None if conf is None else os.fspath(conf), overrides)
+        _refuse_a_queue(config)
+        config = for_one_run(config, overrides)
+        if config.run_id:
+            forget_job(Path(config.runs_dir, config.run_id))
         return _finished(start_run(config, roots_for(folder), Observer()))
 
 
 def resume(run: Run | str | os.PathLike[str], overrides: Sequence[str] = ()) -> Run:
     """Continues a run as `mlrun resume` does, and returns it finished."""
-    folder = run.dir if isinstance(run, Run) else find_run(os.fspath(run), Path("runs")).dir
-    return _finished(resume_run(folder, _listed(overrides), Observer()))
+    return _finished(_go_on(_found(run), _listed(overrides)))
 
 
 def fork(run: Run | str | os.PathLike[str], overrides: Sequence[str] = (), step: int | None = None) -> Run:
     """Trains a new run from a checkpoint as `mlrun fork` does, and returns it finished."""
-    source = find_run(os.fspath(run.dir if isinstance(run, Run) else run), Path("runs"))
-    forked = fork_run(source, step, _listed(overrides), lambda new, changes: resume_run(new.dir, changes, Observer()))
-    return _finished(forked)
+    return _finished(fork_run(_found(run), step, _listed(overrides), _go_on))
+
+
+def _go_on(run: Run, overrides: Sequence[str]) -> Run:
+    """In this process, even if the run has been a job so far."""
+    if overrides:
+        config = for_one_run(saved_config(run.dir, overrides), overrides)
+        if any(each.lstrip("+").startswith("launcher") for each in overrides):
+            _refuse_a_queue(config)
+    forget_job(run.dir)
+    resumed = resume_run(run.dir, overrides, Observer())
+    if is_trial(run.dir) and not resumed.record.on_worker_rank:
+        from mlrun.sweep.leaderboard import republish
+
+        republish(run.dir)
+    return resumed
+
+
+def _refuse_a_queue(config: Config) -> None:
+    if config.launcher.has_queue:
+        raise InputError("From Python, a run trains in this process. Use the mlrun command, or give launcher=local.")
+
+
+def _found(run: Run | str | os.PathLike[str]) -> Run:
+    return find_run(os.fspath(run.dir if isinstance(run, Run) else run), Path("runs"))
 
 
 def _listed(overrides: Sequence[str]) -> list[str]:
