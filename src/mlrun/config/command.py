@@ -4,13 +4,12 @@ import dataclasses
 import os
 import re
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from mlrun.config.files import CONF_DIR
-from mlrun.config.interpolation import leaves
+from mlrun.config.interpolation import flatten, leaves
 from mlrun.config.overrides import Override
 from mlrun.errors import suggest
 from mlrun.settings import (
@@ -23,7 +22,6 @@ from mlrun.settings import (
     SettingError,
     build,
     check,
-    join_key,
     origin_of,
 )
 
@@ -104,7 +102,7 @@ def argument_name(key: str, section: Any) -> str | None:
 
 def set_argument(section: dict[str, Any], name: str, override: Override, origins: dict[str, Origin]) -> None:
     """By its whole name, since a script may take both `model` and `model.lr`."""
-    args = section["args"] = dict(_flat(section.get("args") or {}, _placeholders(section)))
+    args = section["args"] = dict(flatten(section.get("args") or {}, _placeholders(section)))
     if not override.remove:
         args[name], origins[f"command.args.{name}"] = override.value, override.origin
     elif args.pop(name, override) is override:
@@ -121,7 +119,7 @@ def check_command(values: dict[str, Any], origins: Origins) -> CommandSettings:
             problem = "does nothing for a command, which trains by itself. Remove it, or move it under command.args."
             raise SettingError(key, problem, origins)
     used = command.placeholders
-    args = {name: _as_typed(name, value, origins) for name, value in _flat(command.args, used)}
+    args = {name: _as_typed(name, value, origins) for name, value in flatten(command.args, used)}
     for match in (match for text in _templates(vars(command)) for match in _FORMATTED.finditer(text)):
         if match["name"] in (*args, *ALWAYS_THERE):
             problem = f"has {match[0]}, but a placeholder takes no format or spaces. Write {{{match['name']}}}."
@@ -175,15 +173,6 @@ def _templates(section: dict[str, Any]) -> list[str]:
 
 def _placeholders(section: dict[str, Any]) -> set[str]:
     return {match["name"] for text in _templates(section) for match in PLACEHOLDER.finditer(text) if match["name"]}
-
-
-def _flat(args: dict[Any, Any], used: set[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in args.items():
-        name = join_key(prefix, key)
-        if isinstance(value, dict) and value and name not in used:
-            yield from _flat(value, used, name)
-        else:
-            yield name, value
 
 
 def _as_typed(name: str, value: Any, origins: Origins) -> Any:

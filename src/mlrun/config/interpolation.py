@@ -5,7 +5,7 @@ so that it cannot be confused with a user's own text.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from mlrun.settings import SettingError, join_key
@@ -30,6 +30,16 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(item, join_key(key, name))
     else:
         yield key, value
+
+
+def flatten(section: dict[Any, Any], whole: Collection[str] = (), prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """As `leaves`, but a list is one value, and so is a section that is empty or whose key is in `whole`."""
+    for name, value in section.items():
+        key = join_key(prefix, name)
+        if isinstance(value, dict) and value and key not in whole:
+            yield from flatten(value, whole, key)
+        else:
+            yield key, value
 
 
 def place_in(holder: Any, name: str) -> int | str:

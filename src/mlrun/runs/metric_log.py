@@ -14,6 +14,7 @@ from mlrun.files import again_if_stale, is_file, to_json, write_atomically
 log = logging.getLogger(__name__)
 
 NAME = "metrics.jsonl"
+POSITION = ("step", "epoch", "split", "time")  # the fields of a record that are no metrics
 Record = Mapping[str, Any]
 
 
