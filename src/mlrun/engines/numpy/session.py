@@ -1,6 +1,6 @@
 """A Program and its State, open on NumPy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,8 @@ from mlrun.engines.numpy.in_place import InPlaceUpdate
 from mlrun.engines.numpy.plan import Plan
 from mlrun.graph import Arrays, State, UpdateProgram
 from mlrun.optim.update import scored_weights
-from mlrun.training.driver import Hooks, drive
+from mlrun.training.driver import drive
 from mlrun.training.engine import Outcome, Session, Step, Stepping
-
-
-class SavingLiveState(Hooks):
-    """A save has read the arrays by the time it returns, so it needs no copy of them."""
-
-    def __init__(self, live_state: Callable[[], State]) -> None:
-        self._live_state = live_state
-
-    def checkpoint(self, state: Callable[[], State]) -> State:
-        return self._live_state()
 
 
 class NumpySession(Session):
