@@ -12,7 +12,7 @@ from mlrun.errors import MlrunError, explain, trace
 from mlrun.experiment.execute import Observer
 from mlrun.launchers.submissions import is_cancelled
 from mlrun.runs import notes
-from mlrun.runs.metric_log import Record
+from mlrun.runs.metric_log import POSITION, Record
 from mlrun.runs.record import HEARTBEAT_SECONDS, LOST_AFTER_SECONDS
 from mlrun.runs.run import Run, read_or_unstarted, set_status, unstarted
 from mlrun.runs.signals import StopRequest
@@ -48,7 +48,7 @@ class JobObserver(Observer):
             and loop.total_steps
             and (record["split"] != "train" or record["step"] % loop.steps_per_epoch == 0)
         ):
-            names = [name for name in record if name not in ("step", "epoch", "split", "time") and "/" not in name]
+            names = [name for name in record if name not in POSITION and "/" not in name]
             scores = "  ".join(f"{record['split']}/{name} {record[name]:.4g}" for name in names)
             print(f"epoch {record['epoch']}  step {record['step']:,}  {scores}", flush=True)
 

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from mlrun.files import open_regular
 from mlrun.reporting.entries import is_number
-from mlrun.runs.metric_log import NAME, read_records
+from mlrun.runs.metric_log import NAME, POSITION, read_records
 
-_POSITION = ("step", "epoch", "split", "time")
 _LARGE = 2**20  # bytes; below this, importing pyarrow costs more than it saves
 
 
@@ -30,7 +29,7 @@ def read_curves(folder: Path) -> dict[str, Curve]:
     points: dict[str, list[tuple[int, float]]] = {}
     for record in read_records(folder):
         for name, value in record.items():
-            if name not in _POSITION and is_number(value) and max(abs(value), abs(record["step"])) < 1e308:
+            if name not in POSITION and is_number(value) and max(abs(value), abs(record["step"])) < 1e308:
                 points.setdefault(f"{record.get('split')}/{name}", []).append((record["step"], value))
     return {name: Curve([step for step, _ in pairs], [value for _, value in pairs]) for name, pairs in points.items()}
 
@@ -50,7 +49,7 @@ def _read_quickly(path: Path) -> dict[str, Curve] | None:
         for split in table["split"].unique().to_pylist():
             rows = table.filter(pc.equal(table["split"], split))
             steps = rows["step"].to_numpy()
-            for name in (name for name in rows.column_names if name not in _POSITION):
+            for name in (name for name in rows.column_names if name not in POSITION):
                 values = rows[name].cast(pa.float64()).to_numpy()
                 if (finite := np.isfinite(values)).any():
                     curves[f"{split}/{name}"] = Curve(steps[finite].tolist(), values[finite].tolist())

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mlrun.config.compose import Composition, compose, picks_a_file, search_beside
+from mlrun.config.interpolation import flatten
 from mlrun.config.launching import MAX_TRIALS, SweepSettings
 from mlrun.config.overrides import Override, parse_overrides
 from mlrun.config.schema import Config
@@ -26,7 +27,7 @@ from mlrun.sweep.configs import config_at, name_of, overrides_at
 from mlrun.sweep.confirmation import with_fresh_seeds
 from mlrun.sweep.plan import FORMAT, Plan, Point, Tuning, as_arguments, size_of, trial_name
 from mlrun.sweep.ranking import no_validation, shared_monitor
-from mlrun.sweep.spaces import checked_choices, flatten, read_axis, read_space
+from mlrun.sweep.spaces import checked_choices, read_axis, read_space
 from mlrun.tasks.detection import can_overfit
 from mlrun.tasks.needs import resources_of
 from mlrun.tasks.preflight import Preflight
@@ -53,8 +54,8 @@ def make_plan(conf: str | None, arguments: Sequence[str]) -> tuple[Plan, Config]
     _refuse_unused(settings, sampler, pruner)
     if (pruner or sampler == "tpe") and not importlib.util.find_spec("optuna"):
         raise InputError(
-            "TPE and pruning need Optuna. Run pip install '.[search]' in mlrun's folder, or use sweep.sampler=random "
-            "with no pruner."
+            "TPE and pruning need Optuna. In mlrun's clone, run: pip install '.[search]'. Or use "
+            "sweep.sampler=random with no pruner."
         )
     plan = Plan(
         axes=searched,

@@ -5,7 +5,6 @@ import math
 import os
 import random
 import re
-from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -14,20 +13,12 @@ from mlrun.config.launching import MAX_TRIALS
 from mlrun.config.overrides import parse_override
 from mlrun.config.search import SearchPath
 from mlrun.config.spelling import as_spelt
-from mlrun.settings import Origin, SettingError, join_key
+from mlrun.settings import Origin, SettingError
 from mlrun.sweep.axis import CASES, Axis
 
 _FUNCTION = re.compile(r"\s*(choice|range|interval|tag|glob|sort|shuffle|int|float|str|bool)\s*\(")
 _PIECE = re.compile(r"""\\.|(?<![^\s,\[{(:])(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|.""", re.DOTALL)
 _EXAMPLES = "Write a,b or choice(a,b), range(1,5), interval(0,1) or tag(log,interval(1e-4,1e-1))."
-
-
-def flatten(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in section.items():
-        if isinstance(value, dict) and value:
-            yield from flatten(value, join_key(prefix, name))
-        else:
-            yield join_key(prefix, name), value
 
 
 def read_space(key: str, space: Any, origin: Origin, search: SearchPath) -> Axis | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mlrun.files import read_regular, write_atomically
-from mlrun.runs.metric_log import NAME, Record, encode, read_records
+from mlrun.runs.metric_log import NAME, POSITION, Record, encode, read_records
 from mlrun.tasks.command.names import monitor_among
 from mlrun.tasks.command.parsing import MOST_NAMES
 from mlrun.training.loop import Loop, LoopSettings, NullLogger, Progress
@@ -18,7 +18,6 @@ from mlrun.training.loop import Loop, LoopSettings, NullLogger, Progress
 # A metric that a script reports in several ways is taken from the first of these alone.
 SOURCES = ("log", "patterns", "csv", "tensorboard", "json", "text")
 _DENSE_RECORDS = 10_000  # of a split; after these every second is kept, then every third, and so on
-_POSITION = ("step", "epoch", "split", "time")
 
 
 class ScriptLoop(Loop):
@@ -141,7 +140,7 @@ class ScriptLoop(Loop):
         for record in self.records:
             if record["split"] == split and record["step"] >= first_step:
                 record.pop(rest, None)
-        self.records = [record for record in self.records if len(record) > len(_POSITION)]
+        self.records = [record for record in self.records if len(record) > len(POSITION)]
         self._file.close()
         self._rewrite()
 
@@ -160,10 +159,10 @@ class ScriptLoop(Loop):
 
 
 def _values(record: Record) -> dict[str, float]:
-    measured = ((name, value) for name, value in record.items() if name not in _POSITION)
+    measured = ((name, value) for name, value in record.items() if name not in POSITION)
     return {f"{record['split']}/{name}": math.nan if value is None else value for name, value in measured}
 
 
 def _is_whole(record: Record) -> bool:
-    numbers = (value for name, value in record.items() if name != "split" and (value is not None or name in _POSITION))
-    return record.keys() >= {*_POSITION} and all(isinstance(value, int | float) for value in numbers)
+    numbers = (value for name, value in record.items() if name != "split" and (value is not None or name in POSITION))
+    return record.keys() >= {*POSITION} and all(isinstance(value, int | float) for value in numbers)

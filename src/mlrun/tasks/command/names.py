@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 
 from mlrun.optim.schedules import Mode
+from mlrun.runs.metric_log import POSITION
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -19,7 +20,6 @@ HIGHER_IS_BETTER = (
     "accuracy", "acc", "top1", "top5", "f1", "auc", "auroc", "precision", "recall", "r2", "score", "reward", "return",
     "bleu", "rouge", "iou", "miou", "dice", "map", "ndcg", "mrr", "psnr", "ssim",
 )  # fmt: skip
-_TAKEN = ("step", "epoch", "split", "time")  # by a record's own fields
 _WORDS = "|".join(SPLIT_WORDS)
 _PREFIX, _SUFFIX = re.compile(rf"({_WORDS})[/_.-](.+)", re.I), re.compile(rf"(.+?)[/_]({_WORDS})", re.I)
 
@@ -33,7 +33,7 @@ def split_of(name: str) -> tuple[str | None, str]:
     elif (found := _SUFFIX.fullmatch(name)) and direction(found[1]):
         split, name = SPLIT_WORDS[found[2].lower()], found[1]
     name = name.lower() if name.istitle() else name
-    return split, f"{name}_logged" if name in _TAKEN else name
+    return split, f"{name}_logged" if name in POSITION else name
 
 
 def filed_as(name: str, split: str | None = None) -> str:
