@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlrun
-from mlrun.runs.checkpoint import Checkpoint
+from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
 from mlrun.runs.checkpoints import Checkpoints, Retention
 from mlrun.runs.draft import Draft
 from mlrun.runs.metric_log import MetricLog
@@ -111,3 +111,11 @@ def test_saving_several_at_once_leaves_what_saving_each_does(tmp_path_factory, t
                 held = []
     ours, theirs = ({path.name: path.read_bytes() for path in one.folder.iterdir()} for one in (together, each))
     assert ours == theirs
+
+
+def test_a_save_reads_no_more_files_as_more_checkpoints_are_kept(project):
+    keys = ["trainer.max_steps=60", "trainer.checkpoint_every_steps=1", "trainer.keep_checkpoints=100"]
+    with unittest.mock.patch("mlrun.runs.checkpoints.read_checkpoint", wraps=read_checkpoint) as read:
+        run = mlrun.train("digits_mlp", keys)
+    assert len(list(run.dir.glob("checkpoints/step-*"))) >= 59
+    assert 60 <= read.call_count <= 4 * 60

@@ -44,6 +44,7 @@ class Checkpoints:
         self.folder = run_folder / "checkpoints"
         self.last, self.best = self.folder / "last.safetensors", self.folder / "best.safetensors"
         self.parts = self.folder.absolute() / PARTS
+        self._known: dict[str, tuple[int, Checkpoint]] = {}  # each earlier file's time and header
 
     def commit(self, drafts: Sequence[Draft], best_step: int | None, retention: Retention) -> None:
         """Leaves the folder as saving each in turn would. They are finished, and come in order of step.
@@ -185,16 +186,27 @@ class Checkpoints:
                 path.rename(self._numbered(old))
 
     def _prune(self, best_step: int | None, retention: Retention) -> None:
-        earlier = {path: _read(path, header_only=True) for path in self._earlier()}
+        earlier = {path.name: self._header(path) for path in self.folder.glob("step-*.safetensors")}
         whole = {each.step: each for each in earlier.values() if each}
         steps = retention.fallbacks(whole)
         steps |= {step for each in steps if (step := whole[each].best_step) is not None and step != best_step}
-        for path in earlier.keys() - set(map(self._numbered, steps)):
-            path.unlink()
+        for name in earlier.keys() - {self._numbered(step).name for step in steps}:
+            (self.folder / name).unlink()
+            self._known.pop(name, None)
 
     def _headers(self) -> list[Checkpoint | None]:
-        paths = self.folder.glob("*.safetensors") if self.parts.exists() else ()
-        return [_read(path, header_only=True) for path in paths]
+        return [self._header(path) for path in self.folder.glob("*.safetensors")] if self.parts.exists() else []
+
+    def _header(self, path: Path) -> Checkpoint | None:
+        """An earlier file's is read once, or each save would take longer the more checkpoints are kept."""
+        if not path.name.startswith("step-"):
+            return _read(path, header_only=True)
+        changed = path.lstat().st_mtime_ns
+        if self._known.get(path.name, (None,))[0] != changed:
+            if not (header := _read(path, header_only=True)):
+                return None
+            self._known[path.name] = changed, header
+        return self._known[path.name][1]
 
     def _remove_unnamed(self, parts: set[str]) -> None:
         headers = self._headers()
