@@ -1,6 +1,7 @@
 """Merges the defaults, a config file and the overrides, in that order."""
 
 import copy
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -46,7 +47,7 @@ class Composition:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Composition":
-        origins = {key: Origin(place, Path(folder), *rest) for key, (place, folder, *rest) in stored["origins"].items()}
+        origins = {key: _stored_origin(*fields) for key, fields in stored["origins"].items()}
         tree = {"environment": stored.get("environment", {})} | stored["tree"]
         tree = tree if "data_rules" in stored else with_first_rules(tree)
         return cls(
@@ -235,6 +236,14 @@ def search_beside(path: Path | None) -> SearchPath:
 def picks_a_file(key: str, search: SearchPath) -> bool:
     """Whether setting this key may read a config file. No other override does."""
     return _precedence(key) < 2 or _is_user_group(key, search)
+
+
+def _stored_origin(place: str, folder: str, *rest: Any) -> Origin:
+    """A shipped file is known by its place, which must follow mlrun to wherever it is installed now."""
+    # The paths in a user's file start beside it, and those in a shipped one at the working directory.
+    if os.path.isabs(place) and "/conf/" in place and os.path.dirname(place) != folder:
+        place = f"{CONF_DIR}/{place.rpartition('/conf/')[2]}"
+    return Origin(place, Path(folder), *rest)
 
 
 def _is_user_group(key: str, search: SearchPath) -> bool:
