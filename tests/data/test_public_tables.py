@@ -61,7 +61,8 @@ def months():
     return frame[:430], frame[430:], "unemploy"
 
 
-# The later months of economics hold a recession, so the default model's R2 falls there by 0.2 with no leak.
+# In economics, three inputs grow together, so the training months leave open how a model goes on after them. With no
+# leak, the default model's R2 falls by 0.2 from the validation months to the later ones.
 @pytest.mark.parametrize(("make", "model"), [(tripled, "tabular"), (tripled, "mlp"), (months, "mlp")])
 def test_validation_is_not_far_above_new_rows(make, model):
     known, new, target = make()

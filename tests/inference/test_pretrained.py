@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from peft import PeftModel
@@ -70,6 +71,15 @@ def assert_adapter_loads(cli, run, base):
 
 def test_peft_loads_the_adapter_and_the_run_holds_the_backbone_once(cli, fine_tune):
     assert_adapter_loads(cli, fine_tune(), "base")
+
+
+def test_a_language_model_predicts_the_likeliest_token_at_each_position(cli, fine_tune):
+    run = fine_tune()
+    np.save("tokens.npy", TOKENS.numpy())
+    header, *rows = cli("predict", run.id, "tokens.npy").stdout.replace('"', "").splitlines()
+    assert header.split(",") == [f"prediction_{position}" for position in range(6)]
+    likeliest = logits(mlrun.load(run).module).argmax(-1).tolist()
+    assert [list(map(int, row.split(","))) for row in rows] == likeliest
 
 
 @pytest.mark.long

@@ -41,6 +41,7 @@ class Head:
     quantiles: tuple[float, ...] = ()  # those that the user asked for
     levels: tuple[float, ...] = ()  # those that the model gives
     calibration: Calibration = field(default_factory=dict)
+    labels_tokens: bool = False  # a language model, or another that learns a label for each token by its own loss
     # Of mixed targets: this head's columns of the output, and its column of y.
     outputs: slice | None = None
     target: int | None = None
@@ -77,6 +78,8 @@ class Head:
             found = self._estimate(output).reshape(rows, len(self.levels), *self.shape)
             asked = [self.levels.index(level) for level in self.quantiles]
             return Answers(found[:, self.levels.index(0.5)], None, found[:, asked])
+        if self.labels_tokens and own.ndim == 3 and own.shape[-1] > 1:
+            return Answers(own.argmax(-1))
         elementwise = self.task != "classification" and own.size == rows * np.prod(self.shape)
         return Answers(self.decoded(own.reshape(rows, *self.shape) if elementwise else own))
 
@@ -125,8 +128,15 @@ def heads_of(saved: SavedRun) -> list[Head]:
         quantiles=tuple(sorted(getattr(loss, "quantiles", ()))),
         levels=levels_of(loss),
         calibration=calibration_of(saved),
+        labels_tokens=described["task"] is None and _has_token_labels(described["arrays"]),
     )
     return [head]
+
+
+def _has_token_labels(arrays: dict[str, Any]) -> bool:
+    """Whether both an input and the targets are sequences of whole numbers. transformers calls the targets `labels`."""
+    sequences = {name for name, spec in arrays.items() if spec["dtype"] == "int64" and len(spec["shape"]) == 1}
+    return 0 < len(sequences & {"y", "x/labels"}) < len(sequences)
 
 
 def _mixed_head(place: int, target: dict[str, Any], part: Part) -> Head:

@@ -100,21 +100,24 @@ def pick(stored: Arrays, name: str) -> str | None:
 
 def array_inputs(saved: SavedRun, stored: Arrays, source: object) -> Arrays:
     """The model's inputs among `stored`, in their shapes but not yet read or converted."""
-    wanted = saved.zeros("x", 0)
+    wanted, lone = saved.zeros("x", 0), next(iter(stored)) if len(stored) == 1 else None
     if not wanted:  # the model has loaders of its own, which mlrun never saw
-        name = pick(stored, "x") or (next(iter(stored)) if len(stored) == 1 else None)
+        name = pick(stored, "x") or lone
         found = {"x": stored[name]} if name else {f"x/{key.removeprefix('x/')}": stored[key] for key in stored}
     else:
+        # A model that computes its own loss has its targets among its inputs, and predicts without them.
+        own_loss = isinstance(saved.config.loss, FromModel)
+        inputs = [key for key in wanted if not (own_loss and key == "x/labels")]
+        names = {key: pick(stored, key) or (lone if inputs == [key] else None) for key in wanted}
         found = {}
-        for key, like in wanted.items():
-            name = pick(stored, key) or (next(iter(stored)) if len(stored) == len(wanted) == 1 else None)
-            if name is None and not (key != "x" and isinstance(saved.config.loss, FromModel)):
-                short = key.removeprefix("x/")
-                raise InputError(f"{source} has no array '{short}' for the model. It has: {some(stored) or 'none'}.")
-            if name is not None:
+        for key, name in names.items():
+            if name:
                 if name.lower() == "x_test":
                     log.info("%s: taking %s.", source, name)
-                found[key] = _shaped(saved, stored[name], like, f"{source}: {name}")
+                found[key] = _shaped(saved, stored[name], wanted[key], f"{source}: {name}")
+            elif not (own_loss and any(names.values())):
+                short = key.removeprefix("x/")
+                raise InputError(f"{source} has no array '{short}' for the model. It has: {some(stored) or 'none'}.")
     counts = {len(array) if array.ndim else 0 for array in found.values()}
     if len(counts) != 1 or 0 in counts:
         raise InputError(f"{source} needs the same number of rows, at least one, in each of the model's inputs.")
