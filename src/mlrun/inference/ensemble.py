@@ -4,8 +4,9 @@ import csv
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +17,10 @@ from mlrun.errors import InputError
 from mlrun.experiment.calibrating import PRIOR
 from mlrun.files import read_regular
 from mlrun.inference.heads import Answers, Head, heads_of
+from mlrun.inference.inputs import read_inputs
 from mlrun.launchers.queue import find_run_or_sweep
 from mlrun.runs.run import Run, require_begun
+from mlrun.tasks.predictor import Predictor, predictor_for
 from mlrun.tasks.saved_run import SavedRun, read_saved
 
 log = logging.getLogger(__name__)
@@ -52,19 +55,34 @@ class Ensemble:
             return self.member_heads[0]
         return [_unfitted(head, self.first) for head in self.member_heads[0]]
 
+    @functools.cached_property
+    def predictors(self) -> list[Predictor]:
+        """Ask for them within `first.importing_code()`."""
+        return [predictor_for(member) for member in self.members]
+
+    def outputs(
+        self, source: Any, keep: Sequence[str] = (), settings: Sequence[str] = ()
+    ) -> Iterator[tuple[np.ndarray, Mapping[str, Any]]]:
+        """The combined output for some new rows at a time, with their cells in the columns to `keep`."""
+        rows, done = min(each.rows_at_once for each in self.predictors), 0
+        first, *others = (read_inputs(member, source, rows, keep, settings) for member in self.members)
+        for x, kept in first:
+            with quietly():  # the first member has said what there is to say of these rows
+                inputs = [x, *(next(parts)[0] for parts in others)]
+            output = self.combined([predict(each, done) for predict, each in zip(self.predictors, inputs, strict=True)])
+            done += len(output)
+            yield output, kept
+
     def for_split(self, name: str) -> "Ensemble":
         """What scores a split. A calibration would flatter the rows that it was fitted on."""
         return dataclasses.replace(self, fitted=False) if name == "val" and not self.is_single else self
 
     def combined(self, outputs: Sequence[np.ndarray], among: Sequence[int] | None = None) -> np.ndarray:
         """From the outputs of all the members, or of those whose places are `among`."""
-        return outputs[0] if self.is_single else self._mean(outputs, among, weighted=True)
+        return outputs[0] if self.is_single else self.mean(outputs, among, weighted=True)
 
-    def calibrated(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        """An output that needs no further calibration."""
-        return self._mean(outputs, None, weighted=False)
-
-    def _mean(self, outputs: Sequence[np.ndarray], among: Sequence[int] | None, weighted: bool) -> np.ndarray:
+    def mean(self, outputs: Sequence[np.ndarray], among: Sequence[int] | None, weighted: bool) -> np.ndarray:
+        """Of the calibrated outputs. Only if `weighted` do class weights tip it, as they did each member's."""
         members, parts = [self.member_heads[place] for place in among or range(len(outputs))], []
         for head, alike in zip(self.heads, zip(*members, strict=True), strict=True):
             shift = -np.array(head.calibration.get("shift", 0.0)) if weighted else 0.0

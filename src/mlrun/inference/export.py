@@ -17,7 +17,7 @@ from mlrun.inference.heads import calibration_of, warn_if_uncalibrated
 from mlrun.outputs.writing import format_of, writing
 from mlrun.redaction import for_sharing
 from mlrun.runs.tensor_file import arrays_to_bytes
-from mlrun.tasks.predictor import exported_weights, predictor_class, predictor_for
+from mlrun.tasks.predictor import exported_weights, predictor_class
 from mlrun.tasks.saved_run import SavedRun
 
 if TYPE_CHECKING:
@@ -70,11 +70,8 @@ def export(
         if form == ".onnx":
             model, content, error = _onnx(model, raw, threshold)
         else:
-            model = (
-                model
-                if model.asked
-                else model.alone_unless_asked("Weights are for one model", "Add --ensemble for all.")
-            )
+            if not model.asked:
+                model = model.alone_unless_asked("Weights are for one model", "Add --ensemble for all.")
             content = _weights(model)
     described = _description(model, form) | (_raw_description(model, threshold) if raw else {})
     with writing(out) as file, writing(description_path(out)) as description:
@@ -97,12 +94,12 @@ def description_path(out: Path) -> Path:
 def _description(model: Ensemble, form: str) -> dict[str, Any]:
     saved, levels = model.first, model.heads[0].levels
     inputs = (_in_float32(saved) if form == ".onnx" else saved).zeros("x", 0)
-    fitted: list[dict[str, Any]] = [{"preprocessing": member.preprocessing} for member in model.members]
-    if unapplied := form != ".onnx" and any(map(calibration_of, model.members)):
-        fitted = [
-            each | {"calibration": calibration_of(member)} for each, member in zip(fitted, model.members, strict=True)
-        ]
-    members = {member.run.dir.name: each for member, each in zip(model.members, fitted, strict=True)}
+    unapplied = form != ".onnx" and any(map(calibration_of, model.members))
+    members = {
+        member.run.dir.name: {"preprocessing": member.preprocessing}
+        | ({"calibration": calibration_of(member)} if unapplied else {})
+        for member in model.members
+    }
     return {
         "mlrun": mlrun.__version__,
         "run": saved.run.id,
@@ -114,7 +111,7 @@ def _description(model: Ensemble, form: str) -> dict[str, Any]:
         "to_read_outputs": _meaning(model) + (_CALIBRATION if unapplied else ""),
         **{key: saved.described[key] for key in ("task", "classes")},
         **({"levels": levels} if levels else {}),
-        **fitted[0],
+        **members[saved.run.dir.name],
         **({} if model.is_single else {"members": members}),
     }
 
@@ -166,10 +163,9 @@ def _onnx(model: Ensemble, raw: bool, threshold: float | None) -> tuple[Ensemble
     if saved.config.dtype == "float64":
         log.warning("The ONNX model is in float32, since runtimes lack many float64 operators.")
         model = dataclasses.replace(model, members=list(map(_in_float32, model.members)))
-    predictors = [predictor_for(member) for member in model.members]
-    if sum(array.nbytes for each in predictors for array in each.weights.values()) > _MAX_ONNX_BYTES:
+    if sum(array.nbytes for each in model.predictors for array in each.weights.values()) > _MAX_ONNX_BYTES:
         raise InputError("An ONNX file holds under 2 GB, and these weights are more. Export them as .safetensors.")
-    proto, checks = raw_model(model, predictors, threshold) if raw else plain_model(model, predictors)
+    proto, checks = raw_model(model, threshold) if raw else plain_model(model)
     proto.producer_name, proto.producer_version = "mlrun", mlrun.__version__
     content = proto.SerializeToString()
     return model, content, _difference(content, checks, raw)

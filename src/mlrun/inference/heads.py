@@ -83,6 +83,10 @@ class Head:
         elementwise = self.task != "classification" and own.size == rows * np.prod(self.shape)
         return Answers(self.decoded(own.reshape(rows, *self.shape) if elementwise else own))
 
+    def labelled(self, answers: Answers) -> np.ndarray:
+        named = self.classes and answers.probabilities is not None
+        return np.array(self.classes)[answers.values] if named else answers.values
+
     def _decided(self, logits: np.ndarray, dtype: np.dtype, threshold: float | None) -> Answers:
         """Without a threshold, class weights still tip the decision as they were meant to, as in the metrics."""
         probabilities = np.exp(log_probabilities(calibrated_logits(logits, self.calibration))).astype(dtype)

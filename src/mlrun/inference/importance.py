@@ -12,7 +12,7 @@ from mlrun.data.loader_splits import LoaderSplit
 from mlrun.errors import InputError
 from mlrun.inference.ensemble import Ensemble
 from mlrun.inference.pooling import Group, pooled, score_rows
-from mlrun.tasks.predictor import Predictor, predictor_for
+from mlrun.tasks.predictor import Predictor
 from mlrun.tasks.saved_run import SavedRun
 from mlrun.training.sampled import Rows
 
@@ -49,9 +49,8 @@ def input_columns(saved: SavedRun) -> Mapping[str, slice]:
 class _Member:
     """A member with a sample of its rows."""
 
-    def __init__(self, saved: SavedRun, arrays: Mapping[str, np.ndarray]) -> None:
-        self._predictor: Predictor = predictor_for(saved)
-        self.spans, self._x = input_columns(saved), arrays["x"]
+    def __init__(self, predictor: Predictor, arrays: Mapping[str, np.ndarray]) -> None:
+        self._predictor, self.spans, self._x = predictor, input_columns(predictor.saved), arrays["x"]
         self._rows = Rows(self._outputs(self._x), arrays["y"], arrays.get("w", np.ones(len(self._x))).astype(float))
 
     def scored(self, column: str | None = None, repeat: int = 0) -> Rows:
@@ -106,7 +105,7 @@ def _sample(model: Ensemble, group: Group, most: int) -> dict[int, _Member]:
         if split is None or isinstance(split, LoaderSplit) or "y" not in model.first.described["arrays"]:
             raise InputError("--importance needs rows that mlrun can pick, with one array y. Give them as a FILE.")
         rows = np.sort(np.random.default_rng(0).permutation(len(split))[: max(2, min(most, _MOST_INPUTS // width))])
-        members[place] = _Member(model.members[place], split.take(rows, Key(0, "val", 0, 0)))
+        members[place] = _Member(model.predictors[place], split.take(rows, Key(0, "val", 0, 0)))
     return members
 
 

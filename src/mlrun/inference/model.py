@@ -12,14 +12,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from mlrun.errors import InputError
-from mlrun.inference.answers import labelled
 from mlrun.inference.ensemble import Ensemble, read_ensemble
 from mlrun.inference.generate import continue_text
 from mlrun.inference.heads import Answers, Head, warn_if_uncalibrated
-from mlrun.inference.running import outputs_for
 from mlrun.launchers.queue import find_run_or_sweep
 from mlrun.runs.run import Run
-from mlrun.tasks.predictor import predictor_for
 
 if TYPE_CHECKING:
     from mlrun.stochastic import Program
@@ -46,20 +43,20 @@ class TrainedModel:
         self._model, self._saved = model, model.first
         warn_if_uncalibrated(model.first)
         with self._running():
-            self._predictors = [predictor_for(member) for member in model.members]
+            self._predictor = model.predictors[0]
 
     @functools.cached_property
     def program(self) -> "Program":
         """Of a stochastic run: the Program, whose ops hold the trained weights."""
         with self._running():
-            return self._predictors[0].program()
+            return self._predictor.program()
 
     @property
     def module(self) -> Any:
         """Of a torch or Lightning run: the `torch.nn.Module`, with its trained weights and in eval mode."""
         if not self._model.is_single:
             raise InputError("An ensemble has a module for each trial. Load one trial, or pass ensemble=False.")
-        return self._predictors[0].module()
+        return self._predictor.module()
 
     @property
     def classes(self) -> tuple[Any, ...]:
@@ -74,7 +71,7 @@ class TrainedModel:
         self._model.check_threshold(threshold)
         if self._saved.data_kind == "text":
             return self.generate(inputs)
-        return self._by_target([(head, labelled(head, each)) for head, each in self._answers(inputs, threshold)])
+        return self._by_target([(head, head.labelled(each)) for head, each in self._answers(inputs, threshold)])
 
     def predict_proba(self, inputs: Any) -> Any:
         found = [(head, each.probabilities) for head, each in self._answers(inputs) if each.probabilities is not None]
@@ -93,7 +90,7 @@ class TrainedModel:
         """What the model itself returns, such as logits. A text model takes an array of token numbers."""
         self._saved.require_inputs("predict from")
         with self._running():
-            outputs = [output for output, _ in outputs_for(self._model, self._predictors, inputs)]
+            outputs = [output for output, _ in self._model.outputs(inputs)]
         if not outputs:
             raise InputError("The input has no rows. Give at least one.")
         return np.concatenate(outputs)
@@ -103,7 +100,7 @@ class TrainedModel:
         if self._saved.data_kind != "text" or not isinstance(prompt, str):
             raise InputError("Continuing a prompt needs a model that was trained on data=text, and a string.")
         with self._running():
-            return continue_text(self._predictors[0], prompt, length, temperature, seed)
+            return continue_text(self._predictor, prompt, length, temperature, seed)
 
     def __repr__(self) -> str:
         return f"<TrainedModel of {self._model}>"

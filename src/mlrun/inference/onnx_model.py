@@ -12,12 +12,9 @@ from mlrun.data.dataset import nest
 from mlrun.data.listing import shown
 from mlrun.errors import InputError
 from mlrun.graph import Arrays
-from mlrun.inference.answers import labelled
 from mlrun.inference.ensemble import Ensemble
 from mlrun.inference.onnx_answers import Reader
-from mlrun.inference.running import outputs_for
 from mlrun.tasks.portable.onnx_graph import Builder
-from mlrun.tasks.predictor import Predictor
 from mlrun.training.scores import main_output
 
 Check = tuple[Arrays, Arrays]  # some inputs, and the outputs that they should give
@@ -26,13 +23,13 @@ _CHECKED_TABLE_ROWS = (1, 64)
 _OWN = "mlrun/"  # begins the names of values that are neither inputs nor outputs
 
 
-def plain_model(model: Ensemble, predictors: Sequence[Predictor]) -> tuple[onnx.ModelProto, list[Check]]:
+def plain_model(model: Ensemble) -> tuple[onnx.ModelProto, list[Check]]:
     """From the first member's `x` to its kind of output."""
-    first, head = predictors[0], model.heads[0]
+    first, head = model.predictors[0], model.heads[0]
     inputs = [first.random_inputs(rows) for rows in _CHECKED_ROWS]
     if model.is_single and not head.calibration and not head.levels:
         return first.to_onnx(), [(x, first.outputs(x)) for x in inputs]
-    joined, scalings = _Joined(predictors), [_rescaling(model, place) for place in range(len(predictors))]
+    joined, scalings = _Joined(model), [_rescaling(model, place) for place in range(len(model.members))]
     b, declared = joined.b, list(joined.models[0].graph.input)
     for place, scaling in enumerate(scalings):
         fed = {each.name: each.name for each in declared}
@@ -42,9 +39,9 @@ def plain_model(model: Ensemble, predictors: Sequence[Predictor]) -> tuple[onnx.
     checks = []
     for x in inputs:
         rescaled = [{"x": (x["x"] * each[0] + each[1]).astype(np.float32)} if each else x for each in scalings]
-        outputs = [predictor(each) for predictor, each in zip(predictors, rescaled, strict=True)]
-        checks.append((x, {"prediction": model.calibrated(outputs)}))
-    parts = [reader.calibrated() for reader in joined.readers(model)]
+        outputs = [predictor(each) for predictor, each in zip(model.predictors, rescaled, strict=True)]
+        checks.append((x, {"prediction": model.mean(outputs, None, weighted=False)}))
+    parts = [reader.calibrated() for reader in joined.readers()]
     return joined.finish(declared, {"prediction": b("Concat", *parts, axis=-1)}, checks[0][1]), checks
 
 
@@ -66,24 +63,22 @@ def _rescaling(model: Ensemble, place: int) -> tuple[np.ndarray, np.ndarray] | N
     return std / own_std, (mean - own_mean) / own_std
 
 
-def raw_model(
-    model: Ensemble, predictors: Sequence[Predictor], threshold: float | None
-) -> tuple[onnx.ModelProto, list[Check]]:
+def raw_model(model: Ensemble, threshold: float | None) -> tuple[onnx.ModelProto, list[Check]]:
     """From a table's own columns to the answers."""
     # Here, since pyarrow is slow to import.
     from mlrun.inference.onnx_columns import as_table, declared, prepared, raw_columns, sample_table
 
-    columns, joined, checks = raw_columns(model), _Joined(predictors), []
+    columns, joined, checks = raw_columns(model), _Joined(model), []
     for place, member in enumerate(model.members):
         joined.add(place, {"x": prepared(joined.b, member.preprocessing)})
     for rows in _CHECKED_TABLE_ROWS:
         table = sample_table(columns, rows)
         with quietly():
-            output = np.concatenate([each for each, _ in outputs_for(model, predictors, as_table(table, columns))])
+            output = np.concatenate([each for each, _ in model.outputs(as_table(table, columns))])
         found = zip(model.heads, model.answers(output, threshold), strict=True)
-        answers = [each._asdict() | {"prediction": labelled(head, each), "values": None} for head, each in found]
+        answers = [each._asdict() | {"prediction": head.labelled(each), "values": None} for head, each in found]
         checks.append((table, _by_output_name(model, answers)))
-    outputs = _by_output_name(model, [reader.answers(threshold) for reader in joined.readers(model)])
+    outputs = _by_output_name(model, [reader.answers(threshold) for reader in joined.readers()])
     if taken := next((name for name in columns if name in outputs or name.startswith(_OWN)), None):
         raise InputError(f"The ONNX model has its own value named {shown(taken)}. Rename that column, and train again.")
     return joined.finish(list(map(declared, columns.values())), outputs, checks[0][1]), checks
@@ -101,10 +96,11 @@ def _by_output_name(model: Ensemble, answers: Sequence[Mapping[str, Any]]) -> di
 class _Joined:
     """The members' own ONNX models, side by side in one graph."""
 
-    def __init__(self, predictors: Sequence[Predictor]) -> None:
-        self.b, self.models = Builder(_OWN), [each.to_onnx() for each in predictors]
-        x = predictors[0].random_inputs(2)
-        self._like, names = predictors[0](x), predictors[0].outputs(x)
+    def __init__(self, model: Ensemble) -> None:
+        self._model, first = model, model.predictors[0]
+        self.b, self.models = Builder(_OWN), [each.to_onnx() for each in model.predictors]
+        x = first.random_inputs(2)
+        self._like, names = first(x), first.outputs(x)
         self._main = main_output(nest("prediction", {name: name for name in names}))
         self._outputs: list[str] = []
 
@@ -118,10 +114,10 @@ class _Joined:
         self.b.initializers += graph.initializer
         self._outputs.append(self.b.cast(prefix + self._main, "float32"))
 
-    def readers(self, model: Ensemble) -> list[Reader]:
+    def readers(self) -> list[Reader]:
         return [
             Reader(self.b, head, list(zip(alike, self._outputs, strict=True)), self._like)
-            for head, alike in zip(model.heads, zip(*model.member_heads, strict=True), strict=True)
+            for head, alike in zip(self._model.heads, zip(*self._model.member_heads, strict=True), strict=True)
         ]
 
     def finish(self, inputs: Sequence[Any], outputs: Mapping[str, str], like: Arrays) -> onnx.ModelProto:

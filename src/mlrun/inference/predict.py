@@ -4,19 +4,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlrun.errors import InputError
 from mlrun.files import to_json
-from mlrun.inference.answers import columns
 from mlrun.inference.ensemble import Ensemble
-from mlrun.inference.heads import warn_if_uncalibrated
-from mlrun.inference.running import outputs_for
+from mlrun.inference.heads import Answers, Head, warn_if_uncalibrated
 from mlrun.outputs.writing import FORMULA, NUMBER
-from mlrun.tasks.predictor import predictor_for
 
 FORMATS = (".csv", ".parquet", ".json")
+MAX_COLUMNS = 50_000
 _WRITTEN_AT_ONCE = 2**22  # bytes
 
 
@@ -47,12 +46,31 @@ def write_predictions(
 def _tables(
     model: Ensemble, source: Path, keep: Sequence[str], settings: Sequence[str], threshold: float | None
 ) -> Iterator[pa.Table]:
-    predictors = [predictor_for(member) for member in model.members]
-    for output, kept in outputs_for(model, predictors, source, keep, settings):
-        predicted = columns(model.heads, model.answers(output, threshold))
+    for output, kept in model.outputs(source, keep, settings):
+        predicted = _columns(model.heads, model.answers(output, threshold))
         if name := next((name for name in kept if name in predicted), None):
             raise InputError(f"--keep: the output has its own column '{name}'. Rename it in {source}, or leave it out.")
         yield pa.table({**kept, **predicted})
+
+
+def _columns(heads: Sequence[Head], answers: Sequence[Answers]) -> dict[str, np.ndarray]:
+    """`prediction`, then any `p_<class>` or `q_<level>`. With several targets, each has the target's name in it."""
+    predictions, others = dict[str, np.ndarray](), dict[str, np.ndarray]()
+    for head, found in zip(heads, answers, strict=True):
+        values = head.labelled(found).reshape(len(found.values), -1)
+        if (width := values.shape[1] * (1 + len(head.quantiles))) > MAX_COLUMNS:
+            raise InputError(f"The model gives {width:,} values a row, too many for a table. Use mlrun.load.")
+        names = head.names if len(head.names) == values.shape[1] else range(values.shape[1])
+        suffixes = [f"_{name}" if len(names) > 1 or len(heads) > 1 else "" for name in names]
+        predictions |= {f"prediction{suffix}": column for suffix, column in zip(suffixes, values.T, strict=True)}
+        if found.probabilities is not None and found.probabilities.ndim == 2:
+            labels = [f"{suffixes[0]}_{label}" for label in head.classes] or [f"_{name}" for name in names]
+            others |= {f"p{label}": column for label, column in zip(labels, found.probabilities.T, strict=True)}
+        if found.quantiles is not None:
+            by_target = found.quantiles.reshape(len(values), len(head.quantiles), -1).T
+            for suffix, by_level in zip(suffixes, by_target, strict=True):
+                others |= {f"q{suffix}_{level}": each for level, each in zip(head.quantiles, by_level, strict=True)}
+    return predictions | others
 
 
 def _gathered(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
