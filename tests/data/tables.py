@@ -63,6 +63,10 @@ def whole(data, split="train"):
     return data.splits[split].take(np.arange(len(data.splits[split])), Key(0, "val", 0, 0))
 
 
+def x_of(preprocessor, chunk):
+    return preprocessor.expand(preprocessor.compact([chunk]))["x"]
+
+
 def assert_same_data(one, other):
     assert (one.task, one.classes, list(one.splits)) == (other.task, other.classes, list(other.splits))
     for split in one.splits:

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from data.tables import as_csv, as_xlsx, load, whole, write
+from data.tables import as_csv, as_xlsx, load, whole, write, x_of
 from mlrun.data.table.chunk import Reading
 from mlrun.data.table.kinds import infer_input, read_values
 from mlrun.data.table.preprocessor import Preprocessor
@@ -187,7 +187,7 @@ def test_a_model_of_a_workbook_reads_the_workbooks_export():
     shown = [[f"(${-cost})" if cost < 0 else f"${cost}", f"{share:.1%}", *rest] for cost, share, *rest in rows]
     preprocessor = Preprocessor(data.preprocessing, "float64")
     (chunk,) = preprocessor.chunks(write(as_csv(shown, names), "export.csv"))
-    np.testing.assert_array_equal(preprocessor.inputs(chunk), whole(data)["x"])
+    np.testing.assert_array_equal(x_of(preprocessor, chunk), whole(data)["x"])
 
 
 @pytest.mark.parametrize(

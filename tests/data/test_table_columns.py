@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import mlrun
-from data.tables import NAMES, as_csv, as_xlsx, assert_same_data, load, plants, whole, write
+from data.tables import NAMES, as_csv, as_xlsx, assert_same_data, load, plants, whole, write, x_of
 from mlrun.data import decoding
 from mlrun.data.dataset import DataRequest
 from mlrun.data.table import fitting
@@ -69,7 +69,7 @@ def test_a_new_file_is_prepared_from_data_json_alone(monkeypatch):
     names = ["id", *(name.upper() for name in NAMES[5::-1])]
     monkeypatch.setattr(decoding, "BLOCK_BYTES", 500)
     chunks = list(preprocessor.chunks(write(as_csv(new, names, delimiter=";"), "new.csv"), keep=["id"]))
-    x = np.concatenate([preprocessor.inputs(chunk) for chunk in chunks])
+    x = np.concatenate([x_of(preprocessor, chunk) for chunk in chunks])
     assert len(chunks) > 3
     assert [cell for chunk in chunks for cell in chunk.text("id").to_pylist()] == [row[0] for row in new]
     np.testing.assert_array_equal(x[:-1], whole(data)["x"], strict=True)
@@ -80,7 +80,7 @@ def test_a_new_file_is_prepared_from_data_json_alone(monkeypatch):
 def test_a_new_file_that_lacks_an_input_is_refused(content):
     preprocessor = Preprocessor(load(as_csv(ROWS)).preprocessing)
     with pytest.raises(InputError, match=r"new has no column '\w+', which the model needs"):
-        list(map(preprocessor.inputs, preprocessor.chunks(write(content, "new"))))
+        [x_of(preprocessor, chunk) for chunk in preprocessor.chunks(write(content, "new"))]
 
 
 def test_a_short_new_file_is_read_as_the_training_file_was():
@@ -88,7 +88,7 @@ def test_a_short_new_file_is_read_as_the_training_file_was():
     data = load(as_csv(rows, ["a", "b", "y"], delimiter=";"), "y", val_fraction=0)
     preprocessor = Preprocessor(data.preprocessing, "float64")
     (chunk,) = preprocessor.chunks(write("a;b\n1.251;01/03/2024\n"))
-    np.testing.assert_array_equal(preprocessor.inputs(chunk)[0], [0, *whole(data)["x"][1, 1:]])
+    np.testing.assert_array_equal(x_of(preprocessor, chunk)[0], [0, *whole(data)["x"][1, 1:]])
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mlrun
-from data.tables import as_csv, load, whole, write
+from data.tables import as_csv, load, whole, write, x_of
 from mlrun.data.arrays import ArraysFile
 from mlrun.data.dataset import DataRequest
 from mlrun.data.table.preprocessor import Preprocessor
@@ -24,7 +24,7 @@ def table(**columns):
 
 def new_inputs(data, content):
     preprocessor = Preprocessor(data.preprocessing, "float64")
-    return preprocessor.inputs(next(preprocessor.chunks(write(content, "new.csv"))))
+    return x_of(preprocessor, next(preprocessor.chunks(write(content, "new.csv"))))
 
 
 @pytest.mark.parametrize("name", ["zip", "county_fips", "PostalCode", "store_id"])

@@ -80,6 +80,8 @@ def test_a_language_model_predicts_the_likeliest_token_at_each_position(cli, fin
     assert header.split(",") == [f"prediction_{position}" for position in range(6)]
     likeliest = logits(mlrun.load(run).module).argmax(-1).tolist()
     assert [list(map(int, row.split(","))) for row in rows] == likeliest
+    np.savez("other.npz", a=TOKENS, b=TOKENS)
+    assert "has no array 'input_ids'" in cli("predict", run.id, "other.npz", status=2).stderr
 
 
 @pytest.mark.long

@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from data.tables import NAMES, as_csv, as_xlsx, load, plants, whole
+from data.tables import NAMES, as_csv, as_xlsx, load, plants, whole, x_of
 from mlrun.data.arrays import ArraysFile
 from mlrun.data.dataset import DataRequest
 from mlrun.data.idx import read_idx
@@ -99,7 +99,7 @@ def test_a_table(project, form, rounds):
             return
         Path("new").write_bytes(file)
         for chunk in fitted.chunks(Path("new"), keep=["stems"], block_bytes=draw.choice([300, 2**20])):
-            assert np.isfinite(fitted.inputs(chunk)).all()
+            assert np.isfinite(x_of(fitted, chunk)).all()
             assert len(chunk.text("stems")) == chunk.rows
 
     assert_survives(rounds, attempt)

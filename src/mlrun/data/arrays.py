@@ -142,21 +142,18 @@ def _checked(x: Any, y: Any, split: str, dtype: str, source: str) -> Arrays:
     for name, array in arrays.items():
         if array.dtype.kind not in ("fiubUS" if name == "y" else "fiub"):
             raise InputError(f"{source}: {name} of {split} holds {array.dtype}, not numbers. Convert it first.")
-        row = first_unusable_row(array, dtype)
-        if row is not None:
-            raise InputError(
-                f"{source}: {name} of {split} has a missing or infinite value in row {row} (counting from 0). "
-                "Fill it in or drop the row."
-            )
+        require_finite(array, dtype, f"{source}: {name} of {split}")
     return arrays
 
 
-def first_unusable_row(array: np.ndarray, dtype: str) -> int | None:
-    """The first row with a value that is not finite as `dtype`."""
+def require_finite(array: np.ndarray, dtype: str, what: str, first_row: int = 0) -> None:
+    """Refuses a value that is not finite as `dtype`."""
     if array.dtype.kind != "f":
-        return None
+        return
     largest = float(np.finfo(dtype).max)
     for start, slab in slabs(array):
         if not -largest <= float(slab.min()) <= float(slab.max()) <= largest:  # the extremes show any NaN
-            return start + int(np.argwhere(~(np.abs(slab.astype(np.float64)) <= largest))[0][0])
-    return None
+            row = first_row + start + int(np.argwhere(~(np.abs(slab.astype(np.float64)) <= largest))[0][0])
+            raise InputError(
+                f"{what} has a missing or infinite value in row {row} (counting from 0). Fill it in or drop the row."
+            )

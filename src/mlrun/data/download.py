@@ -32,7 +32,7 @@ def download(url: str, target: Path, sha256: str) -> None:
         with urllib.request.urlopen(url, timeout=30) as response, replacing(target) as file:
             _copy(response, file, target.name)
             file.seek(0)
-            if _unpacked_digest(file) != sha256:
+            if hashlib.sha256(gzip.GzipFile(fileobj=file, mode="rb").read(MAX_BYTES)).hexdigest() != sha256:
                 raise ValueError("its checksum is wrong")
     except (OSError, ValueError, EOFError, zlib.error, http.client.HTTPException) as error:
         raise InputError(
@@ -51,10 +51,3 @@ def _copy(response: http.client.HTTPResponse, file: IO[bytes], name: str) -> Non
             progress.advance(task, len(chunk))
             if file.tell() > MAX_BYTES:
                 raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
-
-
-def _unpacked_digest(file: IO[bytes]) -> str:
-    digest, unpacked = hashlib.sha256(), gzip.GzipFile(fileobj=file, mode="rb")
-    while unpacked.tell() <= MAX_BYTES and (chunk := unpacked.read(_CHUNK)):
-        digest.update(chunk)
-    return digest.hexdigest()

@@ -12,7 +12,6 @@ import numpy as np
 from mlrun.errors import InputError
 
 MAX_BYTES = 2**32
-_CHUNK = 2**20
 
 
 def read_idx(path: Path) -> np.ndarray:
@@ -31,14 +30,11 @@ def _read(file: BufferedIOBase) -> np.ndarray:
     if zero or kind != 0x08 or not 1 <= ndim <= 4:
         raise ValueError("it does not start as a file of unsigned bytes does")
     shape = struct.unpack(f">{ndim}I", file.read(4 * ndim))
-    if not 0 < math.prod(shape) <= MAX_BYTES:
-        raise ValueError(f"its header gives {math.prod(shape):,} bytes, and from 1 to {MAX_BYTES:,} are allowed")
-    values = np.empty(math.prod(shape), np.uint8)
-    # In pieces, so that the unpacked content is never held twice.
-    for start in range(0, len(values), _CHUNK):
-        piece = values[start : start + _CHUNK]
-        if file.readinto(piece.data) < len(piece):
-            raise ValueError("it ends early")
+    if not 0 < (size := math.prod(shape)) <= MAX_BYTES:
+        raise ValueError(f"its header gives {size:,} bytes, and from 1 to {MAX_BYTES:,} are allowed")
+    values = np.frombuffer(file.read(size), np.uint8)
+    if len(values) < size:
+        raise ValueError("it ends early")
     if file.read(1):
         raise ValueError("it is longer than its header says")
     return values.reshape(shape)

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from mlrun.data.array_files import read_npy, read_npz
-from mlrun.data.arrays import first_unusable_row
+from mlrun.data.array_files import read_npy, read_npy_set, read_npz
+from mlrun.data.arrays import require_finite
 from mlrun.data.builtin import Standardise
 from mlrun.data.dataset import as_batch, flatten
 from mlrun.data.idx import read_idx
 from mlrun.data.images.folders import is_image
 from mlrun.data.images.pixels import Pixels
 from mlrun.data.keys import Key
-from mlrun.data.listing import entries, files_below, some
+from mlrun.data.listing import files_below, some
 from mlrun.errors import InputError
 from mlrun.graph import Arrays
 from mlrun.inference.input_check import InputCheck
@@ -83,7 +83,7 @@ def _image_parts(saved: SavedRun, source: Any, rows: int) -> Iterator[Part]:
 def stored_arrays(path: Path) -> Arrays:
     """By name. A file of one array calls it x."""
     if path.is_dir():
-        return {Path(each).stem: read_npy(Path(each)) for each in entries(path) if each.name.lower().endswith(".npy")}
+        return read_npy_set(path)
     if "idx" in path.name and path.suffix.lower() not in (".npy", ".npz"):
         return {"x": read_idx(path)}
     if path.suffix.lower() not in (".npy", ".npz"):
@@ -144,11 +144,7 @@ def _shaped(saved: SavedRun, array: np.ndarray, like: np.ndarray, source: str) -
 def prepared(saved: SavedRun, x: Arrays, source: object, first_row: int = 0) -> Arrays:
     dtype, wanted = saved.config.dtype, saved.zeros("x", 0)
     for name, array in x.items():
-        if (row := first_unusable_row(array, dtype)) is not None:
-            raise InputError(
-                f"{source}: {name} has a missing or infinite value in row {first_row + row} (counting from 0). "
-                "Fill it in or drop the row."
-            )
+        require_finite(array, dtype, f"{source}: {name}", first_row)
         if name in wanted and wanted[name].dtype.kind != "f" and (array != array.astype(wanted[name].dtype)).any():
             raise InputError(f"{source}: {name} must hold {wanted[name].dtype} values, as the training data did.")
     if saved.data_kind == "standardise":

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from mlrun.data.array_files import read_npy_set
-from mlrun.data.arrays import checked_weights, first_unusable_row
+from mlrun.data.arrays import checked_weights, require_finite
 from mlrun.data.dataset import ArraySplit, Split, slabs
 from mlrun.data.images.pixels import Pixels
 from mlrun.data.keys import Key
@@ -69,8 +69,7 @@ def _arrays(saved: SavedRun, path: Path) -> Split:
             y = y.argmax(1) if one_hot else _numbered(saved, y, path)
         if y.shape[:1] != (rows,) or y.size != rows * np.prod(like.shape[1:]) or y.dtype.kind not in "fiub":
             raise InputError(f"{path}: {name} must hold numbers of shape {(rows, *like.shape[1:])}, not {y.shape}.")
-        if (row := first_unusable_row(y, saved.config.dtype)) is not None:
-            raise InputError(f"{path}: {name} has a missing or infinite value in row {row}. Fill it in or drop it.")
+        require_finite(y, saved.config.dtype, f"{path}: {name}")
         arrays = arrays | {key: y.reshape(rows, *like.shape[1:]).astype(like.dtype, copy=False)}
     if "w" in saved.described["arrays"]:
         if name := pick(stored, "w"):

@@ -58,10 +58,10 @@ def declared(column: Column) -> onnx.ValueInfoProto:
 
 def prepared(b: Builder, preprocessing: Mapping[str, Any]) -> str:
     """`x`, as Preprocessor makes it."""
-    columns, spans = preprocessing["columns"], Preprocessor(preprocessing).spans
-    parts, places = [], []
+    columns, preprocessor = preprocessing["columns"], Preprocessor(preprocessing)
+    spans, parts, places = preprocessor.spans, [], []
     if scaled := [column for column in columns if column["kind"] != "category"]:
-        values, missing = _scaled(b, scaled, preprocessing)
+        values, missing = _scaled(b, scaled, preprocessor.reading)
         flagged = [place for place, column in enumerate(scaled) if column["flag_missing"]]
         parts += [values, b("Gather", b.cast(missing, "float32"), b.sizes(flagged), axis=1)] if flagged else [values]
         starts = [spans[column["name"]].start for column in scaled]
@@ -77,13 +77,13 @@ def prepared(b: Builder, preprocessing: Mapping[str, Any]) -> str:
     return b("Gather", b("Concat", *parts, axis=1), b.sizes(np.argsort(places).tolist()), axis=1)
 
 
-def _scaled(b: Builder, columns: Sequence[Column], preprocessing: Mapping[str, Any]) -> tuple[str, str]:
+def _scaled(b: Builder, columns: Sequence[Column], reading: Reading) -> tuple[str, str]:
     """All the numbers side by side, and whether each is missing. The arithmetic is in float64, as mlrun's is."""
-    cells = [_truth(b, each, preprocessing) if each["kind"] == "boolean" else each["name"] for each in columns]
+    cells = [_truth(b, each, reading) if each["kind"] == "boolean" else each["name"] for each in columns]
     values = b("Concat", *(b("Unsqueeze", b.cast(each, "float64"), b.sizes([1])) for each in cells), axis=1)
     given = b.cast(values, "float32")
     missing = b("IsNaN", given)
-    for mark in _missing_numbers(preprocessing):
+    for mark in reading.missing_numbers:
         are_numbers = b.constant([column["kind"] == "number" for column in columns], "bool")
         missing = b("Or", missing, b("And", b("Equal", given, b.constant(mark)), are_numbers))
     unlimited = [-np.inf, -np.inf, np.inf, np.inf]
@@ -105,28 +105,22 @@ def _waves(b: Builder, column: Column) -> str:
     return b("Where", b("IsNaN", angles), b.constant(0), waves)
 
 
-def _missing_numbers(preprocessing: Mapping[str, Any]) -> list[float]:
-    """The marks in data.missing that are numbers, such as -999."""
-    marks = preprocessing["reading"]["missing"]
-    return [float(mark) for mark in marks if mark.removeprefix("-").replace(".", "", 1).isdecimal()]
-
-
-def _truth(b: Builder, column: Column, preprocessing: Mapping[str, Any]) -> str:
+def _truth(b: Builder, column: Column, reading: Reading) -> str:
     words = _spellings([*TRUE, *FALSE, "0", "1"], endings=("",))
-    values = read_values(_chunk(column, words, preprocessing), column)
+    values = read_values(_chunk(column, words, reading), column)
     return _looked_up(b, column, words, values_floats=values.tolist(), default_float=np.nan)
 
 
 def _one_hot(b: Builder, column: Column, preprocessing: Mapping[str, Any]) -> str:
     """mlrun itself says what each likely spelling counts as, so the file cannot come to another answer for it."""
-    known, reading = column["categories"], _reading(preprocessing)
+    alone = Preprocessor({**preprocessing, "columns": [column]})
+    known, reading = column["categories"], alone.reading
     marks = [*reading.missing, *(reading.missing_marks if column.get("codes") else ())]
     padded = (label.zfill(width) for label in known if column.get("codes") for width in range(_WIDEST_CODE + 1))
     labels = _spellings([*known, *marks, "NaN"], endings=("", ".")) + [each for each in padded if each.isdecimal()]
     labels = list(dict.fromkeys(labels))
     with quietly():
-        alone = Preprocessor({**preprocessing, "columns": [column]})
-        codes = alone.compact([_chunk(column, labels, preprocessing)])["codes"][:, 0]
+        codes = alone.compact([_chunk(column, labels, reading)])["codes"][:, 0]
     spelt = [label for label, code in zip(labels, codes, strict=True) if code >= 0]
     code = _looked_up(b, column, spelt, values_int64s=codes[codes >= 0].tolist(), default_int64=-1)
     return b.cast(b("Equal", b("Unsqueeze", code, b.sizes([1])), b.sizes(range(len(known)))), "float32")
@@ -148,14 +142,8 @@ def _looked_up(b: Builder, column: Column, keys: Sequence[str], **values: Any) -
     return b("LabelEncoder", column["name"], domain="ai.onnx.ml", keys_strings=keys, **values)
 
 
-def _reading(preprocessing: Mapping[str, Any]) -> Reading:
-    saved = preprocessing["reading"]
-    return Reading(missing=tuple(saved["missing"]), version=saved.get("version", 1))
-
-
-def _chunk(column: Column, cells: Sequence[str], preprocessing: Mapping[str, Any]) -> Chunk:
-    columns = {column["name"]: pa.array(cells, pa.string())}
-    return Chunk(Path("--raw"), _reading(preprocessing), columns, len(cells), str, "spellings")
+def _chunk(column: Column, cells: Sequence[str], reading: Reading) -> Chunk:
+    return Chunk(Path("--raw"), reading, {column["name"]: pa.array(cells, pa.string())}, len(cells), str, "spellings")
 
 
 def sample_table(columns: Mapping[str, Column], rows: int) -> dict[str, np.ndarray]:

@@ -10,9 +10,8 @@ from mlrun.checks.progress import quietly
 from mlrun.data.dataset import ArraySplit, Split
 from mlrun.data.equal_rows import find_copies
 from mlrun.data.holdout import FileSettings
-from mlrun.errors import InputError
 from mlrun.inference.ensemble import Ensemble
-from mlrun.tasks.loading import load_data
+from mlrun.inference.splits import training_data
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +34,9 @@ def warn_if_trained_on(model: Ensemble, path: Path, rows: Split | None) -> None:
 def _trained_on(model: Ensemble) -> list[ArraySplit]:
     """As the first member prepared them. None, if they have changed or are not stored as a new file's are."""
     first = model.first
-    if first.data_kind == "images":
-        return []
-    try:
-        with quietly():
-            data = load_data(first.config, {"run:dir": str(first.run.dir)})
-    except InputError:
-        return []
-    if data.fingerprint() != first.run.record.fingerprint:
+    with quietly():
+        data = None if first.data_kind == "images" else training_data(first)
+    if data is None:
         return []
     split_alike = all(member.run.record.fingerprint == first.run.record.fingerprint for member in model.members)
     names = ["train"] if split_alike else ["train", "val"]

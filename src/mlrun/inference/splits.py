@@ -81,6 +81,15 @@ def baseline_answer(saved: SavedRun, task: Task) -> np.ndarray | None:
     return None if isinstance(task.config.data, _Given) else fit_answer(task)
 
 
+def training_data(saved: SavedRun) -> Dataset | None:
+    """None if it is gone or has changed."""
+    try:
+        data = load_data(saved.config, {"run:dir": str(saved.run.dir)})
+    except InputError:
+        return None
+    return data if data.fingerprint() == saved.run.record.fingerprint else None
+
+
 @dataclass(frozen=True)
 class _Repeated:
     """Stands in for the training rows, of which assembling takes a whole batch."""
@@ -113,18 +122,14 @@ class _Given(DataSettings):
 
 def _with_training_weights(saved: SavedRun) -> Config:
     """Balanced weights follow from the training rows, not from the file that is scored."""
-    config, weights = saved.config, None
-    loss: Any = config.loss
-    if recorded := saved.statistics.get("class_weights"):
-        return dataclasses.replace(config, loss=dataclasses.replace(loss, class_weights=tuple(recorded)))
-    try:  # an older run has not recorded them
-        data = load_data(config, {"run:dir": str(saved.run.dir)})
-        weights = tuple(loss.weights(data)) if data.fingerprint() == saved.run.record.fingerprint else None
-    except InputError:
-        pass
-    if weights is None:
+    loss: Any = saved.config.loss
+    weights = saved.statistics.get("class_weights")
+    if not weights and (data := training_data(saved)):  # an older run has not recorded them
+        weights = tuple(loss.weights(data))
+    if not weights:
         log.warning("The training data is gone or changed, so this loss is without its balanced class weights.")
-    return dataclasses.replace(config, loss=dataclasses.replace(loss, class_weights=weights))
+    loss = dataclasses.replace(loss, class_weights=tuple(weights) if weights else None)
+    return dataclasses.replace(saved.config, loss=loss)
 
 
 def _as_validation(saved: SavedRun, config: Config, data: Dataset, split: Split) -> Scorable:

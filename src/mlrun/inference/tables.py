@@ -1,11 +1,10 @@
 """New tables, from a file or from memory, read by a run's saved preprocessing."""
 
-import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +13,10 @@ from mlrun.config.schema import load_config
 from mlrun.data.arrays import require_weight
 from mlrun.data.dataset import ArraySplit
 from mlrun.data.listing import shown, some
-from mlrun.data.table.chunk import Chunk, Reading
+from mlrun.data.table.chunk import Chunk
 from mlrun.data.table.kinds import infer_kind, read_values
 from mlrun.data.table.labels import identity, numbered, read_labels
 from mlrun.data.table.preprocessor import Preprocessor
-from mlrun.data.table.schema import listed
 from mlrun.data.table.settings import Table
 from mlrun.data.table.target import as_quantity, read_weights, warn_of_rows_without
 from mlrun.errors import InputError
@@ -29,7 +27,6 @@ from mlrun.wording import plural
 log = logging.getLogger(__name__)
 
 _MOST_NOTES = 8
-_READING = ("separator", "encoding", "decimal", "header", "sheet", "day_first", "missing")
 
 
 def table_parts(
@@ -139,9 +136,8 @@ def _classes(chunk: Chunk, target: Mapping[str, Any], classes: Sequence[Any]) ->
     y = numbered(labels, list(map(str, classes)))
     missing = (*chunk.reading.missing_marks, str(target.get("ignored", "")))
     strange = (y < 0) & ~np.array([identity(label).lower() in missing for label in labels.typed])[labels.which]
-    if strange.any():
-        problem = f"is none of the model's classes: {some(classes, 20)}. Correct it or delete the row."
-        raise chunk.fault(name, int(strange.argmax()), problem)
+    problem = f"is none of the model's classes: {some(classes, 20)}. Correct it or delete the row."
+    chunk.refuse(name, strange, problem)
     return y.astype(np.int64), y >= 0
 
 
@@ -165,8 +161,7 @@ def _chunks(
             f"each column ({error})."
         ) from error
     columns = dict(zip(table.column_names, table.columns, strict=True))
-    reading = Reading(missing=tuple(saved.preprocessing["reading"]["missing"]), version=preprocessor.version)
-    chunk = Chunk(Path("The input"), reading, columns, len(table), lambda row: f"row {row}", "a table in memory")
+    chunk = Chunk(Path("The input"), preprocessor.reading, columns, len(table), lambda row: f"row {row}", "in memory")
     return iter([chunk] if chunk.rows else [])
 
 
@@ -178,17 +173,14 @@ def _alike(rows: list[Any]) -> list[dict[str, Any]]:
 
 def _reading(saved: SavedRun, settings: Sequence[str]) -> dict[str, Any]:
     """The fields of Reading that the user has set for this file."""
-    keys = [setting.partition("=")[0] for setting in settings]
-    for key in keys:
-        if not key.startswith("data.") or key.removeprefix("data.") not in _READING:
-            raise InputError(f"{key} cannot be set for a new file. These can: data.{', data.'.join(_READING)}.")
-    table = load_config(str(saved.run.dir / "config.yaml"), settings)[0].data if settings else saved.config.data
+    table, keys = saved.config.data, [setting.partition("=")[0] for setting in settings]
     assert isinstance(table, Table)
-    values = dataclasses.asdict(table) | {
-        "separator": table.separator_mark,
-        "decimal": table.decimal and {"comma": ",", "point": "."}.get(table.decimal, table.decimal),
-        "missing": listed(table.missing),
-    }
+    allowed = [f"data.{name}" for name in table.reading]
+    for key in keys:
+        if key not in allowed:
+            raise InputError(f"{key} cannot be set for a new file. These can: {', '.join(allowed)}.")
+    if settings:
+        table = cast(Table, load_config(str(saved.run.dir / "config.yaml"), settings)[0].data)
     # Columns that training knew by position can only be found that way again.
     inherited = {"header": False, "shared": True} if table.header is False else {}
-    return inherited | {name: values[name] for name in _READING if f"data.{name}" in keys}
+    return inherited | {name: value for name, value in table.reading.items() if f"data.{name}" in keys}

@@ -90,7 +90,7 @@ def common_style(notations: Counter[Notation]) -> dict[str, Any]:
     style: dict[str, Any] = {}
     units = {each.unit for each in notations}
     if sides := {unit.upper() for unit in units} & {"CR", "DR"}:
-        style["minus"] = min(sides)  # credits, as in a state, unless only debits are marked
+        style["minus"] = min(sides)  # credits, as in a bank statement, unless only debits are marked
     lowered = {unit.lower().rstrip(".") for unit in units}
     # Letters alone are multiples only where several sizes are mixed: all of 5M might be molar, and 9B a seat.
     telling = bool({"k", "K", "M"} & units) or any(len(unit) > 1 and unit != "mm" for unit in lowered)

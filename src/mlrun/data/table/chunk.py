@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -55,6 +56,11 @@ class Reading:
     def missing_marks(self) -> tuple[str, ...]:
         """What marks a missing value outside categories, in lower case, without the user's own marks."""
         return (*MISSING, *ERRORS, *_DASHES, *_ABBREVIATIONS) if self.version > 1 else MISSING
+
+    @property
+    def missing_numbers(self) -> list[float]:
+        """The user's own marks that are numbers, such as -999."""
+        return [float(mark) for mark in self.missing if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", mark)]
 
 
 def folded(name: str) -> str:

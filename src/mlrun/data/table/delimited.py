@@ -29,9 +29,8 @@ class Delimited:
     def __init__(self, file: TextFile, start: bytes, reading: Reading) -> None:
         """`start` is the file's first block."""
         self.file, self.reading = file, reading
-        self.nulls = {spelling for mark in reading.missing_marks for spelling in (mark, mark.upper(), mark.title())} | {
-            "NaN"
-        }
+        self.nulls = {spelling for mark in reading.missing_marks for spelling in (mark, mark.upper(), mark.title())}
+        self.nulls.add("NaN")
         declared = re.match(rb'"?sep=([ -~\t])"?[\r\n]', start)  # a line that Excel reads
         self.separator = reading.separator or (declared[1].decode() if declared else _find_separator(start, reading))
         rows = _sample(start, self.separator)[bool(declared) :]

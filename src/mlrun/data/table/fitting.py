@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from mlrun.data.listing import shown
 from mlrun.data.table.chunk import Chunk
 from mlrun.data.table.header import unnamed
 from mlrun.data.table.kinds import ENOUGH_ROWS, infer_input, read_values, sample_rows, warn_of_bounds
-from mlrun.data.table.labels import identity, in_order, lookalikes
+from mlrun.data.table.labels import identity, in_order
 from mlrun.data.table.numbers import holds_numbers
 from mlrun.data.table.preprocessor import CYCLES, caseless, read_categories
 from mlrun.data.table.text import fit_text
@@ -108,9 +109,14 @@ def mean_and_std(values: np.ndarray) -> tuple[float, float]:
 
 
 def warn_of_lookalikes(chunk: Chunk, name: str, labels: list[str]) -> None:
-    if pair := lookalikes(labels):
-        first, second = map(shown, pair)
-        log.warning("%s: %s and %s in the column %s count as different.", chunk.path, first, second, shown(name))
+    """Warns of two words that differ only as a slip of typing would. Single letters often mean to."""
+    seen: dict[str, str] = {}
+    for label in labels:
+        key = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if len(key) > 1 and seen.setdefault(key, label) != label:
+            message = "%s: %s and %s in the column %s count as different."
+            log.warning(message, chunk.path, shown(seen[key]), shown(label), shown(name))
+            return
 
 
 def _fit_categories(chunk: Chunk, name: str, role: str | None, rows: np.ndarray) -> Fitted:

@@ -44,13 +44,3 @@ def numbered(labels: Labels, known: list[str]) -> np.ndarray:
     """Each row's place in `known`, or -1."""
     places = {identity(label): place for place, label in enumerate(known)}
     return np.array([places.get(identity(label), -1) for label in labels.typed], np.int32)[labels.which]
-
-
-def lookalikes(labels: list[str]) -> tuple[str, str] | None:
-    """Two words that differ only as a slip of typing would. Single letters often mean to."""
-    seen: dict[str, str] = {}
-    for label in labels:
-        key = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-        if len(key) > 1 and seen.setdefault(key, label) != label:
-            return seen[key], label
-    return None

@@ -101,18 +101,7 @@ def _load(settings: TableSchema, wanted: DataRequest) -> Dataset:
 def _reading(settings: TableSchema) -> Reading:
     targets = listed(settings.target)
     labels = (*listed(settings.categorical), *listed(settings.text), *filter(None, [settings.group_column]))
-    return Reading(
-        separator=settings.separator_mark,
-        encoding=settings.encoding,
-        decimal=None if settings.decimal is None else "," if settings.decimal in ("comma", ",") else ".",
-        header=settings.header,
-        sheet=settings.sheet,
-        day_first=settings.day_first,
-        missing=listed(settings.missing),
-        version=settings.rules,
-        expected=targets,
-        verbatim=(*targets, *labels),
-    )
+    return Reading(**settings.reading, version=settings.rules, expected=targets, verbatim=(*targets, *labels))
 
 
 def _roles(settings: TableSchema, table: Chunk) -> dict[str, str]:

@@ -113,8 +113,7 @@ def read_numbers(chunk: Chunk, name: str, column: Mapping[str, Any] | None = Non
         values = to_floats(cells.cast(pa.string()) if pa.types.is_decimal(cells.type) else cells)
     else:
         values = _parse(chunk, name, column or {}, fix)
-    codes = [float(mark) for mark in chunk.reading.missing if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", mark)]
-    if codes:
+    if codes := chunk.reading.missing_numbers:
         values = np.where(np.isin(values, codes), np.nan, values)
     if np.fmax.reduce(values, initial=0) > 1e150 or np.fmin.reduce(values, initial=0) < -1e150:
         chunk.refuse(name, np.abs(values) > 1e150, "is infinite, or too large to scale. Correct it, or empty the cell.")

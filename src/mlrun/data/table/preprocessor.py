@@ -53,41 +53,35 @@ class Preprocessor:
         self._scaled = [column for column in preprocessing["columns"] if "mean" in column]
         self._categorical = [column for column in preprocessing["columns"] if column["kind"] == "category"]
         self._texts = [Vocabulary(column) for column in preprocessing["columns"] if column["kind"] == "text"]
-        self._dense = sum(1 + column["flag_missing"] + 2 * len(column.get("cycles", ())) for column in self._scaled)
-        self._offsets = np.cumsum([self._dense, *(len(column["categories"]) for column in self._categorical)])
         self._respelt: set[str] = set()  # the columns that this has been said of
-        self.version = preprocessing["reading"].get("version", 1)
-        self.width = int(self._offsets[-1]) + sum(text.size for text in self._texts)
-
-    @property
-    def spans(self) -> dict[str, slice]:
-        """Where each column's inputs lie in `x`."""
+        read = preprocessing["reading"]
+        self.reading = Reading(
+            missing=tuple(read["missing"]),
+            version=read.get("version", 1),
+            usual_decimal=read["decimal"],
+            usual_encoding=read["encoding"],
+        )
         sizes = {each["name"]: 1 + each["flag_missing"] + 2 * len(each.get("cycles", ())) for each in self._scaled}
+        self._dense = sum(sizes.values())
         sizes |= {each["name"]: len(each["categories"]) for each in self._categorical}
         sizes |= {text.name: text.size for text in self._texts}
-        ends = np.cumsum(list(sizes.values())).tolist()
-        return {name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
+        self.width, ends = sum(sizes.values()), np.cumsum(list(sizes.values())).tolist()
+        # Where each column's inputs lie in `x`.
+        self.spans = {name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
+        self._offsets = np.array([self.spans[column["name"]].start for column in self._categorical], int)
 
     def chunks(self, path: Path, keep: Sequence[str] = (), **settings: Any) -> Iterator[Chunk]:
         """A new file, a part at a time. `chunk.text(name)` gives a column in `keep` as it was typed.
 
         `settings` are fields of Reading, for a file that needs them.
         """
-        saved, names = self.saved["reading"], [column["name"] for column in self.saved["columns"]]
-        reading = Reading(
-            missing=tuple(saved["missing"]),
-            version=self.version,
-            block_bytes=max(2**20, 2**9 * len(names)),  # small, so that memory stays flat
-            usual_decimal=saved["decimal"],
-            usual_encoding=saved["encoding"],
-            expected=(*names, *keep),
-            verbatim=(*(column["name"] for column in self._categorical), *(text.name for text in self._texts), *keep),
-        )
-        return read_chunks(path, dataclasses.replace(reading, **settings))
-
-    def inputs(self, chunk: Chunk) -> np.ndarray:
-        """`x` for each row. Columns are found by name, others are passed over, and an unseen category is all zeros."""
-        return self.expand(self.compact([chunk]))["x"]
+        names = [column["name"] for column in self.saved["columns"]]
+        usual: dict[str, Any] = {
+            "block_bytes": max(2**20, 2**9 * len(names)),  # small, so that memory stays flat
+            "expected": (*names, *keep),
+            "verbatim": (*(each["name"] for each in self._categorical), *(text.name for text in self._texts), *keep),
+        }
+        return read_chunks(path, dataclasses.replace(self.reading, **usual | settings))
 
     def compact(self, chunks: Sequence[Chunk]) -> Arrays:
         """The rows of all the chunks, with categories and terms still numbers: one-hot, a large table might not fit."""
@@ -113,7 +107,7 @@ class Preprocessor:
         """Each row's category number. An unseen spelling, such as CLAY, counts as the only known one, such as clay."""
         labels, known = read_categories(chunk, column), column["categories"]
         places = numbered(Labels(labels.typed, np.arange(len(labels.typed))), known)
-        if self.version > 1 and (places < 0).any():
+        if self.reading.version > 1 and (places < 0).any():
             alike: dict[str, int] = {}
             for place, key in enumerate(map(caseless, known)):
                 alike[key] = -1 if key in alike or len(key) < 2 else place
@@ -126,15 +120,14 @@ class Preprocessor:
         return places[labels.which]
 
     def expand(self, batch: Arrays, key: Key | None = None) -> Arrays:
+        """`x` for compact rows. An unseen category is all zeros."""
         codes = batch["codes"]
         x = np.zeros((len(codes), self.width), self.dtype)
         x[:, : self._dense] = batch["dense"]
         rows, columns = np.nonzero(codes >= 0)
         x[rows, self._offsets[columns] + codes[rows, columns]] = 1
-        start = self._offsets[-1]
         for index, text in enumerate(self._texts):
-            text.write(batch[f"terms/{index}"], x[:, start:])
-            start += text.size
+            text.write(batch[f"terms/{index}"], x[:, self.spans[text.name]])
         return {"x": x} | {name: array for name, array in batch.items() if name in ("y", "w")}
 
     expand.ignores_key = True  # type: ignore[attr-defined]  # so that several batches may be taken at once

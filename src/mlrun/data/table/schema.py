@@ -1,7 +1,7 @@
 """The keys of the `data` section for a table, and their checks."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from mlrun.data.dataset import TargetKind
 from mlrun.data.decoding import check_encoding
@@ -74,7 +74,7 @@ class TableSchema(RowSettings):
         check_encoding(self.encoding)
         if not self.target:
             raise SettingError("target", "is empty. Name the column to predict.")
-        mark = self.separator_mark
+        mark = self.reading["separator"]
         if mark is not None and (len(mark) != 1 or not (" " <= mark <= "~" or mark == "\t") or mark == '"'):
             raise SettingError("separator", f"must be one ASCII character, or one of {', '.join(SEPARATORS)}.")
         if self.keep and self.rules == 1:
@@ -96,5 +96,14 @@ class TableSchema(RowSettings):
         return None if self.time_by == AUTO else self.time_by
 
     @property
-    def separator_mark(self) -> str | None:
-        return self.separator and {**SEPARATORS, "\\t": "\t"}.get(self.separator, self.separator)
+    def reading(self) -> dict[str, Any]:
+        """The keys that say how to read a file, as fields of Reading."""
+        return {
+            "separator": self.separator and {**SEPARATORS, "\\t": "\t"}.get(self.separator, self.separator),
+            "encoding": self.encoding,
+            "decimal": self.decimal and {"comma": ",", "point": "."}.get(self.decimal, self.decimal),
+            "header": self.header,
+            "sheet": self.sheet,
+            "day_first": self.day_first,
+            "missing": listed(self.missing),
+        }

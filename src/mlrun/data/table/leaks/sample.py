@@ -38,7 +38,9 @@ class Column:
 
     @cached_property
     def words(self) -> list[str]:
-        return words_of(self.name)
+        """Of the name: customerID, Customer.Id and customer_id all give customer and id."""
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.name).replace("#", " no")
+        return re.findall(r"[^\W_]+", spaced.lower()) or [""]
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,3 @@ def correlation(one: np.ndarray, other: np.ndarray) -> float:
     one, other = one - one.mean(), other - other.mean()
     scale = np.sqrt(one @ one) * np.sqrt(other @ other)
     return float(abs(one @ other) / scale) if scale else 0.0
-
-
-def words_of(name: str) -> list[str]:
-    """A name's words: customerID, Customer.Id and customer_id all give customer and id."""
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).replace("#", " no").lower()) or [""]

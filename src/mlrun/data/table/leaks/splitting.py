@@ -67,11 +67,11 @@ def _by_what_was_found(
     repeated = [each for each in repeated if each.name not in asked]
     group = max(repeated, key=lambda each: (each.similarity, each.name), default=None)
     by_group = bool(group and (not time or group.similarity >= time.similarity))
-    choice = None
+    choice: Choice | None = None
     if group and by_group and settings.group_by == AUTO:
         choice = _by_group(settings, found, group, rows, classes)
     elif time and not by_group and settings.time_by == AUTO:
-        choice = _by_time(settings, found, time, rows, classes)
+        choice = _by_time(settings, found, time, rows)
     if time and time.names and by_group and settings.time_by == AUTO:
         message = "%s: the rows also follow time. To score later rows instead, set data.time_by to %s."
         log.warning(message, path, shown(time.names[0]))
@@ -112,9 +112,7 @@ def _by_group(
     return settings.divide_by_group(groups, classes), {"by": "group", "columns": [group.name]}
 
 
-def _by_time(
-    settings: TableSchema, found: Findings, time: Time, rows: np.ndarray, classes: np.ndarray | None
-) -> Choice | None:
+def _by_time(settings: TableSchema, found: Findings, time: Time, rows: np.ndarray) -> Choice:
     path, names = found.sample.table.path, " and ".join(map(shown, time.names)) or "the order of the rows"
     times = np.nan_to_num(read_times(found.sample, time)[rows], nan=-1e300)  # a row without a time trains
     try:
