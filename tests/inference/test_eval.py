@@ -119,3 +119,17 @@ def test_a_gpu_run_is_scored_on_a_machine_without_one(plants, cli, monkeypatch):
     found = cli("eval", "latest", "--json")
     assert found["metrics"]["val/loss"] == run.best["metrics"]["val/loss"]
     assert "on the CPU" in found["notes"][0]
+
+
+@pytest.mark.parametrize("target", ["mass", "[mass,kind]"])
+def test_a_new_files_targets_are_converted_to_the_unit_of_training(project, cli, target):
+    lengths = np.random.default_rng(0).uniform(1, 9, 60).round(1)
+    for unit, size in {"kg": 1, "g": 1000, "ml": 1}.items():
+        rows = (
+            f"{length},{(length + row % 5) * size:.1f} {unit},{'ab'[row % 2]}\n" for row, length in enumerate(lengths)
+        )
+        (project / f"{unit}.csv").write_text("length,mass,kind\n" + "".join(rows))
+    mlrun.train(None, ["data=table", "data.path=kg.csv", f"data.target={target}", "model=mlp", "trainer.epochs=1"])
+    kilograms, grams = (cli("eval", "latest", name, "--json")["metrics"] for name in ("kg.csv", "g.csv"))
+    assert grams == pytest.approx(kilograms)
+    assert "'kg'" in cli("eval", "latest", "ml.csv", status=2).stderr

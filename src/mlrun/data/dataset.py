@@ -137,6 +137,8 @@ class Dataset:
     positive: int | None = None  # of two classes, the number of the one that f1 is about
     split: Mapping[str, Any] = field(default_factory=dict)  # as JSON: what chose the validation rows
     ignore_index: int | None = None  # where the targets may hold it
+    # As JSON: how a table's targets with a unit are read, so that those of a new file are converted to it.
+    units: Mapping[str, Any] = field(default_factory=dict)
 
     def example(self) -> Arrays:
         """The first training row, without the batch axis."""
@@ -170,6 +172,7 @@ class Dataset:
             "preprocessing": dict(self.preprocessing),
             **({} if self.positive is None else {"positive": self.positive}),
             **({"split": dict(self.split)} if self.split else {}),
+            **({"units": dict(self.units)} if self.units else {}),
         }
 
     def __str__(self) -> str:

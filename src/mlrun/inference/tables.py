@@ -122,10 +122,11 @@ def labelled_table(saved: SavedRun, path: Path, settings: Sequence[str]) -> Arra
 def _targets(saved: SavedRun, chunk: Chunk, target: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     """`y` as training had it, and whether each row has all of it."""
     if "parts" not in target:
-        return _classes(chunk, target, saved.classes) if saved.classes else _quantities(chunk, target)
+        return _classes(chunk, target, saved.classes) if saved.classes else _quantities(saved, chunk, target)
     alone = [{"names": [part["name"]], **part} for part in target["parts"]]
     found = [
-        _classes(chunk, each, each["classes"]) if "classes" in each else _quantities(chunk, each) for each in alone
+        _classes(chunk, each, each["classes"]) if "classes" in each else _quantities(saved, chunk, each)
+        for each in alone
     ]
     return np.stack([y for y, _ in found], 1, dtype=float), np.all([labelled for _, labelled in found], 0)
 
@@ -141,8 +142,9 @@ def _classes(chunk: Chunk, target: Mapping[str, Any], classes: Sequence[Any]) ->
     return y.astype(np.int64), y >= 0
 
 
-def _quantities(chunk: Chunk, target: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-    columns = [as_quantity(infer_kind(chunk, name)) for name in target["names"]]
+def _quantities(saved: SavedRun, chunk: Chunk, target: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    units = saved.described.get("units", {})
+    columns = [units.get(name) or as_quantity(infer_kind(chunk, name)) for name in target["names"]]
     y = np.stack([read_values(chunk, column) for column in columns], 1)
     y = (y - np.array(target.get("mean", 0.0))) / np.array(target.get("std", 1.0))
     return y[:, 0] if len(columns) == 1 else y, ~np.isnan(y).any(1)

@@ -95,7 +95,8 @@ def _load(settings: TableSchema, wanted: DataRequest) -> Dataset:
     require_weight(splits, table.path)
     positive = settings.positive_class(target.classes, target.y[: table.rows])
     decode = preprocessor.decode if scaled else None
-    return Dataset(splits, target.task, target.classes, preprocessing, decode, positive, how if found else {})
+    split = how if found else {}
+    return Dataset(splits, target.task, target.classes, preprocessing, decode, positive, split, units=target.units)
 
 
 def _reading(settings: TableSchema) -> Reading:

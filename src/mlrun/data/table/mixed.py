@@ -33,7 +33,8 @@ def read_mixed(
         for name in names
     )
     y, known = np.stack([part.y for part in parts], 1, dtype=float), np.all([part.known for part in parts], 0)
-    return Target(names, "mixed", (), np.where(known[:, None], y, 0), known, parts=parts)
+    units = {name: style for part in parts for name, style in part.units.items()}
+    return Target(names, "mixed", (), np.where(known[:, None], y, 0), known, parts=parts, units=units)
 
 
 def fit_mixed(target: Target, rows: np.ndarray, table: Chunk, scales: bool) -> tuple[np.ndarray, dict[str, Any]]:

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ class Target:
     known: np.ndarray  # whether each row has its target
     ignored: int | None = None  # a label that was taken for none
     parts: tuple["Target", ...] = ()  # each of mixed targets, alone
+    units: dict[str, Any] = field(default_factory=dict)  # the style of each quantity that has a unit
 
     def without(self, label: int | None) -> "Target":
         """The target with the rows of `label`, a class number that stands for none, such as -100, unknown."""
@@ -81,7 +82,8 @@ def read_target(
     y = np.stack(values, 1)
     known = ~np.isnan(y).any(1)
     y[~known] = 0
-    return Target(names, task, (), y[:, 0] if len(names) == 1 else y, known)
+    units = {column["name"]: column for column in columns if "unit" in column}
+    return Target(names, task, (), y[:, 0] if len(names) == 1 else y, known, units=units)
 
 
 def as_quantity(column: dict[str, Any]) -> dict[str, Any]:
