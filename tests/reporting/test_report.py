@@ -6,7 +6,7 @@ import pandas
 import pytest
 
 import mlrun
-from mlrun.reporting.curves import read_curves
+from mlrun.reporting.curves import Curve, band, read_curves
 from mlrun.reporting.entries import Entry
 from mlrun.reporting.report.page import report_data
 
@@ -92,9 +92,9 @@ def test_the_report_draws_seeds_as_one_line_with_a_band_and_filters_and_smooths(
     chart = page.locator(".card:has(h3:text-is('val/loss')) .chart")
     drawn = "chart => chart.data.filter((trace) => trace.visible).map((trace) => trace.y)"
     logs = [read_curves(Path(trial["dir"]))["val/loss"].values for trial in sweep["trials"][:3]]
-    band, mean = chart.evaluate(drawn)
+    spread, mean = chart.evaluate(drawn)
     assert mean == pytest.approx(np.mean(logs, axis=0), rel=1e-4)
-    assert band == pytest.approx([*np.max(logs, axis=0), *np.min(logs, axis=0)[::-1]], rel=1e-4)
+    assert spread == pytest.approx([*np.max(logs, axis=0), *np.min(logs, axis=0)[::-1]], rel=1e-4)
     page.fill("#smoothing", "0.5")
     assert chart.evaluate(drawn)[1] == pytest.approx(pandas.Series(mean).ewm(alpha=0.5).mean().tolist())
 
@@ -138,3 +138,8 @@ def test_what_is_passed_on_hides_a_credential_that_was_typed_in(plants, cli, pro
     for text in (page, *tables, json.dumps(cli("compare", "--json"))):
         assert "vars.api_key" in text
         assert "Zq9x81Lm" not in text
+
+
+def test_a_repeat_that_stopped_early_keeps_its_last_value_in_the_mean():
+    weak, strong = Curve([1, 2], [0.25, 0.5]), Curve([1, 2, 3], [0.75, 1.0, 1.0])
+    assert band([weak, strong], 100) == [[1, 2, 3], [0.5, 0.75, 0.75], [0.25, 0.5, 0.5], [0.75, 1.0, 1.0]]

@@ -72,11 +72,14 @@ def thinned(curve: Curve, most: int) -> Curve:
 
 
 def band(curves: Sequence[Curve], most: int) -> list[list[Any]]:
-    """Steps with the mean, the lowest and the highest of the curves that reach them, thinned by the mean."""
+    """Steps with the curves' mean, lowest and highest, thinned by the mean.
+
+    A curve that ends early keeps its last value, or the mean would seem to improve as the weaker runs stop.
+    """
     import numpy as np
 
     steps = np.unique(np.concatenate([curve.steps for curve in curves]))
-    values = np.array([np.interp(steps, *curve, left=np.nan, right=np.nan) for curve in curves])
+    values = np.array([np.interp(steps, *curve, left=np.nan) for curve in curves])
     kept = thinned(Curve(list(range(len(steps))), np.nanmean(values, axis=0).tolist()), most)
     ends = [extreme(values[:, kept.steps], axis=0).tolist() for extreme in (np.nanmin, np.nanmax)]
     return [steps[kept.steps].tolist(), kept.values, *ends]

@@ -1,4 +1,4 @@
-// The best run's predictions.
+// The predictions of the best setting's first run.
 const GUIDE = { mode: "lines", line: { color: "#9aa4b2", width: 1, dash: "dot" }, hoverinfo: "skip", showlegend: false };
 
 function confusion(parent, split, { labels, counts, rows }) {
@@ -92,7 +92,7 @@ function predictions() {
   const outcomes = Object.entries(bySplit);
   if (!outcomes.length && !shuffled && !report.outcomesNote) return;
   const small = outcomes.every(([, each]) => (each.labels?.length ?? 0) <= 12);
-  const parent = section(runs.length > 1 ? `Predictions of the best run, ${runs[0].name}` : "Predictions", small ? "grid" : "grid pairs");
+  const parent = section(runs.length > 1 ? `Predictions of ${runs[report.featured].name}, from the best setting` : "Predictions", small ? "grid" : "grid pairs");
   if (report.outcomesNote) add(parent, "p", { className: "wide" }, report.outcomesNote);
   for (const [split, each] of outcomes) if (each.curves?.length) classCurves(parent, split, each);
   for (const [split, each] of outcomes) (each.kind === "confusion" ? confusion : scatter)(parent, split, each);

@@ -54,7 +54,8 @@ def build_report(entries: Sequence[Entry]) -> bytes:
 def report_data(entries: Sequence[Entry]) -> dict[str, Any]:
     each_run, by_setting = compare(entries, group=False), compare(entries)
     entries = [group.first for group in each_run.groups]
-    names, featured = short_names(entries), entries[0]
+    # The best setting's first run, as the luckiest of its seeds and folds would flatter it.
+    names, featured = short_names(entries), min(by_setting.groups[0].entries, key=lambda entry: entry.name)
     sweeps = {entry.name.rpartition("/")[0] for entry in entries}
     title = featured.name if len(entries) == 1 else (len(sweeps) == 1 and sweeps.pop()) or f"{len(entries):,} runs"
     outcomes, note = outcomes_for(featured.run) if len(entries) == 1 or each_run.goal else ({}, None)
@@ -78,6 +79,7 @@ def report_data(entries: Sequence[Entry]) -> dict[str, Any]:
         "shared": {key: as_text(for_sharing(key, value)) for key, value in shared.items()},
         "facts": _facts(featured) if len(entries) == 1 else {},
         "notes": [*each_run.notes, *_notes(entries)],
+        "featured": places[featured.run.dir],
         "outcomes": outcomes,
         "outcomesNote": note,
     }
