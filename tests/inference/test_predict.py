@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import numpy as np
+import openpyxl
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
@@ -121,7 +122,7 @@ def test_bad_input_is_refused_and_nothing_is_lost(plants, cli, project):
         (["word.csv", "--out", "p.csv"], "line 3"),
         (["absent.csv"], "no file absent.csv"),
         (["plants.csv", "--out", "plants.csv"], "would be lost"),
-        (["plants.csv", "--out", "p.xlsx"], ".csv, .parquet or .json"),
+        (["plants.csv", "--out", "p.ods"], ".csv, .xlsx, .parquet or .json"),
         (["plants.csv", "--keep", "idd"], "which --keep names"),
         (["plants.csv", "--prompt", "a"], "for a text model"),
         (["plants.csv", "seed=1"], "cannot be set"),
@@ -184,3 +185,28 @@ def test_the_runs_own_copy_of_the_code_is_used(cli, project, monkeypatch):
     np.testing.assert_array_equal(mlrun.load(run).outputs(x), before)
     assert cli("eval", "latest", "--json")["metrics"]["val/loss"] == run.best["metrics"]["val/loss"]
     assert sys.modules["model"] is sys
+
+
+def test_a_workbook_has_numbers_as_numbers_and_text_as_text(plants, cli, project):
+    plants()
+    rows = rows_of((project / "plants.csv").read_text())[:3]
+    notes = ["=1+1", "{=SUM(A1)}", "http://example.com"]
+    with (project / "new.csv").open("w") as file:
+        writer = csv.DictWriter(file, [*rows[0], "note"])
+        writer.writeheader()
+        writer.writerows(row | {"note": note} for row, note in zip(rows, notes, strict=True))
+    expected = cli("predict", "latest", "new.csv", "--keep", "note", "--json")
+    for _ in range(2):  # the second replaces the first
+        cli("predict", "latest", "new.csv", "--keep", "note", "--out", "p.xlsx")
+    book = openpyxl.load_workbook(project / "p.xlsx")
+    names, *values = book.active.values
+    assert [dict(zip(names, row, strict=True)) for row in values] == [pytest.approx(row) for row in expected]
+    assert {(cell.data_type, cell.hyperlink) for cell in book.active["A"]} == {("s", None)}
+
+    book.create_sheet("mine")
+    book.save(project / "p.xlsx")
+    assert "would be lost" in cli("predict", "latest", "new.csv", "--out", "p.xlsx", status=2).stderr
+    text = (project / "new.csv").read_text()
+    (project / "long.csv").write_text(text.replace("=1+1", "a" * 40_000))
+    assert "32,767" in cli("predict", "latest", "long.csv", "--keep", "note", "--out", "q.xlsx", status=2).stderr
+    assert not (project / "q.xlsx").exists()

@@ -35,7 +35,9 @@ if TYPE_CHECKING:
 def predict(
     run: RunName,
     arguments: FileAndSettings = None,
-    out: Annotated[Path | None, typer.Option(help="A .csv, .parquet or .json file. By default, CSV on stdout.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A .csv, .xlsx, .parquet or .json file. By default, CSV on stdout.")
+    ] = None,
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COLUMNS", help="Input columns to copy, such as `id,name`.")
     ] = None,

@@ -14,7 +14,7 @@ from mlrun.inference.ensemble import Ensemble
 from mlrun.inference.heads import Answers, Head, warn_if_uncalibrated
 from mlrun.outputs.writing import FORMULA, NUMBER
 
-FORMATS = (".csv", ".parquet", ".json")
+FORMATS = (".csv", ".xlsx", ".parquet", ".json")
 MAX_COLUMNS = 50_000
 _WRITTEN_AT_ONCE = 2**22  # bytes
 
@@ -99,6 +99,10 @@ def _as_text_in_spreadsheets(table: pa.Table) -> pa.Table:
 def _writer(form: str, file: IO[bytes], schema: pa.Schema) -> Any:
     if form == ".json":
         return _JsonWriter(file)
+    if form == ".xlsx":
+        from mlrun.outputs.workbook import WorkbookWriter
+
+        return WorkbookWriter(file, schema)
     if form == ".csv":
         from pyarrow.csv import CSVWriter
 

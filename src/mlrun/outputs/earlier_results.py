@@ -12,11 +12,24 @@ def is_predictions(path: Path) -> bool:
         from pyarrow.parquet import read_schema
 
         names = read_schema(path).names
+    elif path.suffix.lower() == ".xlsx":
+        names = _workbook_header(path)
     elif path.suffix.lower() == ".json":
         names = list(json.loads(head(path).split("\n")[1].removesuffix(",")))
     else:
         names = next(csv.reader([head(path).partition("\n")[0]]))
     return bool(re.search(r"(^|\0)prediction(_[^\0]*)?(\0[pq]_[^\0]*)*$", "\0".join(names)))
+
+
+def _workbook_header(path: Path) -> list[str]:
+    """Empty if it has other sheets, which would be lost."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            return [] if book.sheet_names[1:] else list(map(str, book.get_sheet_by_index(0).to_python(nrows=1)[0]))
+    except CalamineError:
+        return []
 
 
 def is_comparison(path: Path) -> bool:
