@@ -27,7 +27,8 @@ def _workbook_header(path: Path) -> list[str]:
 
     try:
         with CalamineWorkbook.from_path(path) as book:
-            return [] if book.sheet_names[1:] else list(map(str, book.get_sheet_by_index(0).to_python(nrows=1)[0]))
+            (names,) = book.get_sheet_by_index(0, load_merged_cells=False).to_python(nrows=1) or [[]]
+            return [] if book.sheet_names[1:] else list(map(str, names))
     except CalamineError:
         return []
 
