@@ -185,3 +185,10 @@ def test_a_file_cannot_set_an_optimizer_either_unless_it_is_a_printed_config(use
         mlrun.train("c.yaml")
     (user / "c.yaml").write_text(load_config("lightning.yaml", ["trainer.max_steps=1"])[0].to_yaml())
     assert mlrun.train("c.yaml").status == "completed"
+
+
+def test_a_shuffle_that_the_users_loaders_ignore_is_announced(user, caplog):
+    mlrun.train("lightning.yaml", ["trainer.max_steps=1"])
+    assert "trainer.shuffle" not in caplog.text
+    mlrun.train("lightning.yaml", ["trainer.max_steps=1", "trainer.shuffle=true"])
+    assert "trainer.shuffle does nothing" in caplog.text

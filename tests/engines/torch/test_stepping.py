@@ -14,10 +14,8 @@ from mlrun.config.schema import load_config
 from mlrun.engines.torch import accumulation
 from mlrun.engines.torch import session as sessions
 from mlrun.engines.torch.graph_network import GraphNetwork
-from mlrun.engines.torch.queueing import MOST_STEPS, steps_to_queue
-from mlrun.engines.torch.session import TorchSession
+from mlrun.engines.torch.session import MOST_STEPS, TorchSession, steps_to_queue
 from mlrun.tasks.assemble import assemble
-from mlrun.tasks.torch.session import ModuleSession
 from mlrun.training.engine import Outcome
 from mlrun.training.loop import NullLogger
 from mlrun.training.stack import Stack, stack_states
@@ -33,8 +31,6 @@ def prepared(folder, *settings, count=6):
 
 def opened(task, device="cpu"):
     engine, program, state, device = task.engine, task.feed.program, task.state, torch.device(device)
-    if task.tier == "torch":
-        return ModuleSession(engine, program, task.module, state, device)
     return TorchSession(engine, program, GraphNetwork(program, state, device, engine), state, device)
 
 

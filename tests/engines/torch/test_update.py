@@ -62,7 +62,7 @@ def test_the_kernels_make_the_graphs_update(rule, extras, dtype, tolerance, monk
     monkeypatch.setattr(graph_update, "_CPU_BUCKET", 25)
     update, graph, state = planned(rule, dtype=dtype, **extras)
     lowered = GraphUpdate(graph, tensors(state), torch.device("cpu"))
-    assert rule not in FUSED or len(lowered.fused) == len(SHAPES)
+    assert rule not in FUSED or sum(map(len, lowered._fusions.values())) == len(SHAPES)
     for step in range(4):
         hyper, given, live = update.hyperparameters(step, 0.1), gradients(step, dtype=dtype), tensors(state)
         reports = lowered.apply(live, hyper | tensors(given))

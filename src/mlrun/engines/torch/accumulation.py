@@ -81,12 +81,11 @@ class GradientAccumulator:
             _divide_gradients(parameters, _nonzero(total["divisor"]) * (scale or 1))
         elif scale:
             _divide_gradients(parameters, torch.full((), scale, device=self._device))
-        tensors = self._network.tensors()
+        tensors = self._network.tensors() if self._written else {}
         before = {name: tensors[name] for name in self._written}
         merged = merged_buffers(before, written, self._program.carried, len(batches), ranks)
         return reported, {"objective": total["objective"], **{f"written/{name}": each for name, each in merged.items()}}
 
-    @torch.enable_grad()
     def forward(
         self, batch: Microbatch, carried: Tensors, scale: float | None = None, divide: bool = False
     ) -> tuple[Tensors, torch.Tensor | None]:

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,6 @@ import torch
 from mlrun.engines.torch.shard_group import group_of, local
 from mlrun.engines.torch.spilling import is_spilled, page_out
 from mlrun.runs.lazy import LiveArray, Shard
-
-Entry = Callable[[torch.Tensor], Any]  # makes a tensor's State entry
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -42,6 +40,11 @@ def shared_tensor(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())
 
 
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """Complex numbers as pairs of real ones."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def stand_in(tensor: torch.Tensor) -> np.ndarray:
     """An array of the tensor's shape and dtype that takes no memory."""
     return np.broadcast_to(view_of(torch.zeros((), dtype=tensor.dtype, device="cpu")), tensor.shape)
@@ -58,11 +61,8 @@ def live_entry(tensor: torch.Tensor, lock: "threading.Lock | None" = None) -> An
         page_out(own)
         return copy
 
-    return _placed(LiveArray(tuple(own.shape), stand_in(own).dtype, fetch, lock), tensor)
-
-
-def copied_entry(tensor: torch.Tensor) -> Any:
-    return _placed(to_numpy(local(tensor)), tensor)
+    entry, group = LiveArray(tuple(own.shape), stand_in(own).dtype, fetch, lock), group_of(tensor)
+    return Shard(entry, group.rows(len(tensor)).start, tuple(tensor.shape)) if group else entry
 
 
 def read_entry(entry: Any, like: torch.Tensor | None = None) -> torch.Tensor:
@@ -98,8 +98,3 @@ def load_weights(tensors: Mapping[str, torch.Tensor], stored: Mapping[str, Any],
         elif not own.is_cpu or (value.data_ptr(), value.stride()) != (own.data_ptr(), own.stride()):
             own.copy_(value)
         page_out(own)
-
-
-def _placed(own: Any, tensor: torch.Tensor) -> Any:
-    group = group_of(tensor)
-    return Shard(own, group.rows(len(tensor)).start, tuple(tensor.shape)) if group else own

@@ -13,13 +13,13 @@ import torch
 
 from mlrun.engines.torch.attribute_tree import Node, Place, Reader, Skip
 from mlrun.engines.torch.attribute_writer import Writer
+from mlrun.engines.torch.devices import CPU
 from mlrun.redaction import redact_secrets
 
 log = logging.getLogger(__name__)
 
 _CONTAINERS = ("sequence", "dict", "object", "stateful")
 _UNSAVED = ("other", "ignored")
-_CPU = torch.device("cpu")
 
 
 class Attributes:
@@ -34,7 +34,7 @@ class Attributes:
         """For `pack`, or None if nothing has changed. It holds copies, and equal objects give equal bytes."""
         return _difference(self._built, self._reader.read())
 
-    def restore(self, changes: list[Any] | None, device: torch.device = _CPU, only: str | None = None) -> None:
+    def restore(self, changes: list[Any] | None, device: torch.device = CPU, only: str | None = None) -> None:
         """Makes the objects as they were when `changes` was taken. Tensors that were off the CPU go to `device`.
 
         With `only`, the other roots stay as they are.
@@ -106,7 +106,7 @@ def _whole(node: Node) -> list[Any]:
         return ["ignored", None, {}, None]  # a restore keeps what it finds there
     value, detail = node.value, node.detail
     if torch.is_tensor(value) and node.kind == "array":
-        value, detail = value.detach().to(_CPU, copy=True), value.is_cpu
+        value, detail = value.detach().to(CPU, copy=True), value.is_cpu
     elif isinstance(value, np.ndarray):
         value = value.copy()
     parts = {key: _whole(part) for key, part in node.parts.items() if _is_listed(part, node)}

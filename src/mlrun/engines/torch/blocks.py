@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from mlrun.engines.torch.patching import assigned
 from mlrun.errors import suggest
 from mlrun.settings import SettingError
 
@@ -44,21 +45,14 @@ def checkpointed_blocks(setting: bool | Sequence[str], paths: Collection[str], d
     return _outermost([path for path in paths if any(fnmatchcase(path, pattern) for pattern in setting)])
 
 
-def wrap(blocks: Mapping[str, torch.nn.Module], wrapper: Wrapper) -> None:
-    """Sends each call of a block through `wrapper`, as `Module.compile` does, so that no class or name changes."""
-    for path, block in blocks.items():
-        block._compiled_call_impl = functools.partial(wrapper, path, block._compiled_call_impl or block._call_impl)
-
-
 @contextlib.contextmanager
 def wrapped(blocks: Mapping[str, torch.nn.Module], wrapper: Wrapper) -> Iterator[None]:
-    before = [(block, block._compiled_call_impl) for block in blocks.values()]
-    wrap(blocks, wrapper)
-    try:
+    """Sends each call of a block through `wrapper`, as `Module.compile` does, so that no class or name changes."""
+    with contextlib.ExitStack() as stack:
+        for path, block in blocks.items():
+            call = functools.partial(wrapper, path, block._compiled_call_impl or block._call_impl)
+            stack.enter_context(assigned(block, _compiled_call_impl=call))
         yield
-    finally:
-        for block, call in before:
-            block._compiled_call_impl = call
 
 
 def _outermost(paths: Collection[str]) -> list[str]:

@@ -1,7 +1,6 @@
 """Calls Lightning callbacks from mlrun's driver. Their `trainer` is a real Trainer that is never run."""
 
 import contextlib
-import importlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from mlrun.engines.torch.callback_strategy import OneRank
 from mlrun.engines.torch.devices import reseed, to_tensor
 from mlrun.engines.torch.hooks import TorchHooks
 from mlrun.engines.torch.model_state import ModelState
+from mlrun.engines.torch.patching import assigned
 from mlrun.engines.torch.trainer import Interrupted, lightning_for, open_trainer, with_mixin
 from mlrun.graph import Arrays
 from mlrun.training.engine import Outcome, Step
@@ -56,12 +56,8 @@ def calling_callbacks(model: ModelState, loop: StepLoop) -> Iterator["CallbackHo
 
 def _set_up(pl: Any, trainer: Any, module: Any, steps_per_epoch: int) -> None:
     """Gives the Trainer what `fit` would, as far as callbacks and profilers read it."""
-    states = importlib.import_module(f"{pl.__name__}.trainer.states")
-    trainer.state.fn, trainer.state.status, trainer.training = (
-        states.TrainerFn.FITTING,
-        states.TrainerStatus.RUNNING,
-        True,
-    )
+    trainer.state.fn, trainer.training = pl.trainer.states.TrainerFn.FITTING, True
+    trainer.state.status = pl.trainer.states.TrainerStatus.RUNNING
     module.trainer = trainer
     trainer.strategy.connect(module)
     trainer.strategy.setup_environment()
@@ -104,7 +100,7 @@ class CallbackHooks(TorchHooks):
             self._reseed("epoch")
             self.call("on_train_epoch_start")
             self._put_back()
-            self._state.accept()
+            self._state.attributes.accept()  # a resume runs these hooks again, so what they made need not be saved
 
     def before_update(self, steps: list[Step]) -> list[Step]:
         (step,) = steps
@@ -161,7 +157,7 @@ class CallbackHooks(TorchHooks):
             count = tensors["count"].sum() if "count" in tensors else batch.real
             results = {"loss": tensors["term/loss"].sum() / count, "output": nest("prediction", tensors)}
             self._module.rows, self._module.val_index = batch.real, self._val_turn * self._ranks.size + self._ranks.rank
-            with self._trainer.strategy.alone():
+            with assigned(self._trainer.strategy, alone=True):
                 self.call("on_validation_batch_start", pair, self._val_turn)
                 self.call("on_validation_batch_end", results, pair, self._val_turn)
             self._module.rows = self._module.val_index = None

@@ -43,10 +43,11 @@ class CallbackState:
 
         self.callbacks, self.log = list(callbacks), CallbackLog()
         self.should_stop = False  # a callback's request to stop, while it waits for a validation
-        self._model, self._device, self._loaded = model, device, dict[str, Any]()
+        self.loaded: dict[str, Any] | None = None  # a checkpoint's `changes`
+        self._model, self._device = model, device
         watched = users_callbacks(callbacks)
         # The model is there so that a callback's references to its parts are known as such.
-        self._attributes = Attributes({"model": model, **watched} if watched else {}, skip)
+        self.attributes = Attributes({"model": model, **watched} if watched else {}, skip)
         hooks = ("on_validation_start", "on_validation_epoch_start")
         self._may_swap_weights = any(defines_hook(each, hook) for each in watched.values() for hook in hooks)
         self._named: set[str] = set()
@@ -60,24 +61,17 @@ class CallbackState:
                 callback.load_state_dict(saved)
 
     def changes(self) -> dict[str, Any] | None:
-        parts = {"attributes": self._attributes.changes(), "log": self.log.saved(), "should_stop": self.should_stop}
+        parts = {"attributes": self.attributes.changes(), "log": self.log.saved(), "should_stop": self.should_stop}
         return {name: part for name, part in parts.items() if part} or None
 
-    def load(self, changes: dict[str, Any] | None) -> None:
-        self._loaded = changes or {}
-
     def restore_loaded(self) -> None:
-        """Applies what `load` was given. That must wait until the hooks that start a fit have built their objects."""
-        if self._loaded:
-            self._restore(self._loaded)
-        self._loaded = {}
-
-    def accept(self) -> None:
-        """Notes that what exists now was made by hooks that a resume runs again, and so need not be saved."""
-        self._attributes.accept()
+        """This must wait until the hooks that start a fit have built their objects."""
+        if self.loaded:
+            self._restore(self.loaded)
+        self.loaded = None
 
     def say_unsaved(self) -> None:
-        unsaved = set(self._attributes.unsaved()) - self._named
+        unsaved = set(self.attributes.unsaved()) - self._named
         say_unsaved(unsaved)
         self._named |= unsaved
 
@@ -95,6 +89,6 @@ class CallbackState:
             raise
 
     def _restore(self, changes: dict[str, Any]) -> None:
-        self._attributes.restore(changes.get("attributes"), self._device)
+        self.attributes.restore(changes.get("attributes"), self._device)
         self.log.restore(changes.get("log", {}))
         self.should_stop = changes.get("should_stop", False)

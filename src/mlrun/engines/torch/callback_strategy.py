@@ -1,7 +1,5 @@
 """`trainer.strategy` for the callbacks of a portable or torch model, through which they reach the other ranks."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,7 +22,7 @@ class OneRank:
 
     accelerator: Any
     root_device: torch.device
-    _alone = False
+    alone = False  # in hooks that the other ranks may not run, where waiting for them would never end
 
     def setup_environment(self) -> None:
         ranks = RANKS.get()
@@ -34,15 +32,6 @@ class OneRank:
     @property
     def is_global_zero(self) -> bool:
         return RANKS.get().rank == 0
-
-    @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
-        """For hooks that the other ranks may not run, where waiting for them would never end."""
-        self._alone = True
-        try:
-            yield
-        finally:
-            self._alone = False
 
     def barrier(self, name: str | None = None) -> None:
         self._gathered(None)
@@ -66,7 +55,7 @@ class OneRank:
 
     def _gathered(self, value: Any) -> list[Any]:
         ranks = RANKS.get()
-        if self._alone and ranks.size > 1:
+        if self.alone and ranks.size > 1:
             raise RuntimeError(
                 "ranks take turns at validation batches, so they cannot wait for each other in a batch's hooks. "
                 "Use self.log there, or move the call to on_validation_epoch_end"

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from mlrun.data.dataset import nest
 from mlrun.data.source import Microbatch
-from mlrun.engines.torch.devices import HALVES, to_tensor
+from mlrun.engines.torch.devices import to_tensor, wide
 from mlrun.engines.torch.lowering import Tensors
 from mlrun.nn.metrics import METRICS, Metric
 from mlrun.training.scores import main_output
@@ -17,9 +16,7 @@ from mlrun.training.scores import main_output
 def _surprise(logits: Tensor, y: Tensor) -> Tensor:
     rows = logits.reshape(-1, logits.shape[-1])
     targets = y.reshape(-1).clamp(0, logits.shape[-1] - 1)  # the host leaves out those that are ignored
-    return functional.cross_entropy(rows.float() if rows.dtype in HALVES else rows, targets, reduction="none").view_as(
-        y
-    )
+    return functional.cross_entropy(wide(rows), targets, reduction="none").view_as(y)
 
 
 # By the function that does the same on the host.
@@ -29,7 +26,6 @@ _ON_DEVICE: dict[object, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-@torch.no_grad()
 def reduce_predictions(metrics: Sequence[Metric], batch: Microbatch, outputs: Tensors) -> Tensors:
     """The outputs with `each/<metric>` in the place of the predictions, unless some metric needs those."""
     rest = {name: each for name, each in outputs.items() if not name.startswith("prediction")}
@@ -42,4 +38,4 @@ def reduce_predictions(metrics: Sequence[Metric], batch: Microbatch, outputs: Te
     if y.dtype.kind != "i" or logits.shape[:-1] != y.shape or logits.shape[-1] == 1:
         return outputs  # which are no larger than the targets
     targets = to_tensor(y, logits.device)
-    return rest | {f"each/{metric.name}": _ON_DEVICE[metric.each](logits, targets) for metric in scored}
+    return rest | {f"each/{metric.name}": _ON_DEVICE[metric.each](logits.detach(), targets) for metric in scored}

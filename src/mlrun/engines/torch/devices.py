@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 from mlrun.data.keys import reseed_globals
+from mlrun.engines.torch.patching import assigned
 from mlrun.engines.torch.ranks import RANKS
 from mlrun.engines.torch.settings import TorchSettings
 from mlrun.settings import SettingError
 from mlrun.training.allocator import keep_freed_memory, return_freed_memory
 
+CPU = torch.device("cpu")
 HALVES = (torch.float16, torch.bfloat16)
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _MOST_VARIANTS = 64  # every Graph of a portable model is a variant of one function
@@ -51,22 +53,23 @@ def has_own_gpu() -> bool:
 def use_device(engine: TorchSettings) -> Iterator[torch.device]:
     """Gives this process's device. Torch's global switches are put back afterwards, for the next run in it."""
     kind = choose_accelerator(engine)
-    device = (
-        torch.device("cpu") if kind == "cpu" else torch.device(kind, 0 if has_own_gpu() else RANKS.get().local_rank)
-    )
+    device = CPU if kind == "cpu" else torch.device(kind, 0 if has_own_gpu() else RANKS.get().local_rank)
     if engine.shard:
         return_freed_memory()
     else:
         keep_freed_memory()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_switches_kept())
+        strict = torch.are_deterministic_algorithms_enabled()
+        stack.callback(_restore_determinism, strict, torch.is_deterministic_algorithms_warn_only_enabled())
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.enter_context(_explaining_kernels(engine))
         torch.set_num_threads(engine.threads or torch.get_num_threads())
         # Exact resume needs repeatable convolutions, and parity needs float32 ones.
         cudnn: Any = torch.backends.cudnn
-        cudnn.deterministic, matmul = True, torch.backends.cuda.matmul
+        stack.enter_context(assigned(cudnn, deterministic=True, benchmark=cudnn.benchmark))
         stack.enter_context(_allowing_tf32(cudnn, [cudnn.conv, cudnn.rnn], engine.tf32, default=True))
         if engine.tf32:
+            matmul = torch.backends.cuda.matmul
             stack.enter_context(_allowing_tf32(matmul, [matmul], True, default=False))
         if kind == "cuda":
             torch.cuda.set_device(device)
@@ -81,18 +84,9 @@ def use_device(engine: TorchSettings) -> Iterator[torch.device]:
         yield device
 
 
-@contextlib.contextmanager
-def _switches_kept() -> Iterator[None]:
-    cudnn = torch.backends.cudnn
-    threads, switches = torch.get_num_threads(), (cudnn.deterministic, cudnn.benchmark)
-    strict, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-        cudnn.deterministic, cudnn.benchmark = switches
-        if torch.are_deterministic_algorithms_enabled() != strict:
-            torch.use_deterministic_algorithms(strict, warn_only=warns)
+def _restore_determinism(strict: bool, warns: bool) -> None:
+    if torch.are_deterministic_algorithms_enabled() != strict:  # since setting it imports the compiler
+        torch.use_deterministic_algorithms(strict, warn_only=warns)
 
 
 @contextlib.contextmanager
@@ -136,11 +130,8 @@ def apply_trainer_switches(engine: TorchSettings) -> contextlib.AbstractContextM
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if deterministic or benchmark is not None:
         torch.backends.cudnn.benchmark = bool(benchmark)
-    return (
-        torch.autograd.set_detect_anomaly(True)
-        if engine.trainer_args.get("detect_anomaly")
-        else contextlib.nullcontext()
-    )
+    detects = engine.trainer_args.get("detect_anomaly")
+    return torch.autograd.set_detect_anomaly(True) if detects else contextlib.nullcontext()
 
 
 def autocast(engine: TorchSettings, device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -157,14 +148,22 @@ def to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """May share the array's memory."""
     shareable = isinstance(array, np.ndarray) and array.flags.writeable and array.flags.c_contiguous
     tensor = torch.from_numpy(array if shareable else np.array(array, order="C"))
+    if device == CPU:
+        return tensor
     # A plain copy would wait for all the work that the GPU has queued.
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
+def wide(tensor: torch.Tensor) -> torch.Tensor:
+    """Half precision as float32, in which sums and exponentials keep their digits."""
+    return tensor.float() if tensor.dtype in HALVES else tensor
+
+
 def fetch(tensor: torch.Tensor) -> np.ndarray:
     """A copy of the tensor as it is now. Its values may be read only after `wait`."""
-    wide = tensor.detach().float() if tensor.dtype in HALVES else tensor.detach()
-    return wide.to("cpu", non_blocking=tensor.is_cuda, copy=True).numpy()
+    if tensor.is_cpu:
+        return wide(tensor).numpy(force=True).copy("K")
+    return wide(tensor.detach()).to("cpu", non_blocking=tensor.is_cuda, copy=True).numpy()
 
 
 def wait(device: torch.device) -> None:
@@ -173,4 +172,4 @@ def wait(device: torch.device) -> None:
 
 
 def snapshot(tensor: torch.Tensor) -> np.ndarray:
-    return np.array((tensor.float() if tensor.dtype in HALVES else tensor).numpy(force=True), order="C")
+    return np.array(wide(tensor).numpy(force=True), order="C")

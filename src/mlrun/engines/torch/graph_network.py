@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from mlrun.data.source import Microbatch
 from mlrun.engines.torch.arrays import load_weights, read_entry, to_torch
-from mlrun.engines.torch.blocks import checkpointed_blocks, default_blocks, is_within, wrap
+from mlrun.engines.torch.attributes import Attributes
+from mlrun.engines.torch.blocks import checkpointed_blocks, default_blocks, is_within
 from mlrun.engines.torch.devices import to_tensor
 from mlrun.engines.torch.lowering import Lowered, Part, Tensors
 from mlrun.engines.torch.networks import Network
@@ -23,7 +24,7 @@ _MODES = ("train", "eval", "predict")
 
 class GraphNetwork(Network):
     def __init__(self, program: Program, state: State, device: torch.device, engine: TorchSettings) -> None:
-        self._device, self._dtype = device, getattr(torch, program.dtype)
+        self.device, self._dtype = device, getattr(torch, program.dtype)
         changing = {name for name, _ in program.update.outputs}
         self._constant = [name for name in state if name.startswith("model/") and name not in changing]
         self._tensors = {
@@ -36,9 +37,8 @@ class GraphNetwork(Network):
         self.find_tensors()
         self.load(state)
         graphs = {(mode, rows): graph for mode in _MODES for rows, graph in program.graphs(mode).items()}
-        self.blocks = {path: _Block() for path in blocks_of(program, engine)}
-        if engine.activation_checkpointing:
-            wrap(self.blocks, _recomputed)
+        self.blocks = {path: _Block(bool(engine.activation_checkpointing)) for path in blocks_of(program, engine)}
+        self.attributes = Attributes({})
         self._users: dict[str, set[str]] = {}
         self._graphs = {key: Lowered(graph, device) for key, graph in graphs.items()}
         self._calls = {key: self._call_of(graph, self._graphs[key], engine.compile) for key, graph in graphs.items()}
@@ -51,7 +51,7 @@ class GraphNetwork(Network):
 
     def load(self, state: State) -> None:
         """On a CPU, a weight that never changes shares the State's memory."""
-        self._tensors |= {name: read_entry(state[name]).to(self._device).contiguous() for name in self._constant}
+        self._tensors |= {name: read_entry(state[name]).to(self.device).contiguous() for name in self._constant}
         changing = self._tensors.keys() - set(self._constant)
         load_weights({name: self._tensors[name] for name in changing}, state, self._dtype)
 
@@ -61,7 +61,7 @@ class GraphNetwork(Network):
     def run(self, mode: str, batch: Microbatch, instead: Mapping[str, torch.Tensor]) -> Tensors:
         graph = self._graphs[mode, batch.rows]
         graph.require_shapes(batch.arrays)
-        fed = {name: to_tensor(array, self._device) for name, array in batch.arrays.items() if name in graph.inputs}
+        fed = {name: to_tensor(array, self.device) for name, array in batch.arrays.items() if name in graph.inputs}
         return self._calls[mode, batch.rows]({**self._tensors, **instead, **fed})
 
     def _call_of(self, graph: Graph, lowered: Lowered, compiled: bool) -> Callable[[Tensors], Tensors]:
@@ -76,15 +76,10 @@ class GraphNetwork(Network):
             for index in trained.keys() & reads:
                 self._users.setdefault(trained[index], set()).add(path)
         calls = [(path, part, prepare(part)) for path, part in parts]
-        return functools.partial(self._run_in_blocks, lowered, calls, trained, graph.outputs)
+        return functools.partial(self._run_in_blocks, lowered, calls, trained)
 
     def _run_in_blocks(
-        self,
-        lowered: Lowered,
-        calls: Sequence[tuple[str, Part, Any]],
-        trained: Mapping[int, str],
-        outputs: Any,
-        inputs: Tensors,
+        self, lowered: Lowered, calls: Sequence[tuple[str, Part, Any]], trained: Mapping[int, str], inputs: Tensors
     ) -> Tensors:
         # A sharded parameter is whole only within its block, so it is looked up there.
         live = {index: self._keys[name] for index, name in trained.items() if inputs[name] is self._tensors[name]}
@@ -102,7 +97,7 @@ class GraphNetwork(Network):
                 values[index] = None
             for index, result in zip(part.writes, results, strict=True):
                 values[index] = result
-        return {name: parameters[live[index]] if index in live else values[index] for name, index in outputs}
+        return {name: parameters[live[index]] if index in live else values[index] for name, index in lowered.outputs}
 
     def _block_of(self, module: str) -> str:
         return next((path for path in self.blocks if is_within(module, path)), "")
@@ -111,7 +106,14 @@ class GraphNetwork(Network):
 class _Block(torch.nn.Module):
     """Stands for one of the model's modules, and runs the part of a Graph that it made."""
 
+    def __init__(self, recomputed: bool) -> None:
+        super().__init__()
+        self._recomputed = recomputed
+
     def forward(self, run: Callable[..., Any], *given: torch.Tensor) -> Any:
+        """A Graph draws nothing and changes nothing, so it can simply run again."""
+        if self._recomputed:
+            return checkpoint(run, *given, use_reentrant=False, preserve_rng_state=False)
         return run(*given)
 
 
@@ -126,8 +128,3 @@ def blocks_of(program: Program, engine: TorchSettings) -> list[str]:
     listed = [path for path in paths if re.search(r"(^|\.)\d+$", path)]
     default = default_blocks(listed, sizes) or default_blocks([path for path in paths if "." not in path], sizes)
     return checkpointed_blocks(engine.checkpointed, paths, default) or default
-
-
-def _recomputed(path: str, call: Callable[..., Any], *given: Any) -> Any:
-    """A Graph draws nothing and changes nothing, so it can simply run again."""
-    return checkpoint(call, *given, use_reentrant=False, preserve_rng_state=False)

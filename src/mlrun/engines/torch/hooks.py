@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from mlrun.data.source import Microbatch
 from mlrun.engines.torch.model_state import ModelState
+from mlrun.engines.torch.patching import assigned
 from mlrun.engines.torch.ranks import RANKS
 from mlrun.graph import Arrays, State
 from mlrun.training.driver import Hooks
@@ -52,11 +53,8 @@ class TorchHooks(Hooks):
     def _scoring(self) -> Iterator[None]:
         """Meanwhile a signal to any rank ends the validation on all, at the same microbatch."""
         loop, alone = self._loop, self._loop.scoring_must_stop
-        loop.scoring_must_stop = lambda: self._ranks.decide([], [alone()])[0]
-        try:
+        with assigned(loop, scoring_must_stop=lambda: self._ranks.decide([], [alone()])[0]):
             yield
-        finally:
-            loop.scoring_must_stop = alone
         if monitor := loop.settings.monitor:
             self._model.optimizer.step_scheduler("validation", loop.progress.metrics.get(monitor, math.nan))
 

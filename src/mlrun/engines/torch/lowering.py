@@ -8,21 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mlrun.engines.torch.devices import HALVES, to_tensor
+from mlrun.engines.torch.devices import to_tensor, wide
 from mlrun.errors import InputError
 from mlrun.graph import Graph
 
 Tensors = dict[str, Tensor]
 
 
-def _wide(x: Tensor) -> Tensor:
-    """Under mixed precision, sums and exponentials stay in float32."""
-    return x.float() if x.dtype in HALVES else x
-
-
 def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """To torch, no axes means all of them; in a Graph it means none."""
-    return lambda x, axes: reduce(_wide(x), axes, keepdim=True) if axes else reduce(x.unsqueeze(0), 0)
+    return lambda x, axes: reduce(wide(x), axes, keepdim=True) if axes else reduce(x.unsqueeze(0), 0)
 
 
 def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, **layout: Any) -> Tensor:
@@ -47,7 +42,7 @@ def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
 
 
 def _channel_moments(x: Tensor) -> Tensor:
-    x, axes = _wide(x.detach()), [0, *range(2, x.ndim)]
+    x, axes = wide(x.detach()), [0, *range(2, x.ndim)]
     mean = x.mean(axes, keepdim=True)
     return torch.stack([mean.flatten(), (x - mean).square().mean(axes)])
 
@@ -83,7 +78,7 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
     "max": _reduction(torch.amax),
     "variance": _reduction(partial(torch.var, correction=0)),
     "argmax": lambda x, axis: (x.byte() if x.dtype == torch.bool else x).argmax(axis, keepdim=True),
-    "log_softmax": lambda x, axis: _wide(x).log_softmax(axis),
+    "log_softmax": lambda x, axis: wide(x).log_softmax(axis),
     "conv2d": _conv2d,
     "max_pool2d": lambda x, kernel, stride, padding: functional.max_pool2d(x, kernel, stride, padding),
     "avg_pool2d": lambda x, kernel, stride, padding: functional.avg_pool2d(x, kernel, stride, padding),
@@ -139,7 +134,7 @@ class Lowered:
     """A Graph as a function from named tensors to named tensors."""
 
     def __init__(self, graph: Graph, device: torch.device) -> None:
-        self.inputs, self._outputs, self._nodes = graph.inputs, graph.outputs, graph.nodes
+        self.inputs, self.outputs, self._nodes = graph.inputs, graph.outputs, graph.nodes
         self._start = [
             to_tensor(node.options["value"].array, device) if node.op == "constant" else None for node in graph.nodes
         ]
@@ -160,7 +155,7 @@ class Lowered:
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensors:
         values = self.start(inputs)
         _run(self._calls, values)
-        return {name: values[index] for name, index in self._outputs}
+        return {name: values[index] for name, index in self.outputs}
 
     def start(self, inputs: Mapping[str, Tensor]) -> list[Any]:
         """A place for each node's value, with the constants and the inputs in theirs."""

@@ -6,15 +6,23 @@ from typing import Protocol
 import torch
 
 from mlrun.data.source import Microbatch
+from mlrun.engines.torch.attributes import Attributes
 from mlrun.engines.torch.lowering import Tensors
+from mlrun.engines.torch.settings import TorchSettings
 from mlrun.graph import State
 
 
 class Network(Protocol):
     module: torch.nn.Module  # what callbacks see. It holds all the parameters that may be sharded
+    device: torch.device
     blocks: Mapping[str, torch.nn.Module]  # by path; blocks.py says what they are
+    attributes: Attributes  # what the model keeps outside its tensors
     # Whether the parameters wait on the host, until they are sharded or a block needs them.
     offloaded: bool = False
+
+    def place(self, device: torch.device, engine: TorchSettings) -> None:
+        """Moves a network that was not made on the device, with the engine's checkpointing and compiling."""
+        return
 
     def tensors(self) -> Tensors:
         """The live parameters and buffers, by State name."""

@@ -1,12 +1,12 @@
 """mlrun's optimizer on live tensors: its state, and the update of a step."""
 
+import functools
 import threading
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from mlrun.engines.torch.arrays import Entry, read_entry
+from mlrun.engines.torch.arrays import live_entry, read_entry
 from mlrun.engines.torch.lowering import Tensors
 from mlrun.engines.torch.networks import Network
 from mlrun.engines.torch.shard_group import group_of, local
@@ -23,24 +23,18 @@ class Optimizer:
     queues = True  # False if a scheduler must see each step before the next is given to the device
     torch_optimizer: torch.optim.Optimizer | None = None  # the user's, if it makes the updates
 
-    def __init__(self, program: UpdateProgram, network: Network, state: State, device: torch.device) -> None:
-        self._program, self._network, self._device = program, network, device
+    def __init__(self, program: UpdateProgram, network: Network, state: State) -> None:
+        self._program, self._network = program, network
         tensors = network.tensors()
         self.parameters = {name: tensors[name] for name in program.trainable}
         self.lock = threading.Lock()  # held by whoever changes the slots, or reads them from another thread
         self._unread = {name: each for name, each in state.items() if not name.startswith(("model/", ENGINE_STATE))}
         self.slots: Tensors = {}  # moments and averaged weights, by State name. A slot is sharded as its weight is
         self._read([name for name in self._unread if name.startswith(EMA)])
-        self._update: GraphUpdate | None = None
 
     def restore(self) -> None:
         """Reads the rest of the state. That waits until it is needed, since scoring takes only the weights."""
         self._read(list(self._unread))
-
-    @property
-    def update(self) -> GraphUpdate:
-        self._update = self._update or self._lowered(self._program.update)
-        return self._update
 
     @torch.no_grad()
     def step(self, step: Step, inputs: Tensors) -> Tensors:
@@ -63,16 +57,20 @@ class Optimizer:
     def averaged_weights(self) -> Tensors:
         return {f"model/{name.removeprefix(EMA)}": each for name, each in self.slots.items() if name.startswith(EMA)}
 
-    def entries(self, entry: Entry) -> State:
-        """Its part of the State. `entry` makes a slot's."""
+    def entries(self) -> State:
+        """Its part of the State."""
         self.restore()
-        return {name: entry(tensor) for name, tensor in self.slots.items()}
+        return {name: live_entry(tensor, self.lock) for name, tensor in self.slots.items()}
 
-    def state_dict(self, entry: Entry) -> dict[str, Any] | None:
+    def state_dict(self) -> dict[str, Any] | None:
         """The state of a torch optimizer and scheduler."""
 
+    @functools.cached_property
+    def _update(self) -> GraphUpdate:
+        return self._lowered(self._program.update)
+
     def _apply(self, step: Step, state: Tensors, inputs: Tensors) -> Tensors:
-        return self.update.apply(state, {**step.hyper, **inputs})
+        return self._update.apply(state, {**step.hyper, **inputs})
 
     def _state(self) -> Tensors:
         """This rank's part of the weights and the slots."""
@@ -80,10 +78,10 @@ class Optimizer:
 
     def _lowered(self, graph: Graph) -> GraphUpdate:
         groups = {name: group for name, each in (self.parameters | self.slots).items() if (group := group_of(each))}
-        return GraphUpdate(graph, self._state(), self._device, next(iter(groups.values()), None), groups)
+        return GraphUpdate(graph, self._state(), self._network.device, next(iter(groups.values()), None), groups)
 
     def _read(self, names: list[str]) -> None:
-        tensors: Mapping[str, torch.Tensor] = self._network.tensors() if names else {}
+        tensors = self._network.tensors() if names else {}
         for name in names:
             weight = tensors[f"model/{name.split('/', 2)[2]}"]
             slot = read_like(self._unread.pop(name), weight, weight.dtype if weight.is_complex() else None)

@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from mlrun.autograd.context import setting
 from mlrun.graph import Arrays
 
 
@@ -74,11 +75,6 @@ _ALONE = Ranks()
 RANKS: ContextVar[Ranks] = ContextVar("ranks", default=_ALONE)
 
 
-@contextlib.contextmanager
-def on_local_device(local_rank: int) -> Iterator[None]:
+def on_local_device(local_rank: int) -> contextlib.AbstractContextManager[None]:
     """Meanwhile this process works alone, as before there is a process group, but on its own rank's device."""
-    token = RANKS.set(Ranks(local_rank=local_rank))
-    try:
-        yield
-    finally:
-        RANKS.reset(token)
+    return setting(RANKS, Ranks(local_rank=local_rank))

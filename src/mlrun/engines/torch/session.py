@@ -19,7 +19,6 @@ from mlrun.engines.torch.hooks import TorchHooks
 from mlrun.engines.torch.lowering import Tensors
 from mlrun.engines.torch.model_state import ModelState
 from mlrun.engines.torch.optimizer import dense_gradient
-from mlrun.engines.torch.queueing import steps_to_queue
 from mlrun.engines.torch.ranks import RANKS
 from mlrun.errors import SMALLER_STATE, RunError
 from mlrun.graph import Arrays
@@ -29,6 +28,10 @@ from mlrun.training.machine import memory_limit
 from mlrun.training.step_loop import StepLoop
 
 log = logging.getLogger(__name__)
+
+# Of the steps that are queued on a GPU before their outcomes are waited for, which changes no number. A request to stop
+# is seen only between calls, and a call's batches and outputs are all in memory at once.
+MOST_STEPS, _MOST_SECONDS, _MOST_BYTES = 64, 0.2, 2**26
 
 
 class TorchSession(ModelState, Session):
@@ -53,7 +56,8 @@ class TorchSession(ModelState, Session):
                 self._shard()
             elif self.engine.shard:
                 log.warning("engine.shard divides nothing here: this one process trains the whole model.")
-            self._prepare_training()
+            self._bring_to_device()
+            self.optimizer.restore()
             if ranks.size > 1 and not accumulator.sharding:
                 accumulator.parallel = DataParallel(ranks, list(self.optimizer.parameters.values()))
             if self.engine.needs_trainer:
@@ -64,18 +68,19 @@ class TorchSession(ModelState, Session):
 
     def train(self, steps: Sequence[Step]) -> list[Outcome]:
         """Queues all the steps and then waits once. Those after a step that is not finite change nothing."""
-        self._prepare_training()
+        self._bring_to_device()
         start, outcomes, going, self.loaded = time.perf_counter(), [], None, None
         for step in steps:
             outputs, reports = self._step(step, going)
             outcomes.append(Outcome(outputs, {name: fetch(value) for name, value in reports.items()}))
-            going = reports["finite"].any() if going is None else reports["finite"].any() & going
-            if going.is_cpu and not going:
-                break
+            if len(outcomes) < len(steps):
+                going = reports["finite"].any() if going is None else reports["finite"].any() & going
+                if going.is_cpu and not going:
+                    break
         wait(self.device)
         if self.device.type != "cpu" and self._may_queue:
             self.steps_per_call = steps_to_queue(steps[0], outcomes[0], (time.perf_counter() - start) / len(outcomes))
-        last = next((index for index, each in enumerate(outcomes) if not each.reports["finite"].any()), len(steps))
+        last = next((index for index, each in enumerate(outcomes[:-1]) if not each.reports["finite"].any()), len(steps))
         return outcomes[: last + 1]
 
     def forward_all(self, batches: Iterable[Microbatch], mode: str = "eval") -> Iterator[tuple[Microbatch, Arrays]]:
@@ -95,6 +100,7 @@ class TorchSession(ModelState, Session):
         outputs = self._accumulator.run(mode, batch, self.optimizer.averaged_weights())
         return {name: snapshot(value) for name, value in outputs.items()}
 
+    @torch.enable_grad()
     def gradients(self, batch: Microbatch) -> tuple[Arrays, Arrays]:
         self._bring_to_device()
         self._accumulator.zero_grad()
@@ -136,10 +142,11 @@ class TorchSession(ModelState, Session):
 
     def _bring_to_device(self) -> None:
         """For training on a model that was left on the host to be sharded."""
-
-    def _prepare_training(self) -> None:
-        self._bring_to_device()
-        self.optimizer.restore()
+        if self.network.offloaded:
+            assert self.loaded is not None
+            self.network.offloaded = False
+            self.network.place(self.device, self.engine)
+            self.load(self.loaded)
 
     def _end_fit(self) -> None:
         accumulator = self._accumulator
@@ -153,9 +160,8 @@ class TorchSession(ModelState, Session):
     def _step(self, step: Step, going: torch.Tensor | None) -> tuple[list[Arrays], Tensors]:
         """Once training is not `going`, a step counts as not finite."""
         while True:
-            outputs, inputs = self._accumulator.accumulate(
-                step.microbatches, self._scale.scale if self._scale else None
-            )
+            scale = self._scale.scale if self._scale else None
+            outputs, inputs = self._accumulator.accumulate(step.microbatches, scale)
             if self._hooks:
                 self._hooks.after_backward()
             if going is not None:
@@ -168,3 +174,10 @@ class TorchSession(ModelState, Session):
                     continue
             self.optimizer.count_step()
             return outputs, reports
+
+
+def steps_to_queue(step: Step, outcome: Outcome, seconds: float) -> int:
+    """Going by what one step took."""
+    held = [*(batch.arrays for batch in step.microbatches), *outcome.outputs]
+    size = sum(array.nbytes for arrays in held for array in arrays.values())
+    return max(1, int(min(MOST_STEPS, _MOST_SECONDS / seconds, _MOST_BYTES / size)))

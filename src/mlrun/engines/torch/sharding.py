@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from mlrun.engines.torch.blocks import wrapped
 from mlrun.engines.torch.lowering import Tensors
 from mlrun.engines.torch.networks import Network
+from mlrun.engines.torch.patching import assigned
 from mlrun.engines.torch.ranks import Ranks
 from mlrun.engines.torch.shard_group import local
 from mlrun.engines.torch.spilling import tensors_in
@@ -54,12 +55,11 @@ class Sharding:
         shape = (group_size,) if group_size == ranks.size else (ranks.size // group_size, group_size)
         self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
         self._places: dict[str, list[tuple[torch.nn.Module, str]]] = _places_of(network)
-        self._muted, self._used, self._hooks = False, set[str](), dict[str, list[Any]]()
+        self._muted, self._used, self._hooked = False, set[str](), set[str]()
         self._losses: list[torch.Tensor] = []  # of the last forward pass
         originals = {name: self._current(name) for name in self._places}
-        self._exits.callback(setattr, network, "offloaded", network.offloaded)
+        self._exits.enter_context(assigned(network, offloaded=False))
         self._exits.callback(self._put_back, originals)
-        network.offloaded = False
         units = network.units()
         self._paths = list(units)
         self._names = {**units, "": [name for name in originals if not any(name in own for own in units.values())]}
@@ -69,15 +69,12 @@ class Sharding:
         for name, original in originals.items():
             if original.requires_grad:
                 self._exits.enter_context(original.register_hook(functools.partial(_refuse_alias, name)))
-        root = self._units[""]
-        root.set_reduce_scatter_unused_params(True)
+        self._units[""].set_reduce_scatter_unused_params(True)
         self._exits.enter_context(wrapped({path: network.blocks[path] for path in units}, self._call_block))
         network.find_tensors()
 
     def close(self) -> None:
         """The model has its whole parameters again, with the values that they had before."""
-        for hook in (hook for hooks in self._hooks.values() for hook in hooks):
-            hook.remove()
         self._exits.close()
 
     def forward(self, run: Callable[[], Tensors]) -> Tensors:
@@ -165,11 +162,10 @@ class Sharding:
         def gathered(*args: Any) -> Any:
             parameters = {name: self._current(name) for name in self._names[path]}
             for name, parameter in parameters.items():
-                if parameter.requires_grad and name not in self._hooks:
-                    self._hooks[name] = [
-                        parameter.register_hook(functools.partial(self._counted, name)),
-                        parameter.register_post_accumulate_grad_hook(_densify),
-                    ]
+                if parameter.requires_grad and name not in self._hooked:
+                    self._hooked.add(name)
+                    self._exits.enter_context(parameter.register_hook(functools.partial(self._counted, name)))
+                    self._exits.enter_context(parameter.register_post_accumulate_grad_hook(_densify))
             result = call(*args)
             for name, parameter in parameters.items():  # which the model may have frozen or unfrozen
                 if parameter.requires_grad != self._parameters[name].requires_grad:

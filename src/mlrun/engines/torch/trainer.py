@@ -115,17 +115,13 @@ def open_trainer(pl: Any, engine: TorchSettings, **arguments: Any) -> Iterator[A
 def _quiet() -> Iterator[None]:
     loggers = [logging.getLogger(f"{name}.utilities.rank_zero") for name in _LOGGERS]
     loggers += [logging.getLogger(f"{name}.accelerators.cuda") for name in PACKAGES]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), contextlib.ExitStack() as levels:
         for message in _NOISE:
             warnings.filterwarnings("ignore", message)
         for logger in loggers:
+            levels.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.WARNING)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+        yield
 
 
 def _instantiate(keys: dict[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """A LightningModule's `training_step` as the subject of a gradient check."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,9 +9,9 @@ import torch
 from mlrun.checks.report import Report
 from mlrun.engines.torch.devices import reseed, use_device
 from mlrun.engines.torch.engine import TorchEngine
-from mlrun.engines.torch.trainer import Interrupted, open_trainer, with_mixin
+from mlrun.engines.torch.trainer import Interrupted, with_mixin
 from mlrun.tasks.lightning.parameters import train_pretrained_parts
-from mlrun.tasks.lightning.project import Project, keep_dtypes
+from mlrun.tasks.lightning.project import Project
 from mlrun.tasks.task import Examine, Unsupported
 from mlrun.tasks.torch.gradcheck.subject import ModuleSubject
 from mlrun.training.settings import TrainerSettings
@@ -23,20 +23,18 @@ def examine_lightning(project: Project, engine: TorchEngine, examine: Examine) -
         raise Unsupported(
             "Under manual optimization, training_step changes the weights itself and returns no loss to check."
         )
-    pl = project.lightning
     with use_device(engine) as device:
-        first = with_mixin(_AtFirstBatch, pl.Callback)(examine, lambda: reseed(device, project.seed, "gradcheck"))
-        arguments = project.trainer_arguments(engine, TrainerSettings(epochs=1)) | {"num_sanity_val_steps": 0}
-        with open_trainer(pl, engine, **arguments, callbacks=[first], enable_checkpointing=True) as trainer:
-            keep_dtypes(trainer)
+        first = with_mixin(_AtFirstBatch, project.lightning.Callback)(examine, device, project.seed)
+        arguments = {"callbacks": [first], "num_sanity_val_steps": 0, "enable_checkpointing": True}
+        with project.trainer(engine, TrainerSettings(epochs=1), **arguments) as trainer:
             reseed(device, project.seed, "setup")
             trainer.fit(project.module, datamodule=project.datamodule)
     return first.report
 
 
 class _AtFirstBatch:
-    def __init__(self, examine: Examine, fix_noise: Callable[[], None]) -> None:
-        self._examine, self._fix_noise = examine, fix_noise
+    def __init__(self, examine: Examine, device: torch.device, seed: int) -> None:
+        self._examine, self._device, self._seed = examine, device, seed
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         train_pretrained_parts(trainer)
@@ -47,7 +45,7 @@ class _AtFirstBatch:
         arguments = list(trainer.fit_loop.epoch_loop._build_kwargs({}, batch, batch_idx).values())
 
         def loss() -> torch.Tensor:
-            self._fix_noise()
+            reseed(self._device, self._seed, "gradcheck")
             with trainer.precision_plugin.train_step_context():
                 returned = module.training_step(*copy.deepcopy(arguments))
             return returned["loss"] if isinstance(returned, Mapping) else returned

@@ -10,36 +10,33 @@ from torch.utils.data import DataLoader
 from mlrun.config.schema import Config
 from mlrun.data.dataset import Dataset, Split, nest
 from mlrun.data.keys import Key
+from mlrun.engines.torch.trainer import lightning_for, with_mixin
 from mlrun.settings import SettingError
 
 
-class Loaders:
-    """Mixed into the LightningDataModule of whichever Lightning package the module uses."""
-
-    def __init__(self, data: Dataset, config: Config, batch_size: int, workers: int) -> None:
-        super().__init__()
-        for name, split in data.splits.items():
-            rows, trains = _Rows(split, Key(config.seed, name, 0, 0)), name == "train"
-            shuffle, drop_last = trains and config.trainer.shuffle is not False, trains and config.trainer.drop_last
-            loader = DataLoader(
-                rows, batch_size, shuffle, drop_last=bool(drop_last), num_workers=workers, collate_fn=_as_read
-            )
-            setattr(self, f"{name}_dataloader", _constant(loader))
+def loaders_of(data: Dataset, config: Config, batch_size: int, workers: int) -> dict[str, DataLoader[Any]]:
+    loaders = {}
+    for name, split in data.splits.items():
+        rows, trains = _Rows(split, Key(config.seed, name, 0, 0)), name == "train"
+        shuffle, drop_last = trains and config.trainer.shuffle is not False, trains and bool(config.trainer.drop_last)
+        loaders[name] = DataLoader(
+            rows, batch_size, shuffle, drop_last=drop_last, num_workers=workers, collate_fn=_as_read
+        )
+    return loaders
 
 
-class UsersLoaders:
-    """The same, for the DataLoaders that a function of the user's returns."""
+def datamodule_of(loaders: Mapping[str, Any], module: Any) -> Any:
+    """From whichever Lightning package the module uses."""
+    return with_mixin(_Loaders, lightning_for([module]).LightningDataModule)(loaders)
 
+
+class _Loaders:
     def __init__(self, loaders: Mapping[str, Any]) -> None:
         super().__init__()
         for name, loader in loaders.items():
             if not isinstance(loader, DataLoader):
                 raise SettingError("data", f"must give a DataLoader as {name} for a LightningModule. Wrap it in one.")
-            setattr(self, f"{name}_dataloader", _constant(loader))
-
-
-def _constant(loader: DataLoader[Any]) -> Any:
-    return lambda: loader
+            setattr(self, f"{name}_dataloader", lambda loader=loader: loader)
 
 
 def _as_read(batch: Any) -> Any:

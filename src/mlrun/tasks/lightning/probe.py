@@ -6,16 +6,14 @@ from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from mlrun.engines.torch.attributes import Attributes
 from mlrun.engines.torch.devices import reseed, use_device
 from mlrun.engines.torch.engine import TorchEngine
-from mlrun.engines.torch.trainer import lightning_for, make_callbacks, open_trainer, with_mixin
+from mlrun.engines.torch.trainer import lightning_for, make_callbacks, with_mixin
 from mlrun.errors import InputError
-from mlrun.tasks.lightning.logger import RunLogger, filed_as
+from mlrun.tasks.lightning.logger import filed_as
 from mlrun.tasks.lightning.parameters import train_pretrained_parts
-from mlrun.tasks.lightning.project import Project, keep_dtypes
+from mlrun.tasks.lightning.project import Project
 from mlrun.tasks.lightning.watching import watch_loaders, watch_objects
 from mlrun.training.settings import TrainerSettings
 
@@ -24,7 +22,6 @@ from mlrun.training.settings import TrainerSettings
 class Findings:
     steps_per_epoch: int | None = None  # None for a loader without a length
     rows: int | None = None
-    batch: Any = None
     optimizers: list[str] = field(default_factory=list)
     lr: float = 0.0
     size: int = 0  # trained values
@@ -36,25 +33,18 @@ class Findings:
 def probe(project: Project, engine: TorchEngine, settings: TrainerSettings) -> Findings:
     pl, callbacks = project.lightning, make_callbacks(engine)
     lightning_for([project.module, *callbacks])
-    observer, logger = (
-        with_mixin(_Observer, pl.Callback)(),
-        with_mixin(RunLogger, pl.loggers.Logger)(pl, project.folder),
-    )
+    observer, logger = with_mixin(_Observer, pl.Callback)(), project.make_logger()
     kept = [each for each in callbacks if not isinstance(each, pl.callbacks.Checkpoint)]
     with use_device(engine) as device:
         strategy = pl.strategies.SingleDeviceStrategy(device)
         strategy.world_size = engine.processes  # DataModules divide their batch by it
-        arguments = project.trainer_arguments(engine, settings)
-        arguments |= {"strategy": strategy, "logger": logger, "callbacks": [observer, *kept], "profiler": None}
+        arguments = {"strategy": strategy, "logger": logger, "callbacks": [observer, *kept], "profiler": None}
         arguments |= {"limit_val_batches": 2 * project.has_split("val"), "num_sanity_val_steps": 0}
-        arguments |= {"enable_model_summary": False}
-        with open_trainer(pl, engine, **arguments) as trainer:
-            logger.trainer = trainer
-            keep_dtypes(trainer)
+        with project.trainer(engine, settings, **arguments, enable_model_summary=False) as trainer:
             reseed(device, project.seed, "probe")
             trainer.fit(project.module, datamodule=project.datamodule)
     found = observer.found
-    if found.batch is None:
+    if not observer.watched:
         raise ValueError("the training loader gives no batch")
     observer.note(trainer, "train")
     found.logged |= logger.sources
@@ -74,7 +64,7 @@ def _steps_per_epoch(trainer: Any, engine: TorchEngine) -> int | None:
 class _Observer:
     def __init__(self) -> None:
         self.found = Findings()
-        self._watched: list[Attributes] = []
+        self.watched: list[Attributes] = []  # from the first batch on
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         averaging = lightning_for([module]).callbacks.StochasticWeightAveraging
@@ -93,10 +83,9 @@ class _Observer:
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         found = self.found
-        if found.batch is None:
+        if not self.watched:
             # A resume runs the hooks up to here again.
-            self._watched = [watch_objects(trainer), watch_loaders(trainer, "train")]
-            found.batch = module.transfer_batch_to_device(batch, torch.device("cpu"), 0)
+            self.watched = [watch_objects(trainer), watch_loaders(trainer, "train")]
             dataset = getattr(trainer.train_dataloader, "dataset", None)
             found.rows = len(dataset) if isinstance(dataset, Sized) else None
             found.optimizers = [type(each).__name__ for each in trainer.optimizers]
@@ -108,7 +97,7 @@ class _Observer:
             stop_with_validation(trainer)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        self.found.unsaved = tuple(name for watched in self._watched for name in watched.unsaved())
+        self.found.unsaved = tuple(name for watched in self.watched for name in watched.unsaved())
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         self.note(trainer, "train")

@@ -1,5 +1,7 @@
 """A user's Lightning objects, and mlrun's settings in the Trainer's words."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,9 +10,10 @@ import torch
 
 from mlrun.engines.torch.arrays import convert_module, to_numpy
 from mlrun.engines.torch.engine import TorchEngine
-from mlrun.engines.torch.trainer import lightning_for
+from mlrun.engines.torch.trainer import lightning_for, open_trainer, with_mixin
 from mlrun.graph import State
 from mlrun.tasks.datamodules import defines
+from mlrun.tasks.lightning.logger import RunLogger
 from mlrun.training.settings import TrainerSettings
 
 
@@ -21,7 +24,6 @@ class Project:
     seed: int
     dtype: str
     folder: Path  # for what Lightning and the user's code write
-    train_batch: Any = None  # the first, as `training_step` gets it, on the CPU
     monitored: str | None = None  # as the module logs it
     unsaved: tuple[str, ...] = ()  # what the launch has named as changing but not saved
 
@@ -37,7 +39,20 @@ class Project:
     def weights(self) -> State:
         return weights_of(self.module.state_dict())
 
-    def trainer_arguments(self, engine: TorchEngine, trainer: TrainerSettings) -> dict[str, Any]:
+    def make_logger(self) -> Any:
+        return with_mixin(RunLogger, self.lightning.loggers.Logger)(self.lightning, self.folder)
+
+    @contextlib.contextmanager
+    def trainer(self, engine: TorchEngine, settings: TrainerSettings, **arguments: Any) -> Iterator[Any]:
+        """The `arguments` override those that follow from the settings."""
+        with open_trainer(self.lightning, engine, **self._arguments(engine, settings) | arguments) as trainer:
+            if trainer.logger:
+                trainer.logger.trainer = trainer
+            if trainer.precision == "64-true":
+                trainer.precision_plugin.convert_module = _to_float64
+            yield trainer
+
+    def _arguments(self, engine: TorchEngine, trainer: TrainerSettings) -> dict[str, Any]:
         arguments = {
             "accelerator": engine.accelerator,
             "precision": engine.precision or ("64-true" if self.dtype == "float64" else "32-true"),
@@ -56,15 +71,10 @@ class Project:
         return arguments
 
 
-def keep_dtypes(trainer: Any) -> None:
-    """Lightning's float64 would also widen a part that the module keeps in half precision, and no complex one."""
-    if trainer.precision == "64-true":
-
-        def convert(module: Any) -> Any:
-            module._dtype = torch.float64
-            return convert_module(module, torch.float64)
-
-        trainer.precision_plugin.convert_module = convert
+def _to_float64(module: Any) -> Any:
+    """Lightning's own would also widen a part that the module keeps in half precision, and no complex one."""
+    module._dtype = torch.float64
+    return convert_module(module, torch.float64)
 
 
 def weights_of(state_dict: dict[str, Any]) -> State:

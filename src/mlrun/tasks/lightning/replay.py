@@ -14,6 +14,7 @@ from lightning_utilities import apply_to_collection
 from mlrun.engines.torch.attribute_tree import checksum
 from mlrun.engines.torch.attributes import Attributes, say_unsaved
 from mlrun.engines.torch.devices import reseed
+from mlrun.engines.torch.patching import assigned
 from mlrun.engines.torch.ranks import RANKS
 from mlrun.tasks.lightning import loops
 from mlrun.tasks.lightning.checkpoints import Store
@@ -123,9 +124,8 @@ class Replay:
         # Hooks may yet add layers and parameter groups, so the whole checkpoint is loaded after them.
         trainer._checkpoint_connector.restore_optimizers_and_schedulers = lambda: None
         strictly = trainer.strategy.load_model_state_dict
-        trainer.strategy.load_model_state_dict = lambda checkpoint, strict: strictly(checkpoint, strict=False)
-        load()
-        del trainer.strategy.load_model_state_dict
+        with assigned(trainer.strategy, load_model_state_dict=lambda checkpoint, strict: strictly(checkpoint, False)):
+            load()
 
     def _making(self, split: str, make: Stock) -> None:
         trainer = self._trainer

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,13 +10,12 @@ import torch
 from mlrun.engines.torch.attributes import Attributes
 from mlrun.engines.torch.devices import reseed
 from mlrun.engines.torch.engine import TorchEngine
-from mlrun.engines.torch.trainer import make_callbacks, open_trainer, with_mixin
+from mlrun.engines.torch.trainer import make_callbacks, with_mixin
 from mlrun.graph import State
 from mlrun.tasks.lightning.bridge import Bridge
 from mlrun.tasks.lightning.checkpoints import Store, tensors_of
-from mlrun.tasks.lightning.logger import RunLogger
 from mlrun.tasks.lightning.loops import Stock, after_setup, around
-from mlrun.tasks.lightning.project import Project, keep_dtypes
+from mlrun.tasks.lightning.project import Project
 from mlrun.tasks.lightning.strategy import strategy_for
 from mlrun.tasks.lightning.watching import watch_objects
 from mlrun.training.engine import TaskSession
@@ -26,16 +25,15 @@ from mlrun.training.settings import TrainerSettings
 
 class LightningSession(TaskSession):
     def __init__(self, engine: TorchEngine, project: Project, state: State, device: torch.device) -> None:
-        self._engine, self._device = engine, device
-        self._project = project
-        self._store = Store(self._project, state)
+        self._engine, self._project, self._device = engine, project, device
+        self._store = Store(project, state)
         self._loop: Loop | None = None
         self._trained: Attributes | None = None
         self._ending: Any = None
         self.load(state)
 
     def fit(self, loop: Loop) -> None:
-        self._loop, project, logger = loop, self._project, self._logger()
+        self._loop, project, logger = loop, self._project, self._project.make_logger()
         bridge = with_mixin(Bridge, project.lightning.Callback)(project, loop, logger, self._store)
         if not bridge.going:
             return
@@ -52,7 +50,7 @@ class LightningSession(TaskSession):
 
     def evaluate(self, split: str) -> dict[str, float]:
         """What the module logs over its `val` or `test` loader."""
-        project, logger, part = self._project, self._logger(), self._store.rank_state()
+        project, logger, part = self._project, self._project.make_logger(), self._store.rank_state()
         trained = part["now"]["objects"] if part else None
         ending = self._ending or (None if self._loop else self._store.ending(from_disk=True))
         if self._trained:  # as a new process would find it
@@ -90,27 +88,17 @@ class LightningSession(TaskSession):
         if self._loop and self._loop.interrupted:
             raise ScoringInterrupted
 
-    def _logger(self) -> Any:
-        return with_mixin(RunLogger, self._project.lightning.loggers.Logger)(
-            self._project.lightning, self._project.folder
-        )
-
-    @contextlib.contextmanager
-    def _trainer(self, settings: TrainerSettings, logger: Any, *first: Any) -> Iterator[Any]:
+    def _trainer(self, settings: TrainerSettings, logger: Any, *first: Any) -> contextlib.AbstractContextManager[Any]:
         pl, engine = self._project.lightning, self._engine
         callbacks = [*first, *make_callbacks(engine)]
-        arguments = self._project.trainer_arguments(engine, settings)
-        arguments |= strategy_for(pl, engine, self._device, self._project.seed)
+        arguments = strategy_for(pl, engine, self._device, self._project.seed)
         arguments |= {"logger": logger, "callbacks": callbacks, "plugins": [self._store.io]}
         # The switch allows the user's ModelCheckpoint, but without one it adds Lightning's own.
         arguments["enable_checkpointing"] = any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks)
         # On a resume, the sanity check would disturb what callbacks have restored.
         if self._store.has_checkpoint:
             arguments["num_sanity_val_steps"] = 0
-        with open_trainer(pl, engine, **arguments) as trainer:
-            logger.trainer = trainer
-            keep_dtypes(trainer)
-            yield trainer
+        return self._project.trainer(engine, settings, **arguments)
 
 
 def _compile_parts(module: torch.nn.Module) -> None:

@@ -19,7 +19,7 @@ def strategy_for(pl: Any, engine: TorchEngine, device: torch.device, seed: int) 
     # To Lightning, a process that sees only its own GPU is a node of one device.
     environment.devices = devices = 1 if has_own_gpu() else engine.devices
     # Stock DDP fails on a parameter that a step leaves unused, as each half of a GAN does.
-    kind = with_mixin(_Unfreezing, with_mixin(_WholeValidation, with_mixin(KeepingWorkers, pl.strategies.DDPStrategy)))
+    kind = with_mixin(_Parallel, pl.strategies.DDPStrategy)
     strategy = kind(cluster_environment=environment, find_unused_parameters=True)
     strategy.seed = seed
     return {"strategy": strategy, "devices": devices, "num_nodes": engine.processes // devices}
@@ -45,17 +45,17 @@ class _Launched:
         """The environment is not Lightning's to clear."""
 
 
-class _Unfreezing:
-    """DDP averages only the gradients that it saw at the start, so a part unfrozen later would drift apart on ranks."""
-
+class _Parallel(KeepingWorkers):
     lightning_module: Any
     model: Any
+    seed: int
 
     def configure_ddp(self) -> None:
         super().configure_ddp()  # type: ignore[misc]
         self._averaged = self._trainable()
 
     def training_step(self, *arguments: Any, **options: Any) -> Any:
+        """DDP averages only the gradients that it saw at the start, so a part unfrozen later would drift apart."""
         trainable = self._trainable()
         if trainable and trainable != self._averaged:
             self.model._remove_autograd_hooks()
@@ -66,14 +66,8 @@ class _Unfreezing:
     def _trainable(self) -> list[int]:
         return [id(each) for each in self.lightning_module.parameters() if each.requires_grad]
 
-
-class _WholeValidation:
-    """Every rank validates on all rows. Lightning's sampler would repeat some to even the shares, and skew metrics."""
-
-    lightning_module: Any
-    seed: int
-
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
+        """Every rank validates on all rows. Lightning would repeat some to even the shares, and skew metrics."""
         ranks, trains = RANKS.get(), self.lightning_module.trainer.training
         return {"num_replicas": ranks.size if trains else 1, "rank": ranks.rank if trains else 0, "seed": self.seed}

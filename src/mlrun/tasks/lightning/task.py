@@ -22,7 +22,7 @@ from mlrun.data.user_datasets import splits_in
 from mlrun.engines.torch.attributes import say_unsaved
 from mlrun.engines.torch.devices import use_device
 from mlrun.engines.torch.engine import TorchEngine
-from mlrun.engines.torch.trainer import check_trainer_settings, lightning_for, with_mixin
+from mlrun.engines.torch.trainer import check_trainer_settings
 from mlrun.errors import suggest, users_code
 from mlrun.graph import State
 from mlrun.nn.metrics import METRICS
@@ -32,7 +32,7 @@ from mlrun.tasks.building import build_model, choose_engine, starting_weights, w
 from mlrun.tasks.datamodules import defines
 from mlrun.tasks.detection import is_datamodule
 from mlrun.tasks.kinds import LIGHTNING
-from mlrun.tasks.lightning.loaders import Loaders, UsersLoaders
+from mlrun.tasks.lightning.loaders import datamodule_of, loaders_of
 from mlrun.tasks.lightning.probe import Findings, probe
 from mlrun.tasks.lightning.project import Project
 from mlrun.tasks.lightning.session import LightningSession
@@ -143,6 +143,9 @@ def lightning_task(parts: TaskParts) -> LightningTask:
         elif data:
             sized = trainer.sized_for(len(data.splits["train"]))
         _refuse_unusable(config, module, data)
+        # This is no refusal, since some stored configs have it as a default.
+        if data is None and trainer.shuffle and parts.fresh:
+            log.warning("trainer.shuffle does nothing here: your own loaders decide the order. Shuffle in them.")
         config = dataclasses.replace(config, engine=engine, trainer=sized)
         probing = with_callbacks(engine, rehearsal)
         probing.check_own_steps(config.dtype)
@@ -159,8 +162,7 @@ def lightning_task(parts: TaskParts) -> LightningTask:
         if getattr(sized, key) and "val" not in splits:
             raise SettingError(f"trainer.{key}", "does nothing, since the module has no validation. Remove it.")
     monitor, mode = _monitor(config, found.logged)
-    project.train_batch, project.monitored = found.batch, found.logged.get(monitor or "")
-    project.unsaved = found.unsaved
+    project.monitored, project.unsaved = found.logged.get(monitor or ""), found.unsaved
     say_unsaved(found.unsaved)
     if found.woken:
         log.warning(
@@ -185,16 +187,15 @@ def _project(
 ) -> Project:
     datamodule = user_data.returned if user_data and data is None else None
     if user_data and user_data.has_loaders:
-        loaders = splits_in(user_data.returned, user_data.source)
-        datamodule = with_mixin(UsersLoaders, lightning_for([module]).LightningDataModule)(loaders)
+        datamodule = datamodule_of(splits_in(user_data.returned, user_data.source), module)
     if data:
         assert isinstance(config.engine, TorchEngine)
         trainer, processes = config.trainer, config.engine.processes
         assert trainer.batch_size
         if trainer.batch_size % processes:
             raise SettingError("trainer.batch_size", f"must divide evenly among {processes} devices. Change it.")
-        loaders = with_mixin(Loaders, lightning_for([module]).LightningDataModule)
-        datamodule = loaders(data, config, trainer.batch_size // processes, user_data.workers if user_data else 0)
+        loaders = loaders_of(data, config, trainer.batch_size // processes, user_data.workers if user_data else 0)
+        datamodule = datamodule_of(loaders, module)
     return Project(module, datamodule, config.seed, config.dtype, Path(runtime["run:dir"], "lightning").absolute())
 
 
@@ -222,11 +223,11 @@ def _refuse_unusable(config: Config, module: Any, data: Dataset | None) -> None:
             "has sample weights, but a LightningModule gets (x, y) batches and computes its own loss. "
             "Remove them, or yield them from a loader of your own.",
         )
-    if data is None and (trainer.batch_size or trainer.drop_last or trainer.shuffle is False):
-        key = (
-            "trainer.batch_size" if trainer.batch_size else f"trainer.{'drop_last' if trainer.drop_last else 'shuffle'}"
+    given = {"batch_size": trainer.batch_size, "drop_last": trainer.drop_last, "shuffle": trainer.shuffle is False}
+    if data is None and (key := next(filter(given.get, given), None)):
+        raise SettingError(
+            f"trainer.{key}", "is set, but your own loaders decide that. Pass it to them, as data.<argument>."
         )
-        raise SettingError(key, "is set, but your own loaders decide that. Pass it to them, as data.<argument>.")
     if not module.automatic_optimization and (trainer.clip_norm or trainer.clip_value):
         key = "trainer.clip_norm" if trainer.clip_norm else "trainer.clip_value"
         raise SettingError(key, "does not act under manual optimization. Call self.clip_gradients in the module.")

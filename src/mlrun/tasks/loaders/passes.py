@@ -2,11 +2,11 @@
 
 import contextlib
 import copy
+import functools
 import os
 import random
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -41,8 +41,8 @@ class Passes:
         self._kept_states: list[tuple[dict[str, Any], str, str]] = []  # a data set's attributes, a name and a repr
         self._reports_generators = bool(loader.num_workers) and self._stateful is not None
         if self._reports_generators:
-            loader.collate_fn = _WithGenerators(loader.collate_fn)
-            loader.worker_init_fn = _SettingGenerators(self._workers_generators, loader.worker_init_fn)
+            loader.collate_fn = functools.partial(_collate_with_generators, loader.collate_fn)
+            loader.worker_init_fn = functools.partial(_start_worker, self._workers_generators, loader.worker_init_fn)
         if loader.num_workers:
             tie_workers(loader)
 
@@ -151,25 +151,15 @@ def _set_generators(states: tuple[Any, ...]) -> None:
     torch.set_rng_state(torch.from_numpy(torchs))
 
 
-@dataclass(frozen=True)
-class _WithGenerators:
-    """A collate_fn that also tells which worker made the batch, and how that left its generators."""
-
-    collate: Callable[[Any], Any]
-
-    def __call__(self, samples: Any) -> tuple[Any, int, Any]:
-        worker = get_worker_info()
-        assert worker
-        return self.collate(samples), worker.id, _generators()
+def _collate_with_generators(collate: Callable[[Any], Any], samples: Any) -> tuple[Any, int, Any]:
+    """Also tells which worker made the batch, and how that left its generators."""
+    worker = get_worker_info()
+    assert worker
+    return collate(samples), worker.id, _generators()
 
 
-@dataclass(frozen=True)
-class _SettingGenerators:
-    by_worker: Mapping[int, Any]
-    users_init: Callable[[int], None] | None
-
-    def __call__(self, worker: int) -> None:
-        if self.users_init:
-            self.users_init(worker)
-        if worker in self.by_worker:
-            _set_generators(self.by_worker[worker])
+def _start_worker(generators: Mapping[int, Any], users_init: Callable[[int], None] | None, worker: int) -> None:
+    if users_init:
+        users_init(worker)
+    if worker in generators:
+        _set_generators(generators[worker])

@@ -6,6 +6,7 @@ and believes that mark only if it arrives at the same checksum. So a state that 
 """
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -68,18 +69,15 @@ class Reader:
 
     def take(self, count: int) -> list[Arrays]:
         """The next batches: fewer than `count` where the pass ends."""
-        first = self._next()
-        if first is None:
-            self._next_pass()
-            if (first := self._next()) is None:
-                raise RunError(
-                    "The training loader gives no batch in its second pass. Let its __iter__ start again each time, "
-                    "or lower trainer.max_steps."
-                )
-        batches = [first]
-        while len(batches) < count and (batch := self._next()) is not None:
-            batches.append(batch)
-        return batches
+        if batches := list(itertools.islice(iter(self._next, None), count)):
+            return batches
+        self._next_pass()
+        if batches := list(itertools.islice(iter(self._next, None), count)):
+            return batches
+        raise RunError(
+            "The training loader gives no batch in its second pass. Let its __iter__ start again each time, "
+            "or lower trainer.max_steps."
+        )
 
     def seek(self, goal: Position | None, must_stop: Callable[[], bool]) -> bool:
         """Goes to a position, or to the start. Returns False if `must_stop` said so first."""

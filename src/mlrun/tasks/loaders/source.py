@@ -15,6 +15,7 @@ from mlrun.data.dataset import Dataset
 from mlrun.data.keys import Key
 from mlrun.data.loader_splits import LoaderSplit
 from mlrun.data.source import DataSource, Draw, Microbatch, Unread, describe_epochs
+from mlrun.engines.torch.patching import assigned
 from mlrun.errors import InputError, users_code
 from mlrun.graph import Arrays, State
 from mlrun.tasks.loaders.batches import can_cut, rows_in, select_rows
@@ -76,19 +77,12 @@ class LoaderBatches(DataSource):
     @contextlib.contextmanager
     def reading(self, must_stop: Callable[[], bool]) -> Iterator[None]:
         with contextlib.closing(Reader(self._train, self.seed, self._batching, self._length)) as reader:
-            self._reader = reader if not must_stop() and reader.seek(self._position, must_stop) else None
-            try:
+            is_in_place = not must_stop() and reader.seek(self._position, must_stop)
+            with assigned(self, _reader=reader if is_in_place else None):
                 yield
-            finally:
-                self._reader = None
 
-    @contextlib.contextmanager
-    def serving(self, rank: int = 0, ranks: int = 1) -> Iterator[None]:
-        self._share = rank, ranks
-        try:
-            yield
-        finally:
-            self._share = 0, 1
+    def serving(self, rank: int = 0, ranks: int = 1) -> contextlib.AbstractContextManager[None]:
+        return assigned(self, _share=(rank, ranks))
 
     def draw(self, step: int, state: State | None = None) -> Draw:
         if self._share[0]:

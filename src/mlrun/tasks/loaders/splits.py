@@ -32,23 +32,14 @@ def loader_dataset(
 ) -> LoaderDataset:
     """`again` calls the user's code anew."""
 
-    def loader_of(given: Splits, name: str) -> DataLoader[Any]:
-        return _as_loader(*given[name], workers, f"{source}: {name}")
-
     def made_again(name: str) -> DataLoader[Any]:
-        return loader_of(again(), name)
+        return _as_loader(*again()[name], workers, f"{source}: {name}")
 
     # All are made before any is read, since they may share a data set or a generator.
-    loaders = [
-        Loader(
-            name,
-            loader_of(splits, name),
-            functools.partial(made_again, name),
-            isinstance(split, DataLoader),
-            wanted.dtype,
-        )
-        for name, (split, _) in splits.items()
-    ]
+    loaders = []
+    for name, (split, collate) in splits.items():
+        loader = _as_loader(split, collate, workers, f"{source}: {name}")
+        loaders.append(Loader(name, loader, functools.partial(made_again, name), loader is split, wanted.dtype))
     data = described({loader.split: _split(loader, source) for loader in loaders}, wanted, source)
     return LoaderDataset(**{field.name: getattr(data, field.name) for field in dataclasses.fields(data)})
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mlrun.engines.torch.attributes import Attributes
 from mlrun.engines.torch.blocks import checkpointed_blocks, default_blocks
+from mlrun.engines.torch.patching import assigned
 from mlrun.engines.torch.spilling import tensors_in
 
 
@@ -71,13 +72,10 @@ class Recomputing:
     @contextlib.contextmanager
     def without_caches(self) -> Iterator[None]:
         """A transformers model would add to its cache of keys and values a second time."""
-        for config in self._caching:
-            config.use_cache = False
-        try:
-            yield
-        finally:
+        with contextlib.ExitStack() as stack:
             for config in self._caching:
-                config.use_cache = True
+                stack.enter_context(assigned(config, use_cache=False))
+            yield
 
     def _surroundings(self, modules: Sequence[Module], copy: bool) -> dict[str, Any]:
         buffers = [

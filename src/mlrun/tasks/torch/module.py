@@ -31,7 +31,6 @@ from mlrun.tasks.torch.built_in_loss import BuiltInLoss
 from mlrun.tasks.torch.checkpointing import Recomputing, blocks_of, checkpointed_modules
 from mlrun.tasks.torch.counting import Counting
 from mlrun.tasks.torch.meta import initialize_meta
-from mlrun.tasks.torch.torch_optimizer import TorchOptimizerSpec
 from mlrun.training.modes import kept_in_eval, set_mode
 from mlrun.training.noise import step_of
 from mlrun.training.terms import Reducer, Weighted, is_plain_mean, named_terms, objective
@@ -43,7 +42,7 @@ class UserModule(Network):
     def __init__(self, module: torch.nn.Module, loss: Loss | None, dtype: str, ignore_index: int | None) -> None:
         initialize_meta(module)
         self.dtype: torch.dtype = getattr(torch, dtype)
-        self.module, self.loss, self.optimizer_spec = convert_module(module, self.dtype), loss, TorchOptimizerSpec()
+        self.module, self.loss = convert_module(module, self.dtype), loss
         if isinstance(loss, torch.nn.Module):
             convert_module(loss, self.dtype)
         self._step = 0 if takes_step(module, loss) else None  # of the last call, if the loss or the model takes it

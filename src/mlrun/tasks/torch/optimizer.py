@@ -3,9 +3,7 @@
 import dataclasses
 import functools
 
-import torch
-
-from mlrun.engines.torch.arrays import Entry, stand_in
+from mlrun.engines.torch.arrays import stand_in
 from mlrun.engines.torch.lowering import Tensors
 from mlrun.engines.torch.networks import Network
 from mlrun.engines.torch.optimizer import Optimizer
@@ -17,18 +15,16 @@ from mlrun.training.unused import MissedUpdates, without_missed
 
 
 class ModuleOptimizer(Optimizer):
-    def __init__(
-        self, program: UpdateProgram, network: Network, state: State, device: torch.device, plan: Update
-    ) -> None:
-        super().__init__(program, network, without_missed(state), device)
+    def __init__(self, program: UpdateProgram, network: Network, state: State, plan: Update) -> None:
+        super().__init__(program, network, without_missed(state))
         self._plan, self._missed = plan, MissedUpdates(program.trainable, state)
 
     def count_step(self) -> None:
         if self.torch_optimizer is None:
             self._missed.record(self._used())
 
-    def entries(self, entry: Entry) -> State:
-        return super().entries(entry) | self._missed.state()
+    def entries(self) -> State:
+        return super().entries() | self._missed.state()
 
     def _apply(self, step: Step, state: Tensors, inputs: Tensors) -> Tensors:
         used = self._used()

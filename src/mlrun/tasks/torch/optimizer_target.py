@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,13 +21,7 @@ from mlrun.optim.update import assign_groups
 from mlrun.settings import SettingError, check
 from mlrun.tasks.torch.combined import Combined, with_modes
 
-Make = Callable[[list[Any]], Optimizer]
-
-
-class OptimizerTarget(NamedTuple):
-    make: Make  # given the trained parameters, in the model's order
-    sample: Optimizer  # to try a scheduler on
-    rule: Rule  # never applied: it holds the rate and the groups, and says which State is kept
+Make = Callable[[list[Any]], Optimizer]  # given the trained parameters, in the model's order
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +36,11 @@ class _Evaluating(SGD):
 
 def optimizer_target(
     config: Config, parameters: Mapping[str, torch.Tensor], runtime: Mapping[str, Any]
-) -> OptimizerTarget:
-    """`parameters` are all of the model's, by State name."""
+) -> tuple[Make, Optimizer, Rule]:
+    """What makes the optimizer, one to try a scheduler on, and a Rule that only holds the rate and the groups.
+
+    `parameters` are all of the model's, by State name.
+    """
     assert isinstance(config.optimizer, Target)
     if isinstance(config.scheduler, OneCycle) and config.scheduler.cycle_momentum:
         raise SettingError("scheduler.cycle_momentum", "acts only on mlrun's optimizers. Set it to false.")
@@ -64,7 +61,7 @@ def optimizer_target(
         raise SettingError("trainer.ema_decay", f"does not go with {target}, which has its own eval(). Remove it.")
     kind = _Evaluating if with_modes(sample) else SGD
     plain = tuple(dataclasses.replace(group, optimizer=None) for group in groups)
-    return OptimizerTarget(make, sample, kind(lr=float(sample.defaults["lr"]), groups=plain))
+    return make, sample, kind(lr=float(sample.defaults["lr"]), groups=plain)
 
 
 def _without_groups(target: Target) -> tuple[Target, tuple[Group, ...]]:

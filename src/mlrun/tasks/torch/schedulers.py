@@ -12,7 +12,7 @@ from mlrun.config.schema import Target
 from mlrun.config.user_code import instantiate
 from mlrun.errors import users_code
 from mlrun.settings import SettingError, check
-from mlrun.tasks.torch.torch_optimizer import TorchOptimizerSpec, rate_holder
+from mlrun.tasks.torch.torch_optimizer import RateHolder, TorchOptimizerSpec
 
 _BY_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 # Their rate comes from the user's own function or schedulers, which may count either.
@@ -36,7 +36,7 @@ def torch_scheduler(
         scheduler = make(optimizer)
     if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
         raise SettingError("scheduler._target_", f"must give a torch scheduler, not {type(scheduler).__name__}.")
-    if getattr(scheduler, "cycle_momentum", False) and type(optimizer) is type(rate_holder(0)):
+    if getattr(scheduler, "cycle_momentum", False) and isinstance(optimizer, RateHolder):
         raise SettingError(
             "scheduler.cycle_momentum",
             "acts only on a torch optimizer. Set it to false, give an optimizer._target_, or use scheduler=onecycle.",

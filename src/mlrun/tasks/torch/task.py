@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from mlrun.engines.torch.attributes import say_unsaved
 from mlrun.engines.torch.buffers import cannot_carry, changed_tensors
 from mlrun.engines.torch.devices import HALVES, autocast, snapshot, use_device
 from mlrun.engines.torch.engine import TorchEngine, building
+from mlrun.engines.torch.session import TorchSession
 from mlrun.engines.torch.spilling import page_out
 from mlrun.errors import InputError, users_code
 from mlrun.graph import Arrays, State
@@ -36,10 +38,10 @@ from mlrun.tasks.task import BATCH_STATISTICS, CANNOT_CHECK, Examine, SteppedTas
 from mlrun.tasks.torch.built_in_loss import BuiltInLoss
 from mlrun.tasks.torch.matrices import outer_in_graph
 from mlrun.tasks.torch.module import UserModule
+from mlrun.tasks.torch.optimizer import ModuleOptimizer
 from mlrun.tasks.torch.optimizer_target import optimizer_target
 from mlrun.tasks.torch.schedulers import torch_scheduler
-from mlrun.tasks.torch.session import ModuleSession
-from mlrun.tasks.torch.torch_optimizer import TorchOptimizerSpec, rate_holder
+from mlrun.tasks.torch.torch_optimizer import RateHolder, TorchOptimizer, TorchOptimizerSpec
 from mlrun.training.engine import Session
 from mlrun.training.modes import carried_buffers
 from mlrun.training.noise import at_step
@@ -58,14 +60,18 @@ class TorchTask(SteppedTask):
     reads_lazily = True
     engine: TorchEngine
     module: UserModule
+    optimizer_spec: TorchOptimizerSpec
 
     def __post_init__(self) -> None:
         self.engine.check_stepping(self.config.dtype)
 
     @contextlib.contextmanager
     def open(self, state: State) -> Iterator[Session]:
+        spec = self.optimizer_spec
+        kind = functools.partial(TorchOptimizer, spec=spec) if spec.optimizer or spec.scheduler else ModuleOptimizer
+        make_optimizer = functools.partial(kind, plan=self.feed.update)
         with use_device(self.engine) as device:
-            yield ModuleSession(self.engine, self.feed.program, self.module, state, device)
+            yield TorchSession(self.engine, self.feed.program, self.module, state, device, make_optimizer)
 
     @users_code(CANNOT_CHECK)
     def check_gradients(self, examine: Examine) -> Report:
@@ -94,7 +100,7 @@ class TorchTask(SteppedTask):
         return Widening(noting=False)
 
     def _schedule_name(self) -> str:
-        spec = self.module.optimizer_spec
+        spec = self.optimizer_spec
         return f"{self.config.scheduler} by {spec.interval}" if spec.scheduler else super()._schedule_name()
 
 
@@ -105,20 +111,13 @@ def torch_task(given: TaskParts) -> TorchTask:
     def rebuild() -> UserModule:
         return _starting_module(parts, build_model(given.config_with_loss, given.runtime))[1]
 
-    compiled = _compile(module, rebuild, parts.source, with_rules(config, parts.runtime), parts.runtime, parts.fresh)
-    return TorchTask(**parts.task_fields(config, compiled, module.optimizer_spec.plateau_mode), module=module)
+    compiled, spec = _compile(module, rebuild, parts, with_rules(config, parts.runtime))
+    return TorchTask(**parts.task_fields(config, compiled, spec.plateau_mode), module=module, optimizer_spec=spec)
 
 
 def _starting_module(parts: Batched, model: Any) -> tuple[Config, UserModule]:
-    module = _wrap(model, parts.loss, parts.source, parts.config)
-    built = module.weights()
-    config, weights = starting_weights(parts.config, built, parts.fresh, model)
-    if weights is not built:
-        module.load(weights)
-    return config, module
-
-
-def _wrap(model: Any, loss: Loss | None, source: DataSource, config: Config) -> UserModule:
+    config, source = parts.config, parts.source
+    loss: Loss | None = parts.loss
     if not isinstance(config.engine, TorchEngine):
         raise SettingError("engine", "must be torch for a torch.nn.Module. Use engine=torch.")
     if isinstance(loss, torch.nn.Module) and any(each.requires_grad for each in loss.parameters()):
@@ -133,17 +132,17 @@ def _wrap(model: Any, loss: Loss | None, source: DataSource, config: Config) -> 
         module.materialize(source.draw(0).microbatches[0])
         if config.engine.shard:
             module.offload()
-    return module
+    built = module.weights()
+    config, weights = starting_weights(config, built, parts.fresh, model)
+    if weights is not built:
+        module.load(weights)
+    return config, module
 
 
 def _compile(
-    module: UserModule,
-    rebuild: Callable[[], UserModule],
-    source: DataSource,
-    config: Config,
-    runtime: Mapping[str, Any],
-    fresh: bool,
-) -> Compiled:
+    module: UserModule, rebuild: Callable[[], UserModule], parts: Batched, config: Config
+) -> tuple[Compiled, TorchOptimizerSpec]:
+    source, runtime = parts.source, parts.runtime
     assert isinstance(config.engine, TorchEngine)
     trained = {name: tensor.requires_grad for name, tensor in module.parameters.items()}  # as built
     with users_code(_CANNOT_RUN), use_device(config.engine) as device, autocast(config.engine, device):
@@ -175,16 +174,14 @@ def _compile(
             "The model's weights are trained in half precision, as it was built, where small updates are rounded away. "
             "Build it in float32 and set engine.precision=bf16-mixed to keep them."
         )
-    parts = TorchOptimizerSpec()
+    spec = TorchOptimizerSpec()
     if isinstance(config.scheduler, Target):
         epochs = math.ceil(config.trainer.total_steps(source.steps_per_epoch) / source.steps_per_epoch)
         # Only here, since a first torch optimizer takes a second to import the compiler.
-        parts = torch_scheduler(
-            config.scheduler, sample_optimizer or rate_holder(rule.lr), runtime, epochs if fresh else None
-        )
-    module.optimizer_spec = dataclasses.replace(parts, optimizer=optimizer, update=update)
+        scheduled = sample_optimizer or RateHolder(rule.lr)
+        spec = torch_scheduler(config.scheduler, scheduled, runtime, epochs if parts.fresh else None)
     program, state = update_program(update, weights, config.dtype)
-    return Compiled(program, update, state, sample)
+    return Compiled(program, update, state, sample), dataclasses.replace(spec, optimizer=optimizer)
 
 
 def _checksums(module: UserModule) -> dict[str, int]:
@@ -210,7 +207,9 @@ def _rehearse(module: UserModule, source: DataSource, engine: TorchEngine) -> tu
         outputs["objective"].backward()  # which shows whether its kernels are repeatable
         module.module.zero_grad()
     if engine.processes > 1:
-        _require_no_state(module, outputs)
+        carried = carried_buffers(name for name in outputs if name.startswith("model/"))
+        if changed := changed_tensors(module.tensors(), {name: outputs[name] for name in carried}):
+            raise InputError(cannot_carry(changed[0]))
     arrays = {name: snapshot(each) for name, each in outputs.items() if not name.startswith("model/")}
     sample = sample_of(batch, arrays, None if module.predicted is None else snapshot(module.predicted))
     del outputs  # and with them the activations
@@ -224,12 +223,6 @@ def _rehearse(module: UserModule, source: DataSource, engine: TorchEngine) -> tu
     if module.count_is_inferred:
         _probe_loss(module, source, sample, engine)
     return sample, outer
-
-
-def _require_no_state(module: UserModule, outputs: Mapping[str, torch.Tensor]) -> None:
-    written = {name: outputs[name] for name in carried_buffers(name for name in outputs if name.startswith("model/"))}
-    if changed := changed_tensors(module.tensors(), written):
-        raise InputError(cannot_carry(changed[0]))
 
 
 def _probe_loss(module: UserModule, source: DataSource, sample: Arrays, engine: TorchEngine) -> None:

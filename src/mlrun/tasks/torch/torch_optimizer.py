@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils._pytree import tree_map_only
 
-from mlrun.engines.torch.arrays import Entry
+from mlrun.engines.torch.arrays import live_entry
 from mlrun.engines.torch.lowering import Tensors
 from mlrun.engines.torch.networks import Network
 from mlrun.engines.torch.optimizer import read_like
@@ -31,15 +31,14 @@ class TorchOptimizerSpec:
     scheduler: Callable[..., Any] | None = None  # given the optimizer
     interval: str = "epoch"  # step, epoch or validation
     plateau_mode: str | None = None
-    update: Update | None = None  # for its clipping, norms and averaging
 
 
-def rate_holder(lr: float) -> Optimizer:
+class RateHolder(Optimizer):
     """Stands in for mlrun's optimizer, so that a torch scheduler has a rate to set."""
-    return _RateHolder([torch.zeros(())], {"lr": lr, "momentum": 0.0})
 
+    def __init__(self, lr: float) -> None:
+        super().__init__([torch.zeros(())], {"lr": lr, "momentum": 0.0})
 
-class _RateHolder(Optimizer):
     def step(self, closure: Any = None) -> Any:
         pass
 
@@ -50,13 +49,12 @@ class TorchOptimizer(ModuleOptimizer):
     queues = False
 
     def __init__(
-        self, program: UpdateProgram, network: Network, state: State, device: torch.device, spec: TorchOptimizerSpec
+        self, program: UpdateProgram, network: Network, state: State, plan: Update, spec: TorchOptimizerSpec
     ) -> None:
-        assert spec.update is not None
-        super().__init__(program, network, state, device, spec.update)
+        super().__init__(program, network, state, plan)
         if spec.optimizer:
             self.torch_optimizer = spec.optimizer(list(self.parameters.values()))
-        self._optimizer = self.torch_optimizer or rate_holder(spec.update.rule.lr)
+        self._optimizer = self.torch_optimizer or RateHolder(plan.rule.lr)
         self._rates = [float(group["lr"]) for group in self._optimizer.param_groups]
         self._scheduler, self._interval = spec.scheduler(self._optimizer) if spec.scheduler else None, spec.interval
         self._saved = unpack(state, "own", read=False)
@@ -68,9 +66,9 @@ class TorchOptimizer(ModuleOptimizer):
         self._refresh_evaluation()
         return super().averaged_weights()
 
-    def entries(self, entry: Entry) -> State:
+    def entries(self) -> State:
         self._refresh_evaluation()
-        return super().entries(entry)
+        return super().entries()
 
     @torch.no_grad()
     def _refresh_evaluation(self) -> None:
@@ -149,11 +147,12 @@ class TorchOptimizer(ModuleOptimizer):
                 state[name].lerp_(weight, step.hyper["hyper/ema_intake"])
         return reports
 
-    def state_dict(self, entry: Entry) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         def packed(tensor: Any) -> Any:
             if local(tensor) is not tensor and not group_of(tensor):
                 return tensor.full_tensor()
-            return Packed(entry(tensor), tensor.dtype) if tensor.ndim and not tensor.is_sparse else tensor
+            has_rows = tensor.ndim and not tensor.is_sparse
+            return Packed(live_entry(tensor, self.lock), tensor.dtype) if has_rows else tensor
 
         self.restore()
         saved = self._optimizer.state_dict()

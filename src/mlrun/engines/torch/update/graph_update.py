@@ -56,11 +56,6 @@ class GraphUpdate:
         )
         self._compile(readers_of(roots), set(roots))
 
-    @property
-    def fused(self) -> list[str]:
-        """The State names of the weights that a fused kernel updates."""
-        return [value.inputs[0].name for alike in self._fusions.values() for value in alike]
-
     def apply(self, state: Tensors, inputs: Mapping[str, Any]) -> Tensors:
         """Writes to `state`, and returns the reports. Of the inputs, hyperparameters are numbers or arrays."""
         given = {"active": True, **state, **inputs}

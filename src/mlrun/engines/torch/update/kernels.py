@@ -1,6 +1,7 @@
 """Kernels that compute one op for many tensors at once. Each operand is a list, with an item for each result."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlrun.engines.torch.devices import HALVES, to_tensor
+from mlrun.engines.torch.arrays import as_real
+from mlrun.engines.torch.devices import CPU, to_tensor, wide
 from mlrun.engines.torch.lowering import KERNELS
 from mlrun.engines.torch.shard_group import ShardGroup
 from mlrun.engines.torch.update.values import Value
@@ -18,6 +20,7 @@ BINARY = ("add", "sub", "mul", "div", "maximum")
 COMMUTATIVE = ("add", "mul", "maximum")
 FOREACH = (*BINARY, "neg", "exp", "log", "sqrt", "sin", "cos", "tanh", "sigmoid", "abs", "sign")
 _DOT_LENGTH = 2**16  # a longer dot product loses digits in float32
+_FLAGS = torch.tensor(False, device=CPU), torch.tensor(True, device=CPU)
 
 
 def is_foreach(value: Value) -> bool:
@@ -40,14 +43,9 @@ def kernel_for(values: Sequence[Value], in_place: bool, device: torch.device, gr
     return lambda *operands: [kernel(*given) for kernel, *given in zip(each, *operands, strict=True)]
 
 
-def working(tensor: Tensor) -> Tensor:
-    """As the update Graph sees it: halves as float32, and complex numbers as pairs."""
-    return tensor.float() if tensor.dtype in HALVES else _real(tensor.resolve_conj())
-
-
 def commit(targets: list[Tensor], values: list[Tensor], flag: Tensor | None) -> None:
     """Copies the values into the targets where `flag` is true, without reading it from a GPU."""
-    targets, values = [_real(each) for each in targets], [_real(each.resolve_conj()) for each in values]
+    targets, values = list(map(as_real, targets)), list(map(as_real, values))
     if flag is not None and not (flag.is_cpu and flag.all()):
         if flag.ndim or len(targets) == 1:  # a stack has a flag for each trial
             values = [torch.where(flag, new, old) for new, old in zip(values, targets, strict=True)]
@@ -88,31 +86,33 @@ def _single(value: Value, device: torch.device, group: ShardGroup | None) -> Cal
     return (lambda *operands: kernel(*map(on_host, operands))) if value.on_host else kernel
 
 
-def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
 def _exact_root(x: Tensor) -> Tensor:
     """Torch's square root is often one bit off, which RMSprop's momentum magnifies. NumPy's is no slower."""
     with np.errstate(invalid="ignore"):
         return torch.from_numpy(np.asarray(np.sqrt(x.detach().numpy())))
 
 
+def _is_finite(x: Tensor) -> Tensor:
+    """Torch's takes four kernels, which shows in the step of a small model."""
+    return _FLAGS[math.isfinite(x)] if x.is_cpu and not x.ndim else x.abs() < math.inf
+
+
 def _squared_norms(tensors: list[Tensor]) -> Sequence[Tensor]:
     if not tensors[0].is_cpu:
         norms = torch._foreach_norm(tensors)
         return torch._foreach_mul(norms, norms)
-    return [_squared_norm(each.reshape(-1)) for each in tensors]
+    return [_squared_norm(each.flatten()) for each in tensors]
 
 
 def _squared_norm(flat: Tensor) -> Tensor:
-    if len(flat) <= _DOT_LENGTH:
+    if flat.numel() <= _DOT_LENGTH:
         return flat.dot(flat)
     return torch.stack([part.dot(part) for part in flat.split(_DOT_LENGTH)]).sum()
 
 
 _OWN: dict[str, Callable[..., Tensor]] = {
-    "working": working,
+    "working": lambda x: as_real(wide(x)),  # as the update Graph sees it
+    "isfinite": _is_finite,
     "clone": torch.clone,
     "total": lambda *parts: torch.stack(parts).sum(),
 }

@@ -13,6 +13,7 @@ from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from mlrun.checks.diagnosis import Op, custom_place, defined_at, in_layer, stop_note
+from mlrun.engines.torch.arrays import as_real
 from mlrun.graph import Arrays
 from mlrun.tasks.torch.gradcheck.module_state import ModuleState
 from mlrun.tasks.torch.gradcheck.stops import Stops, calling_line
@@ -43,7 +44,7 @@ class ModuleSubject:
             if loss.requires_grad:
                 loss.backward()
         self.unreached = {name for name, each in self._parameters.items() if each.grad is None}
-        return {name: _array(each.grad, each) for name, each in self._parameters.items()}
+        return {name: _gradient(each) for name, each in self._parameters.items()}
 
     def value(self, point: Arrays) -> float:
         self._load(point)
@@ -60,11 +61,8 @@ class ModuleSubject:
         """The user's Functions, then modules from the innermost out, so that the first fault found is an op's own."""
         self._load(self.start)
         as_op = functools.partial(_as_op, self._one_pass)
-        with (
-            self._one_pass(),
-            _recording_functions(as_op) as functions,
-            _recording_modules(self._module, as_op) as modules,
-        ):
+        with self._one_pass(), contextlib.ExitStack() as hooks:
+            functions, modules = _record_functions(as_op, hooks), _record_modules(self._module, as_op, hooks)
             self._loss()
         return (op for op in (*functions, *modules) if op.inputs and _repeats(op))
 
@@ -86,16 +84,13 @@ class ModuleSubject:
         self._loaded = dict(point)
 
 
-def _real(tensor: Tensor) -> Tensor:
+def _array(tensor: Tensor) -> np.ndarray:
     """A complex number counts as two real ones, and torch's gradient for it holds both their derivatives."""
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return np.array(as_real(tensor.detach().to_dense()).cpu().double().numpy())
 
 
-def _array(tensor: Tensor | None, like: Tensor | None = None) -> np.ndarray:
-    if tensor is None:
-        assert like is not None
-        return np.zeros(_real(like).shape)
-    return np.array(_real(tensor.detach().to_dense()).cpu().double().numpy())
+def _gradient(leaf: Tensor) -> np.ndarray:
+    return _array(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad)
 
 
 def _tensor(array: np.ndarray, like: Tensor) -> Tensor:
@@ -107,7 +102,7 @@ def _float_outputs(value: Any) -> list[Tensor]:
     if isinstance(value, Mapping | tuple | list):
         items = value.values() if isinstance(value, Mapping) else value
         return [each for item in items for each in _float_outputs(item)]
-    return [_real(value)] if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()) else []
+    return [as_real(value)] if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()) else []
 
 
 class _Detaching(TorchFunctionMode):
@@ -149,7 +144,7 @@ def _as_op(
             leaves, out = run(point, stops.recording())
             if out.requires_grad:
                 out.backward(torch.tensor(weights).to(out))
-        return {key: _array(leaf.grad, leaf) for key, leaf in leaves.items()}
+        return {key: _gradient(leaf) for key, leaf in leaves.items()}
 
     return Op(name, place, {key: _array(each) for key, each in wanted.items()}, forward, backward)
 
@@ -172,8 +167,7 @@ def _descendants(kind: Any) -> Iterator[Any]:
         yield from _descendants(child)
 
 
-@contextlib.contextmanager
-def _recording_functions(as_op: Callable[..., Op]) -> Iterator[list[Op]]:
+def _record_functions(as_op: Callable[..., Op], hooks: contextlib.ExitStack) -> list[Op]:
     """Wraps `forward` rather than `apply`, which users often bind to a name when they define the Function."""
     ops: list[Op] = []
 
@@ -189,19 +183,14 @@ def _recording_functions(as_op: Callable[..., Op]) -> Iterator[list[Op]]:
 
         return staticmethod(watched)
 
-    kinds = [each for each in _descendants(Function) if "forward" in vars(each)]
-    originals = {each: vars(each)["forward"] for each in kinds if each.__module__.partition(".")[0] != "torch"}
-    for kind in originals:
-        kind.forward = watch(kind, kind.forward)
-    try:
-        yield ops
-    finally:
-        for kind, forward in originals.items():
-            kind.forward = forward
+    for kind in dict.fromkeys(_descendants(Function)):
+        if "forward" in vars(kind) and kind.__module__.partition(".")[0] != "torch":
+            hooks.callback(setattr, kind, "forward", vars(kind)["forward"])
+            kind.forward = watch(kind, kind.forward)
+    return ops
 
 
-@contextlib.contextmanager
-def _recording_modules(root: torch.nn.Module, as_op: Callable[..., Op]) -> Iterator[list[Op]]:
+def _record_modules(root: torch.nn.Module, as_op: Callable[..., Op], hooks: contextlib.ExitStack) -> list[Op]:
     ops: list[Op] = []
     begun: list[Op] = []
 
@@ -219,8 +208,7 @@ def _recording_modules(root: torch.nn.Module, as_op: Callable[..., Op]) -> Itera
         place = in_layer(defined_at(type(module).forward) or calling_line(), path)
         begun.append(as_op(type(module).__name__, place, arguments, call))
 
-    with contextlib.ExitStack() as hooks:
-        for path, module in root.named_modules():
-            hooks.enter_context(module.register_forward_pre_hook(functools.partial(begin, path), with_kwargs=True))
-            hooks.enter_context(module.register_forward_hook(lambda *_: ops.append(begun.pop())))
-        yield ops
+    for path, module in root.named_modules():
+        hooks.enter_context(module.register_forward_pre_hook(functools.partial(begin, path), with_kwargs=True))
+        hooks.enter_context(module.register_forward_hook(lambda *_: ops.append(begun.pop())))
+    return ops

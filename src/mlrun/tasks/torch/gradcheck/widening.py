@@ -11,10 +11,9 @@ from torch.utils._pytree import tree_map
 
 import mlrun
 from mlrun.data.listing import some
+from mlrun.engines.torch.devices import HALVES
 
-_WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64) | {
-    torch.complex64: torch.complex128
-}
+_WIDER = dict.fromkeys((torch.float32, *HALVES), torch.float64) | {torch.complex64: torch.complex128}
 _TORCH, _MLRUN = (f"{Path(package.__file__ or '').parent}/" for package in (torch, mlrun))
 
 
