@@ -1,7 +1,6 @@
 """A rank other than 0: it builds the run that rank 0 describes, and trains its share of every batch."""
 
 import contextlib
-import gc
 import logging
 import math
 import os
@@ -57,7 +56,6 @@ def run_launched_worker(store: "RankStore") -> Run:
     """Under torchrun or srun: trains if rank 0 does, and returns or raises rank 0's result."""
     with catching_signals() as stop:
         failure = _work(store, stop)
-        gc.collect()  # after a failure, this closes the sockets that the other ranks wait on
         result: Run | MlrunError = RunError(failure or "Rank 0 has died or cannot be reached.")
         with contextlib.suppress(RuntimeError):
             # Rank 0 may be scoring the test split; after a failure it is only recording that, or is dead.
