@@ -139,6 +139,8 @@ class Dataset:
     ignore_index: int | None = None  # where the targets may hold it
     # As JSON: how a table's targets with a unit are read, so that those of a new file are converted to it.
     units: Mapping[str, Any] = field(default_factory=dict)
+    numbered: bool = False  # the user's code names the classes, but its targets are their numbers
+    tokenizer: Any = field(default=None, repr=False)  # or another processor of the user's code, for an export
 
     def example(self) -> Arrays:
         """The first training row, without the batch axis."""
@@ -173,6 +175,8 @@ class Dataset:
             **({} if self.positive is None else {"positive": self.positive}),
             **({"split": dict(self.split)} if self.split else {}),
             **({"units": dict(self.units)} if self.units else {}),
+            **({"numbered": True} if self.numbered else {}),
+            **({} if self.tokenizer is None else {"tokenizer": True}),
         }
 
     def __str__(self) -> str:

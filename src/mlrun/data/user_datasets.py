@@ -1,7 +1,7 @@
 """Data from a user's own code: `{split: (x, y)}` of arrays, or `{split: Dataset}` of `(x, y)`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from mlrun.graph import Arrays
 from mlrun.graph.digest import digest_arrays
 
 Collate = Callable[[list[Any]], Any]
+EXTRAS = ("classes", "tokenizer")  # what the user's code may return beside its splits, for `with_extras`
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,27 @@ def described(splits: Mapping[str, SampleSplit], wanted: DataRequest, source: st
     positive = rarer_class(targets.arrays["train"]) if len(targets.classes) == 2 else None
     # Any batch may hold the index, since a collate function pads and masks as it goes.
     return Dataset(splits, targets.task, targets.classes, positive=positive, ignore_index=wanted.ignore_index)
+
+
+def with_extras(data: Dataset, source: str, classes: Any = None, tokenizer: Any = None) -> Dataset:
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise InputError(
+            f"{source}: the tokenizer must have save_pretrained, which a {type(tokenizer).__name__} lacks."
+        )
+    if classes is None:
+        return replace(data, tokenizer=tokenizer)
+    is_list = isinstance(classes, Collection) and not isinstance(classes, str | Set | Mapping)
+    names = tuple(map(str, classes)) if is_list else ()
+    if not names or len(set(names)) < len(names):
+        raise InputError(f"{source}: classes must be a list of different names, in the order of their numbers.")
+    if not data.classes or data.classes != tuple(range(len(data.classes))):
+        raise InputError(f"{source} names classes, so it must give (x, y) with class numbers from 0 as y.")
+    if len(names) < len(data.classes):
+        raise InputError(
+            f"{source}: the targets go up to {data.classes[-1]}, so classes needs {len(data.classes)} names."
+        )
+    positive = data.positive if len(names) == 2 else None
+    return replace(data, classes=names, positive=positive, numbered=True, tokenizer=tokenizer)
 
 
 def is_pair(split: Any) -> bool:
