@@ -1,6 +1,7 @@
 """`mlrun export --format pretrained`: a transformers model or a peft adapter, as `save_pretrained` writes it."""
 
 import contextlib
+import hashlib
 import json
 import logging
 import os
@@ -13,6 +14,7 @@ import mlrun
 from mlrun.data.listing import some
 from mlrun.errors import InputError, users_code
 from mlrun.files import partial_path, read_regular, write_json
+from mlrun.inference.tokenizer import checkpoints_tokenizer, returned_tokenizer
 from mlrun.outputs.overwriting import require_safe_output
 from mlrun.tasks.predictor import predictor_class
 from mlrun.tasks.saved_run import SavedRun
@@ -21,10 +23,11 @@ log = logging.getLogger(__name__)
 
 _DESCRIPTION = "mlrun.json"  # where the export came from, and its files, which alone a later export may replace
 _CONFIGS = ("config.json", "adapter_config.json")  # by which `from_pretrained` knows a folder
+_TOKENIZERS = ("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 
 
 def export_pretrained(saved: SavedRun, out: Path, runs_dir: Path) -> Path:
-    """Returns the path of the description. Other files in the folder, such as a tokenizer's, stay."""
+    """Returns the path of the description. Other files in the folder stay, as does a tokenizer that the user saved."""
     if os.path.exists(out) and not os.path.isdir(out):
         raise InputError(f"--out: {out} is a file, and this format is a folder. Choose another name.")
     earlier = _earlier_files(out)
@@ -38,22 +41,48 @@ def export_pretrained(saved: SavedRun, out: Path, runs_dir: Path) -> Path:
 
     require_free({_DESCRIPTION, *_CONFIGS, *earlier})
     origin = {"mlrun": mlrun.__version__, "run": saved.run.id, "checkpoint": saved.which, "step": saved.checkpoint.step}
+    tokenizer = returned_tokenizer(saved)
     with saved.importing_code(), _staging(out) as staging:
         model = _pretrained_model(*predictor_class(saved).tuned_module(saved), saved.run.id)
-        with users_code(f"{type(model).__name__}.save_pretrained failed"):
-            model.save_pretrained(str(staging))
-        names = {str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()}
+        _name_classes(model, saved.classes)
+        if tokenizer is None and any((out / name).exists() for name in set(_TOKENIZERS) - earlier):
+            log.warning("%s keeps the tokenizer that was saved there. Check that it is this model's.", out)
+        elif tokenizer is None:
+            tokenizer = checkpoints_tokenizer(model, out)
+        checksums = {} if tokenizer is None else {name: _checksum(staging / name) for name in _save(tokenizer, staging)}
+        names = _save(model, staging)
         require_free(names)
         out.mkdir(exist_ok=True)
         # First with the earlier files too, so that an export which is cut short can be made again.
         write_json(out / _DESCRIPTION, origin | {"files": sorted(names | earlier)})
         for name in names:
             (out / name).parent.mkdir(parents=True, exist_ok=True)
+            # safetensors makes its file private. The folder's mode shows the umask.
+            (staging / name).chmod(staging.stat().st_mode & 0o666)
             (staging / name).replace(out / name)
         for name in earlier - names - {_DESCRIPTION}:
             (out / name).unlink(missing_ok=True)
-        write_json(out / _DESCRIPTION, origin | {"files": sorted(names)})
+        write_json(out / _DESCRIPTION, origin | {"files": sorted(names), "tokenizer": checksums})
     return out / _DESCRIPTION
+
+
+def _save(part: Any, folder: Path) -> set[str]:
+    """Returns the names of all the files that the folder then has."""
+    with users_code(f"{type(part).__name__}.save_pretrained failed"):
+        part.save_pretrained(str(folder))
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+def _checksum(path: Path) -> str:
+    return hashlib.sha256(read_regular(path)).hexdigest()
+
+
+def _name_classes(model: Any, classes: tuple[Any, ...]) -> None:
+    """Classes that are only numbered leave any names that the model has."""
+    config = getattr(model, "config", None)
+    if config and classes != tuple(range(len(classes))) and getattr(config, "num_labels", None) == len(classes):
+        config.id2label = dict(enumerate(map(str, classes)))
+        config.label2id = {label: number for number, label in config.id2label.items()}
 
 
 def _pretrained_model(module: Any, changed: list[str], run: str) -> Any:
@@ -96,6 +125,10 @@ def _earlier_files(out: Path) -> set[str]:
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         description = json.loads(read_regular(out / _DESCRIPTION))
         inside = {name for name in description["files"] if (out / name).resolve().is_relative_to(out.resolve())}
+        tokenizer = dict(description["tokenizer"]) if "tokenizer" in description else {}
+        present = {name for name in inside & set(tokenizer) if (out / name).is_file()}
+        if any(_checksum(out / name) != tokenizer[name] for name in present):  # the user has saved theirs over it
+            inside -= present
         return inside | {_DESCRIPTION} if "mlrun" in description else set()
     return set()
 
