@@ -56,6 +56,7 @@ def predict(
     For example: `mlrun predict latest new.csv --keep id --out predictions.csv`
     """
     from mlrun.data.text import read_text
+    from mlrun.inference.generate import refuse_own_tokens
     from mlrun.inference.predict import FORMATS, write_predictions
 
     sampling = {"length": length, "temperature": temperature, "seed": seed}
@@ -77,7 +78,9 @@ def predict(
             _continue(model, text, sampling, out, as_json)
             return
         if prompt is not None or sampling:
-            raise InputError(f"--{next(iter(sampling), 'prompt')} is for a text model, which {saved.run.id} is not.")
+            refuse_own_tokens(saved)
+            option = next(iter(sampling), "prompt")
+            raise InputError(f"--{option} is for a text model, trained on data=text, which {saved.run.id} is not.")
         if file is None:
             raise InputError(f"Name the file to predict for, as in `mlrun predict {run} FILE --out predictions.csv`.")
         form = format_of(out, FORMATS) if out else ".json" if as_json else ".csv"

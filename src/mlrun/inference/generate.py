@@ -8,11 +8,22 @@ import numpy as np
 from mlrun.data.listing import shown, some
 from mlrun.data.text import tokens
 from mlrun.errors import InputError
+from mlrun.inference.inputs import takes_tokens
 from mlrun.tasks.predictor import Predictor
+from mlrun.tasks.saved_run import SavedRun
 
 log = logging.getLogger(__name__)
 
 MAX_LENGTH = 100_000
+
+
+def refuse_own_tokens(saved: SavedRun) -> None:
+    """mlrun continues a prompt only in the tokens of data=text."""
+    if takes_tokens(saved) and not saved.classes:
+        raise InputError(
+            f"{saved.run.id} has a tokenizer of its own, so generate in Python: tokenize the prompt, pass that to "
+            f'mlrun.load("{saved.run.id}").module.generate, and decode the result. docs/fine-tuning.md shows how.'
+        )
 
 
 def continue_text(predictor: Predictor, prompt: str, length: int = 200, temperature: float = 0.8, seed: int = 0) -> str:

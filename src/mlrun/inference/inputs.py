@@ -27,6 +27,7 @@ from mlrun.training.losses import FromModel
 log = logging.getLogger(__name__)
 
 Part = tuple[Arrays, Mapping[str, Any]]  # the inputs, and columns that go to the output as they are
+_TOKENIZE = 'tokenizer(texts, padding=True, return_tensors="np")'
 
 
 def read_inputs(
@@ -80,14 +81,22 @@ def _image_parts(saved: SavedRun, source: Any, rows: int) -> Iterator[Part]:
         yield {"x": pixels.inputs(part)}, {"file": names}
 
 
-def stored_arrays(path: Path) -> Arrays:
+def takes_tokens(saved: SavedRun) -> bool:
+    """Whether the user's code tokenizes text for the model, as for one from transformers."""
+    return "x/input_ids" in saved.described["arrays"]
+
+
+def stored_arrays(saved: SavedRun, path: Path) -> Arrays:
     """By name. A file of one array calls it x."""
     if path.is_dir():
         return read_npy_set(path)
     if "idx" in path.name and path.suffix.lower() not in (".npy", ".npz"):
         return {"x": read_idx(path)}
     if path.suffix.lower() not in (".npy", ".npz"):
-        raise InputError(f"{path} is not an .npy or .npz file, and this model takes arrays. Save them with np.save.")
+        fix = "arrays. Save them with np.save."
+        if takes_tokens(saved):
+            fix = f'tokens. Tokenize the text, and save it with np.savez("new.npz", **{_TOKENIZE}).'
+        raise InputError(f"{path} is not an .npy or .npz file, and this model takes {fix}")
     return read_npz(path) if path.suffix.lower() == ".npz" else {"x": read_npy(path)}
 
 
@@ -101,6 +110,8 @@ def pick(stored: Arrays, name: str) -> str | None:
 def array_inputs(saved: SavedRun, stored: Arrays, source: object) -> Arrays:
     """The model's inputs among `stored`, in their shapes but not yet read or converted."""
     wanted, lone = saved.zeros("x", 0), next(iter(stored)) if len(stored) == 1 else None
+    if takes_tokens(saved) and not pick(stored, "x/input_ids") and any(a.dtype.kind in "USO" for a in stored.values()):
+        raise InputError(f"{source} is not tokens, which this model takes. Tokenize the text first: {_TOKENIZE}.")
     if not wanted:  # the model has loaders of its own, which mlrun never saw
         name = pick(stored, "x") or lone
         found = {"x": stored[name]} if name else {f"x/{key.removeprefix('x/')}": stored[key] for key in stored}
@@ -117,7 +128,8 @@ def array_inputs(saved: SavedRun, stored: Arrays, source: object) -> Arrays:
                 found[key] = _shaped(saved, stored[name], wanted[key], f"{source}: {name}")
             elif not (own_loss and any(names.values())):
                 short = key.removeprefix("x/")
-                raise InputError(f"{source} has no array '{short}' for the model. It has: {some(stored) or 'none'}.")
+                has = "Give its inputs by name" if lone == "x" else f"It has: {some(stored) or 'none'}"
+                raise InputError(f"{source} has no array '{short}' for the model. {has}.")
     counts = {len(array) if array.ndim else 0 for array in found.values()}
     if len(counts) != 1 or 0 in counts:
         raise InputError(f"{source} needs the same number of rows, at least one, in each of the model's inputs.")
@@ -154,7 +166,7 @@ def prepared(saved: SavedRun, x: Arrays, source: object, first_row: int = 0) -> 
 
 def _array_parts(saved: SavedRun, source: Any, rows: int, keep: Sequence[str]) -> Iterator[Part]:
     if isinstance(source, Path):
-        stored = stored_arrays(source)
+        stored = stored_arrays(saved, source)
     else:
         try:
             stored, source = {name: np.asarray(each) for name, each in flatten("x", source).items()}, "The input"

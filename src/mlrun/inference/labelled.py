@@ -56,7 +56,7 @@ def _images(saved: SavedRun, path: Path) -> Split:
 
 
 def _arrays(saved: SavedRun, path: Path) -> Split:
-    stored = read_npy_set(path) if path.suffix.lower() == ".npy" else stored_arrays(path)
+    stored = read_npy_set(path) if path.suffix.lower() == ".npy" else stored_arrays(saved, path)
     arrays = x = array_inputs(saved, stored, path)
     rows = len(next(iter(x.values())))
     for key, like in saved.zeros("y", 0).items():
@@ -90,7 +90,7 @@ def _arrays(saved: SavedRun, path: Path) -> Split:
 
 def _numbered(saved: SavedRun, y: np.ndarray, path: Path) -> np.ndarray:
     places = {label: place for place, label in enumerate(saved.classes)}
-    if saved.data_kind == "standardise":  # these sets name their classes, but their files number them
+    if saved.data_kind == "standardise" or saved.described.get("numbered"):  # named classes, which files number
         places |= {place: place for place in range(len(saved.classes))}
     if (ignored := saved.ignore_index) is not None:
         places.setdefault(ignored, ignored)

@@ -13,7 +13,7 @@ import numpy as np
 
 from mlrun.errors import InputError
 from mlrun.inference.ensemble import Ensemble, read_ensemble
-from mlrun.inference.generate import continue_text
+from mlrun.inference.generate import continue_text, refuse_own_tokens
 from mlrun.inference.heads import Answers, Head, warn_if_uncalibrated
 from mlrun.launchers.queue import find_run_or_sweep
 from mlrun.runs.run import Run
@@ -97,6 +97,7 @@ class TrainedModel:
 
     def generate(self, prompt: str, length: int = 200, temperature: float = 0.8, seed: int = 0) -> str:
         """The text that follows the prompt."""
+        refuse_own_tokens(self._saved)
         if self._saved.data_kind != "text" or not isinstance(prompt, str):
             raise InputError("Continuing a prompt needs a model that was trained on data=text, and a string.")
         with self._running():
