@@ -6,6 +6,7 @@ from typing import Any
 
 from mlrun.data.dataset import flatten
 from mlrun.models.tabular.network import Ensemble
+from mlrun.settings import SettingError
 from mlrun.training.members import mean_loss
 from mlrun.training.terms import apply_loss, split_own_loss
 
@@ -25,8 +26,17 @@ def call_model(
         with around_loss:
             return {} if mode == "predict" else apply_loss(loss, output, y), output
     given = () if y is None else (y,)
-    with around_loss:
-        returned = model(*given, **x) if isinstance(x, dict) else model(x, *given)
+    try:
+        with around_loss:
+            returned = model(*given, **x) if isinstance(x, dict) else model(x, *given)
+    except TypeError as error:
+        if given and isinstance(x, dict) and any(f"multiple values for argument '{name}'" in str(error) for name in x):
+            raise SettingError(
+                "loss",
+                "is model, which gives y to the model as its first argument, but that is one of its inputs. For "
+                "(x, y) samples, remove `loss: model`. Set it where each is one dict that holds its `labels`.",
+            ) from error
+        raise
     # A model whose labels are optional may return bare logits without them.
     return ({}, returned) if mode == "predict" and getattr(returned, "ndim", 0) > 1 else split_own_loss(returned)
 

@@ -11,7 +11,16 @@ from mlrun.config.schema import Target
 from mlrun.config.user_code import instantiate, locate, seeded
 from mlrun.data.dataset import SPLITS, DataRequest, Dataset
 from mlrun.data.holdout import DataSettings
-from mlrun.data.user_datasets import Collate, SampleSplit, from_users_code, is_pair, packs, splits_in
+from mlrun.data.user_datasets import (
+    EXTRAS,
+    Collate,
+    SampleSplit,
+    from_users_code,
+    is_pair,
+    packs,
+    splits_in,
+    with_extras,
+)
 from mlrun.errors import InputError, users_code
 from mlrun.settings import Range, SettingError, check
 from mlrun.tasks.detection import is_datamodule
@@ -67,6 +76,7 @@ class UserData(NamedTuple):
     def dataset(self, request: DataRequest) -> Dataset:
         with users_code(f"{self.source} cannot be read"):
             data = self._read(request)
+        data = with_extras(data, self.source, **{name: self.returned[name] for name in EXTRAS if name in self.returned})
         if self.workers and not isinstance(data.splits["train"], SampleSplit):
             log.warning("data.num_workers only slows arrays that are in memory already.")
         if self.positive is None:
@@ -77,7 +87,7 @@ class UserData(NamedTuple):
         given = self
         if not self.has_loaders:
             if not any(_packs(*split) for split in self._splits().values()):
-                return from_users_code(self.returned, request, self.source, self.collates)
+                return from_users_code(self._without_extras(), request, self.source, self.collates)
             given = self._with_loaders_again()
         from mlrun.tasks.loaders.splits import loader_dataset
 
@@ -86,8 +96,13 @@ class UserData(NamedTuple):
         )
 
     def _splits(self) -> dict[str, tuple[Any, Collate | None]]:
-        collates = self.collates or {}
-        return {name: (split, collates.get(name)) for name, split in splits_in(self.returned, self.source).items()}
+        collates, splits = self.collates or {}, splits_in(self._without_extras(), self.source)
+        return {name: (split, collates.get(name)) for name, split in splits.items()}
+
+    def _without_extras(self) -> Any:
+        if not isinstance(self.returned, Mapping):
+            return self.returned
+        return {name: each for name, each in self.returned.items() if name not in EXTRAS}
 
     def _with_loaders_again(self) -> "UserData":
         """Made anew, since a collate_fn that has been tried may keep what was left over."""
@@ -141,7 +156,7 @@ def call_data(target: Target, runtime: Mapping[str, Any]) -> UserData:
         collate, returned = returned["collate_fn"], {name: returned[name] for name in returned if name != "collate_fn"}
     if collate is not None and not callable(collate):
         raise SettingError("data.collate_fn", f"must be a function of a list of samples, not {type(collate).__name__}.")
-    splits = returned.values() if isinstance(returned, Mapping) else ()
+    splits = [returned[name] for name in returned if name not in EXTRAS] if isinstance(returned, Mapping) else []
     if (options or collate) and splits and all(hasattr(each, "batch_sampler") for each in splits):
         key = "collate_fn" if collate else next(iter(options))
         raise SettingError(f"data.{key}", f"does not act on the DataLoaders of {target}. Give it to them.")
