@@ -30,7 +30,7 @@ def test_a_run_and_its_config_keep_the_spelling(ask):
 def test_a_file_keeps_the_spelling_of_arguments_alone():
     Path("c.yaml").write_text("command: {run: 'echo {v} {w}', args: {v: 3.10, w: [1.20]}}\nvars: {x: 3.10}")
     config = load_config("c.yaml")[0]
-    assert (config.command.args, config.vars) == ({"v": "3.10", "w": ["1.20"]}, {"x": 3.1})
+    assert str((config.command.args, config.vars)) == "({'v': 3.10, 'w': [1.20]}, {'x': 3.1})"
     assert load_config("c.yaml", ["command.args={v:2.5}"])[0].command.args["v"] == 2.5
 
 
@@ -44,7 +44,20 @@ def test_a_swept_file_keeps_the_spelling(sweep):
 
 def test_a_value_that_is_added_keeps_its_spelling():
     plan = make_plan(None, ["v=1.1,1.2", "--", "echo", "{v}"])[0]
-    assert arguments_of(amended(plan, ["v=1.20"], Path())) == [1.1, 1.2, "1.20"]
+    assert str(arguments_of(amended(plan, ["v=1.20,1.30"], Path()))) == "[1.1, 1.2, '1.20', 1.30]"
+
+
+def test_a_number_with_a_last_zero_is_passed_as_typed_and_read_as_a_number(ask):
+    words = ["--", "echo", "val_loss=1", "{p}", "{q}", "{r}"]
+    ask("sweep", "run_id=s", "launcher.workers=1", "p=0.10,0.05", "q=2.50", "vars.x=3", "r=${vars.x}", *words)
+    sweep = ask("resume", "s", "p=0.10,.20")
+    assert [printed(each["dir"]) for each in sweep["trials"]] == [
+        f"val_loss=1 {p} 2.50 3" for p in ("0.10", "0.05", ".20")
+    ]
+    assert [each["overrides"]["p"] for each in sweep["trials"]] == [0.1, 0.05, 0.2]
+    assert ask("show", "s/t0002")["config"]["command.args.p"] == 0.2
+    assert [each["id"] for each in ask("ls", "s", "--where", "p=0.1")] == ["t0000"]
+    assert printed(ask("train", "conf=runs/s/best.yaml")["dir"]) == "val_loss=1 0.10 2.50 3"
 
 
 def test_swept_values_stay_apart_and_are_still_ordered_by_size(ask):

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from mlrun.config.interpolation import Spelt
 from mlrun.data.decoding import find_encoding, warn_if_not_unicode
 from mlrun.errors import InputError
 from mlrun.settings import Origin, join_key
@@ -216,10 +217,14 @@ class _Representer(yaml.representer.SafeRepresenter):
     def text(self, text: str) -> yaml.Node:
         return self.represent_scalar("tag:yaml.org,2002:str", text, None if _plain(text) == text else "'")
 
+    def spelt(self, number: Spelt) -> yaml.Node:
+        return self.represent_scalar("tag:yaml.org,2002:float", number.text)
+
     def items(self, items: list[Any]) -> yaml.Node:
         flat = not any(isinstance(item, dict | list) for item in items)
         return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=flat)
 
 
 _Representer.add_representer(str, _Representer.text)
+_Representer.add_representer(Spelt, _Representer.spelt)
 _Representer.add_representer(list, _Representer.items)

@@ -18,6 +18,16 @@ class Written(str):
     """Text as a config file holds it, references and all."""
 
 
+class Spelt(float):
+    """A number that prints as it was written, since a script may take 1.10 as a version."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __repr__(self) -> str:
+        return self.text
+
+
 def children(holder: dict[Any, Any] | list[Any]) -> Iterable[tuple[Any, Any]]:
     """A section's items by name, or a list's by index."""
     return holder.items() if isinstance(holder, dict) else enumerate(holder)

@@ -10,7 +10,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlrun.config.interpolation import DEFERRED, LENGTHS, Written, children, deferred, leaves, map_text
+from mlrun.config.interpolation import (
+    DEFERRED,
+    LENGTHS,
+    Spelt,
+    Written,
+    children,
+    deferred,
+    leaves,
+    map_leaves,
+    map_text,
+)
 from mlrun.errors import suggest
 from mlrun.settings import Origins, SettingError, join_key
 
@@ -42,9 +52,10 @@ def resolve(tree: dict[str, Any], origins: Origins) -> Resolved:
 
     check_expansion(flat, origins)
     resolver = _Resolver()
+    numbers = map_leaves(tree, lambda _, leaf: float(leaf) if isinstance(leaf, Spelt) else leaf)  # it takes no subclass
     try:
         with resolver.registered():
-            resolver.found.tree = resolver.section(tree, OmegaConf.create(tree), "")
+            resolver.found.tree = resolver.section(tree, OmegaConf.create(numbers), "")
     except (OmegaConfBaseException, RecursionError) as error:
         key = resolver.key or re.sub(r"\[(\d+)\]", r".\1", getattr(error, "full_key", None) or "An interpolation")
         if resolver.unset:

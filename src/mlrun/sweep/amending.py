@@ -12,6 +12,7 @@ from typing import Any
 
 from mlrun.checks.progress import quietly
 from mlrun.config.compose import Composition, compose, search_beside
+from mlrun.config.interpolation import Spelt
 from mlrun.config.launching import MAX_TRIALS, SweepSettings
 from mlrun.config.overrides import Override, parse_override
 from mlrun.config.search import SearchPath, find_config
@@ -86,6 +87,7 @@ def _with_values(plan: Plan, override: Override) -> Plan:
     old = _values(axes[place])
     texts = dict(zip(map(repr, space.values), space.texts, strict=False))
     new = [value for value in _values(space) if not any(_same(value, each) for each in old)]
+    new = [str(value) if isinstance(value, float) and value in old else value for value in new]  # 1.10 beside 1.1
     if key == "seed" and (taken := [seed for seed in new if seed in plan.fresh_seeds]):
         raise SettingError(key, f"has {taken[0]}, which sweep.confirm keeps for itself. Choose other seeds.")
     if not new:
@@ -170,4 +172,6 @@ def _values(axis: Axis) -> list[Any]:
 
 
 def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, Spelt) or isinstance(other, Spelt):
+        return str(one) == str(other)
     return one == other and isinstance(one, bool) == isinstance(other, bool)

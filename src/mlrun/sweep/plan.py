@@ -18,6 +18,7 @@ from typing import Any, Final, Literal, NamedTuple
 
 from typing_extensions import TypedDict
 
+from mlrun.config.interpolation import Spelt, map_leaves
 from mlrun.config.launching import MAX_TRIALS
 from mlrun.config.options import option_class
 from mlrun.errors import InputError
@@ -29,6 +30,7 @@ from mlrun.sweep.axis import Axis, Position
 
 Point = tuple[Position, ...]
 FORMAT: Final = 2
+_SPELT = "$spelt"  # plan.json holds 0.10 as {"$spelt": "0.10"}
 
 
 class Slot(NamedTuple):
@@ -135,7 +137,10 @@ class Plan:
         return {key: value for axis, position in placed for key, value in axis.settings(position).items()}
 
     def encode(self) -> bytes:
-        return json.dumps(dataclasses.asdict(self)).encode()
+        fields = dataclasses.asdict(self)
+        for name in ("axes", "compositions"):
+            fields[name] = map_leaves(fields[name], lambda _, v: {_SPELT: v.text} if isinstance(v, Spelt) else v)
+        return json.dumps(fields).encode()
 
     def _placed_repeat(self, number: int) -> list[tuple[Axis, Position]]:
         _, repeat, fresh_seed = self.slot(number)
@@ -167,7 +172,8 @@ def read_plan(folder: Path) -> Plan:
     """Checks all that readers take for granted, so that one damaged sweep cannot break a listing."""
     path = folder / "plan.json"
     with contextlib.suppress(OSError, ValueError, OverflowError, RecursionError):
-        plan: Plan = validated(Plan, json.loads(read_regular(path)), strict=False)
+        fields = json.loads(read_regular(path), object_hook=lambda v: Spelt(str(v[_SPELT])) if _SPELT in v else v)
+        plan: Plan = validated(Plan, fields, strict=False)
         gridded = [*plan.repeated, *plan.axes] if plan.sampler == "grid" else plan.repeated
         if (
             all(axis.is_valid for axis in (*plan.axes, *plan.repeated))
@@ -229,4 +235,6 @@ def as_arguments(settings: dict[str, Any]) -> str:
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    if isinstance(value, str | Spelt):
+        return str(value)
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)

@@ -12,7 +12,7 @@ from mlrun.config.command import argument_name
 from mlrun.config.launching import MAX_TRIALS
 from mlrun.config.overrides import parse_override
 from mlrun.config.search import SearchPath
-from mlrun.config.spelling import as_spelt
+from mlrun.config.spelling import as_spelt, told_apart
 from mlrun.settings import Origin, SettingError
 from mlrun.sweep.axis import CASES, Axis
 
@@ -48,6 +48,8 @@ def checked_choices(axis: Axis, tree: dict[str, Any]) -> Axis:
         axis = dataclasses.replace(axis, values=list(map(as_spelt, axis.values, axis.texts))) if axis.texts else axis
     elif None in axis.values and isinstance(tree.get(axis.key), dict):
         raise SettingError(axis.key, "is a section, so it cannot be null. Name an option in its place.", origins)
+    if axis.kind == "choice" and tree.get("command"):
+        axis = dataclasses.replace(axis, values=told_apart(axis.values))
     if axis.kind == "choice" and len(set(map(repr, axis.values))) < len(axis.values):
         raise SettingError(axis.key, "has the same value twice. To repeat a trial, sweep the seed.", origins)
     return axis
