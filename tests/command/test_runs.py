@@ -161,6 +161,21 @@ def test_a_child_in_a_session_of_its_own_is_stopped_too(project, script, number,
     assert len(list(project.glob("signalled-*"))) == (0 if stubborn else 2)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only /proc shows a process that has left its group")
+@pytest.mark.parametrize(("status", "pipes"), [(0, "closed"), (0, "open"), (1, "closed")])
+def test_a_daemon_outlives_only_a_script_that_ends_well(project, script, ask, monkeypatch, status, pipes):
+    monkeypatch.setattr("mlrun.tasks.command.process._LINGERING_SECONDS", 0)
+    streams = "close_fds=False" if pipes == "open" else "stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL"
+    text = f"import subprocess\nprint(subprocess.Popen(['sleep', '600'], start_new_session=True, {streams}).pid)"
+    run = ask("train", "command.grace_s=600", "--", *script(f"{text}\nexit({status})"), status=status)
+    pid = int(Path(run["dir"], "output.log").read_text().split()[-1])
+    if status:
+        wait_until(lambda: not is_alive(pid))
+    else:
+        assert is_alive(pid)
+        os.kill(pid, signal.SIGKILL)
+
+
 @pytest.mark.parametrize("continues", [True, False])
 def test_a_killed_run_goes_on_or_starts_again_with_its_own_code(project, train_py, ask, continues):
     (project / "hold").touch()

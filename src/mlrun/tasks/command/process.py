@@ -1,6 +1,7 @@
 """A script and all that it starts, as one process group that cannot outlive this process.
 
-A process that leaves the group, as by setsid, is found in /proc by a variable that it has inherited.
+A process that leaves the group, as by setsid, is found in /proc by a variable that it has inherited. It is spared if
+the script ends well, since it may be a server that later trials share.
 """
 
 import contextlib
@@ -33,6 +34,7 @@ class ProcessGroup:
     ) -> None:
         """`grace` is the seconds between a request to stop and SIGKILL. `lock` stays open while the group may live."""
         self.was_stopped = False  # whether it was told to stop before it ended
+        self._has_succeeded = False
         self._grace, self._selector = grace, selectors.DefaultSelector()
         self._stop_at = self._kill_at = float("inf")
         self._variable = f"MLRUN_GROUP_{secrets.token_hex(8)}"  # in the name, so that a nested run keeps it too
@@ -76,11 +78,14 @@ class ProcessGroup:
     def is_running(self) -> bool:
         now, has_exited = time.monotonic(), self.process.poll() is not None
         if has_exited and not self.was_stopped:
+            self._has_succeeded = self.process.returncode == 0
             self._stop_at = min(self._stop_at, now + _LINGERING_SECONDS)
         if now >= self._stop_at:
             self._ask_to_stop(signal.SIGTERM)
         if has_exited and self._kill_at < float("inf"):  # until then, a launcher such as torchrun tells its workers
             self._asked |= self._signal_strays(signal.SIGTERM, self._asked)
+            if self._has_succeeded and set(self._descendants().values()) == {True}:  # only strays hold the pipes
+                return False
         return now < self._kill_at and (not has_exited or bool(self._selector.get_map()))
 
     def read(self, seconds: float) -> Iterator[tuple[int, bytes]]:
@@ -102,7 +107,7 @@ class ProcessGroup:
             self._ask_to_stop(number)
 
     def close(self) -> None:
-        """Kills whatever is left."""
+        """Kills whatever is left, but for the strays of a script that ended well."""
         self._exits.close()
         self.process.wait()
 
@@ -120,13 +125,21 @@ class ProcessGroup:
 
     def _signal_strays(self, number: int, spared: set[int]) -> set[int]:
         """Signals the processes that have left the group, and returns their ids."""
-        found = set()
-        for pid in {int(path.name) for path in Path("/proc").glob("[0-9]*")} - spared:
+        if self._has_succeeded:
+            return set()
+        strays = {pid for pid, has_left in self._descendants().items() if has_left} - spared
+        for pid in strays:
+            with contextlib.suppress(OSError):
+                os.kill(pid, number)
+        return strays
+
+    def _descendants(self) -> dict[int, bool]:
+        """By id, whether each has left the group."""
+        found = {}
+        for path in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):  # it has ended, or is another user's
-                is_ours = self._variable.encode() in Path(f"/proc/{pid}/environ").read_bytes()
-                if is_ours and os.getpgid(pid) not in self._groups:
-                    os.kill(pid, number)
-                    found.add(pid)
+                if self._variable.encode() in (path / "environ").read_bytes():
+                    found[int(path.name)] = os.getpgid(int(path.name)) not in self._groups
         return found
 
     def _signal(self, number: int) -> None:
