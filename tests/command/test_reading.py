@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from mlrun.tasks.command import output
 from mlrun.tasks.command.clock import Clock
-from mlrun.tasks.command.names import direction, monitor_among
 from mlrun.tasks.command.parsing import LineParser
+from mlrun.tasks.metric_names import direction, monitor_among
 
 
 def read(text, patterns=(), monitor=None):

@@ -122,5 +122,5 @@ def test_a_detached_sweep_is_cancelled_resumed_and_waited_for(lab, cli):
         (lab / "hold").unlink()
     ended = cli("resume", "s")
     assert "2 completed" in ended.stderr
-    assert "2 of 2 trials, since a stack takes at least 4 trials for each worker" in ended.stderr
+    assert "2 of 2 trials trained without the speed-up of stacking, since a stack takes at least 4" in ended.stderr
     assert (lab / "runs/s/best.yaml").exists()

@@ -132,7 +132,8 @@ def chosen_runs(runs: Runs, runs_dir: Path, status: Status, tag: Tag, where: Whe
     from mlrun.reporting.entries import gather
     from mlrun.reporting.query import Query
 
-    chosen = Query.parse(status or (), tag or (), where or (), None, None).apply(gather(runs or (), runs_dir))
+    query, entries = Query.parse(status or (), tag or (), where or (), None, None), gather(runs or (), runs_dir)
+    chosen = query.checked(entries).apply(entries)
     if not chosen:
         raise InputError("No run meets these conditions. `mlrun ls --trials` lists them all.")
     return chosen

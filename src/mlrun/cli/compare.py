@@ -37,16 +37,16 @@ def compare(
     """Put runs side by side: the keys that differ, the best scores, and whether they really differ."""
     from mlrun.reporting import tables
     from mlrun.reporting.comparison import compare, find_baseline
-    from mlrun.reporting.query import require_known
+    from mlrun.reporting.query import known_key, known_sort
 
     with reporting(as_json):
         if form and (out or as_json):
             raise InputError("--format is for printing. With --out the extension decides, and --json prints JSON.")
         entries = chosen_runs(runs, runs_dir, status, tag, where)
-        require_known([*(metric or ()), *([sort.removeprefix("-")] if sort else ())], entries)
+        metric, sort = [known_key(name, entries) for name in metric or ()], known_sort(sort, entries)
         base = find_baseline(baseline, entries, runs_dir) if baseline else None
         entries += [base] if base and base not in entries else []
-        comparison = compare(entries, metric or (), group, sort, base)
+        comparison = compare(entries, metric, group, sort, base)
         if out:
             is_csv = format_of(out, (".csv", ".md")) == ".csv"
             text = tables.as_csv(comparison) if is_csv else tables.as_markdown(comparison)

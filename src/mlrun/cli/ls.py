@@ -10,7 +10,7 @@ from mlrun.cli.completion import run_names
 from mlrun.cli.terminal import reporting, say
 from mlrun.cli.views.listing import list_entries, print_entries
 from mlrun.files import to_json
-from mlrun.reporting.query import Query, require_known
+from mlrun.reporting.query import Query, known_key
 from mlrun.runs.run import summary
 
 
@@ -37,13 +37,13 @@ def ls(
     with reporting(as_json):
         query = Query.parse(status or (), tag or (), where or (), sort, limit)
         everything = list_entries(sweep, runs_dir, trials)
-        require_known(column or (), everything)
+        column, query = [known_key(key, everything) for key in column or ()], query.checked(everything)
         entries: list[Any] = query.apply(everything)
         if as_json:
             # A line for each, since JSON is written several times faster without indenting.
             print("[" + ",\n".join(to_json(summary(each.run) | each.more) for each in entries) + "]")
         elif entries:
-            print_entries(entries, [*query.keys, *(column or ())], of_sweep=sweep is not None)
+            print_entries(entries, [*query.keys, *column], of_sweep=sweep is not None)
         elif everything:
             say(f"None of the {len(everything):,} meets these conditions.")
         else:

@@ -152,7 +152,7 @@ def read_ensemble(
     if ensemble is False:
         log.info("%s is a sweep, so this is %s alone, a trial of its best setting.", found.id, winner)
     elif len(folders) == 1:
-        log.info("%s is a sweep, so this is its best trial, %s.", found.id, winner)
+        log.info("%s is a sweep, so this is %s, the first trial of its best setting.", found.id, winner)
     else:
         log.info(
             "%s is a sweep, and its best setting has the trials %s.", found.id, some(each.name for each in folders)

@@ -29,6 +29,7 @@ from mlrun.reporting.comparable import (
 from mlrun.reporting.entries import Entry, as_text, is_number
 from mlrun.reporting.history import changes_of
 from mlrun.reporting.query import ordered
+from mlrun.reporting.versus import notes_on_verdicts
 from mlrun.runs.run import read_run, require_begun
 
 REPEATS = ("seed", "data.fold")
@@ -140,7 +141,8 @@ def compare(
     ranked = [part for part in parts if part.goal]
     goal = ranked[0].goal if len(ranked) == 1 else None
     shown = list(metrics) or headline_metrics(entries)
-    return Comparison(groups, keys, shown, goal, _notes(ranked, keys, sort), baseline is not None)
+    notes = [*_notes(ranked, keys, sort), *notes_on_verdicts(each.versus for each in groups)]
+    return Comparison(groups, keys, shown, goal, notes, baseline is not None)
 
 
 def _best_first(groups: list[Group], goal: Goal | None) -> list[Group]:

@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -68,8 +68,12 @@ class Query:
     def sort_key(self) -> str | None:
         return self.sort and self.sort.removeprefix("-")
 
+    def checked(self, entries: Sequence[Entry]) -> "Query":
+        """With its keys as the runs name them."""
+        conditions = [replace(each, key=known_key(each.key, entries)) for each in self.conditions]
+        return replace(self, conditions=conditions, sort=known_sort(self.sort, entries))
+
     def apply(self, entries: Sequence[Entry]) -> list[Entry]:
-        require_known(self.keys, entries)
         chosen = [
             entry
             for entry in entries
@@ -90,16 +94,27 @@ def ordered(items: Sequence[Any], values: Sequence[Any], descending: bool) -> li
     return [items[n] for n in (*present, *(n for n in ranks if values[n] is None))]
 
 
-def require_known(keys: Sequence[str], entries: Sequence[Entry]) -> None:
-    """A misspelt key would otherwise look like an empty result."""
-    for key in keys:
-        if entries and not any(entry.value(key) is not None or key in entry.keys() for entry in entries):  # noqa: SIM118
-            recent = {each for entry in entries[-200:] for each in entry.keys()}  # noqa: SIM118
-            ending = sorted(each for each in recent if each.endswith((f".{key}", f"/{key}")) and each[:5] != "last/")
-            ending.sort(key=lambda each: each.startswith(("train/", "test/")))
-            hint = f"Did you mean '{ending[0]}'?" if ending else suggest(key, recent)
-            hint = hint if hint.startswith("Did") else "Name a config key such as optimizer.lr, or a metric: val/loss."
-            raise InputError(f"No run has '{key}'. {hint}")
+def known_key(key: str, entries: Sequence[Entry]) -> str:
+    """The key as the runs name it, as val/loss for val_loss. A misspelt one would look like an empty result."""
+    if not entries or any(entry.value(key) is not None or key in entry.keys() for entry in entries):  # noqa: SIM118
+        return key
+    from mlrun.tasks.metric_names import monitor_among, split_of
+
+    name, scores = key.removeprefix("last/"), {name for entry in entries for name in entry.scores}
+    if split_of(name)[0] and (meant := monitor_among(name, scores)) in scores:
+        return f"{key.removesuffix(name)}{meant}"
+    recent = {each for entry in entries[-200:] for each in entry.keys()}  # noqa: SIM118
+    ending = sorted(each for each in recent if each.endswith((f".{key}", f"/{key}")) and each[:5] != "last/")
+    ending.sort(key=lambda each: each.startswith(("train/", "test/")))
+    hint = f"Did you mean '{ending[0]}'?" if ending else suggest(key, recent)
+    hint = hint if hint.startswith("Did") else "Name a config key such as optimizer.lr, or a metric: val/loss."
+    raise InputError(f"No run has '{key}'. {hint}")
+
+
+def known_sort(sort: str | None, entries: Sequence[Entry]) -> str | None:
+    if not sort or not (key := sort.removeprefix("-")):
+        return None
+    return sort.removesuffix(key) + known_key(key, entries)
 
 
 def _size(value: Any) -> float | None:

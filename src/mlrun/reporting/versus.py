@@ -6,6 +6,9 @@ from mlrun.experiment.significance import MOST_SEEDS, Versus
 from mlrun.wording import plural
 
 HEADINGS = ("difference", "95% interval", "wins", "verdict")
+_CORRECTED = (
+    "An interval can exclude 0 while its verdict is unclear, since only verdicts allow for the number of comparisons."
+)
 
 
 def versus_cells(found: Versus) -> list[str]:
@@ -24,6 +27,11 @@ def _what_would_settle(found: Versus) -> str:
     return f"about {plural(found.more_seeds, 'more seed')}" if found.more_seeds else f"over {MOST_SEEDS} more seeds"
 
 
+def notes_on_verdicts(found: Iterable[Versus | None]) -> list[str]:
+    unclear = (each for each in found if each and each.verdict == "unclear")
+    return [_CORRECTED] if any((each.low or 0) > 0 or (each.high or 0) < 0 for each in unclear) else []
+
+
 def is_tested(found: Iterable[Versus | None]) -> bool:
     return any(each and each.pairs > 1 for each in found)
 
@@ -35,5 +43,6 @@ def lead_of_best(others: Sequence[Versus]) -> str:
     unclear = [each for each in others if each.verdict != "worse"]
     if not unclear:
         return "clear over " + ("the other setting" if len(others) == 1 else f"all {len(others):,} other settings")
-    whom = "the other setting" if len(others) == 1 else f"{len(unclear):,} of the {len(others):,} other settings"
-    return f"unclear over {whom} ({_what_would_settle(unclear[0])})"
+    many = "any" if len(unclear) == len(others) else f"{len(unclear):,}"
+    whom = "the other setting" if len(others) == 1 else f"{many} of the {len(others):,} other settings"
+    return f"may be luck: {whom} could be as good ({_what_would_settle(unclear[0])})"

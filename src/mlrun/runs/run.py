@@ -146,6 +146,10 @@ def find_folder(reference: str, runs_dir: Path) -> Path:
     hint = suggest(reference, names, "runs") if names else "If runs are kept elsewhere, give the run's folder."
     if len(names) > 8 and not hint.endswith("?"):
         hint = "`mlrun ls` lists them."
+    sweeps = [name for name in names if has_record(runs_dir / name / reference)] if reference[1:].isdecimal() else []
+    if sweeps:
+        newest = max(sweeps, key=lambda name: (runs_dir / name).stat().st_mtime)
+        hint = f"A trial is named with its sweep. Did you mean '{newest}/{reference}'?"
     raise InputError(f"There is no run '{reference}' in {runs_dir}. {hint}")
 
 

@@ -33,6 +33,7 @@ from mlrun.sweep.leaderboard import conclude, publish, republish
 from mlrun.sweep.local.detaching import await_driver, detach_driver, is_detached
 from mlrun.sweep.local.machine import describe_shares, divide, find_gpus
 from mlrun.sweep.local.pool import Pool
+from mlrun.sweep.overwrites import OverwriteWatch
 from mlrun.sweep.plan import FORMAT, Plan, read_plan, trial_name, write_plan
 from mlrun.sweep.planning import corner_configs
 from mlrun.sweep.ranking import no_validation, notice_unshared
@@ -200,14 +201,23 @@ def _run_pool(state: SweepState, observer: SweepObserver, stop: StopRequest, add
     for folder in map(state.trial_folder, numbers):
         Backlog(state.folder).take(folder.name)
         submission_path(folder).unlink(missing_ok=True)
+    overwrites = OverwriteWatch(state, numbers)
     with observer.watching(state) as show:
-        Pool(state, numbers, shares, stop).run(show)
+
+        def look() -> None:
+            overwrites.look()
+            show()
+
+        Pool(state, numbers, shares, stop).run(look)
+    overwrites.look(is_last=True)
 
 
 def _await_jobs(state: SweepState, observer: SweepObserver, detach: bool, number: int | None) -> Ending:
     """A signal ends only the waiting: the jobs go on."""
     if not number and not (detach and state.unfinished()):
+        overwrites = OverwriteWatch(state, state.unfinished())
         number = _watch(state, observer, await_trials)
+        overwrites.look(is_last=True)
     if not state.with_jobs():
         conclude(state)
     return Ending(state, state.status(read_run(state.folder)), number)

@@ -32,4 +32,5 @@ def why_unstacked(state: SweepState) -> str | None:
         for path in sorted((state.folder / _FOLDER).glob("*.json")):
             with contextlib.suppress(OSError, ValueError):
                 reasons.append(str(json.loads(read_regular(path))))
-    return f"{len(alone):,} of {state.plan.trials:,} trials, since {'; and '.join(reasons)}" if reasons else None
+    trials = f"{len(alone):,} of {state.plan.trials:,} trials"
+    return f"{trials} trained without the speed-up of stacking, since {'; and '.join(reasons)}" if reasons else None

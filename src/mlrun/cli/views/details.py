@@ -1,5 +1,7 @@
 """What `mlrun show` prints of a run, and how it follows a live one."""
 
+import itertools
+import os
 import shlex
 import textwrap
 import time
@@ -23,9 +25,11 @@ from mlrun.reporting.history import at_best_step
 from mlrun.runs.record import LIVE
 from mlrun.runs.run import Run, read_run, summary
 from mlrun.sweep.state import SweepState
+from mlrun.tasks.nearby import files_near
 
 _POLL_SECONDS, _QUEUE_SECONDS = 0.5, 30
-_MOST_PLOTS = 3
+_MOST_PLOTS, _MOST_FILES = 3, 5
+_OWN_FILES = ("run.json", "config.yaml", "metrics.jsonl", "output.log", "traceback.txt")
 
 
 def show_run(run: Run, as_json: bool) -> None:
@@ -54,6 +58,7 @@ def _facts(run: Run) -> dict[str, Any]:
         "traceback": run.error and trace.is_file() and short_path(trace),
         "command": record.command,
         "output": output.is_file() and short_path(output),
+        "saved": output.is_file() and _saved_files(run.dir),
         "engine": record.total_steps and record.engine_label,
         "stack": record.stack and f"trained as one of {len(record.stack):,} stacked trials",
         "model": record.total_steps and f"{record.model} ({record.tier} tier) on {record.data}",
@@ -69,6 +74,14 @@ def _facts(run: Run) -> dict[str, Any]:
         "best used": " ".join(f"{key}={as_text(value)}" for key, value in _settings_at_best(run).items()),
         "notes": "\n".join(record.notes),
     }
+
+
+def _saved_files(folder: Path) -> str:
+    """The first few that a script has left in its run's folder."""
+    paths = (Path(entry) for entry in files_near(folder, folder / "code"))
+    names = (name for path in paths if (name := os.path.relpath(path, folder)) not in _OWN_FILES)
+    first = list(itertools.islice(names, _MOST_FILES + 1))
+    return ", ".join(first[:_MOST_FILES]) + (" and more" if first[_MOST_FILES:] else "")
 
 
 def _final_config(run: Run) -> dict[str, Any]:

@@ -23,10 +23,11 @@ from mlrun.cli.terminal import (
     status_text,
 )
 from mlrun.cli.views.columns import new_table, print_table
+from mlrun.config.interpolation import Spelt
 from mlrun.experiment.significance import Versus
 from mlrun.launchers.queue import Queue
 from mlrun.reporting.notes import notes_of
-from mlrun.reporting.versus import HEADINGS, is_tested, lead_of_best, versus_cells
+from mlrun.reporting.versus import HEADINGS, is_tested, lead_of_best, notes_on_verdicts, versus_cells
 from mlrun.runs.record import LIVE
 from mlrun.runs.run import Run
 from mlrun.sweep.leaderboard import Row, against_winner, document, ranked, winner
@@ -37,6 +38,8 @@ from mlrun.wording import plural
 
 if TYPE_CHECKING:
     from mlrun.sweep.driver import Ending
+
+_MOST_SCORES = 6
 
 
 def describe(plan: Plan) -> str:
@@ -60,7 +63,7 @@ def briefly(settings: dict[str, Any]) -> str:
 
 
 def _brief(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else as_text(value)
+    return f"{value:.6g}" if isinstance(value, float) and not isinstance(value, Spelt) else as_text(value)
 
 
 def trials_table(state: SweepState, numbers: Iterable[int]) -> Table:
@@ -110,6 +113,8 @@ def _print_versus(state: SweepState, rows: list[Row], console: Console, limit: i
         lines = ([rank, *versus_cells(found[row.trials])] for rank, row in shown if row.trials in found)
         console.print(plain(f"\n{state.monitor} against rank 1, paired by seed and fold:"), soft_wrap=True)
         print_table(new_table(["rank", *HEADINGS], lines), console)
+        for note in notes_on_verdicts(found.get(row.trials) for row in rows[:limit]):
+            console.print(plain(note), soft_wrap=True)
 
 
 def print_errors(state: SweepState, console: Console, limit: int) -> None:
@@ -135,7 +140,7 @@ def next_steps(state: SweepState, status: str) -> dict[str, str]:
     if stacked := sum(bool(trial.stack) for trial in state.trials):
         steps["stacked"] = f"{stacked:,} of {state.plan.trials:,} trials; sweep.stack=false trains each alone"
     if status not in LIVE and (reasons := why_unstacked(state)):
-        steps["unstacked"] = reasons
+        steps["speed"] = reasons
     if best:
         over = f", the mean of {best.runs}" if best.runs > 1 else ""
         if best.searched:
@@ -143,6 +148,10 @@ def next_steps(state: SweepState, status: str) -> dict[str, str]:
                 f" on {plural(len(state.plan.fresh_seeds), 'fresh seed')}; {number(best.searched.mean)} in the search"
             )
         steps["best"] = f"{as_arguments(best.overrides)}  ({state.monitor} {number(best.mean)}{over})".lstrip()
+        if scores := _other_scores(state, best):
+            steps["its scores"] = scores
+        first = short_path(state.trial_folder(best.trials[0]))
+        steps["its folder"] = f"{first}  (the first of {_trial_names(best.trials)})" if best.trials[1:] else first
         if others := against_winner(state, rows):
             steps["its lead"] = lead_of_best([*others.values()])
             if status == "completed" and (setting := _more_seeds(state.plan, others.values())):
@@ -152,11 +161,22 @@ def next_steps(state: SweepState, status: str) -> dict[str, str]:
         if None not in values:
             score = number(statistics.fmean(values))
             steps["baseline"] = f"{state.monitor} {score}  (always {baselines[0]['answer']})"
-    if best and status not in LIVE and (state.folder / "best.yaml").exists():
+    if best and status not in LIVE and any(axis.key == "data.fold" and axis.size > 1 for axis in state.plan.repeated):
+        steps["use it"] = f"mlrun predict {shlex.quote(folder)} FILE"  # best.yaml would train the first fold alone
+    elif best and status not in LIVE and (state.folder / "best.yaml").exists():
         steps["train it"] = f"mlrun train {shlex.quote(f'conf={folder}/best.yaml')}"
     if status not in (*LIVE, "completed") and not state.halted:
         steps["resume"] = f"mlrun resume {shlex.quote(folder)}"
     return steps
+
+
+def _other_scores(state: SweepState, row: Row) -> str:
+    """The mean of each validation score but the monitored one, at each trial's best step."""
+    found = [best["metrics"] for trial in row.trials if (best := state.run(trial).best)]
+    names = [name for each in found[:1] for name in each if name.startswith("val/") and name != state.monitor]
+    scores: dict[str, list[Any]] = {name: [each.get(name) for each in found] for name in names}
+    means = [f"{name} {number(sum(each) / len(each))}" for name, each in scores.items() if None not in each]
+    return "  ".join(means[:_MOST_SCORES])
 
 
 def _more_seeds(plan: Plan, others: Iterable[Versus]) -> str | None:

@@ -6,27 +6,22 @@ import itertools
 import logging
 import os
 import shutil
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from mlrun.files import same_bytes
 from mlrun.runs.record import Code, code_record
+from mlrun.tasks.nearby import SCRIPTS, SOURCES, files_near
 
 log = logging.getLogger(__name__)
 
-_SCRIPTS = (".py", ".sh", ".bash", ".r", ".jl", ".lua", ".js", ".pl", ".rb")
-_SOURCES = (*_SCRIPTS, ".yaml", ".yml", ".toml", ".gin")
-_MOST_FILES, _MOST_BYTES, _LARGEST_FILE, _MOST_FOLDERS = 2_000, 20 * 2**20, 2**20, 2_000
-_CROWDED = 1_000  # entries of a folder, which then holds data
-_NOT_SOURCE = ("__pycache__", "node_modules", "site-packages", "wandb", "lightning_logs", "mlruns")
-_MARKERS = {"run.json", "pyvenv.cfg", "conda-meta"}  # of a run, and of an environment
+_MOST_FILES, _MOST_BYTES, _LARGEST_FILE = 2_000, 20 * 2**20, 2**20
 
 
 def script_of(words: Sequence[str]) -> str | None:
     """The word that names the script, if there is one."""
     plain = (word for word in words if not word.startswith("-") and not {*word} & {*"={\n"})
-    return next((word for word in plain if word.lower().endswith(_SCRIPTS) or word.startswith("./")), None)
+    return next((word for word in plain if word.lower().endswith(SCRIPTS) or word.startswith("./")), None)
 
 
 def find_code(words: Sequence[str], directory: Path, runs_dir: Path, kept: Path | None) -> Code:
@@ -37,7 +32,8 @@ def find_code(words: Sequence[str], directory: Path, runs_dir: Path, kept: Path 
         names = _names_in(kept, kept.stat().st_ctime_ns)
         return Code(roots=[str(root)], files={name: os.path.join(root, name) for name in names})
     files, size = dict[str, Path](), 0
-    for path in itertools.chain([script] if script else [], _sources(root, runs_dir)):
+    sources = (Path(entry) for entry in files_near(root, runs_dir) if entry.name.lower().endswith(SOURCES))
+    for path in itertools.chain([script] if script else [], sources):
         if not os.path.isfile(path) or not os.access(path, os.R_OK) or path.stat().st_size > _LARGEST_FILE:
             continue
         if len(files) >= _MOST_FILES or (size := size + path.stat().st_size) > _MOST_BYTES:
@@ -50,26 +46,6 @@ def find_code(words: Sequence[str], directory: Path, runs_dir: Path, kept: Path 
 @functools.lru_cache(1)  # every trial of a sweep takes the same copy
 def _names_in(copy: Path, changed: int) -> list[str]:
     return [str(path.relative_to(copy)) for path in sorted(copy.rglob("*")) if path.is_file()]
-
-
-def _sources(root: Path, runs_dir: Path) -> Iterator[Path]:
-    """The nearest first, so that a limit cuts off what matters least."""
-    folders = deque([root])
-    for _ in range(_MOST_FOLDERS):
-        if not folders:
-            return
-        folder = folders.popleft()
-        with contextlib.suppress(OSError), os.scandir(folder) as listing:
-            entries = list(listing if folder == root else itertools.islice(listing, _CROWDED))
-            if folder != root and (len(entries) == _CROWDED or _MARKERS.intersection(each.name for each in entries)):
-                continue
-            for entry in sorted(entries, key=lambda entry: entry.name):
-                if entry.name.startswith(".") or entry.name in _NOT_SOURCE:
-                    continue
-                if entry.is_dir(follow_symlinks=False) and Path(entry) != runs_dir:
-                    folders.append(Path(entry))
-                elif entry.name.lower().endswith(_SOURCES):
-                    yield Path(entry)
 
 
 class Workplace:

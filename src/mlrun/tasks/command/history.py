@@ -11,8 +11,8 @@ from typing import Any
 
 from mlrun.files import read_regular, write_atomically
 from mlrun.runs.metric_log import NAME, POSITION, Record, encode, read_records
-from mlrun.tasks.command.names import monitor_among
 from mlrun.tasks.command.parsing import MOST_NAMES
+from mlrun.tasks.metric_names import monitor_among
 from mlrun.training.loop import Loop, LoopSettings, NullLogger, Progress
 
 # A metric that a script reports in several ways is taken from the first of these alone.

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from mlrun.files import open_regular
-from mlrun.tasks.command.names import SPLIT_WORDS
 from mlrun.tasks.command.parsing import Report, report_of
+from mlrun.tasks.metric_names import SPLIT_WORDS
 
 _FLOATS = {1: "<f", 2: "<d"}  # by TensorBoard's number for the type
 

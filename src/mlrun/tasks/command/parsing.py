@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mlrun.tasks.command.names import HIGHER_IS_BETTER, LOWER_IS_BETTER, SPLIT_WORDS, direction, filed_as, split_of
 from mlrun.tasks.command.phrases import respelt
+from mlrun.tasks.metric_names import HIGHER_IS_BETTER, LOWER_IS_BETTER, SPLIT_WORDS, direction, filed_as, split_of
 
 LONGEST_LINE = 20_000
 MOST_NAMES = 200

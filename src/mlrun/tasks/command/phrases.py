@@ -2,7 +2,7 @@
 
 import re
 
-from mlrun.tasks.command.names import SPLIT_WORDS, direction
+from mlrun.tasks.metric_names import SPLIT_WORDS, direction
 
 _SPLIT = "|".join(SPLIT_WORDS)
 # Words that make another metric of the one that follows. Others, as in "average loss", leave it what it is.

@@ -22,9 +22,9 @@ from mlrun.settings import SettingError
 from mlrun.tasks.changes import find_changes, settings_text
 from mlrun.tasks.command.arguments import filled
 from mlrun.tasks.command.code import find_code, script_of
-from mlrun.tasks.command.names import direction, monitor_among
 from mlrun.tasks.command.session import CommandSession
 from mlrun.tasks.kinds import COMMAND
+from mlrun.tasks.metric_names import direction, monitor_among
 from mlrun.tasks.resources import Resources
 from mlrun.tasks.runner import Files, Listening, OwnRunner, copies_of
 from mlrun.training.loop import LoopSettings
