@@ -3,6 +3,7 @@
 Without one, transformers builds a tokenizer of only its special tokens, and the model answers at random.
 """
 
+import contextlib
 import logging
 from pathlib import Path
 from typing import Any
@@ -52,12 +53,13 @@ def checkpoints_tokenizer(model: Any, out: Path) -> Any:
 
 
 def _load(name: str, revision: str | None) -> Any:
-    from transformers import AutoProcessor
+    from transformers import AutoFeatureExtractor, AutoProcessor
 
-    try:  # which gives the tokenizer of a model that has only that
-        found = AutoProcessor.from_pretrained(name, revision=revision, trust_remote_code=False)
-    except (OSError, ValueError, ImportError):
-        return None
-    # Where the files are missing, it makes up a vocabulary: the special tokens, and at most a word separator.
-    is_made_up = hasattr(found, "all_special_tokens") and len(found) <= len(found.all_special_tokens) + 1
-    return None if is_made_up else found
+    # The first gives a lone tokenizer or image processor too, but fails for a speech model without a vocabulary.
+    for loader in (AutoProcessor, AutoFeatureExtractor):
+        with contextlib.suppress(Exception):  # each class fails in its own way where its files are missing
+            found = loader.from_pretrained(name, revision=revision, trust_remote_code=False)
+            # Or it makes up a vocabulary: the special tokens, and at most a word separator.
+            if not hasattr(found, "all_special_tokens") or len(found) > len(found.all_special_tokens) + 1:
+                return found
+    return None
