@@ -1,7 +1,7 @@
 # pip install transformers
-# mlrun train conf=examples/finetune/config.yaml
+# mlrun train conf=examples/finetune/config.yaml data.path=YOUR.csv
 vars: {checkpoint: sentence-transformers/all-MiniLM-L6-v2}
-data: {_target_: tickets.tickets, checkpoint: "${vars.checkpoint}"}
+data: {_target_: tickets.tickets, checkpoint: "${vars.checkpoint}", path: null}
 model:
   _target_: transformers.AutoModelForSequenceClassification.from_pretrained
   pretrained_model_name_or_path: ${vars.checkpoint}
@@ -11,7 +11,7 @@ optimizer:
   lr: 1e-4
   groups:
     - {match: "*embeddings*", frozen: true}
-    - {match: "classifier.*", lr_scale: 30}
+    - {match: "classifier.*", lr_scale: 100}
     - {ndim: 1, weight_decay: 0}
 scheduler: {name: cosine, warmup_steps: 2}
-trainer: {epochs: 2, batch_size: 12, clip_norm: 1}
+trainer: {epochs: 3, batch_size: 12, clip_norm: 1}

@@ -1,29 +1,32 @@
-"""Support tickets, made from templates, to be sorted by topic. Validation uses wordings that training never sees."""
+"""Texts and their labels, from a CSV file. The support tickets in tickets.csv are model-written and model-labelled."""
+
+import csv
+import random
+from pathlib import Path
 
 import torch
 from transformers import AutoTokenizer
 
-TOPICS = [
-    ["I was charged twice", "please refund my payment", "the invoice total is wrong", "my card was billed again"],
-    ["my parcel has not arrived", "the courier lost the box", "where is my delivery", "the shipment is late"],
-    ["I forgot my password", "my account is locked", "the login page rejects me", "I cannot sign in"],
-]
-OPENINGS = ["Hello,", "Urgent:", "Hi team,", "Sorry, but", "Since Monday", "Once more,", "Good morning.", "Help,"]
 
-
-def tickets(checkpoint):
+def tickets(checkpoint, path=None):
+    """A fifth of the texts are for validation. The copies of a text stay on one side."""
+    with Path(path or Path(__file__).with_name("tickets.csv")).open(encoding="utf-8-sig", newline="") as file:
+        rows = [(row.get("text"), (row.get("label") or "").strip()) for row in csv.DictReader(file)]
+    if len(rows) < 5 or not all(text and label for text, label in rows):
+        raise ValueError("the file needs the columns text and label, and at least five rows, each with both.")
+    classes, distinct = sorted({label for _, label in rows}), sorted({text for text, _ in rows})
+    held_out = set(random.Random(0).sample(distinct, len(distinct) // 5))
+    samples = [(text, classes.index(label)) for text, label in rows]
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
-
-    def samples(wordings):
-        return [
-            (f"{opening} {text}.", topic)
-            for topic, texts in enumerate(TOPICS)
-            for text in texts[wordings]
-            for opening in OPENINGS
-        ]
 
     def collate(batch):
         texts, labels = zip(*batch, strict=True)
-        return dict(tokenizer(list(texts), padding=True, return_tensors="pt")), torch.tensor(labels)
+        return dict(tokenizer(list(texts), padding=True, truncation=True, return_tensors="pt")), torch.tensor(labels)
 
-    return {"train": samples(slice(3)), "val": samples(slice(3, None)), "collate_fn": collate}
+    return {
+        "train": [(text, label) for text, label in samples if text not in held_out],
+        "val": [(text, label) for text, label in samples if text in held_out],
+        "collate_fn": collate,
+        "classes": classes,
+        "tokenizer": tokenizer,
+    }

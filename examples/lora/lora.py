@@ -16,9 +16,10 @@ def with_adapter(checkpoint, rank):
 def passages(checkpoint, path, context):
     """The last tenth of the text is for validation, so that no passage of it is trained on."""
     text = Path(path or Path(__file__).with_name("forecasts.txt")).read_text(encoding="utf-8")
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(checkpoint)(text, verbose=False)["input_ids"])
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     if len(tokens) < 2 * context:
         raise ValueError(f"the text has {len(tokens)} tokens, and needs {2 * context}. Lower data.context.")
     samples = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, context, context)]
     held_out = max(1, len(samples) // 10)
-    return {"train": samples[:-held_out], "val": samples[-held_out:]}
+    return {"train": samples[:-held_out], "val": samples[-held_out:], "tokenizer": tokenizer}

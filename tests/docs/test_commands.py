@@ -18,7 +18,7 @@ from mlrun.config.schema import load_config
 from mlrun.sweep.planning import make_plan
 
 # A cluster, several devices, a Poplar SDK or a download.
-NEEDS_MORE = re.compile(r"launcher=slurm|engine\.(devices|num_nodes|sdk)=|timm|lora|mnist|fashion")
+NEEDS_MORE = re.compile(r"launcher=slurm|engine\.(devices|num_nodes|sdk)=|timm|lora|tickets|mnist|fashion")
 LEFT_TO_THE_LONG_FORM = ["gradcheck conf=bet.yaml", "gradcheck engine.compile=true"]
 COMMANDS = typer.main.get_command(app)
 

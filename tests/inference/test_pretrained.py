@@ -82,6 +82,7 @@ def test_a_language_model_predicts_the_likeliest_token_at_each_position(cli, fin
     assert [list(map(int, row.split(","))) for row in rows] == likeliest
     np.savez("other.npz", a=TOKENS, b=TOKENS)
     assert "has no array 'input_ids'" in cli("predict", run.id, "other.npz", status=2).stderr
+    assert ".module.generate" in cli("predict", run.id, "--prompt", "North", status=2).stderr
 
 
 @pytest.mark.long
@@ -106,9 +107,9 @@ def test_a_whole_model_inside_the_users_module_and_what_an_export_may_replace(cl
     run = fine_tune("model={_target_: wrapped.Wrapped}")
     export = ["export", run.id, "--format", "pretrained", "--out"]
     assert "leaves out scale" in cli(*export, "new/tuned").stderr
-    Path("new/tuned/tokenizer.json").write_text("mine")
+    Path("new/tuned/notes.txt").write_text("mine")
     cli(*export, "new/tuned")
-    assert Path("new/tuned/tokenizer.json").read_text() == "mine"
+    assert Path("new/tuned/notes.txt").read_text() == "mine"
     assert torch.equal(logits(AutoModelForCausalLM.from_pretrained("new/tuned")), logits(mlrun.load(run).module.inner))
     for out, message in {"base": "would be lost", "wrapped.py": "is a file", run.dir / "code": "keeps"}.items():
         assert message in cli(*export, out, status=2).stderr
