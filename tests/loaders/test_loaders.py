@@ -267,6 +267,12 @@ def test_verify_passes(data):
     assert list(checks.values()) == ["passed", "passed", "passed", "skipped", "skipped", "passed"], checks
 
 
+def test_a_model_with_more_outputs_than_named_classes_is_refused():
+    Path("named.py").write_text("import feeds\n\ndata = lambda: {**feeds.sorted_stream(), 'classes': ['a', 'b']}\n")
+    with pytest.raises(mlrun.InputError, match="3 outputs, but the data names 2 classes"):
+        train("data._target_=named.data", "trainer.max_steps=3", "trainer.batch_size=1000")
+
+
 def test_classes_that_a_stream_shows_late_are_kept():
     run = train("data._target_=feeds.sorted_stream", "trainer.max_steps=3", "trainer.batch_size=1000")
     assert list(mlrun.load(run).classes) == [0, 1, 2]

@@ -60,6 +60,9 @@ def with_models_classes(data: Dataset, config: Config, sample: Arrays) -> Datase
     shape = main_output(output).shape
     if "y" not in sample or shape[:-1] != sample["y"].shape or shape[-1] <= len(data.classes):
         return data
+    if data.numbered:
+        problem = f"has {shape[-1]} outputs, but the data names {len(data.classes)} classes. Name one for each output."
+        raise SettingError("model", problem)
     return dataclasses.replace(data, classes=tuple(range(shape[-1])), positive=None)
 
 
