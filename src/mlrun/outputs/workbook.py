@@ -1,5 +1,7 @@
 """Writing a table as an Excel workbook, whose numbers read alike in every country, as those of a CSV file do not."""
 
+import tempfile
+from collections.abc import Sequence
 from typing import IO, Any
 
 import pyarrow as pa
@@ -10,7 +12,8 @@ from mlrun.errors import InputError
 
 class WorkbookWriter:
     def __init__(self, file: IO[bytes], schema: pa.Schema) -> None:
-        self._book = Workbook(file, {"constant_memory": True, "nan_inf_to_errors": True})
+        self._scratch = tempfile.TemporaryDirectory()  # for the rows so far; it goes even if this is never closed
+        self._book = Workbook(file, {"constant_memory": True, "tmpdir": self._scratch.name, "nan_inf_to_errors": True})
         self._sheet, self._rows = self._book.add_worksheet(), 0
         self._write_row(schema.names)
 
@@ -19,9 +22,10 @@ class WorkbookWriter:
             self._write_row(row)
 
     def close(self) -> None:
-        self._book.close()
+        with self._scratch:
+            self._book.close()
 
-    def _write_row(self, cells: Any) -> None:
+    def _write_row(self, cells: Sequence[Any]) -> None:
         for column, cell in enumerate(cells):
             # `write` would take some text for a formula or a link.
             write = self._sheet.write if cell is None or isinstance(cell, int | float) else self._write_text
