@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 
 # Two test processes that each start a thread per core slow each other many times over.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -14,6 +15,8 @@ import mlrun
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
+# A shell starts a background job with SIGINT ignored, and the tests press Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
