@@ -111,6 +111,18 @@ def test_parameters_that_some_steps_leave_unused(optimizer):
     check(["Experts"], "built-in", optimizer, 8, None)
 
 
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_a_parameter_that_only_a_microbatch_with_no_label_uses_has_a_gradient_of_zero(devices):
+    """Row 7 has no odd label, and is its batch's only row for the first expert. With no gradient, it is not decayed."""
+    check(["Experts"], "stated", "{name:adamw,lr:0.03,weight_decay:0.5}", 1, None, [f"engine.devices={devices}"])
+
+
+def test_a_microbatch_with_no_label_puts_no_nan_in_a_sparse_gradient():
+    overrides = ["optimizer={_target_:torch.optim.Adagrad,lr:0.1}", "loss._target_=plain.masked", "model.sparse=true"]
+    run = mlrun.train(None, [*COMMON, *overrides, "trainer.microbatch_size=2"])
+    assert_as_plain_loop(run, plain.Tagger(sparse=True), plain.masked, lambda each: torch.optim.Adagrad(each, 0.1))
+
+
 @pytest.mark.parametrize(
     "optimizer", [pytest.param(each, marks=[pytest.mark.long] * ("adamw" not in each)) for each in OPTIMIZERS]
 )

@@ -47,6 +47,10 @@ MORE_CASES = {
         "engine.activation_checkpointing=true",
     ],
     "loss_of_torch": ["loss={_target_:blocky.token_loss}"],
+    "no_labels": [
+        *("data._target_=plain.data", "model._target_=plain.Tagger", "loss={_target_:plain.masked}"),
+        *("model.blocks=[Recurrent]", "trainer.microbatch_size=2"),
+    ],
 }
 # Starting a rank takes seconds, so the same processes train one run after another, as if srun had started them.
 IN_TURN = """

@@ -1,12 +1,13 @@
 """Training on several ranks that each hold the whole model: DDP sums the gradients while backward runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from mlrun.engines.torch.backward_graph import nodes_of
 from mlrun.engines.torch.ranks import Ranks
 
 
@@ -74,16 +75,7 @@ def _may_reenter(loss: torch.Tensor, parameter_count: int) -> bool:
 
     DDP cannot see the parameters that such a pass reaches, so it must reduce after it.
     """
-    nodes = list(_graph_of(loss))
+    nodes = list(nodes_of(loss))
     custom = [type(node).__name__ for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)]
     hides_parameters = sum(hasattr(node, "variable") for node in nodes) < parameter_count
     return any(hides_parameters or "Checkpoint" in name for name in custom)
-
-
-def _graph_of(loss: torch.Tensor) -> Iterator[Any]:
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-            yield node

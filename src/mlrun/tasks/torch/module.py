@@ -16,6 +16,7 @@ from mlrun.data.dataset import nest
 from mlrun.data.source import Microbatch
 from mlrun.engines.torch.arrays import convert_module, input_dtype, live_entry, load_weights, view_of
 from mlrun.engines.torch.attributes import Attributes
+from mlrun.engines.torch.backward_graph import mute
 from mlrun.engines.torch.blocks import is_within, wrapped
 from mlrun.engines.torch.devices import reseed, to_tensor
 from mlrun.engines.torch.lowering import Tensors
@@ -156,7 +157,7 @@ class UserModule(Network):
             outputs |= objective(outputs, inputs["weight"]) | written
             # A mean over nothing is NaN, and so may its gradient be.
             if "divisor" in outputs and not isinstance(terms, Weighted) and not outputs["divisor"]:
-                outputs["objective"] = outputs["objective"].detach()
+                mute(outputs["objective"])
         return outputs
 
     def call(self, mode: str, inputs: Tensors, around_loss: AbstractContextManager[Any]) -> tuple[Any, Tensors]:
