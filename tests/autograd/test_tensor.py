@@ -191,7 +191,6 @@ def test_printing():
         (lambda x: x.var(0, ddof=2), "needs more than 2 values"),
         (lambda x: x.gather(1, [0, 1]), "cannot gather"),
         (lambda x: x.gather(1, [[0], [3]]), "do not fit an axis of 3"),
-        (lambda x: 0**x, "base above 0"),
         (lambda x: concat([]), "at least one"),
         (lambda x: stack([]), "at least one"),
     ],
@@ -199,3 +198,18 @@ def test_printing():
 def test_misuse_is_explained(misuse, message):
     with pytest.raises((TypeError, ValueError, IndexError), match=message):
         misuse(Tensor(np.ones((2, 3))))
+
+
+@pytest.mark.parametrize("exponents", [[0, 1, 2, 3], [1.0, 2.0, 5.0, 8.0]])
+def test_an_array_of_whole_exponents_takes_any_base(exponents):
+    bases, exponents = np.array([[-2.5], [-1], [0], [0.5]]), np.array(exponents)
+    assert_like_torch(lambda x: x**exponents, lambda x: x ** torch.tensor(exponents), bases)
+
+
+def test_powers_at_and_below_zero_are_numpys():
+    bases, exponents = np.array([[-2.0], [0], [3]]), np.array([-3, -2, -0.5, 0, 0.5, 1, 2.5, 7])
+    with np.errstate(all="ignore"):
+        expected = bases**exponents
+    np.testing.assert_allclose((Tensor(bases) ** Tensor(exponents)).data, expected, rtol=1e-14)
+    for base, row in zip(bases[:, 0].tolist(), expected, strict=True):
+        np.testing.assert_allclose((base ** Tensor(exponents)).data, row, rtol=1e-14)

@@ -217,15 +217,12 @@ class Tensor:
         return y / x
 
     def __pow__(self, exponent: Any) -> Tensor:
-        """A Tensor or array as the exponent needs a positive base."""
         if isinstance(exponent, Tensor) or np.ndim(exponent):
-            return (self.log() * exponent).exp()
+            return _power(*common(self.to_float(), exponent))
         return self.to_float()._op("pow", exponent=float(exponent))
 
     def __rpow__(self, base: float) -> Tensor:
-        if base <= 0:
-            raise ValueError(f"a Tensor as the exponent needs a base above 0, not {base}")
-        return (self * math.log(base)).exp()
+        return (self * math.log(base)).exp() if base > 0 else _power(*common(base, self.to_float()))
 
     def __neg__(self) -> Tensor:
         return self._op("neg")
@@ -531,6 +528,17 @@ def minimum(x: Any, y: Any) -> Tensor:
     """The smaller of each pair. A tie splits the gradient evenly."""
     first, second = common(x, y)
     return (-maximum(first._mirrored(), second._mirrored())).to(first.dtype)
+
+
+def _power(base: Tensor, exponent: Tensor) -> Tensor:
+    """A logarithm serves only a positive base, so the sign and a base of zero are put in afterwards."""
+    zero = base == 0
+    size = (base.abs().masked_fill(zero, 1).log() * exponent).exp()
+    half = exponent.detach().abs().clip(max=2**30) / 2
+    rest = half - half.to(np.int64)
+    of_negative = where(rest == 0.5, -size, size.masked_fill(rest != 0, math.nan))
+    of_zero = where(exponent == 1, base, (exponent == 0).to(base.dtype)).masked_fill(exponent < 0, math.inf)
+    return where(zero, of_zero, where(base < 0, of_negative, size))
 
 
 def concat(tensors: Sequence[Any], axis: int = 0, *, dim: int | None = None) -> Tensor:
