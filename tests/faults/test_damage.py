@@ -63,6 +63,25 @@ def test_a_damaged_file_is_mended_or_named(unbroken, name, flips):
             assert (FOLDER / "data.json").read_text() == (unbroken / "data.json").read_text()
 
 
+@pytest.mark.parametrize(
+    ("key", "old", "new"),
+    [
+        ("statistics", "std", "stt"),
+        ("statistics", ".", ","),
+        ("statistics", "0.", "1."),
+        ("calibration", "scale", "scald"),
+        ("calibration", "1.0", "3.0"),
+    ],
+)
+def test_damage_to_the_numbers_that_predictions_use_is_named(key, old, new):
+    train("run_id=a", "loss.class_weights=balanced")
+    record = json.loads((FOLDER / "run.json").read_text())
+    record[key] = json.loads(json.dumps(record[key]).replace(old, new, 1))
+    (FOLDER / "run.json").write_text(json.dumps(record))
+    for arguments in ("eval a", "predict a rows.npz"):
+        assert f"its '{key}' is missing or wrong" in " ".join(invoke(arguments).output.split())
+
+
 def test_a_record_with_any_one_key_missing_or_of_another_type(unbroken):
     shutil.copytree(FOLDER, "intact")
     record = json.loads((FOLDER / "run.json").read_text())

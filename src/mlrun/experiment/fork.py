@@ -24,7 +24,7 @@ GoOn = Callable[[Run, Sequence[str]], Run]  # resumes a run with overrides
 
 _PLACE_KEYS = ("run_id", "runs_dir")
 # What run.json says of a process, a stack or weights that the fork does not have.
-_NOT_INHERITED = ("owner", "pid", "signal", "error", "stack", "calibration")
+_NOT_INHERITED = ("owner", "pid", "signal", "error", "stack", "calibration", "calibration_checksum")
 
 
 def fork_run(source: Run, step: int | None, overrides: Sequence[str], go_on: GoOn) -> Run:

@@ -20,10 +20,10 @@ from mlrun.files import to_json
 from mlrun.graph import State
 from mlrun.runs.checkpoint import Checkpoint, read_checkpoint
 from mlrun.runs.checkpoints import Checkpoints
-from mlrun.runs.description import checksum, restore_description
+from mlrun.runs.description import restore_description
 from mlrun.runs.lazy import in_memory
 from mlrun.runs.provenance import versions
-from mlrun.runs.record import FORMAT, RunRecord, code_record
+from mlrun.runs.record import FORMAT, RunRecord, checksum, code_record
 from mlrun.runs.signals import StopRequest
 from mlrun.runs.writer import RunWriter
 from mlrun.tasks.assemble import assemble

@@ -1,6 +1,5 @@
 """data.json, whose checksum is in run.json: one wrong digit of a column's mean would spoil every prediction."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,14 +7,10 @@ from typing import Any
 
 from mlrun.errors import InputError
 from mlrun.files import read_regular, to_json, write_atomically
+from mlrun.runs.record import checksum
 from mlrun.runs.run import Run
 
 NAME = "data.json"
-
-
-def checksum(description: Mapping[str, Any]) -> str:
-    """Of the content, so that it outlasts a change of line endings."""
-    return hashlib.sha256(to_json(description).encode()).hexdigest()[:16]
 
 
 def read_description(run: Run) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """RunRecord: what run.json holds, and how a run's status follows from it."""
 
 import contextlib
+import hashlib
 import json
 import socket
 import time
@@ -12,7 +13,7 @@ from typing import Annotated, Any, Literal, get_args
 from typing_extensions import TypedDict
 
 from mlrun.errors import InputError
-from mlrun.files import is_file, read_regular
+from mlrun.files import is_file, read_regular, to_json
 from mlrun.runs.lock import is_locked
 from mlrun.settings import Range, conforms, field_types
 
@@ -29,6 +30,7 @@ FINISHED = ("completed", "pruned")
 _Time = Annotated[float, Range(at_least=0, below=1e11)]
 _Scores = dict[str, float | None]
 _REQUIRED = ("status", "engine", "simulated", "step", "metrics", "best", "created", "heartbeat", "host")
+_CHECKSUMMED = ("calibration", "statistics")  # predictions and scores are computed from these
 
 
 class _Best(TypedDict):
@@ -105,6 +107,8 @@ class RunRecord:
     # For probabilities under class weights, and for quantiles: by the step of the checkpoint that it was fitted for.
     calibration: dict[str, dict[str, Any]] = field(default_factory=dict)
     statistics: str = "{}"  # of the training data, as JSON: the baseline's answer, and the inputs' ranges
+    calibration_checksum: str | None = None
+    statistics_checksum: str | None = None
     pid: int | None = None
     owner: str = ""  # differs for each process that has held the run
     signal: Annotated[int, Range(above=0, below=128)] | None = None  # the one that interrupted it
@@ -125,14 +129,19 @@ class RunRecord:
         now = time.time()
         start = {"format": FORMAT, "status": "queued", "created": now, "step": 0, "metrics": {}, "best": None}
         place = {"engine": "", "simulated": False, "heartbeat": now, "host": socket.gethostname()}
-        return RunRecord.of(start | place | facts)
+        return RunRecord.of(start | place | _with_checksums(facts))
 
     def document(self, *without: str) -> dict[str, Any]:
         """As run.json has it: no key that was never set, and every key of a later release."""
         return {key: value for key, value in self._document.items() if key not in without}
 
     def updated(self, **facts: Any) -> "RunRecord":
-        return RunRecord.of(self._document | facts)
+        return RunRecord.of(self._document | _with_checksums(facts))
+
+    def require_intact(self, folder: Path) -> None:
+        for key in _CHECKSUMMED:
+            if getattr(self, f"{key}_checksum") not in (None, checksum(getattr(self, key))):
+                raise damaged(folder, key)
 
     def current_status(self, folder: Path, job_is_live: bool | None = None) -> str:
         """The written status, corrected by what became of the run's process, and of its job where that is known."""
@@ -162,6 +171,15 @@ class RunRecord:
     @property
     def engine_label(self) -> str:
         return engine_label(self.engine, self.simulated)
+
+
+def checksum(document: Any) -> str:
+    """Of the content, so that it outlasts a change of line endings."""
+    return hashlib.sha256(to_json(document).encode()).hexdigest()[:16]
+
+
+def _with_checksums(facts: dict[str, Any]) -> dict[str, Any]:
+    return {f"{key}_checksum": checksum(facts[key]) for key in _CHECKSUMMED if key in facts} | facts
 
 
 def code_record(roots: Sequence[Path], files: Mapping[str, Path]) -> Code:

@@ -117,6 +117,7 @@ def read_saved(run: Run, which: str = "best", overrides: Sequence[str] = ()) -> 
         )
     if not (run.dir / "config.yaml").is_file():
         raise InputError(f"{run.dir} has lost its config.yaml. Restore it from a copy.")
+    run.record.require_intact(run.dir)
     config = dataclasses.replace(load_config(str(run.dir / "config.yaml"), overrides)[0], trackers=())
     checkpoints = Checkpoints(run.dir)
     if which == "best" and run.best is None and not checkpoints.best.exists():

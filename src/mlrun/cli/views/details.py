@@ -36,7 +36,7 @@ def show_run(run: Run, as_json: bool) -> None:
     if as_json:
         submission = read_submission(run.dir)
         job = {"job": submission.job, "log": submission.log} if submission else {}
-        recorded = run.record.document("owner", "settings", "statistics")
+        recorded = run.record.document("owner", "settings", "statistics", "statistics_checksum", "calibration_checksum")
         print_json(recorded | summary(run) | job | {"config": _final_config(run)})
     else:
         blocks = [_aligned(_facts(run)), *_plots(run), _aligned(_config(run)), _aligned(_next_steps(run), wrap=False)]
