@@ -87,7 +87,8 @@ def test_a_value_far_outside_training_gives_a_sane_prediction_and_a_note(caplog)
     write(table(y=100 * X + RANDOM.normal(0, 20, 60)))
     model = mlrun.load(mlrun.train(None, ["data=table", "data.path=table.csv", "data.target=y", "trainer.epochs=5"]))
     mean, edge, beyond, wild = np.ravel(model.predict({"x": [X.mean(), 8, 9, 600]}))
-    assert edge == beyond
+    # In the same row, since some BLAS kernels round a row by its place in the batch.
+    assert np.ravel(model.predict({"x": [X.mean(), 9, 8, 600]}))[1:3].tolist() == [edge, beyond]
     assert wild == pytest.approx(mean, rel=0.02)
     assert "'x' has a value far outside training's range in 1 row, such as '600'" in caplog.text
     assert "'x' has a value outside training's range in 2 rows" in caplog.text
