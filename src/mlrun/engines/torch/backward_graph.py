@@ -20,7 +20,17 @@ def mute(loss: torch.Tensor) -> None:
     """Makes its backward pass give zeros. Detaching would give no gradient, and optimizers skip such a parameter."""
     for node in nodes_of(loss):
         if not hasattr(node, "variable"):
-            node.register_hook(lambda grads, _: tuple(each if each is None else _zeroed(each) for each in grads))
+            _mute_once(node)
+
+
+def _mute_once(node: Any) -> None:
+    """A node may serve later passes too, as that of a view of a weight does if the model keeps it."""
+
+    def zeros(grads: Any, _: Any) -> tuple[torch.Tensor | None, ...]:
+        handle.remove()
+        return tuple(each if each is None else _zeroed(each) for each in grads)
+
+    handle = node.register_hook(zeros)
 
 
 def _zeroed(grad: torch.Tensor) -> torch.Tensor:
