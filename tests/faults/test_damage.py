@@ -82,6 +82,7 @@ def test_damage_to_the_numbers_that_predictions_use_is_named(key, old, new):
         assert f"its '{key}' is missing or wrong" in " ".join(invoke(arguments).output.split())
 
 
+@pytest.mark.long
 def test_a_record_with_any_one_key_missing_or_of_another_type(unbroken):
     shutil.copytree(FOLDER, "intact")
     record = json.loads((FOLDER / "run.json").read_text())

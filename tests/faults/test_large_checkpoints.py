@@ -128,6 +128,7 @@ def test_lost_frozen_weights_are_built_again(damage):
     assert_same_run(mlrun.resume("a").dir, unbroken.dir)
 
 
+@pytest.mark.long
 def test_a_kill_at_every_stage():
     settings = [*FROZEN, "trainer.epochs=2"]
     unbroken = train(*settings, "runs_dir=whole")

@@ -59,6 +59,7 @@ OVERPRINTED = """() => [...document.querySelectorAll(".chart")].flatMap((chart) 
 })"""
 
 
+@pytest.mark.long
 def test_labels_do_not_overprint(cli, browse):
     keys = [f"vars.a_setting_with_a_long_name_{n}" for n in range(6)]
     words = ",".join(f"a_long_value_of_the_setting_{n}" for n in range(30))

@@ -89,6 +89,7 @@ def test_a_live_run_cannot_be_resumed(project):
         process.communicate()
 
 
+@pytest.mark.long
 def test_twenty_launches_at_once_give_twenty_intact_folders(project):
     processes = [launch("train", "conf=digits_mlp", "trainer.max_steps=3", "--json") for _ in range(20)]
     folders = {json.loads(process.communicate()[0])["dir"] for process in processes}

@@ -58,7 +58,8 @@ def test_a_scaled_score(own, factor, status, listable):
     assert (check.status, check.facts["method"]) == (status, "enumeration" if listable else "sampling")
 
 
-@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), pytest.param(1.1, "failed", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (1.1, "failed")])
 def test_a_program_without_a_known_gradient(own, factor, status):
     check = checks(own("Unlistable", factor=factor))["log_rate"]
     assert (check.status, check.facts["method"]) == (status, "paired sampling")

@@ -181,6 +181,7 @@ def test_monitoring_freezing_and_starting_from_another_run(own):
     assert saved(second.dir)["model/offset"] == saved(first.dir, "best")["model/offset"] != 0.5
 
 
+@pytest.mark.long
 def test_the_control_example_learns(project):
     shutil.copytree(ROOT / "examples/stochastic_control", "example")
     records = history(mlrun.train("example/balance.yaml", ["trainer.epochs=4", "trainer.log_every_steps=1"]).dir)

@@ -181,6 +181,7 @@ def test_a_terminal_gets_a_live_table_and_users_text_stays_text(lab):
     assert ",'=1+1" in next(lab.glob("runs/*/leaderboard.csv")).read_text()
 
 
+@pytest.mark.long
 def test_two_trials_on_two_ranks_each_have_one_writer(project, ask):
     ranks = ["engine=torch", "engine.devices=2", "engine.accelerator=cpu", "launcher.workers=1"]
     sweep = ask("sweep", *QUICK, *ranks, "optimizer.lr=1e-2,1e-7", "sweep.pruner=halving")

@@ -127,6 +127,7 @@ for epoch in range(len((out / "epochs").read_text()) + 1 if resumes else 1, 5):
 """
 
 
+@pytest.mark.long
 def test_a_detached_pruned_search_of_a_script_is_requeued_resumed_and_confirmed(project, ask):
     (project / "train.py").write_text(SCRIPT_THAT_RESUMES)
     run = f"{sys.executable} train.py {{rate}} {{seed}} {{run_dir}}"
@@ -334,6 +335,7 @@ def test_a_job_that_cannot_start_python_is_lost_with_the_end_of_its_log(lab, ask
     assert ask("resume", run["id"], "launcher.setup=[]")["status"] == "completed"
 
 
+@pytest.mark.long
 def test_a_trial_on_two_ranks_has_one_writer_and_requeues_exactly(lab, ask):
     ranks = ["trainer.epochs=40", "engine=torch", "engine.devices=2", "engine.accelerator=cpu", "engine.threads=1"]
     (lab / "hold-a").touch()
@@ -377,6 +379,7 @@ def wrap(lab, monkeypatch):
     return wrapped
 
 
+@pytest.mark.long
 def test_a_detached_sweep_above_the_limit_on_submitted_jobs_runs_to_its_end(lab, ask, wrap):
     wrap("sbatch", LIMITED_SBATCH)
     (lab / "limit").write_text("0")

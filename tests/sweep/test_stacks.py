@@ -89,7 +89,7 @@ def test_what_cannot_or_need_not_be_stacked_is_not(project, ask):
     assert (stacks(mixed), statuses(mixed)) == ([0] * 2 + [4] * 4, ["completed"] * 6)
 
 
-@pytest.mark.parametrize("engine", ["numpy", "torch"])
+@pytest.mark.parametrize("engine", ["numpy", pytest.param("torch", marks=pytest.mark.long)])
 def test_a_killed_sweep_resumes_its_stack_to_the_same_bytes(lab, ask, background, engine):
     settings = ["conf=lab.yaml", *FOUR, "trainer.epochs=20", f"engine={engine}", "engine.threads=1"]
     settings += ["trainer.checkpoint_every_steps=2"] * (engine == "torch")  # and on NumPy, by the clock

@@ -49,6 +49,7 @@ def test_a_torch_module_skips_what_needs_another_engine(project):
     assert statuses == dict.fromkeys((GRADIENTS, SAME_SEED, RESUME, MICROBATCHES), "passed") | skipped
 
 
+@pytest.mark.long
 def test_a_lightning_module_resumes_to_the_same_weights(project):
     (config,) = (Path(__file__).parents[2] / "examples/lightning_project").glob("*.yaml")
     assert [each.status for each in verify(config).checks] == ["passed"] * 3 + ["skipped"] * 3

@@ -38,7 +38,7 @@ def test_digits_are_learnt(project, layout):
     ("number", "layout"),
     [
         (signal.SIGKILL, {"replicas": 2, "shard": True, "remote": True}),
-        (signal.SIGTERM, {"steps_per_call": 5}),
+        pytest.param(signal.SIGTERM, {"steps_per_call": 5}, marks=pytest.mark.long),
         pytest.param(signal.SIGKILL, {"precision": "16-mixed"}, marks=pytest.mark.long),
         pytest.param(signal.SIGKILL, {"replicas": 8, "group_size": 4, "shard": True}, marks=pytest.mark.long),
     ],

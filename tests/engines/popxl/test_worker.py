@@ -115,7 +115,7 @@ def test_the_worker_sees_the_sdk_and_none_of_the_hosts_libraries(sdk, project, m
     [
         ("compile", ["failed while compiling", "Out of memory on tile 7"]),
         ("crash", ["failed while training", "signal 9", "link failure"]),
-        ("hang", ["no answer for 10 s", "engine.timeout_s"]),
+        pytest.param("hang", ["no answer for 10 s", "engine.timeout_s"], marks=pytest.mark.long),
     ],
 )
 def test_a_fault_is_explained_and_the_run_resumes(sdk, project, fault, messages):

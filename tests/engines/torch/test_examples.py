@@ -31,6 +31,7 @@ def test_the_lightning_project_separates_the_spirals():
     assert train("lightning_project").metrics["test/acc"] > 0.97
 
 
+@pytest.mark.long
 def test_fine_tuning_generalises_to_new_wordings():
     run = train("finetune")
     assert run.metrics["val/accuracy"] > 0.9

@@ -13,7 +13,7 @@ from support import assert_same_run, history, saved
 pytestmark = pytest.mark.usefixtures("user")
 
 COUNTING = ["data._target_=stateful.counting", "trainer.shuffle=false", "engine.accelerator=cpu"]
-RANKS = pytest.param(["engine.devices=2"], id="ranks")
+RANKS = pytest.param(["engine.devices=2"], id="ranks", marks=pytest.mark.long)
 
 
 def train(model, *overrides):

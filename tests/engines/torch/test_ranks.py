@@ -91,7 +91,8 @@ def under_torchrun(rank, port):
     return {name: str(value) for name, value in given.items()} | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
 
 
-@pytest.mark.parametrize("variables", [under_srun, pytest.param(under_torchrun, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("variables", [under_srun, under_torchrun])
 def test_two_nodes_match_one_process(user, variables):
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
@@ -142,7 +143,7 @@ def test_launched_ranks_stop_by_themselves_when_one_fails(user, how, rank):
 LAYOUTS = {"alone": [], "workers": ["data.num_workers=2"], "ranks": ["engine.devices=2"]}
 # Only from three ranks on does the order of a sum over them change its rounding.
 LAYOUTS["3 ranks"] = ["engine.devices=3", "trainer.microbatch_size=4"]
-QUICK = [("portable", "alone"), ("torch", "workers"), ("torch", "3 ranks")]
+QUICK = [("portable", "alone"), ("torch", "workers"), ("torch", "ranks")]
 KILLS = [(*each, 1) for each in QUICK] + [
     pytest.param(tier, layout, 4, marks=pytest.mark.long) for tier in ("portable", "torch") for layout in LAYOUTS
 ]
@@ -165,7 +166,9 @@ def test_sigkill_at_any_moment_resumes_to_the_same_bytes(user, tier, layout, kil
     assert_same_run(mlrun.train(f"{tier}.yaml", [*overrides, "run_id=r"]).dir, whole.dir)
 
 
-@pytest.mark.parametrize("how", ["SIGKILL", "raises", "SIGTERM"])
+@pytest.mark.parametrize(
+    "how", ["raises", pytest.param("SIGKILL", marks=pytest.mark.long), pytest.param("SIGTERM", marks=pytest.mark.long)]
+)
 def test_when_a_rank_fails_all_stop_and_the_run_resumes(user, how):
     (user / "armed").touch()
     common = [
