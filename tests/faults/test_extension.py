@@ -43,6 +43,7 @@ def test_a_fork_from_the_plateau_is_a_shorter_run():
     assert_same_run(mlrun.fork("a", ["trainer.epochs=5"], step=6).dir, train(*WSD, "trainer.epochs=5", "run_id=b").dir)
 
 
+@pytest.mark.long
 def test_a_kill_at_every_stage_of_going_back():
     unbroken = train(*WSD, "trainer.epochs=6", "runs_dir=whole")
     train(*WSD, "trainer.epochs=5")

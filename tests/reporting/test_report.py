@@ -71,6 +71,7 @@ def test_labels_do_not_overprint(cli, browse):
     assert page.evaluate(OVERPRINTED) == []
 
 
+@pytest.mark.long
 def test_the_report_draws_seeds_as_one_line_with_a_band_and_filters_and_smooths(cli, browse):
     swept = ["optimizer.lr=0.001,0.0011,0.3", "seed=0,1,2", "trainer.epochs=3", "scheduler=constant"]
     sweep = cli("sweep", "conf=digits_mlp", *swept, "--json")

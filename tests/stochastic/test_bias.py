@@ -91,5 +91,6 @@ def test_noise_cannot_pass_by_default(own):
     assert f"data.gradcheck_batches={check.facts['batches_needed']}" in check.detail
 
 
+@pytest.mark.long
 def test_a_branch_on_a_pathwise_sample_fails(own):
     assert statuses(own("Threshold"), "data.gradcheck_batches=2048") == ["failed"]

@@ -121,6 +121,7 @@ def test_cancel_stops_one_run_or_one_trial(lab, ask, background):
     assert statuses(json.loads(driver.stdout.read())) == ["interrupted", "completed"]
 
 
+@pytest.mark.long
 def test_a_resumed_search_tries_what_an_unbroken_one_does(project, ask):
     search = [*QUICK, "optimizer.lr=tag(log,interval(1e-5,1))", "launcher.workers=1", "sweep.startup_trials=3"]
     search += ["sweep.pruner=median", "trainer.epochs=3"]

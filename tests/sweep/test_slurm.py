@@ -96,6 +96,7 @@ def test_small_trials_share_a_job_that_outlives_a_cancel_and_a_requeue(lab, ask)
     assert_same_run(trials[2], mlrun.train(trials[2] / "config.yaml").dir)
 
 
+@pytest.mark.long
 def test_a_detached_search_goes_on_alone_across_two_arrays(lab, ask):
     search = ["optimizer.lr=tag(log,interval(1e-4,0.3))", "sweep.trials=9", "sweep.pruner=halving", "trainer.epochs=4"]
     (lab / "hold").touch()
@@ -274,6 +275,7 @@ def test_cancel_saves_what_runs_and_resume_finishes_all(lab, ask):
     assert_same_run(folder / "t0000", unbroken.dir)
 
 
+@pytest.mark.long
 def test_a_killed_job_is_lost_and_one_that_scancel_ends_is_saved(lab, ask, background):
     unbroken = mlrun.train("lab.yaml", LONG)
     (lab / "hold").touch()
@@ -329,6 +331,7 @@ def test_a_rejected_submission_gives_sbatchs_reason_and_leaves_no_run(lab, ask, 
     assert ask("ls") == []
 
 
+@pytest.mark.long
 def test_a_job_that_cannot_start_python_is_lost_with_the_end_of_its_log(lab, ask):
     run = ask("train", *ON_SLURM, "launcher.setup=echo no such module; exit 3", status=1)
     assert (run["status"], run["error"].rpartition(": ")[2]) == ("lost", "no such module")

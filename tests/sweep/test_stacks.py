@@ -109,6 +109,7 @@ def test_a_killed_sweep_resumes_its_stack_to_the_same_bytes(lab, ask, background
     assert_same_sweep("runs/s", unbroken["dir"])
 
 
+@pytest.mark.long
 def test_cancelling_one_trial_stops_only_it_and_a_dead_worker_loses_nothing(lab, ask, background):
     settings = ["conf=lab.yaml", *FOUR, "trainer.epochs=40", ONE]
     unbroken = ask("sweep", *settings)
@@ -196,6 +197,7 @@ def test_trials_that_fail_or_stop_early_leave_the_others_as_they_would_have_been
         assert_close_runs(trial["dir"], mlrun.train("f.yaml", [f"{k}={v}" for k, v in trial["overrides"].items()]).dir)
 
 
+@pytest.mark.long
 def test_a_trial_that_keeps_killing_its_stack_is_found_out(fated, ask):
     sweep = ask("sweep", "conf=f.yaml", "vars.fate=0.0,4.0,0.1,0.2", ONE, status=1)
     assert statuses(sweep) == ["completed", "failed", "completed", "completed"]

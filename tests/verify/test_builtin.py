@@ -89,6 +89,7 @@ def test_correct_code_passes_element_by_element():
     assert check_builtin(NumpyEngine(), seed=0, full=True, names=["relu", "max", "max_pool2d", "matmul", "LayerNorm"])
 
 
+@pytest.mark.long
 def test_torch_passes_and_a_wrong_kernel_there_is_named(monkeypatch):
     from mlrun.engines.torch import lowering
 

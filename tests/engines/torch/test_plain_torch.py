@@ -123,9 +123,8 @@ def test_a_microbatch_with_no_label_puts_no_nan_in_a_sparse_gradient():
     assert_as_plain_loop(run, plain.Tagger(sparse=True), plain.masked, lambda each: torch.optim.Adagrad(each, 0.1))
 
 
-@pytest.mark.parametrize(
-    "optimizer", [pytest.param(each, marks=[pytest.mark.long] * ("adamw" not in each)) for each in OPTIMIZERS]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_two_ranks(optimizer):
     check(list(plain.BLOCKS), "shifted within", optimizer, 2, 0.3, ["engine.devices=2"])
 

@@ -64,6 +64,7 @@ def test_two_ranks_match_one_process(user, tier):
     assert len(list((user / "runs").iterdir())) == 2 and not dist.is_initialized()
 
 
+@pytest.mark.long
 def test_what_callbacks_log_covers_every_batch_and_rank():
     overrides = [*SAME_PARTS, "engine.callbacks=[{_target_:nets.Pooling}]"]
     alone = mlrun.train("torch.yaml", overrides)
@@ -143,7 +144,7 @@ def test_launched_ranks_stop_by_themselves_when_one_fails(user, how, rank):
 LAYOUTS = {"alone": [], "workers": ["data.num_workers=2"], "ranks": ["engine.devices=2"]}
 # Only from three ranks on does the order of a sum over them change its rounding.
 LAYOUTS["3 ranks"] = ["engine.devices=3", "trainer.microbatch_size=4"]
-QUICK = [("portable", "alone"), ("torch", "workers"), ("torch", "ranks")]
+QUICK = [("portable", "alone"), ("torch", "workers")]
 KILLS = [(*each, 1) for each in QUICK] + [
     pytest.param(tier, layout, 4, marks=pytest.mark.long) for tier in ("portable", "torch") for layout in LAYOUTS
 ]

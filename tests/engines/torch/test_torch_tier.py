@@ -178,6 +178,7 @@ def test_compiling_changes_only_rounding(tier):
     assert compiled.metrics == pytest.approx(eager.metrics, abs=1e-8)
 
 
+@pytest.mark.long
 def test_the_compiler_is_given_the_model(monkeypatch):
     graphs, real = [], torch.compile
     backend = lambda graph, inputs: graphs.append(graph) or graph.forward  # noqa: E731
